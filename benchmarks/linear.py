@@ -76,7 +76,7 @@ def host_seconds(step: Step) -> float:
     return (time.perf_counter() - start) / HOST_CALLS
 
 
-def as_graph(function: Callable[..., Tensor], inputs: list[Any]) -> Step:
+def as_graph(function: Callable[..., object], inputs: list[Any]) -> Step:
     function(*inputs[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -111,21 +111,30 @@ def inference(name: str) -> dict[str, Any]:
     return {"name": name, "shape": SHAPES[name], "seconds": seconds, "errors": errors}
 
 
-def training(activation: str) -> dict[str, float]:
+def training(activation: str, launching: str) -> dict[str, float]:
     rows, features, hidden = MLP_SHAPE
     place = {"device": DEVICE, "dtype": torch.bfloat16}
-    ours = MLP(features, hidden, activation=activation, **place)
     layers = nn.Linear(features, hidden), nn.GELU(GELUS[activation]), nn.Linear(hidden, features)
-    stock = nn.Sequential(*layers).to(**place)
+    models = {
+        "eager": nn.Sequential(*layers).to(**place),
+        "inspan": MLP(features, hidden, activation=activation, **place),
+    }
     x, cotangent = torch.randn(2, rows, features, **place)
     x.requires_grad_()
 
-    def steps(model: nn.Module) -> None:
-        inputs = [x, *model.parameters()]
-        for _ in range(CALLS):
-            torch.autograd.grad(model(x), inputs, cotangent)
+    def step(model: nn.Module) -> object:
+        return torch.autograd.grad(model(x), [x, *model.parameters()], cotangent)
 
-    return in_turns({"eager": partial(steps, stock), "inspan": partial(steps, ours)}, gpu_seconds)
+    def steps(model: nn.Module) -> None:
+        for _ in range(CALLS):
+            step(model)
+
+    contenders = {
+        name: as_graph(step, [(model,)]) if launching == "CUDA graph" else partial(steps, model)
+        for name, model in models.items()
+    }
+    with torch.autograd.set_multithreading_enabled(launching != "no graph, one thread"):
+        return in_turns(contenders, gpu_seconds)
 
 
 def host_time(activation: str, gradients: bool) -> dict[str, float]:
@@ -153,7 +162,11 @@ def main() -> None:
         with console.status(f"Timing {name}"):
             results["inference"].append(inference(name))
     with console.status("Timing training"):
-        results["training"] = {activation: training(activation) for activation in GELUS}
+        results["training"] = {
+            f"{activation}, {launching}": training(activation, launching)
+            for launching in ("CUDA graph", "no graph", "no graph, one thread")
+            for activation in GELUS
+        }
     results["host"] = {
         activation + ", with gradients" * gradients: host_time(activation, gradients)
         for gradients in (False, True)

@@ -97,7 +97,7 @@ def two_layers(
             check_operands(first[0].T, *second, precision)  # which ends like the hidden layer
             run = operators.MLP if _needs_operators() else MlpFunction.apply
             y: Tensor = run(_rows(x), *first, *second, activation, precision)[0]
-            return y.view(*x.shape[:-1], y.shape[1])
+            return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
     return linear(linear(x, *first, activation, precision), *second, None, precision)
 
 

@@ -139,6 +139,8 @@ def _through_layer(
 
 def _rows(matrices: Tensor) -> Tensor:
     """Batched gradients support neither `flatten` nor `mT`."""
+    if matrices.dim() == 2:
+        return matrices
     return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])
 
 

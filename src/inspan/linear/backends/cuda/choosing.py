@@ -33,6 +33,9 @@ _HOST_MILLISECONDS = 0.08  # enough to queue any plan
 _CYCLES_PER_MILLISECOND = 2e6
 _CONTENDING = 1.3  # options this much slower than the best in a first round are dropped
 _WORTHWHILE = 0.985  # a likelier option stands unless another takes less of its time than this
+# Long products run into the power limit, which takes some milliseconds to show who is frugal.
+_LONG_MILLISECONDS = 0.25
+_FINAL_ROUNDS, _FINAL_TURN_MILLISECONDS = 4, 10.0
 
 _timing = threading.Lock()
 _chosen: dict[str, str] = {}  # so that a cache that cannot be written costs time only once
@@ -127,11 +130,26 @@ def _fastest(problem: Problem, operands: Sequence[Any]) -> Option:
         quickest = min(first.values())
         plans = {o: plan for o, plan in plans.items() if first[o] <= _CONTENDING * quickest}
         calls = max(min(int(_ROUND_MILLISECONDS / quickest), _MAX_CALLS), 1)
-        # They take turns, so that heat and the power limit treat all alike.
-        turns = [*plans.values()] * _ROUNDS
-        spans = _milliseconds(turns, operands, calls, head_start=quickest < _HOST_MILLISECONDS)
-    times = {o: statistics.median(spans[place :: len(plans)]) for place, o in enumerate(plans)}
+        times = _in_turns(plans, operands, _ROUNDS, calls, quickest < _HOST_MILLISECONDS)
+        calls = int(_FINAL_TURN_MILLISECONDS / quickest)
+        if quickest >= _LONG_MILLISECONDS and calls > 1:
+            finalists = {o: plans[o] for o in _finalists(times)}
+            times = _in_turns(finalists, operands, _FINAL_ROUNDS, calls, head_start=False)
     return reduce(lambda best, o: o if times[o] < _WORTHWHILE * times[best] else best, times)
+
+
+def _finalists(times: dict[Option, float]) -> list[Option]:
+    """The likeliest option, and the fastest on each path."""
+    winners = {o.path: o for o in sorted(times, key=times.__getitem__, reverse=True)}
+    return [o for place, o in enumerate(times) if place == 0 or winners[o.path] is o]
+
+
+def _in_turns(
+    plans: dict[Option, Plan], operands: Sequence[Any], rounds: int, calls: int, head_start: bool
+) -> dict[Option, float]:
+    """Median times. Taking turns lets heat and the power limit treat all alike."""
+    spans = _milliseconds([*plans.values()] * rounds, operands, calls, head_start)
+    return {o: statistics.median(spans[place :: len(plans)]) for place, o in enumerate(plans)}
 
 
 def _milliseconds(
