@@ -28,9 +28,9 @@ After `Linear.quantize()`. Quantising the input is included.
 TRAINING = """\
 ### Training
 
-A bf16 `MLP` of 768 → 3072 → 768 on 16,384 rows, forward and backward. The peer is two `nn.Linear` and
-an `nn.GELU`. A CUDA graph shows the GPU's time. With no graph, a step takes at least as long as the
-host needs to queue it, and Inspan's needs longer than eager's. *One thread* spares the host
+A bf16 `MLP` of 768 → 3072 → 768 on 16,384 rows, forward and backward. The peer is two `nn.Linear`
+and an `nn.GELU`. A CUDA graph shows the GPU's time. With no graph, a step takes at least as long as
+the host needs to queue it, and Inspan's needs longer than eager's. *One thread* spares the host
 autograd's change of threads, by `torch.autograd.set_multithreading_enabled(False)`.
 """
 HOST = """\
