@@ -11,11 +11,11 @@ import pytest
 TOOLS = ["memcheck", "racecheck", "initcheck", "synccheck"]
 
 
-def assert_sanitary(module, tool):
+def assert_sanitary(module, tool, *options):
     """The module ends by printing "exercised"."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", *options]
     # The bindings probe the driver for newer functions. Inspan checks its own calls.
     command += ["--report-api-errors", "no", sys.executable, "-m", module, tool]
     # Without torch's pool, each tensor is an allocation of its own, with bounds that are checked.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src" / "inspan"
-ENGINES = {"quantum", "linear"}
+ENGINES = {"quantum", "linear", "fhe"}
 FRONTS = {"cli", "compat"}
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.glob("*/**/*.py"))
 
@@ -50,7 +50,8 @@ import sys, threading, torch
 before, modules = dict(vars(torch)), set(sys.modules)
 import inspan
 inspan.Pool()
-heavy = ("inspan.quantum", "inspan.linear", "inspan.cli", "numba", "pennylane", "cuda")
+heavy = ("inspan.quantum", "inspan.linear", "inspan.fhe", "inspan.cli")
+heavy += ("numba", "pennylane", "cuda")
 assert not [name for name in set(sys.modules) - modules if name.startswith(heavy)]
 assert all(vars(torch)[name] is value for name, value in before.items())
 assert not torch.cuda.is_initialized() and threading.active_count() == 1

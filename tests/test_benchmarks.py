@@ -1,4 +1,4 @@
-from benchmarks.pages import linear
+from benchmarks.pages import fhe, linear
 
 
 def test_the_linear_page_shows_ratios_over_each_peer():
@@ -15,3 +15,13 @@ def test_the_linear_page_shows_ratios_over_each_peer():
     assert "| **2.00×** | **0.50×** |" in page
     assert "| b | 100.0 | 8.00× | 4.0e-02 |" in page
     assert page.count("| gelu | 30.0 | 20.0 | 1.50× |") == 2
+
+
+def test_the_fhe_page_shows_rates_and_the_ratio_over_concrete():
+    batches = [{"where": "1", "gates": 2000, "seconds": 0.5}]
+    sets = [{"parameters": "a", "batches": batches, "keygen_seconds": 1, "cloud_key_bytes": 2e6}]
+    machine = {"device": "A chip", "host": None, "date": "2026-01-01", "versions": {}}
+    duel = {"version": "9", "peer_seconds": 0.009, "seconds": 0.003}
+    page = fhe.section([machine | {"sets": sets, "concrete": duel}])
+    assert "| 1 | 2,000 | 500.00 | 4,000 |" in page
+    assert "9.00 ms a gate, and Inspan 3.00 ms: **3.00×**" in page

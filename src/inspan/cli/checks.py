@@ -44,11 +44,18 @@ def _linear_error(pool: Pool) -> float:
     return largest_error(pool)
 
 
+def _fhe_error(pool: Pool) -> float:
+    from inspan.fhe.selfcheck import wrong_fraction
+
+    return wrong_fraction(pool)
+
+
 # Each returns its largest error.
 CHECKS: dict[str, Callable[[Pool], float]] = {
     "collectives": _collectives_error,
     "quantum": _quantum_error,
     "linear": _linear_error,
+    "fhe": _fhe_error,
 }
 
 

@@ -1,11 +1,15 @@
 """Telling a terminal what the wait is for."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.progress import Progress
 from rich.text import Text
+
+_QUIET_SECONDS = 1.0
 
 _spinner = threading.Lock()
 
@@ -22,3 +26,41 @@ def working(activity: str) -> Iterator[None]:
             yield
     finally:
         _spinner.release()
+
+
+@contextmanager
+def counting(activity: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives `advance(steps)`, for any thread. On a terminal, work that lasts gets a bar."""
+    bar = _Bar(activity, total)
+    try:
+        yield bar.advance
+    finally:
+        bar.close()
+
+
+class _Bar:
+    def __init__(self, activity: str, total: int) -> None:
+        self._activity, self._total, self._done = activity, total, 0
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._lock = threading.Lock()
+        self._shown: Progress | None = None
+
+    def advance(self, steps: int) -> None:
+        with self._lock:
+            self._done += steps
+            if not self._shown and self._done < self._total and time.monotonic() > self._due:
+                self._show()
+            if self._shown:
+                self._shown.update(self._shown.task_ids[0], completed=self._done)
+
+    def close(self) -> None:
+        if self._shown:
+            self._shown.stop()
+            _spinner.release()
+
+    def _show(self) -> None:
+        console = Console(stderr=True)
+        if console.is_terminal and _spinner.acquire(blocking=False):
+            self._shown = Progress(console=console, transient=True, redirect_stdout=False)
+            self._shown.add_task(self._activity, total=self._total, completed=self._done)
+            self._shown.start()

@@ -30,24 +30,24 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-class _VectorType(types.Type):
+class VectorType(types.Type):
     def __init__(self, element: Any) -> None:
         self.element = element
         self.lanes = 8 * VECTOR_BYTES // element.bitwidth
         super().__init__(f"{element}x{self.lanes}")
 
 
-@register_model(_VectorType)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: _VectorType) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _vector_of(array: Any) -> _VectorType:
+def _vector_of(array: Any) -> VectorType:
     if not (array.layout == "C" and isinstance(array.dtype, types.Float)):
         raise TypeError(f"Expected a contiguous array of floats, but got {array}.")
-    return _VectorType(array.dtype)
+    return VectorType(array.dtype)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -61,7 +61,7 @@ def _call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _shuffle(builder: Any, vector: Any, lanes: list[int], second: Any = None) -> Any:
+def shuffle(builder: Any, vector: Any, lanes: list[int], second: Any = None) -> Any:
     order = ir.Constant(ir.VectorType(_I32, len(lanes)), lanes)
     return builder.shuffle_vector(vector, second or vector, order)
 
@@ -118,9 +118,9 @@ def gather_complex(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
         while len(parts) > 1:
             both = list(range(2 * parts[0].type.count))
             parts = [
-                _shuffle(builder, a, both, b) for a, b in zip(parts[::2], parts[1::2], strict=True)
+                shuffle(builder, a, both, b) for a, b in zip(parts[::2], parts[1::2], strict=True)
             ]
-        halves = [_shuffle(builder, parts[0], list(range(k, 2 * vector.lanes, 2))) for k in (0, 1)]
+        halves = [shuffle(builder, parts[0], list(range(k, 2 * vector.lanes, 2))) for k in (0, 1)]
         return context.make_tuple(builder, signature.return_type, halves)
 
     return UniTuple(vector, 2)(array, types.int64, offsets), build
@@ -134,7 +134,7 @@ def scatter_complex(typing: Any, array: Any, index: Any, offsets: Any, parts: An
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         real, imaginary = cgutils.unpack_tuple(builder, arguments[3])
         for lane, address in enumerate(_lane_addresses(context, builder, signature, arguments)):
-            number = _shuffle(builder, real, [lane, vector.lanes + lane], imaginary)
+            number = shuffle(builder, real, [lane, vector.lanes + lane], imaginary)
             builder.store(number, address, align=4)
         return context.get_dummy_value()
 
@@ -144,12 +144,12 @@ def scatter_complex(typing: Any, array: Any, index: Any, offsets: Any, parts: An
 @intrinsic
 def splat(typing: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the precision of the array or vector `like`."""
-    vector = like if isinstance(like, _VectorType) else _vector_of(like)
+    vector = like if isinstance(like, VectorType) else _vector_of(like)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
         first = builder.insert_element(empty, arguments[1], _I32(0))
-        return _shuffle(builder, first, [0] * vector.lanes)
+        return shuffle(builder, first, [0] * vector.lanes)
 
     return vector(like, vector.element), build
 
@@ -174,7 +174,7 @@ def total(typing: Any, vector: Any) -> Any:
         (value,) = arguments
         while (half := value.type.count // 2) > 0:
             lower, upper = list(range(half)), list(range(half, 2 * half))
-            value = builder.fadd(_shuffle(builder, value, lower), _shuffle(builder, value, upper))
+            value = builder.fadd(shuffle(builder, value, lower), shuffle(builder, value, upper))
         return builder.extract_element(value, _I32(0))
 
     return vector.element(vector), build
@@ -232,7 +232,7 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
 
     @overload(function, strict=False)
     def choose(left: Any, right: Any) -> Any:
-        if isinstance(left, _VectorType) and left == right:
+        if isinstance(left, VectorType) and left == right:
             return lambda left, right: apply(left, right)
         return None
 

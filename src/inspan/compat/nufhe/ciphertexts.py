@@ -1,0 +1,109 @@
+"""nuFHE's ciphertexts."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from inspan import fhe
+from inspan.compat.nufhe.parameters import NuFHEParameters
+from inspan.compat.nufhe.wrapping import Wrapper, unwrap
+from inspan.fhe.bits import Operand as NativeOperand
+from inspan.fhe.encryption import trivial
+from inspan.fhe.rows import HOST, check_count, pieces
+
+Operand: TypeAlias = "LweSampleArray | ArrayLike"
+
+
+class LweSampleArray(Wrapper[fhe.EncryptedBits]):
+    """Encrypted bits. Whatever is indexed by integers and slices is a view."""
+
+    _NATIVE = fhe.EncryptedBits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._native.shape
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def __iter__(self) -> Iterator["LweSampleArray"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> "LweSampleArray":
+        # With an ellipsis, NumPy gives a view even of one element, which a gate can write to.
+        parts = key if isinstance(key, tuple) else (key,)
+        has_ellipsis = any(part is ... for part in parts)
+        return LweSampleArray(self._native[parts if has_ellipsis else (*parts, ...)])
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        self._native[key] = native_operand(value)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the ciphertexts are the same, which equal plaintexts do not make them."""
+        if not isinstance(other, LweSampleArray):
+            return False
+        both = self._native, other._native
+        if self.shape != other.shape or self.params != other.params:
+            return False
+        numbers = [each._numbers.ravel() for each in both]
+        return all(
+            torch.equal(
+                both[0]._rows.read(numbers[0][p], HOST), both[1]._rows.read(numbers[1][p], HOST)
+            )
+            for p in pieces(self._native.size)
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A ciphertext has no truth value that Python could see. Use gate_mux.")
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("A ciphertext cannot serve as plain bits. Join several with concatenate.")
+
+    def copy(self) -> "LweSampleArray":
+        return LweSampleArray(self._native.copy())
+
+    def roll(self, shift: int, axis: int = -1) -> None:
+        """In place."""
+        self._native[...] = fhe.roll(self._native, shift, axis)
+
+
+def native_operand(operand: Operand) -> NativeOperand:
+    return operand._native if isinstance(operand, LweSampleArray) else operand
+
+
+def deliver(result: fhe.EncryptedBits, destination: LweSampleArray | None) -> LweSampleArray:
+    if destination is None:
+        return LweSampleArray(result)
+    target = unwrap(destination, LweSampleArray)
+    sizes = zip(result.shape[::-1], target.shape[::-1], strict=False)
+    if any(size not in (1, room) for size, room in sizes) or result.size > max(target.size, 1):
+        raise ValueError(
+            f"A result of shape {result.shape} does not fit a destination of shape {target.shape}."
+        )
+    target[...] = result
+    return destination
+
+
+def empty_ciphertext(
+    thr: object, params: NuFHEParameters, shape: int | Sequence[int]
+) -> LweSampleArray:
+    """It holds false until it is written to, and then belongs to the key of what was written."""
+    if not isinstance(params, NuFHEParameters):
+        raise TypeError(f"Expected a key's params, but got {type(params).__name__}.")
+    shape = np.broadcast_shapes(shape)
+    check_count(math.prod(shape))
+    rows = trivial(params._native, np.zeros(math.prod(shape), bool))
+    return LweSampleArray(fhe.EncryptedBits._of(rows, shape))
+
+
+def concatenate(
+    arrays: Iterable[LweSampleArray], axis: int = 0, out: LweSampleArray | None = None
+) -> LweSampleArray:
+    joined = fhe.concatenate([native_operand(each) for each in arrays], axis)
+    if out is not None and (shape := unwrap(out, LweSampleArray).shape) != joined.shape:
+        raise ValueError(f"The arrays join to shape {joined.shape}, but out has shape {shape}.")
+    return deliver(joined, out)

@@ -1,0 +1,97 @@
+"""Finding devices, and nuFHE's "thread", which here is a pool."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import torch
+
+from inspan import DeviceError, Pool, fhe
+from inspan.compat.nufhe.keys import NuFHECloudKey
+from inspan.compat.nufhe.wrapping import unwrap
+from inspan.core.devices import default_devices, is_nvidia, model_name
+
+Patterns = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class DeviceID:
+    device: torch.device
+    platform_name: str
+    device_name: str
+
+    def __str__(self) -> str:
+        return f"{self.device_name} ({self.device})"
+
+
+class Thread:
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._pool = Pool(devices)
+        self._evaluators: WeakKeyDictionary[NuFHECloudKey, fhe.Evaluator] = WeakKeyDictionary()
+
+    @property
+    def device_params(self) -> tuple[torch.device, ...]:
+        """What programs pass to `PerformanceParameters.for_device`."""
+        return self._pool.devices
+
+    def synchronize(self) -> None:
+        """Every gate is complete when it returns, so there is nothing to wait for."""
+
+
+def find_devices(
+    api: str | None = None,
+    include_devices: Patterns = None,
+    exclude_devices: Patterns = None,
+    include_platforms: Patterns = None,
+    exclude_platforms: Patterns = None,
+) -> list[DeviceID]:
+    """Those of Inspan's default devices whose names pass the regular expressions."""
+    if api is not None and str(api).lower() not in ("cuda", "opencl"):
+        raise ValueError(f"Expected the api None, 'CUDA' or 'OpenCL', but got {api!r}.")
+    present = [
+        DeviceID(d, "NVIDIA CUDA" if is_nvidia(d) else d.type.upper(), model_name(d))
+        for d in default_devices()
+    ]
+    chosen = [
+        each
+        for each in present
+        if _passes(each.device_name, include_devices, exclude_devices)
+        and _passes(each.platform_name, include_platforms, exclude_platforms)
+    ]
+    if not chosen:
+        listed = ", ".join(f"{each} on the platform {each.platform_name}" for each in present)
+        raise DeviceError(f"No device passes these filters. There are: {listed}.")
+    return chosen
+
+
+def evaluator_for(thr: object, cloud_key: NuFHECloudKey) -> fhe.Evaluator:
+    native, thread = unwrap(cloud_key, NuFHECloudKey), _as_thread(thr)
+    if cloud_key not in thread._evaluators:
+        thread._evaluators[cloud_key] = fhe.Evaluator(native, thread._pool)
+    return thread._evaluators[cloud_key]
+
+
+def clear_computation_cache(thr: object) -> None:
+    """Frees the devices' copies of the cloud keys that `thr` has used."""
+    evaluators = _as_thread(thr)._evaluators
+    for key in list(evaluators):
+        key._native._backends.clear()
+    evaluators.clear()
+
+
+def _as_thread(thr: object) -> Thread:
+    """Anything else, such as a thread of Reikna, stands for the default devices."""
+    return thr if isinstance(thr, Thread) else _default_thread(tuple(default_devices()))
+
+
+_default_thread = cache(Thread)
+
+
+def _passes(name: str, include: Patterns, exclude: Patterns) -> bool:
+    return (not include or _matches(name, include)) and not (exclude and _matches(name, exclude))
+
+
+def _matches(name: str, patterns: str | Iterable[str]) -> bool:
+    return any(re.search(p, name) for p in ([patterns] if isinstance(patterns, str) else patterns))

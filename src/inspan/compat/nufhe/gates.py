@@ -1,0 +1,79 @@
+"""nuFHE's gates, as functions that write to `result`, and as methods of a virtual machine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inspan import fhe
+from inspan.compat.nufhe import ciphertexts
+from inspan.compat.nufhe.ciphertexts import LweSampleArray, Operand, deliver, native_operand
+from inspan.compat.nufhe.devices import evaluator_for
+from inspan.compat.nufhe.keys import NuFHECloudKey
+from inspan.compat.nufhe.parameters import PerformanceParameters
+from inspan.compat.nufhe.wrapping import unwrap
+from inspan.fhe.loading import Origin
+
+_Gate = Callable[..., fhe.EncryptedBits]
+
+
+class VirtualMachine:
+    """A gate broadcasts its operands, which may be plain bits, and returns `dest` or new bits."""
+
+    def __init__(self, thread: object, cloud_key: NuFHECloudKey) -> None:
+        unwrap(cloud_key, NuFHECloudKey)
+        self.thread = thread
+        self.cloud_key = cloud_key
+        self.params = cloud_key.params
+
+    def empty_ciphertext(self, shape: int | Sequence[int]) -> LweSampleArray:
+        return ciphertexts.empty_ciphertext(self.thread, self.params, shape)
+
+    def load_ciphertext(self, file: Origin) -> LweSampleArray:
+        return LweSampleArray.load(file)
+
+
+def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
+    """Gives the machine its method, and returns the function."""
+
+    def run(thr: object, key: NuFHECloudKey, operands: Sequence[Operand]) -> fhe.EncryptedBits:
+        if len(operands) != arity:
+            raise TypeError(f"{name} takes {arity} operands, but got {len(operands)}.")
+        return gate(evaluator_for(thr, key), *map(native_operand, operands))
+
+    def method(
+        self: VirtualMachine, *operands: Any, dest: LweSampleArray | None = None
+    ) -> LweSampleArray:
+        return deliver(run(self.thread, self.cloud_key, operands), dest)
+
+    def function(
+        thr: object,
+        cloud_key: NuFHECloudKey,
+        result: LweSampleArray,
+        *operands: Any,
+        perf_params: object = None,
+    ) -> None:
+        unwrap(result, LweSampleArray)
+        if len(operands) == arity + 1 and isinstance(operands[-1], PerformanceParameters | None):
+            operands = operands[:-1]
+        deliver(run(thr, cloud_key, operands), result)
+
+    for each in (method, function):
+        each.__name__ = each.__qualname__ = name
+        each.__doc__ = gate.__doc__
+    setattr(VirtualMachine, name, method)
+    return function
+
+
+gate_constant = _define("gate_constant", fhe.Evaluator.constant, 1)
+gate_copy = _define("gate_copy", fhe.Evaluator.copy, 1)
+gate_not = _define("gate_not", fhe.Evaluator.not_, 1)
+gate_and = _define("gate_and", fhe.Evaluator.and_, 2)
+gate_nand = _define("gate_nand", fhe.Evaluator.nand, 2)
+gate_or = _define("gate_or", fhe.Evaluator.or_, 2)
+gate_nor = _define("gate_nor", fhe.Evaluator.nor, 2)
+gate_xor = _define("gate_xor", fhe.Evaluator.xor, 2)
+gate_xnor = _define("gate_xnor", fhe.Evaluator.xnor, 2)
+gate_andny = _define("gate_andny", fhe.Evaluator.andny, 2)
+gate_andyn = _define("gate_andyn", fhe.Evaluator.andyn, 2)
+gate_orny = _define("gate_orny", fhe.Evaluator.orny, 2)
+gate_oryn = _define("gate_oryn", fhe.Evaluator.oryn, 2)
+gate_mux = _define("gate_mux", fhe.Evaluator.mux, 3)

@@ -1,0 +1,66 @@
+"""Unsigned integers as bits on the last axis, the most significant first."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inspan.compat.nufhe.ciphertexts import LweSampleArray, deliver
+from inspan.compat.nufhe.devices import evaluator_for
+from inspan.compat.nufhe.keys import NuFHECloudKey
+from inspan.compat.nufhe.wrapping import unwrap
+from inspan.fhe.plaintext import as_bits
+
+__all__ = ["bitarray_to_uintarray", "uint_min", "uintarray_to_bitarray"]
+
+_MAX_BITS = 64
+
+
+def uintarray_to_bitarray(xs: ArrayLike, itemsize: int | None = None) -> np.ndarray:
+    """Adds an axis of `itemsize` bits, by default as many as the dtype has."""
+    numbers = np.asarray(xs)
+    if numbers.dtype.kind not in "iu":
+        raise TypeError(f"Expected unsigned integers, but got {numbers.dtype}.")
+    width = _checked(8 * numbers.itemsize if itemsize is None else itemsize)
+    if numbers.size and (int(numbers.min()) < 0 or int(numbers.max()) >> width):
+        raise ValueError(f"Expected integers from 0 to {2**width - 1}, but got others.")
+    return np.asarray(numbers.astype(np.uint64)[..., None] >> _shifts(width) & 1, bool)
+
+
+def bitarray_to_uintarray(xs: ArrayLike) -> np.ndarray:
+    """In the narrowest unsigned dtype that holds the last axis."""
+    bits = as_bits(xs)
+    width = _checked(bits.shape[-1] if bits.ndim else 0)
+    numbers = (bits.astype(np.uint64) << _shifts(width)).sum(-1)
+    return np.asarray(numbers, np.min_scalar_type(2**width - 1))
+
+
+def uint_min(
+    thr: object,
+    cloud_key: NuFHECloudKey,
+    answer: LweSampleArray,
+    a: LweSampleArray,
+    b: LweSampleArray,
+    perf_params: object = None,
+) -> None:
+    """Writes the smaller of each pair to `answer`."""
+    evaluator = evaluator_for(thr, cloud_key)
+    left, right, _ = (unwrap(each, LweSampleArray) for each in (a, b, answer))
+    if not left.ndim or left.shape[-1:] != right.shape[-1:] or answer.shape[-1:] != a.shape[-1:]:
+        raise ValueError(
+            "Expected integers of one width on the last axis, but got the shapes "
+            f"{a.shape}, {b.shape} and, for the answer, {answer.shape}."
+        )
+    # a < b exactly if a − b ends with a borrow.
+    inverted, borrow = evaluator.not_(left), evaluator.constant(False)
+    for place in reversed(range(left.shape[-1])):
+        borrow = evaluator.majority(inverted[..., place], right[..., place], borrow)
+    deliver(evaluator.mux(borrow[..., None], left, right), answer)
+
+
+def _checked(width: int) -> int:
+    if not 1 <= width <= _MAX_BITS:
+        raise ValueError(f"Expected integers of 1 to {_MAX_BITS} bits, but got {width}.")
+    return int(width)
+
+
+def _shifts(width: int) -> np.ndarray:
+    return np.arange(width, dtype=np.uint64)[::-1]

@@ -1,0 +1,49 @@
+"""What nuFHE's keys and ciphertexts have in common."""
+
+import io
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from inspan import fhe
+from inspan.compat.nufhe.parameters import NuFHEParameters
+from inspan.fhe.atomic import Destination
+from inspan.fhe.loading import Origin
+
+Native = TypeVar("Native", fhe.SecretKey, fhe.CloudKey, fhe.EncryptedBits)
+
+
+class Wrapper(Generic[Native]):
+    """Its files are those of `inspan.fhe`, and belong to no device, so `thr` is not needed."""
+
+    _NATIVE: ClassVar[Any]
+
+    def __init__(self, native: Native) -> None:
+        self._native: Native = native
+
+    @property
+    def params(self) -> NuFHEParameters:
+        return NuFHEParameters._of(self._native.parameters)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._native!r}>"
+
+    def dump(self, file: Destination) -> None:
+        self._native.save(file)
+
+    def dumps(self) -> bytes:
+        buffer = io.BytesIO()
+        self.dump(buffer)
+        return buffer.getvalue()
+
+    @classmethod
+    def load(cls, file: Origin, thr: object = None) -> Self:
+        return cls(fhe.load(file, cls._NATIVE))
+
+    @classmethod
+    def loads(cls, s: bytes, thr: object = None) -> Self:
+        return cls.load(s)
+
+
+def unwrap(wrapper: object, kind: type[Wrapper[Native]]) -> Native:
+    if not isinstance(wrapper, kind):
+        raise TypeError(f"Expected a {kind.__name__}, but got {type(wrapper).__name__}.")
+    return wrapper._native

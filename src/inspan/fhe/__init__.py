@@ -1,0 +1,31 @@
+"""Computing on encrypted bits with TFHE. Read the security notes in docs/fhe.md first."""
+
+# ruff: noqa: E402
+from inspan.core.errors import require_extra
+
+require_extra("fhe", "numba", "safetensors")
+
+from inspan.fhe.bits import EncryptedBits, concatenate, roll, stack
+from inspan.fhe.errors import FileFormatError, KeyMismatchError
+from inspan.fhe.evaluator import Evaluator
+from inspan.fhe.keys import CloudKey, SecretKey, keygen
+from inspan.fhe.loading import load
+from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, LOW_FAILURE, Parameters
+
+__all__ = [
+    "DEFAULT",
+    "INSECURE_FOR_TESTS",
+    "LOW_FAILURE",
+    "CloudKey",
+    "EncryptedBits",
+    "Evaluator",
+    "FileFormatError",
+    "KeyMismatchError",
+    "Parameters",
+    "SecretKey",
+    "concatenate",
+    "keygen",
+    "load",
+    "roll",
+    "stack",
+]

@@ -1,0 +1,44 @@
+"""The back ends: their protocol, and the choice between them."""
+
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from inspan.core.devices import is_nvidia
+from inspan.fhe.key_material import KeyMaterial
+
+BackendName = Literal["reference"] | None
+
+
+class Backend(Protocol):
+    """One cloud key on one device. All back ends give the same words, bit for bit."""
+
+    bytes_per_rotation: int  # of working memory
+
+    def __init__(self, key: KeyMaterial, device: torch.device) -> None: ...
+
+    def wave(self) -> int:
+        """How many rotations fill the calling member's device once."""
+
+    def bootstrap(self, samples: Tensor) -> Tensor:
+        """Fresh samples [count, n + 1] from contiguous int32 samples [term, count, n + 1].
+
+        A term is true if its phase is positive. A result is the OR of its terms, of which at most
+        one may be true: their rotations are added up, and share one key switch.
+        """
+
+
+def select_backend(device: torch.device, name: BackendName = None) -> type[Backend]:
+    """The fastest back end for `device`, unless `name` is "reference"."""
+    if name is None and device.type == "cpu":
+        from inspan.fhe.backends.cpu import CpuBackend
+
+        return CpuBackend
+    if name is None and is_nvidia(device):
+        from inspan.fhe.backends.cuda import CudaBackend
+
+        return CudaBackend
+    from inspan.fhe.backends.reference import ReferenceBackend
+
+    return ReferenceBackend

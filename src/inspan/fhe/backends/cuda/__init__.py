@@ -1,0 +1,71 @@
+"""The CUDA back end: each blind rotation is one kernel, in a shape that suits the batch."""
+
+import struct
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from inspan.core.driver import context_of
+from inspan.core.launch import Kernel
+from inspan.core.nvrtc import Source
+from inspan.core.progress import working
+from inspan.fhe.backends.cuda.key_switch import KeySwitch
+from inspan.fhe.backends.cuda.shapes import SQUARE_SIDE, Shape, launches, shapes_for
+from inspan.fhe.backends.spectrum import key_spectrum
+from inspan.fhe.key_material import KeyMaterial
+
+_ARGUMENTS = struct.Struct("3P2i")
+
+
+class CudaBackend:
+    def __init__(self, key: KeyMaterial, device: torch.device) -> None:
+        self._parameters = parameters = key.parameters
+        context = context_of(device)
+        self._multiprocessors = context.multiprocessors
+        self._key_switch = KeySwitch(key, device)
+        shared_bytes = self._key_switch.max_shared_bytes
+        self.shapes = shapes_for(parameters, context.architecture, shared_bytes)
+        self._kernels = {shape: _kernel(shape.source(parameters), device) for shape in self.shapes}
+        spectrum = key_spectrum(key, device, leaf_order=True)
+        self._keys = {
+            shape: _for_tensor_cores(spectrum) if shape.kind == "tensor" else spectrum
+            for shape in self.shapes
+        }
+        self._accumulator_shape = parameters.polynomials, parameters.polynomial_size
+        accumulator_bytes = 4 * parameters.polynomials * parameters.polynomial_size
+        self.bytes_per_rotation = accumulator_bytes + self._key_switch.bytes_per_sample
+
+    def wave(self) -> int:
+        return self.shapes[-1].wave(self._multiprocessors)
+
+    def bootstrap(self, samples: Tensor) -> Tensor:
+        terms, count, _ = samples.shape
+        accumulators = samples.new_empty((terms, count, *self._accumulator_shape))
+        source, destination = samples.data_ptr(), accumulators.data_ptr()
+        for shape, size in launches(terms * count, self.shapes, self._multiprocessors):
+            self._rotate(shape, source, destination, size)
+            source += 4 * size * self._parameters.sample_words
+            destination += (
+                4 * size * self._parameters.polynomials * self._parameters.polynomial_size
+            )
+        return self._key_switch(accumulators)
+
+    def _rotate(self, shape: Shape, source: int, destination: int, count: int) -> None:
+        key, steps = self._keys[shape].data_ptr(), self._parameters.lwe_dimension
+        record = _ARGUMENTS.pack(source, key, destination, count, steps)
+        blocks = -(-count // shape.samples) * shape.blocks
+        self._kernels[shape].launch(record, blocks, shape.threads, shape.shared_bytes)
+
+
+@cache
+def _kernel(source: Source, device: torch.device) -> Kernel:
+    with working("Compiling the GPU's kernels, which is done once"):
+        return Kernel(source, "rotate", device)
+
+
+def _for_tensor_cores(spectrum: Tensor) -> Tensor:
+    """In the order that rotate_tensor.cu gives."""
+    parts = torch.view_as_real(spectrum.unflatten(-1, (SQUARE_SIDE, -1, 2)))
+    step, polynomial, level, output, row, pair, point, part = range(8)
+    return parts.permute(step, level, row, pair, output, part, polynomial, point).contiguous()

@@ -1,0 +1,101 @@
+// A team of threads that transforms one polynomial. The host defines HELD_BITS.
+//
+// A thread holds 2^HELD_BITS points, and does that many stages in each pass. Between passes the
+// team exchanges its points through a spectrum in shared memory, in place.
+#pragma once
+#include "butterflies.cuh"
+
+constexpr int HELD = 1 << HELD_BITS;
+constexpr int TEAM_THREADS = POINTS / HELD;
+constexpr int PASSES = (POINT_BITS + HELD_BITS - 1) / HELD_BITS;
+
+// In every pass, this spreads eight neighbouring threads over all banks.
+__device__ inline int slot_of(int point) { return point ^ (point >> HELD_BITS & 7); }
+
+class Team {
+public:
+  using Points = Complex[HELD];
+  const int index = threadIdx.x / TEAM_THREADS, member = threadIdx.x % TEAM_THREADS;
+
+  __device__ Team() {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++)
+      trees[pass].load(pass ? (POINTS + point(pass, 0)) >> (low_bit(pass) + HELD_BITS) : 1);
+  }
+
+  // Writes the spectrum of one level's digits of (X^power - 1) × polynomial.
+  __device__ void forward(const Word *polynomial, int power, int level, Complex *spectrum) const {
+    auto digit = [&](int j) {
+      const Word turned = wrapped(polynomial[(j - power) & (SIZE - 1)], j - power);
+      return digit_at(digits_of(turned - polynomial[j]), shift_of(level));
+    };
+    Points x;
+#pragma unroll
+    for (int e = 0; e < HELD; e++) x[e] = {digit(point(0, e)), digit(point(0, e) + POINTS)};
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      if (pass) load(x, spectrum, pass);
+      split(x, trees[pass], first_stage(pass));
+      store(x, spectrum, pass);
+      if (pass < PASSES - 1) synchronize();
+    }
+  }
+
+  // A thread's share of a spectrum, as `add_inverse` takes it.
+  __device__ void load(Points &x, const Complex *spectrum, int pass = PASSES - 1) const {
+#pragma unroll
+    for (int e = 0; e < HELD; e++) x[e] = spectrum[slot(pass, e)];
+  }
+
+  // Teams wider than a warp use the block's barrier, so those with no work must come here too.
+  __device__ void add_inverse(Points &x, Complex *scratch, Word *polynomial, bool works) const {
+#pragma unroll
+    for (int pass = PASSES - 1; pass > 0; pass--) {
+      if (works) {
+        join(x, trees[pass], first_stage(pass));
+        store(x, scratch, pass);
+      }
+      synchronize();
+      if (works) load(x, scratch, pass - 1);
+    }
+    if (!works) return;
+    join(x, trees[0]);
+#pragma unroll
+    for (int e = 0; e < HELD; e++) {
+      polynomial[point(0, e)] += nearest_word(x[e].re);
+      polynomial[point(0, e) + POINTS] += nearest_word(x[e].im);
+    }
+  }
+
+private:
+  Subtree<HELD_BITS> trees[PASSES];
+
+  // A thread's points differ in HELD_BITS bits, from this one up.
+  __device__ static int low_bit(int pass) { return max(POINT_BITS - HELD_BITS * (pass + 1), 0); }
+
+  // The last pass may hold bits that the one before it has done.
+  __device__ static int first_stage(int pass) {
+    return max(HELD_BITS * (pass + 1) - POINT_BITS, 0);
+  }
+
+  __device__ int point(int pass, int e) const {
+    const int low = low_bit(pass), below = member & ((1 << low) - 1);
+    return (member - below) << HELD_BITS | e << low | below;
+  }
+
+  __device__ int slot(int pass, int e) const {
+    return slot_of(point(pass, 0)) ^ slot_of(e << low_bit(pass));
+  }
+
+  __device__ void store(const Points &x, Complex *spectrum, int pass) const {
+#pragma unroll
+    for (int e = 0; e < HELD; e++) spectrum[slot(pass, e)] = x[e];
+  }
+
+  __device__ static void synchronize() {
+    if constexpr (TEAM_THREADS <= 32)
+      __syncwarp();
+    else
+      __syncthreads();
+  }
+};

@@ -1,0 +1,94 @@
+"""The shapes of the rotation kernels: which a card can run, and which a batch should take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from inspan.core.nvrtc import Source
+from inspan.fhe.parameters import Gadget, Parameters
+
+SQUARE_SIDE = 16
+
+_FOLDER = Path(__file__).parent / "kernels"
+_FIRST_WITH_CLUSTERS = 90
+_FP64_TENSOR_ARCHITECTURES = (90, 100)
+_WORD_BYTES, _POINT_BYTES = 4, 16
+_BLOCK_PADDING_WORDS, _BARRIER_BYTES = 16, 8
+_CLUSTER_TEAM_THREADS = 64
+# For each N, the arguments of `block` that are fastest on an H100.
+_BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
+
+
+class Shape(NamedTuple):
+    kind: Literal["cluster", "block", "tensor"]
+    samples: int  # that `blocks` blocks turn together
+    blocks: int
+    threads: int
+    shared_bytes: int
+    defines: tuple[tuple[str, int], ...] = ()
+
+    def source(self, parameters: Parameters) -> Source:
+        defines = ("SHARED_BYTES", self.shared_bytes), *self.defines
+        return source_of(f"rotate_{self.kind}.cu", parameters, parameters.bootstrap, *defines)
+
+    def wave(self, multiprocessors: int) -> int:
+        return multiprocessors // self.blocks * self.samples
+
+
+def source_of(
+    name: str, parameters: Parameters, gadget: Gadget, *defines: tuple[str, int]
+) -> Source:
+    common = {
+        "POLYNOMIALS": parameters.polynomials,
+        "SIZE_BITS": parameters.polynomial_size.bit_length() - 1,
+        "DIGIT_BITS": gadget.bits,
+        "LEVELS": gadget.levels,
+        "DIGIT_OFFSET": gadget.offset,
+    }
+    return Source(_FOLDER / name, (*common.items(), *defines))
+
+
+def shapes_for(parameters: Parameters, architecture: int, shared_bytes: int) -> list[Shape]:
+    """From the least latency to the most throughput."""
+    size = parameters.polynomial_size
+    shapes = [cluster(parameters)] if architecture >= _FIRST_WITH_CLUSTERS else []
+    shapes += [block(parameters, *choice) for choice in _BLOCKS[size]]
+    if architecture in _FP64_TENSOR_ARCHITECTURES and size == SQUARE_SIDE**2 * 2:
+        shapes.append(tensor(parameters))
+    return [shape for shape in shapes if shape.shared_bytes <= shared_bytes]
+
+
+def cluster(parameters: Parameters) -> Shape:
+    size, levels = parameters.polynomial_size, parameters.bootstrap.levels
+    spectra = levels + 2 * parameters.polynomials
+    shared_bytes = spectra * size // 2 * _POINT_BYTES + size * _WORD_BYTES + 2 * _BARRIER_BYTES
+    held_bits = (size // 2 // _CLUSTER_TEAM_THREADS).bit_length() - 1
+    threads, defines = levels * _CLUSTER_TEAM_THREADS, (("HELD_BITS", held_bits),)
+    return Shape("cluster", 1, parameters.polynomials, threads, shared_bytes, defines)
+
+
+def block(parameters: Parameters, samples: int, teams_each: int, held_bits: int) -> Shape:
+    size, levels = parameters.polynomial_size, parameters.bootstrap.levels
+    polynomials = samples * parameters.polynomials
+    each = levels * size // 2 * _POINT_BYTES + (size + _BLOCK_PADDING_WORDS) * _WORD_BYTES
+    teams = polynomials * teams_each
+    defines = ("SAMPLES", samples), ("TEAMS", teams), ("HELD_BITS", held_bits)
+    return Shape("block", samples, 1, teams * (size // 2 >> held_bits), polynomials * each, defines)
+
+
+def tensor(parameters: Parameters) -> Shape:
+    points, samples = SQUARE_SIDE**2, 8
+    each = 3 * points * _WORD_BYTES + (points + 1) * _POINT_BYTES
+    common = points // 2 * _POINT_BYTES + 4 * _BARRIER_BYTES
+    return Shape(
+        "tensor", samples, 1, 32 * samples, samples * parameters.polynomials * each + common
+    )
+
+
+def launches(count: int, shapes: Sequence[Shape], multiprocessors: int) -> list[tuple[Shape, int]]:
+    """Whole waves take the last shape, and the rest the first one that holds it in one wave."""
+    widest = shapes[-1]
+    rest = count % widest.wave(multiprocessors)
+    quickest = next(shape for shape in shapes if shape.wave(multiprocessors) >= rest)
+    parts = [(widest, count)] if quickest == widest else [(widest, count - rest), (quickest, rest)]
+    return [(shape, size) for shape, size in parts if size]

@@ -1,0 +1,101 @@
+"""One gate over a flat batch, and how one member computes its share of that."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inspan.core import transfer
+from inspan.core.errors import OutOfMemoryError
+from inspan.core.member import checkpoint
+from inspan.core.memory import format_bytes, memory_of
+from inspan.fhe.backends import Backend
+from inspan.fhe.gates import Recipe
+from inspan.fhe.parameters import EIGHTH, Parameters
+from inspan.fhe.rows import HOST, PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_bytes
+
+_WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
+
+
+class Batch(NamedTuple):
+    parameters: Parameters
+    gates: int
+    recipe: Recipe
+    operands: list[tuple[Rows, np.ndarray]]  # the encrypted ones, with a row number for each gate
+    combinations: np.ndarray | None  # of the plain ones, if there are any
+
+    @property
+    def terms(self) -> int:
+        return int(self.recipe.weights.shape[1])
+
+    def sums(self, piece: slice, device: torch.device) -> Tensor:
+        """The linear step, as samples [term, gate, word]."""
+        shape = self.terms, piece.stop - piece.start, self.parameters.sample_words
+        result = torch.zeros(shape, dtype=torch.int32, device=device)
+        operands = [rows.read(numbers[piece], device) for rows, numbers in self.operands]
+        for term, total in enumerate(result):
+            weights, constants = self.recipe.weights[:, term], self.recipe.eighths[:, term] * EIGHTH
+            if self.combinations is None:
+                for operand, weight in zip(operands, weights[0].tolist(), strict=True):
+                    total.add_(operand, alpha=weight)
+                total[:, -1].add_(int(constants[0]))
+            else:
+                table = np.column_stack([weights, constants])[self.combinations[piece]]
+                *factors, addends = torch.from_numpy(table).to(device).T
+                for operand, factor in zip(operands, factors, strict=True):
+                    total.addcmul_(operand, factor[:, None])
+                total[:, -1].add_(addends)
+        return result
+
+
+def compute(
+    batch: Batch,
+    share: slice,
+    device: torch.device,
+    backend: Backend | None,
+    advance: Callable[[int], None],
+) -> Tensor:
+    """The results stay on `device` if they fit. A batch with no bootstrap needs no back end."""
+    count = share.stop - share.start
+    results = room_for(batch.parameters, count, device)
+    size, done, earlier = _piece_size(batch, count, device, backend), 0, None
+    while done < count:
+        checkpoint()
+        size = min(size, count - done)
+        try:
+            piece = slice(share.start + done, share.start + done + size)
+            transfer.copy(results[done : done + size], _evaluate(batch, piece, device, backend))
+        except torch.OutOfMemoryError as error:  # another program may have taken memory since
+            if size == 1:
+                raise OutOfMemoryError(f"{device} has no memory left for even one gate.") from error
+            size //= 2
+            continue
+        done += size
+        if done < count:  # the host stays one piece ahead of the device
+            transfer.wait(earlier, HOST)
+            earlier = transfer.mark(device)
+        advance(size)
+    return results
+
+
+def _evaluate(batch: Batch, piece: slice, device: torch.device, backend: Backend | None) -> Tensor:
+    sums = batch.sums(piece, device)
+    return backend.bootstrap(sums) if backend else sums[0]
+
+
+def _piece_size(batch: Batch, count: int, device: torch.device, backend: Backend | None) -> int:
+    each = size_in_bytes(batch.parameters, 2 * len(batch.operands) + batch.terms)
+    size = min(count, PIECE_ROWS)
+    if backend:
+        each += batch.terms * backend.bytes_per_rotation
+        size = min(count, _WAVES_AT_ONCE * backend.wave() // batch.terms)
+    if size * each < SMALL_BYTES:
+        return size
+    free = memory_of(device).free
+    if free < each:
+        raise OutOfMemoryError(
+            f"One gate needs {format_bytes(each)}, but {device} has {format_bytes(free)} free."
+        )
+    return max(min(size, free // 2 // each), 1)

@@ -1,0 +1,61 @@
+"""LWE samples of bits. All of this runs on the host, so a secret key never reaches a device."""
+
+import numpy as np
+
+from inspan.core.progress import counting
+from inspan.fhe.identity import Identity
+from inspan.fhe.parameters import EIGHTH, Parameters
+from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, masks
+from inspan.fhe.rows import HOST, Rows, pieces, room_for
+
+
+def encode(bits: np.ndarray) -> np.ndarray:
+    return np.where(bits, np.int32(EIGHTH), np.int32(-EIGHTH)).view(np.uint32)
+
+
+def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> Rows:
+    parameters, seed = identity.parameters, entropy(SEED_BYTES)
+    samples = room_for(parameters, len(bits), HOST)
+    words, key = samples.numpy().view(np.uint32), lwe_key.astype(np.uint32)
+    with counting("Encrypting", len(bits)) as advance:
+        for piece in pieces(len(bits)):
+            count = piece.stop - piece.start
+            words[piece, :-1] = mask = _masks(parameters, seed, piece)
+            noise = gaussian(entropy, parameters.lwe_deviation, count)
+            words[piece, -1] = mask @ key + encode(bits[piece]) + noise
+            advance(count)
+    return Rows(identity, [samples], seed)
+
+
+def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> Rows:
+    """What `encrypt` gave, from its seed and its last column."""
+    samples = room_for(identity.parameters, len(bodies), HOST)
+    words = samples.numpy().view(np.uint32)
+    words[:, -1] = bodies
+    with counting("Loading", len(bodies)) as advance:
+        for piece in pieces(len(bodies)):
+            words[piece, :-1] = _masks(identity.parameters, seed, piece)
+            advance(piece.stop - piece.start)
+    return Rows(identity, [samples], seed)
+
+
+def trivial(parameters: Parameters, bits: np.ndarray) -> Rows:
+    """Samples with no mask, which every key opens, and anyone can read."""
+    samples = room_for(parameters, len(bits), HOST).zero_()
+    samples.numpy().view(np.uint32)[:, -1] = encode(bits)
+    return Rows(Identity(parameters, None), [samples])
+
+
+def phases(lwe_key: np.ndarray, rows: Rows, numbers: np.ndarray) -> np.ndarray:
+    """Each bit's ±1/8 plus its noise, as a signed word."""
+    result, key = np.empty(len(numbers), np.uint32), lwe_key.astype(np.uint32)
+    with counting("Decrypting", len(numbers)) as advance:
+        for piece in pieces(len(numbers)):
+            words = rows.read(numbers[piece], HOST).numpy().view(np.uint32)
+            result[piece] = words[:, -1] - words[:, :-1] @ key
+            advance(len(words))
+    return result.view(np.int32)
+
+
+def _masks(parameters: Parameters, seed: bytes, piece: slice) -> np.ndarray:
+    return masks(seed, "bits", parameters.lwe_dimension, piece.start, piece.stop)

@@ -1,0 +1,11 @@
+"""The exceptions of `inspan.fhe`."""
+
+from inspan.core.errors import InspanError
+
+
+class FileFormatError(InspanError, ValueError):
+    """A file is damaged, too new, or not of the kind that was expected."""
+
+
+class KeyMismatchError(InspanError, ValueError):
+    """Keys or ciphertexts that were used together do not belong to one secret key."""

@@ -1,0 +1,159 @@
+"""Gates on encrypted bits, as users call them."""
+
+import math
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inspan.core.devices import DeviceNames
+from inspan.core.pool import as_team
+from inspan.core.team import Team
+from inspan.fhe import gates
+from inspan.fhe.backends import BackendName, select_backend
+from inspan.fhe.batch import Batch
+from inspan.fhe.bits import EncryptedBits, Operand, evaluators
+from inspan.fhe.keys import CloudKey
+from inspan.fhe.plaintext import as_bits
+from inspan.fhe.rows import Rows, check_count, require_host_memory
+from inspan.fhe.splitting import Splitter
+
+_INDEX_BYTES = 8
+
+
+class Evaluator:
+    """Computes gates on encrypted bits, with no way to read them.
+
+    Operands broadcast as in NumPy, and any of them may be plain bits. A gate costs one bootstrap if
+    its result still depends on two or three encrypted bits, and otherwise none. A `mux` of three
+    encrypted operands costs two.
+
+    Args:
+        cloud_key: From `keygen` or `load`.
+        devices: Names of devices, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU,
+            else the CPU.
+        backend: "reference" for plain PyTorch in place of the tuned kernels.
+    """
+
+    def __init__(
+        self,
+        cloud_key: CloudKey,
+        devices: Team | DeviceNames | None = None,
+        *,
+        backend: BackendName = None,
+    ) -> None:
+        if not isinstance(cloud_key, CloudKey):
+            raise TypeError(
+                f"Expected a cloud key, which keygen returns second, but got "
+                f"{type(cloud_key).__name__}."
+            )
+        if backend not in (None, "reference"):
+            raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
+        self._identity = cloud_key._identity
+        self._team = as_team(devices)
+        self._splitter = Splitter(
+            self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
+        )
+
+    def __repr__(self) -> str:
+        return f"<Evaluator on {self._team!r}, {self._identity}>"
+
+    def __enter__(self) -> Self:
+        evaluators.set((*evaluators.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        evaluators.set(evaluators.get()[:-1])
+
+    def constant(self, values: ArrayLike) -> EncryptedBits:
+        """Plain bits in the form of encrypted ones. Anyone can read them."""
+        return self._apply("copy", as_bits(values))
+
+    def copy(self, a: Operand) -> EncryptedBits:
+        """The same bits, on this evaluator's devices."""
+        return self._apply("copy", a)
+
+    def not_(self, a: Operand) -> EncryptedBits:
+        return self._apply("not", a)
+
+    def and_(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("and", a, b)
+
+    def nand(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("nand", a, b)
+
+    def or_(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("or", a, b)
+
+    def nor(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("nor", a, b)
+
+    def xor(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("xor", a, b)
+
+    def xnor(self, a: Operand, b: Operand) -> EncryptedBits:
+        return self._apply("xnor", a, b)
+
+    def andny(self, a: Operand, b: Operand) -> EncryptedBits:
+        """(not a) and b."""
+        return self._apply("andny", a, b)
+
+    def andyn(self, a: Operand, b: Operand) -> EncryptedBits:
+        """a and (not b)."""
+        return self._apply("andyn", a, b)
+
+    def orny(self, a: Operand, b: Operand) -> EncryptedBits:
+        """(not a) or b."""
+        return self._apply("orny", a, b)
+
+    def oryn(self, a: Operand, b: Operand) -> EncryptedBits:
+        """a or (not b)."""
+        return self._apply("oryn", a, b)
+
+    def mux(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
+        """b where a is true, and c elsewhere."""
+        return self._apply("mux", a, b, c)
+
+    def majority(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
+        """True where at least two are: a full adder's carry."""
+        return self._apply("majority", a, b, c)
+
+    def xor3(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
+        """True where one or all three are: a full adder's sum."""
+        return self._apply("xor3", a, b, c)
+
+    def _apply(self, gate: str, *operands: Operand) -> EncryptedBits:
+        checked = [each if isinstance(each, EncryptedBits) else as_bits(each) for each in operands]
+        encrypted = [each for each in checked if isinstance(each, EncryptedBits)]
+        for each in encrypted:
+            self._identity.joined(each._rows.identity, "this evaluator's cloud key")
+        shape = _common_shape(gate, [each.shape for each in checked])
+        count, parameters = math.prod(shape), self._identity.parameters
+        check_count(count)
+        if not count:
+            return EncryptedBits._of(Rows(self._identity, []), shape)
+        require_host_memory(count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates")
+
+        combinations = None
+        for plain in (each for each in checked if isinstance(each, np.ndarray)):
+            bits = _flattened(plain, shape).astype(np.uint8)
+            combinations = bits if combinations is None else 2 * combinations + bits
+        kinds = tuple(isinstance(each, EncryptedBits) for each in checked)
+        sources = [(each._rows, _flattened(each._numbers, shape)) for each in encrypted]
+        batch = Batch(
+            parameters, count, gates.recipe(gate, kinds, parameters), sources, combinations
+        )
+        shards = self._splitter.run(batch, f"Computing {count:,} {gate.upper()} gates")
+        return EncryptedBits._of(Rows(self._identity, shards), shape)
+
+
+def _common_shape(gate: str, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValueError(f"The operands of {gate} do not broadcast: {listed}.") from None
+
+
+def _flattened(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel()

@@ -1,0 +1,139 @@
+"""What each kind of file holds, and saving them. docs/fhe-files.md has the format."""
+
+import errno
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast, get_args
+
+import numpy as np
+
+from inspan.fhe import container
+from inspan.fhe.atomic import Destination, write_to_path, write_to_stream
+from inspan.fhe.container import Layout, damaged
+from inspan.fhe.errors import FileFormatError
+from inspan.fhe.identity import KEY_ID_BYTES, Identity
+from inspan.fhe.key_material import KeyMaterial, bootstrap_shape, key_switch_shape
+from inspan.fhe.parameters import SETS
+from inspan.fhe.randomness import SEED_BYTES
+from inspan.fhe.rows import HOST, MAX_BITS, Rows, require_host_memory, size_in_bytes
+
+Kind = Literal["secret key", "cloud key", "encrypted bits"]
+
+_MAX_DIMENSIONS = 64  # NumPy's
+
+
+class Description(NamedTuple):
+    kind: Kind
+    identity: Identity
+    seed: bytes | None = None
+    shape: tuple[int, ...] = ()
+
+    def layout(self) -> Layout:
+        parameters, count = self.identity.parameters, math.prod(self.shape)
+        if self.kind == "secret key":
+            glwe_shape = parameters.glwe_dimension, parameters.polynomial_size
+            return {"lwe_key": ("U8", (parameters.lwe_dimension,)), "glwe_key": ("U8", glwe_shape)}
+        if self.kind == "cloud key":
+            return {
+                "bootstrap_bodies": ("U32", bootstrap_shape(parameters)),
+                "key_switch_bodies": ("U32", key_switch_shape(parameters)),
+            }
+        if self.seed:
+            return {"bodies": ("U32", (count,))}
+        return {"samples": ("U32", (count, parameters.sample_words))}
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "parameters": asdict(self.identity.parameters),
+            "key_id": self.identity.key_id,
+            "seed": self.seed.hex() if self.seed else None,
+            "shape": self.shape,
+        }
+
+
+def parse(fields: dict[str, Any], name: str) -> Description:
+    kind, key_id, seed, shape = map(fields.get, ("kind", "key_id", "seed", "shape"))
+    if kind not in get_args(Kind):
+        raise FileFormatError(f"{name} is damaged, or holds a kind of data from a newer Inspan.")
+    parameters = next((p for p in SETS.values() if asdict(p) == fields.get("parameters")), None)
+    if parameters is None:
+        raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
+    if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and kind == "encrypted bits")):
+        raise damaged(name, "it has no valid key id")
+    if not (_is_hex(seed, SEED_BYTES) or (seed is None and kind != "cloud key")):
+        raise damaged(name, "it has no valid seed")
+    if not (
+        isinstance(shape, list) and len(shape) <= _MAX_DIMENSIONS and all(map(_is_size, shape))
+    ):
+        raise damaged(name, "it has no valid shape")
+    if math.prod(max(size, 1) for size in shape) > MAX_BITS:
+        raise damaged(name, f"it claims more bits than the limit of {MAX_BITS:,}")
+    identity = Identity(parameters, key_id)
+    return Description(cast(Kind, kind), identity, seed and bytes.fromhex(seed), tuple(shape))
+
+
+def save_secret_key(
+    file: Destination,
+    identity: Identity,
+    lwe_key: np.ndarray,
+    glwe_key: np.ndarray,
+    overwrite: bool,
+) -> None:
+    try:
+        _save(file, Description("secret key", identity), [lwe_key, glwe_key], overwrite)
+    except FileExistsError as error:
+        advice = "A secret key replaces a file only with overwrite=True"
+        raise FileExistsError(error.errno, advice, error.filename) from None
+
+
+def save_cloud_key(file: Destination, identity: Identity, material: KeyMaterial) -> None:
+    bodies = [material.bootstrap_bodies, material.key_switch_bodies]
+    _save(file, Description("cloud key", identity, material.seed), bodies)
+
+
+def save_bits(file: Destination, rows: Rows, numbers: np.ndarray) -> None:
+    flat = numbers.ravel()
+    description = Description("encrypted bits", rows.identity, rows.seed_of(flat), numbers.shape)
+    if not description.seed:
+        size = size_in_bytes(rows.identity.parameters, len(flat))
+        require_host_memory(3 * size, f"While they are saved, {len(flat):,} encrypted bits")
+    samples = rows.read(flat, HOST).numpy().view(np.uint32)
+    _save(file, description, [samples[:, -1] if description.seed else samples])
+
+
+def _save(
+    file: Destination, description: Description, tensors: list[np.ndarray], overwrite: bool = True
+) -> None:
+    named = dict(zip(description.layout(), tensors, strict=True))
+    content, private = (
+        container.pack(description.as_json(), named),
+        description.kind == "secret key",
+    )
+    if not isinstance(file, str | os.PathLike):
+        write_to_stream(file, content, private)
+    elif not private and _holds_secret_key(Path(file)):
+        advice = "This file holds a secret key. Choose another name, or delete it first"
+        raise FileExistsError(errno.EEXIST, advice, os.fspath(file))
+    else:
+        write_to_path(Path(file), content, private, overwrite)
+
+
+def _holds_secret_key(path: Path) -> bool:
+    if path.is_file():
+        with suppress(FileFormatError), path.open("rb") as file:
+            header = container.read_header(file, str(path), any_version=True)
+            return header.description.get("kind") == "secret key"
+    return False
+
+
+def _is_hex(text: object, size: int) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch(f"[0-9a-f]{{{2 * size}}}", text))
+
+
+def _is_size(size: object) -> bool:
+    return type(size) is int and size >= 0

@@ -1,0 +1,30 @@
+"""What ties keys and ciphertexts together."""
+
+from typing import NamedTuple
+
+from inspan.fhe.errors import KeyMismatchError
+from inspan.fhe.parameters import Parameters
+
+KEY_ID_BYTES = 16
+
+
+class Identity(NamedTuple):
+    """A key id is random, and so says nothing of its key. Bits that any key opens have none."""
+
+    parameters: Parameters
+    key_id: str | None
+
+    def __str__(self) -> str:
+        return f"key {self.key_id or 'none'}, {self.parameters.name} parameters"
+
+    def joined(self, other: "Identity", whose: str) -> "Identity":
+        """The identity of both. `whose` says what has this one, for the error."""
+        if self.parameters == other.parameters:
+            if other.key_id in (None, self.key_id):
+                return self
+            if self.key_id is None:
+                return other
+        raise KeyMismatchError(
+            f"These bits belong to another key ({other}) than {whose} ({self}). "
+            "Use keys and bits that stem from one call of keygen."
+        )

@@ -1,0 +1,151 @@
+"""The secret key, which stays with its owner, and the cloud key, which computes."""
+
+import threading
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from inspan.core.errors import OutOfMemoryError
+from inspan.core.progress import working
+from inspan.fhe import encryption, formats, key_material
+from inspan.fhe.atomic import Destination
+from inspan.fhe.backends import Backend
+from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.identity import KEY_ID_BYTES, Identity
+from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
+from inspan.fhe.plaintext import as_array, describe
+from inspan.fhe.randomness import Entropy, secret_bits, system_entropy
+from inspan.fhe.rows import settle
+from inspan.fhe.saveable import Saveable
+
+
+class _Key(Saveable):
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+
+    @property
+    def parameters(self) -> Parameters:
+        return self._identity.parameters
+
+    @property
+    def key_id(self) -> str:
+        """A random name, which both keys and all their ciphertexts share."""
+        return str(self._identity.key_id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}, {self._identity}>"
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # keys never change
+
+    __copy__ = __deepcopy__
+
+
+class SecretKey(_Key):
+    """Encrypts and decrypts. It comes from `keygen` or `load`."""
+
+    def __init__(self, identity: Identity, lwe_key: np.ndarray, glwe_key: np.ndarray) -> None:
+        super().__init__(identity)
+        self._lwe_key = lwe_key
+        self._glwe_key = glwe_key
+
+    def encrypt(self, values: ArrayLike) -> EncryptedBits:
+        """Encrypts a boolean, or an array of them of any shape."""
+        bits = as_array(values)
+        if bits.dtype != bool and bits.size:
+            raise TypeError(
+                f"Expected booleans, but got {describe(values)}. If those are zeros and ones, "
+                "pass numpy.array(values, bool)."
+            )
+        return self._encrypt(bits, system_entropy)
+
+    def decrypt(self, bits: EncryptedBits) -> np.ndarray:
+        """A NumPy array of booleans, of the same shape."""
+        if not isinstance(bits, EncryptedBits):
+            raise TypeError(f"Expected encrypted bits, but got {type(bits).__name__}.")
+        self._identity.joined(bits._rows.identity, "this secret key")
+        phases = encryption.phases(self._lwe_key, bits._rows, bits._numbers.ravel())
+        # Half the distance to the other value is over 40 deviations of any honest result's noise.
+        if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
+            raise ValueError(
+                f"{damaged:,} of these {bits.size:,} bits decrypt to neither true nor false. They "
+                "were damaged, or computed wrongly. Run `inspan doctor` where they were made."
+            )
+        return (phases > 0).reshape(bits.shape)
+
+    def save(self, file: Destination, *, overwrite: bool = False) -> None:
+        """Writes a file that only its owner can read, and replaces none unless `overwrite`."""
+        formats.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
+
+    def _encrypt(self, bits: np.ndarray, entropy: Entropy) -> EncryptedBits:
+        rows = encryption.encrypt(self._identity, self._lwe_key, bits.ravel(), entropy)
+        return EncryptedBits._of(rows, bits.shape)
+
+
+class CloudKey(_Key):
+    """Lets an `Evaluator` compute on encrypted bits, but not read them."""
+
+    def __init__(self, identity: Identity, material: KeyMaterial) -> None:
+        super().__init__(identity)
+        self._material = material
+        self._backends: dict[tuple[type[Backend], torch.device], Backend] = {}
+        self._loading: dict[torch.device, threading.Lock] = {}
+
+    def save(self, file: Destination) -> None:
+        """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
+        formats.save_cloud_key(file, self._identity, self._material)
+
+    def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
+        """The key goes to each device once, and stays for as long as this object lives."""
+        with self._loading.setdefault(device, threading.Lock()):
+            if backend := self._backends.get((kind, device)):
+                return backend
+            try:
+                with working(f"Loading the cloud key on {device}"):
+                    backend = kind(self._material, device)
+            except torch.OutOfMemoryError as error:
+                raise OutOfMemoryError(
+                    f"{device} has too little free memory for the cloud key, which takes up to "
+                    "400 MiB there."
+                ) from error
+            settle(device)
+            self._backends[kind, device] = backend
+            return backend
+
+
+def keygen(
+    parameters: Parameters = DEFAULT, *, allow_insecure: bool = False
+) -> tuple[SecretKey, CloudKey]:
+    """A new pair of keys, from the operating system's random numbers.
+
+    Args:
+        parameters: `DEFAULT` or `LOW_FAILURE`; or `INSECURE_FOR_TESTS`, with `allow_insecure`.
+    """
+    if parameters not in SETS.values():
+        raise ValueError(
+            "Expected fhe.DEFAULT or fhe.LOW_FAILURE. Nobody has rated the security of other "
+            f"parameters, such as {parameters!r}."
+        )
+    if parameters == INSECURE_FOR_TESTS and allow_insecure is not True:
+        raise ValueError(
+            "INSECURE_FOR_TESTS hides nothing. If this is a test, pass allow_insecure=True."
+        )
+    secret = new_secret_key(parameters, system_entropy)
+    return secret, new_cloud_key(secret, system_entropy)
+
+
+def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
+    return SecretKey(
+        Identity(parameters, entropy(KEY_ID_BYTES).hex()),
+        secret_bits(entropy, parameters.lwe_dimension),
+        secret_bits(entropy, parameters.glwe_dimension, parameters.polynomial_size),
+    )
+
+
+def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:
+    with working("Making the cloud key"):
+        keys = secret._lwe_key, secret._glwe_key
+        return CloudKey(secret._identity, key_material.generate(secret.parameters, *keys, entropy))

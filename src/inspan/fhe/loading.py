@@ -1,0 +1,86 @@
+"""Reading keys and ciphertexts."""
+
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import BinaryIO, TypeVar, overload
+
+import numpy as np
+
+from inspan.fhe import container, encryption, formats
+from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.errors import FileFormatError
+from inspan.fhe.formats import Description, Kind
+from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.keys import CloudKey, SecretKey
+from inspan.fhe.parameters import INSECURE_FOR_TESTS
+from inspan.fhe.rows import HOST, Rows, room_for
+
+Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+Loaded = SecretKey | CloudKey | EncryptedBits
+Expected = TypeVar("Expected", bound=Loaded)
+
+_KINDS: dict[type, Kind] = {
+    SecretKey: "secret key",
+    CloudKey: "cloud key",
+    EncryptedBits: "encrypted bits",
+}
+
+
+@overload
+def load(file: Origin, expected: None = None) -> Loaded: ...
+@overload
+def load(file: Origin, expected: type[Expected]) -> Expected: ...
+def load(file: Origin, expected: type | None = None) -> Loaded:
+    """Reads what a `save` wrote.
+
+    Args:
+        file: A path, the bytes themselves, or an open binary file, which is left just after them.
+        expected: `SecretKey`, `CloudKey` or `EncryptedBits`, to refuse the others.
+    """
+    if expected is not None and expected not in _KINDS:
+        raise TypeError(f"Expected SecretKey, CloudKey or EncryptedBits, but got {expected!r}.")
+    kind = _KINDS[expected] if expected else None
+    if isinstance(file, bytes | bytearray | memoryview):
+        return _load(io.BytesIO(file), "The data", kind, memoryview(file).nbytes)
+    if isinstance(file, str | os.PathLike):
+        path = Path(file)
+        with path.open("rb") as opened:
+            size = os.fstat(opened.fileno()).st_size if path.is_file() else None
+            return _load(opened, repr(str(path)), kind, size)
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        raise TypeError(
+            f"Expected a path, bytes, or a file opened with 'rb', but got {type(file).__name__}."
+        )
+    name = getattr(file, "name", None)
+    return _load(file, repr(name) if isinstance(name, str) else "The file", kind, None)
+
+
+def _load(file: BinaryIO, name: str, kind: Kind | None, size: int | None) -> Loaded:
+    header = container.read_header(file, name)
+    description = formats.parse(header.description, name)
+    if kind not in (None, description.kind):
+        raise FileFormatError(
+            f"{name} is of the wrong kind: expected {kind}, but found {description.kind}."
+        )
+    layout = description.layout()
+    tensors = container.read_tensors(file, name, header, layout, size)
+    return _build(description, [tensors[key] for key in layout], name)
+
+
+def _build(description: Description, tensors: list[np.ndarray], name: str) -> Loaded:
+    kind, identity, seed, shape = description
+    if kind == "secret key":
+        if any(tensor.max() > 1 for tensor in tensors):
+            raise container.damaged(name, "its key is not binary")
+        if identity.parameters == INSECURE_FOR_TESTS:
+            warnings.warn(f"{name} is an insecure key for tests: it hides nothing.", stacklevel=4)
+        return SecretKey(identity, *tensors)
+    if seed is None:
+        samples = room_for(identity.parameters, len(tensors[0]), HOST)
+        samples.numpy().view(np.uint32)[:] = tensors[0]
+        return EncryptedBits._of(Rows(identity, [samples]), shape)
+    if kind == "cloud key":
+        return CloudKey(identity, KeyMaterial(identity.parameters, seed, *tensors))
+    return EncryptedBits._of(encryption.expand(identity, seed, *tensors), shape)

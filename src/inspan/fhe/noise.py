@@ -1,0 +1,55 @@
+"""The noise model. Variances are in squared fractions of the torus, averaged over keys."""
+
+import math
+from collections.abc import Iterable
+
+from inspan.fhe.parameters import Gadget, Parameters
+
+_ASYMPTOTIC = 20.0  # erfc underflows soon after this, and its first term is then within 0.2%
+
+
+def rotation_variance(parameters: Parameters) -> float:
+    gadget = parameters.bootstrap
+    terms = parameters.polynomials * parameters.polynomial_size
+    from_key = terms * _digits_power(gadget) * parameters.glwe_deviation**2
+    from_rounding = (1 + parameters.extracted_dimension / 2) * _rounding_variance(gadget)
+    return parameters.lwe_dimension * (from_key + from_rounding)
+
+
+def key_switch_variance(parameters: Parameters) -> float:
+    gadget = parameters.key_switch
+    from_key = _digits_power(gadget) * parameters.lwe_deviation**2
+    return parameters.extracted_dimension * (from_key + _rounding_variance(gadget))
+
+
+def modulus_switch_variance(parameters: Parameters) -> float:
+    return (1 + parameters.lwe_dimension / 2) / (48 * parameters.polynomial_size**2)
+
+
+def output_variance(parameters: Parameters, rotations: int = 1) -> float:
+    """Of a gate's result. A mux adds two rotations up before its one key switch."""
+    return rotations * rotation_variance(parameters) + key_switch_variance(parameters)
+
+
+def failure_log2(parameters: Parameters, weights: Iterable[int], margin: float) -> float:
+    """log₂ of the chance that noise carries a weighted sum of bits further than `margin`.
+
+    It assumes the worst: that all are one and the same result of a mux, so their errors add up.
+    """
+    variance = sum(map(abs, weights)) ** 2 * output_variance(parameters, rotations=2)
+    variance += modulus_switch_variance(parameters)
+    # Rounding to a multiple of 1/2N moves the boundary by half of that.
+    distance = (margin - 1 / (4 * parameters.polynomial_size)) / math.sqrt(2 * variance)
+    if distance < _ASYMPTOTIC:
+        return math.log2(min(math.erfc(distance), 1.0))
+    return -(distance**2) / math.log(2) - math.log2(distance * math.sqrt(math.pi))
+
+
+def _digits_power(gadget: Gadget) -> float:
+    """The expected sum of a uniform number's squared digits."""
+    return gadget.levels * (gadget.base**2 + 2) / 12
+
+
+def _rounding_variance(gadget: Gadget) -> float:
+    """What the digits leave out, which counts only where a key bit is 1."""
+    return 1 / (24 * float(gadget.base) ** (2 * gadget.levels))

@@ -1,0 +1,54 @@
+"""Secret randomness, which comes from an `Entropy`, and public masks, which come from a seed."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from inspan.fhe.parameters import TORUS_BITS
+
+Entropy = Callable[[int], bytes]
+Purpose = Literal["bits", "bootstrap", "key switch"]
+
+SEED_BYTES = 32
+_BLOCK_WORDS = 1 << 18  # part of the file format
+_FRACTION_BITS = 53
+
+
+def system_entropy(count: int) -> bytes:
+    """It keeps no state, so it cannot repeat after a fork."""
+    return os.urandom(count)
+
+
+def secret_bits(entropy: Entropy, *shape: int) -> np.ndarray:
+    return np.frombuffer(entropy(math.prod(shape)), np.uint8).reshape(shape) & 1
+
+
+def gaussian(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
+    """Rounded Gaussian noise as words of the torus, by the Box–Muller transform."""
+    count = math.prod(shape)
+    words = np.frombuffer(entropy(16 * -(-count // 2)), "<u8").reshape(2, -1)
+    uniform = ((words >> (64 - _FRACTION_BITS)) + 1) * 2.0**-_FRACTION_BITS  # never 0
+    radius = deviation * 2.0**TORUS_BITS * np.sqrt(-2 * np.log(uniform[0]))
+    angle = 2 * np.pi * uniform[1]
+    noise: np.ndarray = np.rint(np.concatenate([radius * np.cos(angle), radius * np.sin(angle)]))
+    return noise[:count].astype(np.int32).view(np.uint32).reshape(shape)
+
+
+def masks(seed: bytes, purpose: Purpose, width: int, begin: int, end: int) -> np.ndarray:
+    """Rows `begin` to `end` of a seed's endless matrix of uniform words.
+
+    Anyone with the seed can compute these, so nothing secret may ever be added to them.
+    """
+    first, last = begin * width, end * width
+    words = np.empty(last - first, np.uint32)
+    for block in range(first // _BLOCK_WORDS, -(-last // _BLOCK_WORDS)):
+        start = block * _BLOCK_WORDS
+        low, high = max(first, start), min(last, start + _BLOCK_WORDS)
+        label = f"inspan.fhe {purpose}\0".encode() + seed + block.to_bytes(8, "little")
+        stream = np.frombuffer(hashlib.shake_128(label).digest(4 * (high - start)), "<u4")
+        words[low - first : high - first] = stream[low - start :]
+    return words.reshape(end - begin, width)

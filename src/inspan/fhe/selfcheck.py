@@ -1,0 +1,23 @@
+"""Gates with known answers, for `inspan doctor`."""
+
+import numpy as np
+
+from inspan.core.team import Team
+from inspan.fhe.encryption import phases
+from inspan.fhe.evaluator import Evaluator
+from inspan.fhe.keys import keygen
+from inspan.fhe.parameters import INSECURE_FOR_TESTS
+
+_COUNTS = 1, 100, 200, 500, 1000  # between them, they take each of an H100's kernels
+
+
+def wrong_fraction(team: Team) -> float:
+    """The insecure keys run the default's kernels, for fewer steps."""
+    secret, cloud = keygen(INSECURE_FOR_TESTS, allow_insecure=True)
+    evaluator, generator, wrong = Evaluator(cloud, team), np.random.default_rng(0), 0
+    for count in _COUNTS:
+        a, b = generator.random((2, count)) < 0.5
+        result = evaluator.xor(secret.encrypt(a), secret.encrypt(b))
+        found = phases(secret._lwe_key, result._rows, result._numbers) > 0
+        wrong += int(np.count_nonzero(found != a ^ b))
+    return wrong / sum(_COUNTS)

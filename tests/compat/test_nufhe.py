@@ -1,0 +1,228 @@
+import io
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra import numpy as arrays
+from numpy.testing import assert_array_equal
+
+from inspan import DeviceError, fhe
+from inspan.compat import nufhe
+from inspan.compat.nufhe.operators_integer import (
+    bitarray_to_uintarray,
+    uint_min,
+    uintarray_to_bitarray,
+)
+from tests.fhe import oracle
+from tests.fhe.pairs import pair
+
+GATES = [gate for gate in oracle.TRUTH if gate not in ("majority", "xor3")]
+
+
+class Session:
+    """With small keys, which can come only from a file."""
+
+    def __init__(self):
+        self.context = nufhe.Context()
+        self.thr = self.context.thread
+        self.secret, self.cloud = nufhe.NuFHESecretKey(pair()[0]), nufhe.NuFHECloudKey(pair()[1])
+        self.vm = self.context.make_virtual_machine(self.cloud)
+
+    def hide(self, message):
+        return self.context.encrypt(self.secret, message)
+
+    def show(self, ciphertext):
+        return self.context.decrypt(self.secret, ciphertext).astype(int).tolist()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def s(request, monkeypatch):
+    monkeypatch.setenv("INSPAN_DEVICES", request.param)
+    return Session()
+
+
+@cache
+def real_keys():
+    return nufhe.Context().make_key_pair(transform_type="FFT", tlwe_mask_size=2)
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_gates_as_methods_and_as_functions(gate, s):
+    name, cases = f"gate_{gate.rstrip('_')}", oracle.all_cases(gate)
+    operands, expected = [s.hide(case) for case in cases], oracle.answer(gate, *cases).tolist()
+    assert s.show(getattr(s.vm, name)(*operands)) == expected
+    dest = s.vm.empty_ciphertext((2, cases.shape[1]))
+    assert getattr(s.vm, name)(*operands[:-1], cases[-1].tolist(), dest=dest) is dest
+    assert s.show(dest) == [expected] * 2
+    result = nufhe.empty_ciphertext(s.thr, s.cloud.params, cases.shape[1:])
+    hints = nufhe.PerformanceParameters(s.cloud.params, ntt_base_method="c")
+    getattr(nufhe, name)(s.thr, s.cloud, result, *operands, hints.for_device(s.thr.device_params))
+    assert s.show(result) == expected
+
+
+def test_a_destination_may_be_an_operand_or_one_element(s):
+    bits = s.hide([1, 1, 0, 1])
+    nufhe.gate_nand(s.thr, s.cloud, bits, bits, s.hide([1, 0, 1, 1]), perf_params=None)
+    nufhe.gate_constant(s.thr, s.cloud, bits[0], True)
+    s.vm.gate_not(bits[1], dest=bits[2])
+    assert s.show(bits) == [1, 1, 0, 0]
+    with pytest.raises(ValueError, match=r"shape \(4,\) does not fit .* \(2,\)"):
+        s.vm.gate_not(bits, dest=bits[:2])
+    with pytest.raises(TypeError, match="gate_and takes 2 operands, but got 3"):
+        s.vm.gate_and(bits, bits, bits)
+
+
+def test_an_empty_ciphertext_takes_the_key_of_what_is_written(s):
+    empty = s.context.load_ciphertext(s.vm.empty_ciphertext(3).dumps())
+    assert s.show(empty) == [0, 0, 0]
+    empty[1:][0] = s.hide(1)
+    assert s.show(empty) == [0, 1, 0]
+    other = nufhe.NuFHESecretKey(fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)[0])
+    with pytest.raises(fhe.KeyMismatchError):
+        empty[0] = s.context.encrypt(other, 1)
+
+
+def test_arrays(s):
+    bits = s.hide([[1, 0, 0], [0, 1, 1]])
+    copy, view = bits.copy(), bits[1]
+    assert (copy == bits, copy != s.hide(s.show(bits)), copy != bits[0]) == (True, True, True)
+    view.roll(1)
+    bits[0, 1:] = view[:2]
+    assert (s.show(bits), copy == bits, bits.shape) == ([[1, 1, 0], [1, 0, 1]], False, (2, 3))
+    copy.roll(1, axis=0)
+    out = s.vm.empty_ciphertext((2, 4))
+    nufhe.concatenate([copy, bits[:, :1]], axis=1, out=out)
+    assert s.show(out) == [[0, 1, 1, 1], [1, 0, 0, 1]]
+    with pytest.raises(ValueError, match=r"out has shape \(2, 4\)"):
+        nufhe.concatenate([out[:1]], out=out)
+
+
+def test_one_file_holds_everything_in_turn():
+    (secret, cloud), context, file = real_keys(), nufhe.Context(), io.BytesIO()
+    bits = nufhe.encrypt(context.thread, nufhe.SecureRNG(), secret, [True, False])
+    for each in secret, cloud, bits:
+        each.dump(file)
+    file.seek(0)
+    assert context.load_secret_key(file) == secret
+    assert nufhe.NuFHECloudKey.load(file, context.thread) == cloud
+    assert context.make_virtual_machine(cloud).load_ciphertext(file) == bits
+    assert nufhe.LweSampleArray.loads(bits.dumps(), context.thread) == bits
+    assert secret.params == cloud.params == nufhe.NuFHEParameters("FFT")
+    assert fhe.load(secret.dumps()).parameters == fhe.DEFAULT
+    with pytest.raises(fhe.FileFormatError, match="expected cloud key, but found secret key"):
+        context.load_cloud_key(secret.dumps())
+    with pytest.raises(fhe.FileFormatError, match="Decrypt the data with nuFHE"):
+        context.load_ciphertext(pickle.dumps({"a": [1]}))
+
+
+def test_the_recipe_for_several_gpus(devices, monkeypatch):
+    def work(device_id, cloud, left, right):
+        context = nufhe.Context(device_id=device_id)
+        vm = context.make_virtual_machine(context.load_cloud_key(cloud))
+        return vm.gate_nand(context.load_ciphertext(left), vm.load_ciphertext(right)).dumps()
+
+    monkeypatch.setenv("INSPAN_DEVICES", ",".join(devices))
+    (secret, cloud), context, found = real_keys(), nufhe.Context(), nufhe.find_devices()
+    assert [str(each.device) for each in found] == devices
+    plain = np.random.default_rng(0).integers(0, 2, (2, 32))
+    left, right = context.encrypt(secret, plain)
+    ends = np.linspace(0, 32, len(found) + 1).astype(int)
+    with ThreadPoolExecutor(len(found)) as threads:
+        jobs = [
+            threads.submit(work, device, cloud.dumps(), left[a:b].dumps(), right[a:b].dumps())
+            for device, a, b in zip(found, ends, ends[1:], strict=False)
+        ]
+    result = nufhe.concatenate([context.load_ciphertext(job.result()) for job in jobs])
+    assert_array_equal(nufhe.decrypt(context.thread, secret, result), ~plain.all(0), strict=True)
+
+
+def test_filters(monkeypatch):
+    monkeypatch.setenv("INSPAN_DEVICES", "cpu")
+    (device,) = nufhe.find_devices("OpenCL", include_platforms=["^CP"], exclude_devices=["GeForce"])
+    assert pickle.loads(pickle.dumps(device)) == device
+    with pytest.raises(DeviceError, match=r"No device passes.*cpu"):
+        nufhe.Context(include_devices=["GeForce"], interactive=True)
+    with pytest.raises(ValueError, match="'Metal'"):
+        nufhe.find_devices("Metal")
+    with pytest.raises(TypeError, match="find_devices"):
+        nufhe.Context(device_id=0)
+    with pytest.raises(TypeError, match="SecureRNG"):
+        nufhe.Context(np.random.default_rng())
+
+
+def test_only_the_deterministic_generator_repeats_and_it_warns():
+    def run(seed):
+        with pytest.warns(UserWarning, match="guesses its seed"):
+            context = nufhe.Context(nufhe.DeterministicRNG(seed))
+        secret = context.make_secret_key()
+        first, second = (context.encrypt(secret, [True]).dumps() for _ in range(2))
+        assert first != second
+        return secret.dumps(), first
+
+    assert run(1) == run(1) != run(2)
+    assert run(None) != run(None)
+    assert nufhe.Context().make_secret_key() != nufhe.Context().make_secret_key()
+
+
+def test_a_second_cloud_key_and_a_cleared_cache_still_compute():
+    secret, first = real_keys()
+    context = nufhe.Context()
+    second, bits = context.make_cloud_key(secret), context.encrypt(secret, [0, 1])
+    assert second != first
+    for _ in range(2):
+        nufhe.gate_nor(object(), second, bits, bits, bits)
+        assert second._native._backends
+        nufhe.clear_computation_cache(object())
+        assert not second._native._backends
+    assert context.decrypt(secret, bits).tolist() == [False, True]
+
+
+def test_uint_min(s):
+    a, b = np.uint8([[0, 255, 128, 7, 200, 6]]), np.uint8([[127], [7], [255], [0]])
+    answer = s.vm.empty_ciphertext((4, 6, 8))
+    uint_min(s.thr, s.cloud, answer, *(s.hide(uintarray_to_bitarray(x)) for x in (a, b)))
+    assert_array_equal(bitarray_to_uintarray(s.show(answer)), np.minimum(a, b), strict=True)
+    with pytest.raises(ValueError, match="one width"):
+        uint_min(s.thr, s.cloud, answer, answer, answer[..., :1])
+
+
+@given(arrays.arrays(arrays.unsigned_integer_dtypes(endianness="="), (2, 3)))
+def test_integers_and_bits(numbers):
+    bits = uintarray_to_bitarray(numbers)
+    text = "".join(str(int(bit)) for bit in bits[1, 2])
+    assert text == f"{numbers[1, 2]:0{8 * numbers.itemsize}b}"
+    assert_array_equal(bitarray_to_uintarray(bits), numbers, strict=True)
+
+
+def test_integers_that_do_not_fit():
+    assert uintarray_to_bitarray([5], itemsize=3).tolist() == [[True, False, True]]
+    for numbers in [8], [-1]:
+        with pytest.raises(ValueError, match="from 0 to 7"):
+            uintarray_to_bitarray(numbers, 3)
+
+
+def test_the_shim_installs_and_serves_an_unmodified_program(tmp_path):
+    shim = shutil.copytree(Path(__file__).parents[2] / "shims" / "nufhe", tmp_path / "shim")
+    install = ["pip", "install", "--no-index", "--no-build-isolation", "--target"]
+    subprocess.run([sys.executable, "-m", *install, tmp_path, shim], check=True)
+    program = """
+import nufhe
+from nufhe.operators_integer import uint_min
+ctx = nufhe.Context()
+secret_key, cloud_key = ctx.make_key_pair()
+a, b = ctx.encrypt(secret_key, [1, 1, 0, 1]), ctx.encrypt(secret_key, [1, 0, 1, 1])
+print(ctx.decrypt(secret_key, ctx.make_virtual_machine(cloud_key).gate_nand(a, b)).astype(int))
+"""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment
+    )
+    assert printed.strip() == b"[0 1 1 0]"

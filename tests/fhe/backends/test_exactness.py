@@ -1,0 +1,84 @@
+"""Every back end gives the very words that exact integer arithmetic does."""
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from inspan import fhe
+from inspan.fhe import key_material
+from inspan.fhe.backends import select_backend
+from inspan.fhe.backends.reference import ReferenceBackend
+from tests.fhe import oracle
+from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair, shortened
+
+STEPS = 7
+
+
+def backend_of(cloud, devices, backend=None):
+    device = torch.device(devices)
+    return cloud._backend(select_backend(device, backend), device)
+
+
+def random_samples(cloud, terms, count):
+    shape, generator = (
+        (terms, count, cloud.parameters.sample_words),
+        torch.Generator().manual_seed(0),
+    )
+    return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, generator=generator)
+
+
+@pytest.mark.parametrize("parameters", SECURE)
+class TestBothSets:
+    @pytest.mark.parametrize("terms", [1, 2])
+    @pytest.mark.parametrize("where", BACKENDS)
+    def test_against_integers(self, where, terms, parameters):
+        cloud = shortened(parameters, STEPS)[1]
+        samples = random_samples(cloud, terms, 4)
+        half_step = (1 << 30) // parameters.polynomial_size
+        edges = [0, -1, (1 << 31) - 1, -(1 << 31), half_step, half_step - 1, -half_step, 1 << 30]
+        samples[0, :2] = torch.tensor([edges, edges[::-1]])
+        found = backend_of(cloud, **where).bootstrap(samples.to(where["devices"]))
+        material = cloud._material
+        keys = [key.long().numpy() for key in (material.bootstrap_key(), material.key_switch_key())]
+        expected = [oracle.bootstrap(keys, gate) for gate in samples.long().numpy().swapaxes(0, 1)]
+        assert_array_equal(found.cpu(), expected)
+
+    @pytest.mark.parametrize("device", TUNED)
+    def test_whole_rotations_against_the_reference(self, device, parameters):
+        cloud = pair(parameters)[1]
+        samples = random_samples(cloud, 1, 11).to(device)
+        expected = backend_of(cloud, device, "reference").bootstrap(samples)
+        assert torch.equal(backend_of(cloud, device).bootstrap(samples), expected)
+
+    @pytest.mark.parametrize("device", TUNED)
+    @pytest.mark.parametrize("terms", [1, 2])
+    def test_ragged_batches(self, device, terms, parameters):
+        cloud = shortened(parameters, STEPS)[1]
+        backend = backend_of(cloud, device)
+        counts = [1, 7, 9, 33, 67, 139, 271, 531, 2 * backend.wave() + 5]
+        samples = random_samples(cloud, terms, max(counts)).to(device)
+        expected = backend_of(cloud, device, "reference").bootstrap(samples)
+        for count in counts:
+            assert torch.equal(backend.bootstrap(samples[:, :count].contiguous()), expected[:count])
+
+    @pytest.mark.gpu
+    def test_every_shape_of_the_gpu(self, parameters, monkeypatch):
+        cloud = pair(parameters)[1]
+        backend, samples = backend_of(cloud, "cuda:0"), random_samples(cloud, 1, 301).cuda()
+        expected = backend_of(cloud, "cuda:0", "reference").bootstrap(samples)
+        for shape in backend.shapes:
+            monkeypatch.setattr(backend, "shapes", [shape])
+            assert torch.equal(backend.bootstrap(samples), expected), shape
+
+
+def test_a_whole_default_rotation_of_the_reference_against_integers():
+    cloud = pair(fhe.DEFAULT)[1]
+    samples = random_samples(cloud, 1, 1)
+    expected = oracle.bootstrap(oracle.cloud_keys(cloud), samples[0].long().numpy())
+    assert_array_equal(backend_of(cloud, "cpu", "reference").bootstrap(samples)[0], expected)
+
+
+def test_mps_is_refused_with_the_reason():
+    material = key_material.KeyMaterial(fhe.DEFAULT, b"", None, None)
+    with pytest.raises(RuntimeError, match="float64"):
+        ReferenceBackend(material, torch.device("mps"))

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from numpy.testing import assert_array_equal
+
+from inspan import fhe
+from inspan.fhe.rows import Rows
+from tests.fhe.pairs import pair
+
+SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
+HOMES = [
+    pytest.param(["cpu"], id="whole"),
+    pytest.param(["cpu"] * 3, id="sharded"),
+    pytest.param(["cuda:0", "cpu", "cuda:0"], id="scattered", marks=pytest.mark.gpu),
+]
+
+
+def spread(plain, homes):
+    bits = pair()[0].encrypt(plain)
+    whole = torch.cat(bits._rows.shards or [torch.empty(0)])
+    shards = [
+        part.to(home) for part, home in zip(whole.tensor_split(len(homes)), homes, strict=True)
+    ]
+    return fhe.EncryptedBits(Rows(bits._rows.identity, shards), bits._numbers)
+
+
+def assert_holds(bits, plain):
+    assert (bits.shape, bits.ndim, bits.size) == (plain.shape, plain.ndim, plain.size)
+    assert_array_equal(pair()[0].decrypt(bits), plain, strict=True)
+
+
+def indices(shape):
+    basic = arrays.basic_indices(shape, allow_newaxis=True)
+    if not shape or 0 in shape:
+        return basic
+    return basic | arrays.integer_array_indices(shape) | arrays.arrays(bool, shape[:1])
+
+
+@pytest.mark.parametrize("homes", HOMES)
+class TestAsNumPy:
+    @settings(max_examples=150)
+    @given(data=st.data(), plain=arrays.arrays(bool, SHAPES))
+    def test_indexing_views_and_assignment(self, homes, data, plain):
+        bits, key = spread(plain, homes), data.draw(indices(plain.shape))
+        part, plain_part = bits[key], np.asarray(plain[key])
+        assert_holds(part, plain_part)
+
+        part[...], plain_part[...] = spread(np.array(~plain_part), homes), ~plain_part
+        assert_holds(bits, plain)
+
+        shape = data.draw(st.sampled_from([part.shape, part.shape[1:], ()]))
+        value = data.draw(arrays.arrays(bool, shape))
+        bits[key], plain[key] = data.draw(st.sampled_from([value, spread(value, homes)])), value
+        assert_holds(bits, plain)
+        assert_holds(part, plain_part)
+
+    def test_assignments_that_overlap(self, homes, coins):
+        plain = coins(40_000)
+        bits = spread(plain, homes)
+        for each in bits, plain:
+            each[1:] = each[:-1]
+            each[:] = each[::-1]
+        assert_holds(bits, plain)
+
+    @given(data=st.data(), plain=arrays.arrays(bool, SHAPES.filter(len)), shift=st.integers(-9, 9))
+    def test_joining_and_rolling(self, homes, data, plain, shift):
+        axis = data.draw(st.integers(-plain.ndim, plain.ndim - 1))
+        bits = spread(plain, homes)
+        parts, plain_parts = [bits[::-1], ~plain, bits], [plain[::-1], ~plain, plain]
+        assert_holds(fhe.stack(parts, axis), np.stack(plain_parts, axis))
+        for each in axis, None:
+            assert_holds(fhe.concatenate(parts, each), np.concatenate(plain_parts, each))
+            assert_holds(fhe.roll(bits, shift, each), np.roll(plain, shift, each))
+
+    def test_reshaping_and_copies(self, homes, coins):
+        plain = coins(2, 3, 4)
+        bits = spread(plain, homes)
+        assert_holds(
+            bits.transpose(1, 0, 2).reshape(-1, 2), plain.transpose(1, 0, 2).reshape(-1, 2)
+        )
+        for copy in bits.copy(), bits.T.reshape(24), fhe.roll(bits, 0), fhe.concatenate([bits]):
+            copy[...] = True
+        bits.reshape((6, 4)).T[0] = plain.reshape((6, 4)).T[0] = False
+        assert_holds(fhe.stack(bits), plain)
+
+
+def test_results_never_share_memory_with_operands(secret, vm):
+    bits = secret.encrypt([True, True])
+    for result in vm.copy(bits), vm.and_(bits, True):
+        result[:] = False
+    assert secret.decrypt(bits).all()
+
+
+def test_bits_from_inference_mode_can_be_written_later(secret, vm):
+    with torch.inference_mode():
+        made = [secret.encrypt([True]), vm.constant([True]), secret.encrypt([True]).copy()]
+    for bits in made:
+        bits[0] = False
+        assert not secret.decrypt(bits)
+
+
+def test_misuse(secret):
+    bits = secret.encrypt([True, False])
+    for misuse, error, reason in [
+        (lambda: bool(bits[0]), TypeError, "no truth value"),
+        (lambda: np.concatenate([bits, bits]), TypeError, r"fhe\.concatenate"),
+        (lambda: bits[bits], TypeError, "as an index"),
+        (lambda: bits[2], IndexError, "out of bounds"),
+        (lambda: list(bits[0]), TypeError, "unsized"),
+        (lambda: bits.__setitem__(..., [True] * 3), ValueError, r"\(3,\).*\(2,\)"),
+        (lambda: fhe.stack([[True]]), TypeError, "at least one array of encrypted"),
+        (lambda: fhe.EncryptedBits([True], (1,)), TypeError, "come from"),
+    ]:
+        with pytest.raises(error, match=reason):
+            misuse()
+    assert secret.decrypt(bits).tolist() == [True, False]
