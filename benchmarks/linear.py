@@ -167,7 +167,7 @@ def main() -> None:
             for launching in ("CUDA graph", "no graph", "no graph, one thread")
             for activation in GELUS
         }
-    results["host"] = {
+    results["host_time"] = {
         activation + ", with gradients" * gradients: host_time(activation, gradients)
         for gradients in (False, True)
         for activation in GELUS

@@ -29,13 +29,13 @@ def save(
     """`peers` maps a name to the distribution whose version it gets."""
     host, hardware = inventory.describe(torch.device("cpu")), inventory.describe(device)
     versions = {peer: metadata.version(package) for peer, package in (peers or {}).items()}
-    record = {
-        "date": datetime.date.today().isoformat(),
-        "device": f"{hardware['model']} ({hardware['detail']})",
-        "host": None if device.type == "cpu" else host["model"],
-        "versions": inventory.versions() | versions,
+    record = dict(  # unlike a literal, this refuses a result with one of these names
+        date=datetime.date.today().isoformat(),
+        device=f"{hardware['model']} ({hardware['detail']})",
+        host=None if device.type == "cpu" else host["model"],
+        versions=inventory.versions() | versions,
         **results,
-    }
+    )
     path = RESULTS / f"{name}.json"
     write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
     write_atomically(PAGE, render().encode())

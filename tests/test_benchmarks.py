@@ -10,7 +10,7 @@ def test_the_linear_page_shows_ratios_over_each_peer():
     duel = {"gelu": {"eager": 3e-5, "inspan": 2e-5}}
     machine = {"device": "A card", "host": None, "date": "2026-01-01", "versions": {}}
     shapes = [shape("a", 2e-4), shape("b", 8e-4)]
-    page = linear.section(machine | {"inference": shapes, "training": duel, "host": duel})
+    page = linear.section(machine | {"inference": shapes, "training": duel, "host_time": duel})
     assert "| b | 1 × 2 × 3 | 800.0 | 100.0 | 90.0 | 200.0 | 4.00× | 0.50× | 2.0e-04 |" in page
     assert "| **2.00×** | **0.50×** |" in page
     assert "| b | 100.0 | 8.00× | 4.0e-02 |" in page

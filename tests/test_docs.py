@@ -24,5 +24,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_example_of_encrypted_gates_runs(tmp_path):
     page = (ROOT / "docs" / "fhe.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "keygen" in code
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

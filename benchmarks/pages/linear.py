@@ -44,7 +44,9 @@ def section(record: dict[str, Any]) -> str:
     parts = [METHOD, machine(record), INFERENCE, _inference(record["inference"])]
     if "fp8" in record["inference"][0]["seconds"]:
         parts += [FP8, _fp8(record["inference"])]
-    return "\n".join([*parts, TRAINING, _duel(record["training"]), HOST, _duel(record["host"])])
+    return "\n".join(
+        [*parts, TRAINING, _duel(record["training"]), HOST, _duel(record["host_time"])]
+    )
 
 
 def _inference(shapes: list[dict[str, Any]]) -> str:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as shallow_copy
 from functools import cache
 from pathlib import Path
 
@@ -72,12 +73,32 @@ def test_a_destination_may_be_an_operand_or_one_element(s):
     bits = s.hide([1, 1, 0, 1])
     nufhe.gate_nand(s.thr, s.cloud, bits, bits, s.hide([1, 0, 1, 1]), perf_params=None)
     nufhe.gate_constant(s.thr, s.cloud, bits[0], True)
-    s.vm.gate_not(bits[1], dest=bits[2])
+    s.vm.gate_not(bits[1], bits[2])
     assert s.show(bits) == [1, 1, 0, 0]
     with pytest.raises(ValueError, match=r"shape \(4,\) does not fit .* \(2,\)"):
         s.vm.gate_not(bits, dest=bits[:2])
-    with pytest.raises(TypeError, match="gate_and takes 2 operands, but got 3"):
-        s.vm.gate_and(bits, bits, bits)
+    with pytest.raises(TypeError, match="gate_and takes 2 operands, but got 1"):
+        s.vm.gate_and(bits)
+
+
+def test_destinations_keep_results_on_the_device(s):
+    whole, parts = s.hide(np.ones(2)), s.vm.empty_ciphertext(3)
+    s.vm.gate_nand(whole, whole, dest=whole)
+    s.vm.gate_nand(whole, whole, dest=parts[1:])
+    assert {shard.device for each in (whole, parts) for shard in each._native._rows.shards} == {
+        *s.thr.devices
+    }
+    assert s.show(parts) == [0, 1, 1]
+
+
+def test_keys_from_one_seed_are_not_confused():
+    context = nufhe.Context()
+    for _ in range(2):
+        secret = nufhe.NuFHESecretKey(fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)[0])
+        with pytest.warns(UserWarning, match="for tests"):
+            cloud = nufhe.Context(nufhe.DeterministicRNG(1)).make_cloud_key(secret)
+        bit = context.encrypt(secret, 1)
+        assert context.decrypt(secret, context.make_virtual_machine(cloud).gate_or(bit, bit))
 
 
 def test_an_empty_ciphertext_takes_the_key_of_what_is_written(s):
@@ -92,7 +113,8 @@ def test_an_empty_ciphertext_takes_the_key_of_what_is_written(s):
 
 def test_arrays(s):
     bits = s.hide([[1, 0, 0], [0, 1, 1]])
-    copy, view = bits.copy(), bits[1]
+    copy, view = shallow_copy(bits), bits[1]
+    assert bits.copy() == bits
     assert (copy == bits, copy != s.hide(s.show(bits)), copy != bits[0]) == (True, True, True)
     view.roll(1)
     bits[0, 1:] = view[:2]
@@ -154,13 +176,15 @@ def test_filters(monkeypatch):
         nufhe.find_devices("Metal")
     with pytest.raises(TypeError, match="find_devices"):
         nufhe.Context(device_id=0)
+    with pytest.raises(TypeError, match="context's thread"):
+        nufhe.Context(thread="cuda:0")
     with pytest.raises(TypeError, match="SecureRNG"):
         nufhe.Context(np.random.default_rng())
 
 
 def test_only_the_deterministic_generator_repeats_and_it_warns():
     def run(seed):
-        with pytest.warns(UserWarning, match="guesses its seed"):
+        with pytest.warns(UserWarning, match="hides nothing"):
             context = nufhe.Context(nufhe.DeterministicRNG(seed))
         secret = context.make_secret_key()
         first, second = (context.encrypt(secret, [True]).dumps() for _ in range(2))

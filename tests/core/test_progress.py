@@ -17,3 +17,14 @@ def test_only_long_work_on_a_terminal_gets_a_bar(
             advance(1)
         captured = capsys.readouterr()
         assert ("Adding up" in captured.err and "25%" in captured.err, captured.out) == (shown, "")
+
+
+def test_what_is_printed_meanwhile_stays_on_stdout(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    with progress.working("Waiting"):
+        print("one")
+    with progress.counting("Adding up", 2) as advance:
+        advance(1)
+        print("two")
+    assert capsys.readouterr().out == "one\ntwo\n"

@@ -96,7 +96,7 @@ def samples(bits):
     description, tensors = unpack(dumps(bits))
     if description["seed"] is None:
         return tensors["samples"].astype(np.int64)
-    shape = bits.size, description["parameters"]["lwe_dimension"]
+    shape = bits.size, description["parameters"]["n"]
     return np.column_stack([masks(description["seed"], b"bits", *shape), tensors["bodies"]])
 
 

@@ -1,3 +1,8 @@
+import itertools
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_array_equal
 
 from inspan import fhe
+from inspan.fhe import rows
 from inspan.fhe.rows import Rows
 from tests.fhe.pairs import pair
 
@@ -53,7 +59,7 @@ class TestAsNumPy:
 
         shape = data.draw(st.sampled_from([part.shape, part.shape[1:], ()]))
         value = data.draw(arrays.arrays(bool, shape))
-        bits[key], plain[key] = data.draw(st.sampled_from([value, spread(value, homes)])), value
+        bits[key], plain[key] = spread(value, homes), value
         assert_holds(bits, plain)
         assert_holds(part, plain_part)
 
@@ -69,7 +75,7 @@ class TestAsNumPy:
     def test_joining_and_rolling(self, homes, data, plain, shift):
         axis = data.draw(st.integers(-plain.ndim, plain.ndim - 1))
         bits = spread(plain, homes)
-        parts, plain_parts = [bits[::-1], ~plain, bits], [plain[::-1], ~plain, plain]
+        parts, plain_parts = [bits[::-1], spread(~plain, homes), bits], [plain[::-1], ~plain, plain]
         assert_holds(fhe.stack(parts, axis), np.stack(plain_parts, axis))
         for each in axis, None:
             assert_holds(fhe.concatenate(parts, each), np.concatenate(plain_parts, each))
@@ -82,15 +88,15 @@ class TestAsNumPy:
             bits.transpose(1, 0, 2).reshape(-1, 2), plain.transpose(1, 0, 2).reshape(-1, 2)
         )
         for copy in bits.copy(), bits.T.reshape(24), fhe.roll(bits, 0), fhe.concatenate([bits]):
-            copy[...] = True
-        bits.reshape((6, 4)).T[0] = plain.reshape((6, 4)).T[0] = False
+            copy[...] = spread(True, homes)
+        bits.reshape((6, 4)).T[0], plain.reshape((6, 4)).T[0] = spread(False, homes), False
         assert_holds(fhe.stack(bits), plain)
 
 
 def test_results_never_share_memory_with_operands(secret, vm):
     bits = secret.encrypt([True, True])
     for result in vm.copy(bits), vm.and_(bits, True):
-        result[:] = False
+        result[:] = vm.constant(False)
     assert secret.decrypt(bits).all()
 
 
@@ -98,8 +104,44 @@ def test_bits_from_inference_mode_can_be_written_later(secret, vm):
     with torch.inference_mode():
         made = [secret.encrypt([True]), vm.constant([True]), secret.encrypt([True]).copy()]
     for bits in made:
-        bits[0] = False
+        bits[0] = secret.encrypt(False)
         assert not secret.decrypt(bits)
+
+
+def test_ctrl_c_never_leaves_half_an_assignment(secret, monkeypatch):
+    bits, put, calls = secret.encrypt(np.zeros(40_000, bool)), rows.put, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        put(*arguments)
+
+    monkeypatch.setattr(rows, "put", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        bits[...] = secret.encrypt(True)
+    assert secret.decrypt(bits).all()
+
+
+def test_a_forked_child_can_do_all_that_its_parent_did():
+    program = """
+import io, multiprocessing, numpy as np, torch
+from inspan import fhe
+from inspan.compat import nufhe
+torch.set_num_threads(2)
+secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+bits = secret.encrypt(np.ones((20_000, 2), bool))
+def work(column):
+    bits[:, column].save(io.BytesIO())
+    bits[::2] = fhe.stack([bits[::-2, 0], bits[::2, 1]], 1)
+    nufhe.empty_ciphertext(None, nufhe.NuFHEParameters(), 500)
+    vm = fhe.Evaluator(cloud, "cpu")
+    return bool(secret.decrypt(vm.and_(vm.copy(bits[::-1])[:9], bits[0])).all())
+assert work(0) and torch.ones(1 << 20).sum()
+with multiprocessing.get_context("fork").Pool(1) as children:
+    assert children.apply_async(work, [1]).get(60)
+"""
+    environment = os.environ | {"INSPAN_DEVICES": "cpu"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
 def test_misuse(secret):
@@ -110,8 +152,11 @@ def test_misuse(secret):
         (lambda: bits[bits], TypeError, "as an index"),
         (lambda: bits[2], IndexError, "out of bounds"),
         (lambda: list(bits[0]), TypeError, "unsized"),
-        (lambda: bits.__setitem__(..., [True] * 3), ValueError, r"\(3,\).*\(2,\)"),
-        (lambda: fhe.stack([[True]]), TypeError, "at least one array of encrypted"),
+        (lambda: bits.__setitem__(..., secret.encrypt([True] * 3)), ValueError, r"\(3,\).*\(2,\)"),
+        (lambda: fhe.stack([]), ValueError, "at least one array of encrypted"),
+        (lambda: fhe.concatenate([bits, [True]]), TypeError, "Encrypt plain bits first"),
+        (lambda: bits.__setitem__(0, False), TypeError, "Encrypt plain bits first"),
+        (lambda: np.array_equal(bits, bits), TypeError, "does not take encrypted bits"),
         (lambda: fhe.EncryptedBits([True], (1,)), TypeError, "come from"),
     ]:
         with pytest.raises(error, match=reason):

@@ -166,6 +166,8 @@ class TestSaving:
             secret.save(tmp_path / "missing" / "key")
         with pytest.raises(OSError, match="not a regular file"):
             secret.save(tmp_path, overwrite=True)
+        with pytest.raises(IsADirectoryError):
+            secret.save(f"{tmp_path}/new/")
         for use in secret.save, fhe.load:
             with pytest.raises(TypeError, match="opened with"):
                 use(io.StringIO())
@@ -182,6 +184,7 @@ class TestRefusals:
             ({"version": 2, "kind": "new"}, "version 2, but this Inspan reads up to 1. Upgrade"),
             ({"version": "1"}, "version is not a number"),
             ({"kind": "integers"}, "newer Inspan"),
+            ({"dtype": "uint8"}, "newer Inspan"),
             ({"parameters": {"name": "default"}}, "parameters from a newer"),
             ({"shape": [1 << 40]}, "more bits than the limit"),
             ({"shape": [0, 1 << 70]}, "more bits than the limit"),
@@ -201,7 +204,7 @@ class TestRefusals:
         [
             (b"", "empty"),
             (b"hello, this is text", "not a key or ciphertext of Inspan"),
-            (b"\xff" * 8, "claims a header of 16 EiB"),
+            (b"\xff" * 8, "absurdly long header"),
             (b"\x02" + bytes(7) + b"{}", "not a key or ciphertext of Inspan"),
             (b"\x00\xf0" + bytes(6) + b"[" * 0xF000, "not a key or ciphertext of Inspan"),
         ],

@@ -90,7 +90,10 @@ def test_forms_of_plain_bits(plain, secret, vm):
     assert secret.decrypt(vm.constant(plain)).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("bad", [2, [0, -1], 0.5, [1.0], "1", b"1", None, [None], {1}, 2**70])
+@pytest.mark.parametrize(
+    "bad",
+    [2, [0, -1], 0.5, [1.0], "1", b"1", None, [None], {1}, 2**70, np.ma.array([True], mask=True)],
+)
 def test_nothing_else_is_taken_for_a_bit(bad, secret, vm):
     with pytest.raises((TypeError, ValueError), match="Expected bits"):
         vm.and_(secret.encrypt(True), bad)
@@ -116,7 +119,7 @@ def test_bits_of_another_key_are_refused_everywhere(secret, vm):
         lambda: vm.not_(theirs),
         lambda: secret.decrypt(theirs),
         lambda: fhe.concatenate([ours, theirs]),
-        lambda: fhe.stack([ours, [True], theirs]),
+        lambda: fhe.stack([ours, ours, theirs]),
         lambda: ours.__setitem__(0, theirs[0]),
     ):
         with pytest.raises(fhe.KeyMismatchError, match=f"{other.key_id}.*{secret.key_id}"):
@@ -150,6 +153,16 @@ class TestOperators:
             assert "needs an evaluator" in str(threads.submit(bits.__invert__).exception())
         with pytest.raises(RuntimeError, match="== on encrypted bits needs an evaluator"):
             _ = bits == bits
+
+    def test_a_generator_leaves_only_its_own_block(self, secret, vm):
+        def suspended():
+            with fhe.Evaluator(pair(fhe.DEFAULT)[1], "cpu"):
+                yield
+
+        next(generator := suspended())
+        with vm:
+            generator.close()
+            assert secret.decrypt(~secret.encrypt(False))
 
     def test_tasks_do_not_see_each_other(self):
         async def invert(secret, cloud):

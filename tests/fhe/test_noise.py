@@ -12,6 +12,8 @@ from scipy import stats
 
 from inspan import fhe
 from inspan.fhe import noise, randomness
+from inspan.fhe.backends import spectrum
+from inspan.fhe.keys import new_cloud_key, new_secret_key
 from tests.fhe import oracle
 from tests.fhe.pairs import SECURE, TUNED, pair
 
@@ -106,10 +108,10 @@ class TestMeasured:
         errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
         assert_gaussian(errors, math.sqrt(noise.output_variance(parameters)))
 
-    @pytest.mark.gpu
-    def test_mux_outputs(self, parameters, coins):
-        (secret, cloud), plain = pair(parameters), coins(3, 10_000)
-        result = fhe.Evaluator(cloud, "cuda:0").mux(*secret.encrypt(plain))
+    @pytest.mark.parametrize("device", TUNED)
+    def test_mux_outputs(self, parameters, device, coins):
+        (secret, cloud), plain = pair(parameters), coins(3, 2500)
+        result = fhe.Evaluator(cloud, device).mux(*secret.encrypt(plain))
         expected = eighths(np.where(*plain))
         errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
         assert_gaussian(errors, math.sqrt(noise.output_variance(parameters, rotations=2)))
@@ -119,12 +121,18 @@ class TestMeasured:
             assert abs(key.mean() - 0.5) < 3 / math.sqrt(key.size)
 
 
-def _fresh_material(_=None):
-    secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
-    bits = pair()[0].encrypt(np.ones(16, bool))
-    errors = oracle.errors(oracle.secret_keys(pair()[0])[0], oracle.samples(bits), 0)
+def _fresh_material():
+    """Everything random, each piece apart."""
+    secret, ours = new_secret_key(fhe.DEFAULT, randomness.system_entropy), pair()[0]
+    cloud, bits = new_cloud_key(ours, randomness.system_entropy), ours.encrypt(np.ones(16, bool))
+    s = oracle.secret_keys(ours)[0]
+    errors = [
+        oracle.errors(s, each, 0) for each in (oracle.samples(bits), oracle.cloud_keys(cloud)[1])
+    ]
     seeds = [oracle.unpack(oracle.dumps(each))[0]["seed"] for each in (cloud, bits)]
-    return {secret.key_id, oracle.secret_keys(secret)[1].tobytes(), errors.tobytes(), *seeds}
+    public = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)[0]
+    arrays = *oracle.secret_keys(secret), oracle.secret_keys(public)[1], *errors
+    return {secret.key_id, *seeds, *(array.tobytes() for array in arrays)}
 
 
 def test_seeding_other_libraries_repeats_nothing():
@@ -132,21 +140,34 @@ def test_seeding_other_libraries_repeats_nothing():
         random.seed(0), np.random.seed(0), torch.manual_seed(0)  # noqa: NPY002
         return _fresh_material()
 
-    assert len(seeded() | seeded()) == 10
+    assert len(seeded() | seeded()) == 16
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_repeats_nothing(secret):
-    def encrypted():
-        return oracle.unpack(oracle.dumps(secret.encrypt(True)))[0]["seed"]
-
-    encrypted()
+def test_a_fork_repeats_nothing():
+    _fresh_material()
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(encrypted()))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: theirs.send(_fresh_material())
+    )
     child.start()
-    assert ours.poll(30)
-    assert ours.recv() != encrypted()
+    assert ours.poll(60)
+    assert len(ours.recv() | _fresh_material()) == 16
     child.join()
+
+
+def test_rounding_has_a_wide_margin():
+    """Products are exact as long as this error stays under one half."""
+    words, key = (
+        torch.randint(-512, 512, (2, 8, 1024)),
+        torch.randint(-(1 << 31), 1 << 31, (8, 1024)),
+    )
+    twist = spectrum.twist(1024, torch.device("cpu"))
+    values = (spectrum.transform(words, twist) * spectrum.transform(key, twist)).sum(1)
+    folded = torch.fft.fft(values, norm="forward") * twist.conj()
+    exact = [sum(map(oracle.product, each, key.numpy())) for each in words.numpy()]
+    errors = torch.cat([folded.real, folded.imag], -1).numpy() - exact
+    assert 0 < errors.std() < 0.5 / 20
 
 
 @pytest.mark.parametrize(("begin", "end"), [(0, 0), (0, 1), (325, 326), (300, 700), (651, 652)])

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, Pool, fhe
 from inspan.core.memory import Memory
-from inspan.fhe import batch, dealing, rows
+from inspan.fhe import batch, dealing, rows, splitting
 from inspan.fhe.backends import select_backend
 from inspan.fhe.dealing import Pace
 from tests.fhe import oracle
@@ -79,6 +79,29 @@ def test_the_key_goes_to_each_device_once_and_leaves_with_it(devices, monkeypatc
     Pool(devices).run(lambda group: None)
     gc.collect()
     assert not any(backend() for _, backend in loaded)
+
+
+def test_in_place_results_stay_on_the_devices_too(devices, secret, cloud):
+    bits = secret.encrypt([True] * 60)
+    view = bits[-2:]
+    with fhe.Evaluator(cloud, devices):
+        bits ^= True
+    assert homes(bits) == [(device, 60 // len(devices)) for device in devices]
+    assert not secret.decrypt(view).any()
+
+
+def test_free_gates_load_no_key():
+    secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    assert not secret.decrypt(fhe.Evaluator(cloud, "cpu,cpu").not_(secret.encrypt(True)))
+    assert not cloud._backends
+
+
+def test_a_member_that_sits_out_is_timed_again(secret, cloud, monkeypatch):
+    vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 5000)
+    monkeypatch.setattr(splitting, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(splitting.Splitter, "_measure", lambda *_: Pace(0, 1, 1 << 30))
+    vm._splitter._paces = [GPU, CPU._replace(rate=1)]
+    assert [len(homes(vm.or_(bits, bits))) for _ in range(2)] == [1, 2]
 
 
 def test_threads_may_share_an_evaluator(devices, secret, cloud, coins):

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import Progress
+from rich.spinner import Spinner
 from rich.text import Text
 
 _QUIET_SECONDS = 1.0
@@ -22,7 +24,9 @@ def working(activity: str) -> Iterator[None]:
         yield
         return
     try:
-        with console.status(Text(activity)):
+        spinner = Spinner("dots", Text(activity))
+        # By default, Rich would send what other threads print to stderr too.
+        with Live(spinner, console=console, transient=True, redirect_stdout=False):
             yield
     finally:
         _spinner.release()

@@ -4,19 +4,19 @@ An array is a NumPy array of row numbers over shared `Rows`. Indexing, reshaping
 happen to those numbers, and so follow NumPy's rules exactly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, NoReturn, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inspan.fhe import encryption, formats
+from inspan.fhe import formats
 from inspan.fhe.atomic import Destination
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.plaintext import as_bits
-from inspan.fhe.rows import Rows, check_count, pieces, room_for, settle
+from inspan.fhe.rows import HOST, Rows, check_count, pieces, put, room_for, settle
 from inspan.fhe.saveable import Saveable
 
 Operand: TypeAlias = "EncryptedBits | ArrayLike"
@@ -86,8 +86,8 @@ class EncryptedBits(Saveable):
     def __getitem__(self, key: Any) -> "EncryptedBits":
         return self._rearranged(np.asarray(self._numbers[key]))
 
-    def __setitem__(self, key: Any, value: Operand) -> None:
-        (value,), _ = _encrypted([value], self._rows.identity)
+    def __setitem__(self, key: Any, value: "EncryptedBits") -> None:
+        identity = _common_identity([self, value])
         targets = np.asarray(self._numbers[key])
         sources = np.empty_like(targets)
         sources[...] = value._numbers
@@ -96,10 +96,12 @@ class EncryptedBits(Saveable):
         sources = sources.ravel()[::-1][lasts]
         if value._rows is self._rows:  # they may overlap
             value, sources = _gathered([value], sources), np.arange(len(sources))
-        self._rows.identity = self._rows.identity.joined(value._rows.identity, "the array")
-        for piece in pieces(len(targets)):
-            home = self._rows.home_of(targets[piece])
-            self._rows.write(targets[piece], value._rows.read(sources[piece], home))
+        self._rows.identity = identity
+        try:
+            self._rows.write(targets, value._rows, sources)
+        except KeyboardInterrupt:  # half an assignment would look like a whole one
+            self._rows.write(targets, value._rows, sources)
+            raise
 
     def reshape(self, *shape: Any) -> "EncryptedBits":
         return self._rearranged(self._numbers.reshape(*shape))
@@ -131,6 +133,12 @@ class EncryptedBits(Saveable):
             "Join them with fhe.stack or fhe.concatenate, or decrypt them."
         )
 
+    def __array_function__(self, function: Any, *details: object) -> NoReturn:
+        raise TypeError(
+            f"numpy.{function.__name__} does not take encrypted bits. Use their own methods, "
+            "fhe.concatenate, fhe.stack or fhe.roll."
+        )
+
     def __invert__(self) -> "EncryptedBits":
         return _gate("~", "not", self)
 
@@ -152,16 +160,28 @@ class EncryptedBits(Saveable):
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __iand__(self, other: Operand) -> Self:
-        self[...] = self & other
-        return self
+        return self._become(self & other)
 
     def __ior__(self, other: Operand) -> Self:
-        self[...] = self | other
-        return self
+        return self._become(self | other)
 
     def __ixor__(self, other: Operand) -> Self:
-        self[...] = self ^ other
+        return self._become(self ^ other)
+
+    def _become(self, result: "EncryptedBits") -> Self:
+        """Assigns a gate's new result. A whole array takes its rows over, on their devices."""
+        if result.shape == self.shape and self._rows.is_all(self._numbers.ravel()):
+            self._rows.take_over(result._rows)
+        else:
+            self[...] = result
         return self
+
+    def _has_samples_of(self, other: "EncryptedBits") -> bool:
+        ours, theirs = self._numbers.ravel(), other._numbers.ravel()
+        return (self.shape, self.parameters) == (other.shape, other.parameters) and all(
+            np.array_equal(self._rows.read(ours[p], HOST), other._rows.read(theirs[p], HOST))
+            for p in pieces(self.size)
+        )
 
     def _rearranged(self, numbers: np.ndarray) -> "EncryptedBits":
         """A view if NumPy made one, and otherwise a copy."""
@@ -170,22 +190,21 @@ class EncryptedBits(Saveable):
         return _gathered([self], numbers)
 
 
-def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> EncryptedBits:
-    """As `numpy.concatenate`. Some of the arrays may be plain bits."""
-    encrypted, numbers = _encrypted(arrays)
-    return _gathered(encrypted, np.concatenate(numbers, axis))
+def concatenate(arrays: Iterable[EncryptedBits], axis: int | None = 0) -> EncryptedBits:
+    """As `numpy.concatenate`."""
+    arrays = list(arrays)
+    return _gathered(arrays, np.concatenate(_end_to_end(arrays), axis))
 
 
-def stack(arrays: Sequence[Operand], axis: int = 0) -> EncryptedBits:
-    """As `numpy.stack`. Some of the arrays may be plain bits."""
-    encrypted, numbers = _encrypted(arrays)
-    return _gathered(encrypted, np.stack(numbers, axis))
+def stack(arrays: Iterable[EncryptedBits], axis: int = 0) -> EncryptedBits:
+    """As `numpy.stack`."""
+    arrays = list(arrays)
+    return _gathered(arrays, np.stack(_end_to_end(arrays), axis))
 
 
 def roll(bits: EncryptedBits, shift: Axes, axis: Axes | None = None) -> EncryptedBits:
     """As `numpy.roll`."""
-    encrypted, (numbers,) = _encrypted([bits])
-    return _gathered(encrypted, np.roll(numbers, shift, axis))
+    return _gathered([bits], np.roll(_end_to_end([bits])[0], shift, axis))
 
 
 def _gate(symbol: str, gate: str, *operands: Operand) -> EncryptedBits:
@@ -197,40 +216,38 @@ def _gate(symbol: str, gate: str, *operands: Operand) -> EncryptedBits:
     return evaluators.get()[-1]._apply(gate, *operands)
 
 
-def _encrypted(
-    arrays: Sequence[Operand], identity: Identity | None = None
-) -> tuple[list[EncryptedBits], list[np.ndarray]]:
-    """All as encrypted bits, and their row numbers if their rows were laid end to end."""
-    arrays = list(arrays)
-    for each in arrays:
-        if isinstance(each, EncryptedBits):
-            theirs = each._rows.identity
-            identity = identity.joined(theirs, "the other bits") if identity else theirs
-    if identity is None:
-        raise TypeError("Expected at least one array of encrypted bits, but got none.")
-    encrypted, numbers, start = [], [], 0
+def _common_identity(arrays: Sequence[object]) -> Identity:
+    identity = None
     for each in arrays:
         if not isinstance(each, EncryptedBits):
-            bits = as_bits(each)
-            each = EncryptedBits._of(
-                encryption.trivial(identity.parameters, bits.ravel()), bits.shape
+            raise TypeError(
+                f"Expected encrypted bits, but got {type(each).__name__}. Encrypt plain bits "
+                "first; or if anyone may read them, make them a constant with an evaluator."
             )
-        encrypted.append(each)
-        numbers.append(each._numbers + start)
-        start += len(each._rows)
-    return encrypted, numbers
+        theirs = each._rows.identity
+        identity = identity.joined(theirs, "the other bits") if identity else theirs
+    if identity is None:
+        raise ValueError("Expected at least one array of encrypted bits, but got none.")
+    return identity
+
+
+def _end_to_end(arrays: list[EncryptedBits]) -> list[np.ndarray]:
+    """Their row numbers, if their rows were laid end to end."""
+    _common_identity(arrays)
+    starts = accumulate((len(each._rows) for each in arrays), initial=0)
+    return [each._numbers + start for each, start in zip(arrays, starts, strict=False)]
 
 
 def _gathered(arrays: list[EncryptedBits], numbers: np.ndarray) -> EncryptedBits:
     """A new array, from numbers that count through the rows of all `arrays`."""
     check_count(numbers.size)
-    identity = next((each for each in arrays if each.key_id), arrays[0])._rows.identity
+    identity = _common_identity(arrays)
     source = Rows(identity, [shard for each in arrays for shard in each._rows.shards])
     flat, shards = numbers.ravel(), []
     if numbers.size:
         shards.append(room_for(identity.parameters, numbers.size, source.home_of(flat)))
         for piece in pieces(numbers.size):
-            shards[0][piece] = source.read(flat[piece], shards[0].device)
+            put(shards[0], piece, source.read(flat[piece], shards[0].device))
         settle(shards[0].device)
     seed = arrays[0]._rows.seed_of(flat) if len(arrays) == 1 else None
     return EncryptedBits._of(Rows(identity, shards, seed), numbers.shape)

@@ -10,7 +10,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from inspan.core.memory import format_bytes
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.rows import require_host_memory
 
@@ -52,7 +51,7 @@ def read_header(file: BinaryIO, name: str, any_version: bool = False) -> Header:
             "encrypt it here."
         )
     if length > _MAX_HEADER_BYTES:
-        raise _foreign(name, f"it claims a header of {format_bytes(length)}")
+        raise _foreign(name, "it is no safetensors file, or claims an absurdly long header")
     text = _read(file, length)
     if len(prefix + text) < _LENGTH_BYTES + length:
         raise FileFormatError(f"{name} is cut short within its header.")

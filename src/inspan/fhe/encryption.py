@@ -1,20 +1,17 @@
 """LWE samples of bits. All of this runs on the host, so a secret key never reaches a device."""
 
 import numpy as np
+import torch
 
 from inspan.core.progress import counting
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import EIGHTH, Parameters
 from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, masks
-from inspan.fhe.rows import HOST, Rows, pieces, room_for
-
-
-def encode(bits: np.ndarray) -> np.ndarray:
-    return np.where(bits, np.int32(EIGHTH), np.int32(-EIGHTH)).view(np.uint32)
+from inspan.fhe.rows import HOST, Rows, pieces, room_for, settle
 
 
 def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> Rows:
-    parameters, seed = identity.parameters, entropy(SEED_BYTES)
+    parameters, seed = identity.parameters, entropy(SEED_BYTES, "public")
     samples = room_for(parameters, len(bits), HOST)
     words, key = samples.numpy().view(np.uint32), lwe_key.astype(np.uint32)
     with counting("Encrypting", len(bits)) as advance:
@@ -22,7 +19,7 @@ def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: 
             count = piece.stop - piece.start
             words[piece, :-1] = mask = _masks(parameters, seed, piece)
             noise = gaussian(entropy, parameters.lwe_deviation, count)
-            words[piece, -1] = mask @ key + encode(bits[piece]) + noise
+            words[piece, -1] = mask @ key + _encode(bits[piece]) + noise
             advance(count)
     return Rows(identity, [samples], seed)
 
@@ -39,10 +36,12 @@ def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> Rows:
     return Rows(identity, [samples], seed)
 
 
-def trivial(parameters: Parameters, bits: np.ndarray) -> Rows:
-    """Samples with no mask, which every key opens, and anyone can read."""
-    samples = room_for(parameters, len(bits), HOST).zero_()
-    samples.numpy().view(np.uint32)[:, -1] = encode(bits)
+def unclaimed(parameters: Parameters, count: int, device: torch.device) -> Rows:
+    """False bits with no mask, which every key opens."""
+    samples = room_for(parameters, count, device)
+    words = samples.numpy() if samples.is_cpu else samples
+    words[:, :-1], words[:, -1] = 0, -EIGHTH
+    settle(samples.device)
     return Rows(Identity(parameters, None), [samples])
 
 
@@ -59,3 +58,7 @@ def phases(lwe_key: np.ndarray, rows: Rows, numbers: np.ndarray) -> np.ndarray:
 
 def _masks(parameters: Parameters, seed: bytes, piece: slice) -> np.ndarray:
     return masks(seed, "bits", parameters.lwe_dimension, piece.start, piece.stop)
+
+
+def _encode(bits: np.ndarray) -> np.ndarray:
+    return np.where(bits, np.int32(EIGHTH), np.int32(-EIGHTH)).view(np.uint32)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inspan.core.devices import DeviceNames
-from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.fhe import gates
 from inspan.fhe.backends import BackendName, select_backend
@@ -16,6 +15,7 @@ from inspan.fhe.bits import EncryptedBits, Operand, evaluators
 from inspan.fhe.keys import CloudKey
 from inspan.fhe.plaintext import as_bits
 from inspan.fhe.rows import Rows, check_count, require_host_memory
+from inspan.fhe.solo import quickest_team
 from inspan.fhe.splitting import Splitter
 
 _INDEX_BYTES = 8
@@ -50,7 +50,7 @@ class Evaluator:
         if backend not in (None, "reference"):
             raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
         self._identity = cloud_key._identity
-        self._team = as_team(devices)
+        self._team = quickest_team(devices)
         self._splitter = Splitter(
             self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
         )
@@ -63,7 +63,10 @@ class Evaluator:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        evaluators.set(evaluators.get()[:-1])
+        entered = list(evaluators.get())[::-1]
+        if self in entered:  # a generator may be closed inside a later block, or another thread
+            entered.remove(self)
+        evaluators.set(tuple(entered[::-1]))
 
     def constant(self, values: ArrayLike) -> EncryptedBits:
         """Plain bits in the form of encrypted ones. Anyone can read them."""

@@ -5,7 +5,6 @@ import math
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast, get_args
 
@@ -17,13 +16,14 @@ from inspan.fhe.container import Layout, damaged
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.key_material import KeyMaterial, bootstrap_shape, key_switch_shape
-from inspan.fhe.parameters import SETS
+from inspan.fhe.parameters import SETS, Parameters
 from inspan.fhe.randomness import SEED_BYTES
 from inspan.fhe.rows import HOST, MAX_BITS, Rows, require_host_memory, size_in_bytes
 
 Kind = Literal["secret key", "cloud key", "encrypted bits"]
 
 _MAX_DIMENSIONS = 64  # NumPy's
+_FIELDS = {"version", "kind", "parameters", "key_id", "seed", "shape", "checksum"}
 
 
 class Description(NamedTuple):
@@ -49,7 +49,7 @@ class Description(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
-            "parameters": asdict(self.identity.parameters),
+            "parameters": _parameters_as_json(self.identity.parameters),
             "key_id": self.identity.key_id,
             "seed": self.seed.hex() if self.seed else None,
             "shape": self.shape,
@@ -58,9 +58,10 @@ class Description(NamedTuple):
 
 def parse(fields: dict[str, Any], name: str) -> Description:
     kind, key_id, seed, shape = map(fields.get, ("kind", "key_id", "seed", "shape"))
-    if kind not in get_args(Kind):
+    if kind not in get_args(Kind) or fields.keys() - _FIELDS:
         raise FileFormatError(f"{name} is damaged, or holds a kind of data from a newer Inspan.")
-    parameters = next((p for p in SETS.values() if asdict(p) == fields.get("parameters")), None)
+    stated = fields.get("parameters")
+    parameters = next((p for p in SETS.values() if _parameters_as_json(p) == stated), None)
     if parameters is None:
         raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
     if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and kind == "encrypted bits")):
@@ -87,7 +88,7 @@ def save_secret_key(
     try:
         _save(file, Description("secret key", identity), [lwe_key, glwe_key], overwrite)
     except FileExistsError as error:
-        advice = "A secret key replaces a file only with overwrite=True"
+        advice = "A secret key replaces no file unasked. Delete it, or save with overwrite=True"
         raise FileExistsError(error.errno, advice, error.filename) from None
 
 
@@ -116,11 +117,27 @@ def _save(
     )
     if not isinstance(file, str | os.PathLike):
         write_to_stream(file, content, private)
+    elif os.fspath(file).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, "Expected a file's name", os.fspath(file))
     elif not private and _holds_secret_key(Path(file)):
         advice = "This file holds a secret key. Choose another name, or delete it first"
         raise FileExistsError(errno.EEXIST, advice, os.fspath(file))
     else:
         write_to_path(Path(file), content, private, overwrite)
+
+
+def _parameters_as_json(parameters: Parameters) -> dict[str, Any]:
+    """Deviations are text, since writers of JSON differ on how to spell a float."""
+    return {
+        "name": parameters.name,
+        "n": parameters.lwe_dimension,
+        "k": parameters.glwe_dimension,
+        "N": parameters.polynomial_size,
+        "lwe_deviation": f"{parameters.lwe_deviation:.16e}",
+        "glwe_deviation": f"{parameters.glwe_deviation:.16e}",
+        "bootstrap": [parameters.bootstrap.base, parameters.bootstrap.levels],
+        "key_switch": [parameters.key_switch.base, parameters.key_switch.levels],
+    }
 
 
 def _holds_secret_key(path: Path) -> bool:

@@ -49,7 +49,7 @@ def key_switch_shape(parameters: Parameters) -> tuple[int, int]:
 def generate(
     parameters: Parameters, lwe_key: np.ndarray, glwe_key: np.ndarray, entropy: Entropy
 ) -> KeyMaterial:
-    seed = entropy(SEED_BYTES)
+    seed = entropy(SEED_BYTES, "public")
     s, z = lwe_key.astype(np.uint32), glwe_key.astype(np.uint32)
 
     factors = np.concatenate([-z, np.eye(1, parameters.polynomial_size, dtype=np.uint32)])

@@ -1,5 +1,6 @@
 """The secret key, which stays with its owner, and the cloud key, which computes."""
 
+import os
 import threading
 from typing import Self
 
@@ -16,7 +17,7 @@ from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
-from inspan.fhe.plaintext import as_array, describe
+from inspan.fhe.plaintext import as_booleans
 from inspan.fhe.randomness import Entropy, secret_bits, system_entropy
 from inspan.fhe.rows import settle
 from inspan.fhe.saveable import Saveable
@@ -54,13 +55,7 @@ class SecretKey(_Key):
 
     def encrypt(self, values: ArrayLike) -> EncryptedBits:
         """Encrypts a boolean, or an array of them of any shape."""
-        bits = as_array(values)
-        if bits.dtype != bool and bits.size:
-            raise TypeError(
-                f"Expected booleans, but got {describe(values)}. If those are zeros and ones, "
-                "pass numpy.array(values, bool)."
-            )
-        return self._encrypt(bits, system_entropy)
+        return self._encrypt(as_booleans(values), system_entropy)
 
     def decrypt(self, bits: EncryptedBits) -> np.ndarray:
         """A NumPy array of booleans, of the same shape."""
@@ -92,7 +87,7 @@ class CloudKey(_Key):
         super().__init__(identity)
         self._material = material
         self._backends: dict[tuple[type[Backend], torch.device], Backend] = {}
-        self._loading: dict[torch.device, threading.Lock] = {}
+        self._loading: dict[tuple[int, torch.device], threading.Lock] = {}
 
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
@@ -100,7 +95,8 @@ class CloudKey(_Key):
 
     def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
         """The key goes to each device once, and stays for as long as this object lives."""
-        with self._loading.setdefault(device, threading.Lock()):
+        # A lock that another thread held at a fork would never be released.
+        with self._loading.setdefault((os.getpid(), device), threading.Lock()):
             if backend := self._backends.get((kind, device)):
                 return backend
             try:
@@ -114,6 +110,9 @@ class CloudKey(_Key):
             settle(device)
             self._backends[kind, device] = backend
             return backend
+
+    def _unload(self) -> None:
+        self._backends.clear()
 
 
 def keygen(
@@ -138,11 +137,11 @@ def keygen(
 
 
 def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
-    return SecretKey(
-        Identity(parameters, entropy(KEY_ID_BYTES).hex()),
-        secret_bits(entropy, parameters.lwe_dimension),
-        secret_bits(entropy, parameters.glwe_dimension, parameters.polynomial_size),
-    )
+    lwe_key = secret_bits(entropy, parameters.lwe_dimension)
+    while not lwe_key.any():  # a tiny key could be all zeros, and would then ignore every mask
+        lwe_key = secret_bits(entropy, parameters.lwe_dimension)
+    glwe_key = secret_bits(entropy, parameters.glwe_dimension, parameters.polynomial_size)
+    return SecretKey(Identity(parameters, entropy(KEY_ID_BYTES, "public").hex()), lwe_key, glwe_key)
 
 
 def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:

@@ -10,7 +10,8 @@ import numpy as np
 
 from inspan.fhe.parameters import TORUS_BITS
 
-Entropy = Callable[[int], bytes]
+Use = Literal["key", "noise", "public"]
+Entropy = Callable[[int, Use], bytes]
 Purpose = Literal["bits", "bootstrap", "key switch"]
 
 SEED_BYTES = 32
@@ -18,19 +19,19 @@ _BLOCK_WORDS = 1 << 18  # part of the file format
 _FRACTION_BITS = 53
 
 
-def system_entropy(count: int) -> bytes:
+def system_entropy(count: int, use: Use) -> bytes:
     """It keeps no state, so it cannot repeat after a fork."""
     return os.urandom(count)
 
 
 def secret_bits(entropy: Entropy, *shape: int) -> np.ndarray:
-    return np.frombuffer(entropy(math.prod(shape)), np.uint8).reshape(shape) & 1
+    return np.frombuffer(entropy(math.prod(shape), "key"), np.uint8).reshape(shape) & 1
 
 
 def gaussian(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
     """Rounded Gaussian noise as words of the torus, by the Box–Muller transform."""
     count = math.prod(shape)
-    words = np.frombuffer(entropy(16 * -(-count // 2)), "<u8").reshape(2, -1)
+    words = np.frombuffer(entropy(16 * -(-count // 2), "noise"), "<u8").reshape(2, -1)
     uniform = ((words >> (64 - _FRACTION_BITS)) + 1) * 2.0**-_FRACTION_BITS  # never 0
     radius = deviation * 2.0**TORUS_BITS * np.sqrt(-2 * np.log(uniform[0]))
     angle = 2 * np.pi * uniform[1]

@@ -28,9 +28,16 @@ class Rows:
         self, identity: Identity, shards: Sequence[Tensor], seed: bytes | None = None
     ) -> None:
         self.identity = identity
-        self._seed = seed
-        self.shards = [shard for shard in shards if len(shard)]
-        self._starts = np.cumsum([0, *map(len, self.shards)])
+        self._hold(shards, seed)
+
+    def _hold(self, shards: Sequence[Tensor], seed: bytes | None) -> None:
+        filled = [shard for shard in shards if len(shard)]
+        self.shards, self._starts, self._seed = filled, np.cumsum([0, *map(len, filled)]), seed
+
+    def take_over(self, other: "Rows") -> None:
+        """Becomes `other`, wherever that lives. Nothing else may use it afterwards."""
+        self.identity = self.identity.joined(other.identity, "the array")
+        self._hold(other.shards, other._seed)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -38,22 +45,25 @@ class Rows:
     def read(self, numbers: np.ndarray, device: torch.device) -> Tensor:
         """These rows, on `device`. The result may share memory with a shard."""
         parts = [
-            (places, _moved(shard[_subscript(local, shard.device)], device))
+            (places, _moved(_take(shard, local), device))
             for shard, places, local in self._locate(numbers)
         ]
         if len(parts) == 1:
             return parts[0][1]
         result = new_rows(self.identity.parameters, len(numbers), device)
         for places, part in parts:
-            result[_subscript(places, device)] = part
+            put(result, places, part)
         return result
 
-    def write(self, numbers: np.ndarray, samples: Tensor) -> None:
+    def write(self, numbers: np.ndarray, source: "Rows", its_numbers: np.ndarray) -> None:
         self._seed = None
-        for shard, places, local in self._locate(numbers):
-            part = samples[_subscript(places, samples.device)]
-            shard[_subscript(local, shard.device)] = _moved(part, shard.device)
-            settle(shard.device)
+        for piece in pieces(len(numbers)):
+            for shard, places, local in self._locate(numbers[piece]):
+                put(shard, local, source.read(its_numbers[piece][places], shard.device))
+                settle(shard.device)
+
+    def is_all(self, numbers: np.ndarray) -> bool:
+        return np.array_equal(numbers, np.arange(len(self)))
 
     def seed_of(self, numbers: np.ndarray) -> bytes | None:
         """The seed of these rows' masks, if they are its first ones, in order."""
@@ -121,14 +131,31 @@ def settle(device: torch.device) -> None:
     transfer.wait(transfer.mark(device), HOST)
 
 
+def put(destination: Tensor, numbers: _Places, samples: Tensor) -> None:
+    if destination.is_cpu:
+        destination.numpy()[_simplest(numbers)] = samples.numpy()
+    else:
+        destination[_subscript(numbers, destination.device)] = samples
+
+
+def _take(source: Tensor, numbers: _Places) -> Tensor:
+    """NumPy moves rows on the host, since torch's threads would hang in a forked child."""
+    if source.is_cpu:
+        return torch.from_numpy(source.numpy()[_simplest(numbers)])
+    return source[_subscript(numbers, source.device)]
+
+
 def _moved(samples: Tensor, device: torch.device) -> Tensor:
     return samples if samples.device == device else transfer.copy_to(device, samples)
 
 
-def _subscript(numbers: _Places, device: torch.device) -> slice | Tensor:
-    """A slice where that will do, since it neither copies rows nor waits for the device."""
-    if isinstance(numbers, slice):
-        return numbers
-    if len(numbers) == 1 or (len(numbers) and (np.diff(numbers) == 1).all()):
+def _simplest(numbers: _Places) -> _Places:
+    """A slice where that will do, since it neither copies rows nor waits for a device."""
+    if isinstance(numbers, np.ndarray) and len(numbers) and (np.diff(numbers) == 1).all():
         return slice(numbers[0], numbers[-1] + 1)
-    return torch.from_numpy(numbers.copy()).to(device)
+    return numbers
+
+
+def _subscript(numbers: _Places, device: torch.device) -> slice | Tensor:
+    numbers = _simplest(numbers)
+    return numbers if isinstance(numbers, slice) else torch.from_numpy(numbers.copy()).to(device)

@@ -17,6 +17,11 @@ from inspan.fhe.dealing import Pace
 from inspan.fhe.parameters import Parameters
 from inspan.fhe.rows import require_host_memory, settle, size_in_bytes
 
+# After this much work without them, members are timed again: they may have been busy at first.
+_PATIENCE_SECONDS = 60
+
+_Outcome = tuple[Tensor, float] | None  # a share's results and seconds
+
 
 class Splitter:
     """All back ends give the same words, so how a batch is split never shows in its results."""
@@ -25,6 +30,7 @@ class Splitter:
         self._team = team
         self._backend_on = backend_on
         self._paces: list[Pace] = []
+        self._unwatched_seconds = 0.0
 
     def run(self, batch: Batch, activity: str) -> list[Tensor]:
         """The results, in shards."""
@@ -32,23 +38,30 @@ class Splitter:
         with counting(activity, batch.gates) as advance:
             outcomes = self._team.run(partial(self._attend, batch, ends, advance))
         if self._paces and batch.recipe.bootstrapped:
-            self._paces = [
-                pace.revised(len(outcome[0]) * batch.terms, outcome[1]) if outcome else pace
-                for pace, outcome in zip(self._paces, outcomes, strict=True)
-            ]
+            self._learn(batch.terms, outcomes)
         return [outcome[0] for outcome in outcomes if outcome]
 
     def _shares(self, batch: Batch) -> list[int]:
         """Free gates are dealt like the others, so that results stay where their operands are."""
-        if self._team.size == 1:
-            return [batch.gates]
-        if not self._paces:
+        is_due = not self._paces or self._unwatched_seconds > _PATIENCE_SECONDS
+        if is_due and self._team.size > 1 and batch.recipe.bootstrapped:
             self._paces = self._team.run(partial(self._measure, batch.parameters))
+            self._unwatched_seconds = 0
+        if not self._paces:
+            return dealing.apportion(batch.gates, [1] * self._team.size)
         return dealing.shares(batch.gates, batch.terms, self._paces)
+
+    def _learn(self, terms: int, outcomes: list[_Outcome]) -> None:
+        self._paces = [
+            pace.revised(len(outcome[0]) * terms, outcome[1]) if outcome else pace
+            for pace, outcome in zip(self._paces, outcomes, strict=True)
+        ]
+        if not all(outcomes):
+            self._unwatched_seconds += max(outcome[1] for outcome in outcomes if outcome)
 
     def _attend(
         self, batch: Batch, ends: list[int], advance: Callable[[int], None], group: Group
-    ) -> tuple[Tensor, float] | None:
+    ) -> _Outcome:
         share = slice(*ends[group.rank : group.rank + 2])
         if share.start == share.stop:
             return None
@@ -77,4 +90,4 @@ class Splitter:
         # The barrier makes members that share hardware feel each other, as they will later.
         group.all_reduce(torch.zeros(1, device=group.device))
         rate = wave / min(seconds(wave) for _ in range(2))
-        return Pace(seconds(1), rate, wave)
+        return Pace(min(seconds(1) for _ in range(2)), rate, wave)

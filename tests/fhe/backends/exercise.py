@@ -1,5 +1,7 @@
 """Runs every kernel on a ragged batch, for compute-sanitizer."""
 
+import sys
+
 import torch
 
 from inspan import fhe
@@ -7,6 +9,8 @@ from inspan.fhe.backends.cuda import CudaBackend
 from tests.fhe.pairs import shortened
 
 if __name__ == "__main__":
+    if "initcheck" in sys.argv:  # it does not see what cuBLASLt writes by Hopper's bulk copies
+        torch._int_mm = lambda a, b, out: out.copy_(a.cpu().int() @ b.cpu().int())
     device = torch.device("cuda:0")
     for parameters in fhe.DEFAULT, fhe.LOW_FAILURE:
         backend = CudaBackend(shortened(parameters, 4)[1]._material, device)

@@ -1,5 +1,9 @@
 """Every back end gives the very words that exact integer arithmetic does."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -82,3 +86,10 @@ def test_mps_is_refused_with_the_reason():
     material = key_material.KeyMaterial(fhe.DEFAULT, b"", None, None)
     with pytest.raises(RuntimeError, match="float64"):
         ReferenceBackend(material, torch.device("mps"))
+
+
+def test_the_cpu_kernels_without_wide_vectors_and_with_bounds_checks(tmp_path):
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": tmp_path}
+    command = [sys.executable, "-m", "pytest", __file__, "-k", "against_integers and cpu"]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from inspan import fhe
+from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.wrapping import Wrapper, unwrap
 from inspan.fhe.bits import Operand as NativeOperand
-from inspan.fhe.encryption import trivial
-from inspan.fhe.rows import HOST, check_count, pieces
+from inspan.fhe.encryption import unclaimed
+from inspan.fhe.rows import check_count
 
 Operand: TypeAlias = "LweSampleArray | ArrayLike"
 
@@ -39,23 +39,12 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
         has_ellipsis = any(part is ... for part in parts)
         return LweSampleArray(self._native[parts if has_ellipsis else (*parts, ...)])
 
-    def __setitem__(self, key: Any, value: Operand) -> None:
-        self._native[key] = native_operand(value)
+    def __setitem__(self, key: Any, value: "LweSampleArray") -> None:
+        self._native[key] = unwrap(value, LweSampleArray)
 
     def __eq__(self, other: object) -> bool:
         """Whether the ciphertexts are the same, which equal plaintexts do not make them."""
-        if not isinstance(other, LweSampleArray):
-            return False
-        both = self._native, other._native
-        if self.shape != other.shape or self.params != other.params:
-            return False
-        numbers = [each._numbers.ravel() for each in both]
-        return all(
-            torch.equal(
-                both[0]._rows.read(numbers[0][p], HOST), both[1]._rows.read(numbers[1][p], HOST)
-            )
-            for p in pieces(self._native.size)
-        )
+        return isinstance(other, LweSampleArray) and self._native._has_samples_of(other._native)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A ciphertext has no truth value that Python could see. Use gate_mux.")
@@ -68,7 +57,7 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
 
     def roll(self, shift: int, axis: int = -1) -> None:
         """In place."""
-        self._native[...] = fhe.roll(self._native, shift, axis)
+        self._native._become(fhe.roll(self._native, shift, axis))
 
 
 def native_operand(operand: Operand) -> NativeOperand:
@@ -84,7 +73,7 @@ def deliver(result: fhe.EncryptedBits, destination: LweSampleArray | None) -> Lw
         raise ValueError(
             f"A result of shape {result.shape} does not fit a destination of shape {target.shape}."
         )
-    target[...] = result
+    target._become(result)
     return destination
 
 
@@ -96,14 +85,14 @@ def empty_ciphertext(
         raise TypeError(f"Expected a key's params, but got {type(params).__name__}.")
     shape = np.broadcast_shapes(shape)
     check_count(math.prod(shape))
-    rows = trivial(params._native, np.zeros(math.prod(shape), bool))
+    rows = unclaimed(params._native, math.prod(shape), as_thread(thr).devices[0])
     return LweSampleArray(fhe.EncryptedBits._of(rows, shape))
 
 
 def concatenate(
     arrays: Iterable[LweSampleArray], axis: int = 0, out: LweSampleArray | None = None
 ) -> LweSampleArray:
-    joined = fhe.concatenate([native_operand(each) for each in arrays], axis)
+    joined = fhe.concatenate([unwrap(each, LweSampleArray) for each in arrays], axis)
     if out is not None and (shape := unwrap(out, LweSampleArray).shape) != joined.shape:
         raise ValueError(f"The arrays join to shape {joined.shape}, but out has shape {shape}.")
     return deliver(joined, out)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from inspan.compat.nufhe import keys
 from inspan.compat.nufhe.ciphertexts import LweSampleArray
-from inspan.compat.nufhe.devices import DeviceID, Patterns, Thread, find_devices
+from inspan.compat.nufhe.devices import DeviceID, Patterns, Thread, as_thread, find_devices
 from inspan.compat.nufhe.gates import VirtualMachine
 from inspan.compat.nufhe.keys import NuFHECloudKey, NuFHESecretKey
 from inspan.compat.nufhe.randomness import Rng, SecureRNG, entropy_of
@@ -40,6 +40,7 @@ class Context:
             found = [device_id] if device_id else find_devices(api, *filters)
             thread = Thread([each.device for each in found])
         self.rng = rng or SecureRNG()
+        as_thread(thread)
         self.thread = thread
 
     def make_secret_key(self, **params: Any) -> NuFHESecretKey:

@@ -1,16 +1,14 @@
-"""Finding devices, and nuFHE's "thread", which here is a pool."""
+"""Finding devices, and nuFHE's "thread", which here is a list of them."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 
-from inspan import DeviceError, Pool, fhe
-from inspan.compat.nufhe.keys import NuFHECloudKey
-from inspan.compat.nufhe.wrapping import unwrap
+from inspan import DeviceError, fhe
 from inspan.core.devices import default_devices, is_nvidia, model_name
 
 Patterns = str | Iterable[str] | None
@@ -28,13 +26,13 @@ class DeviceID:
 
 class Thread:
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._pool = Pool(devices)
-        self._evaluators: WeakKeyDictionary[NuFHECloudKey, fhe.Evaluator] = WeakKeyDictionary()
+        self.devices = tuple(devices)
+        self.keys: WeakSet[fhe.CloudKey] = WeakSet()
 
     @property
     def device_params(self) -> tuple[torch.device, ...]:
         """What programs pass to `PerformanceParameters.for_device`."""
-        return self._pool.devices
+        return self.devices
 
     def synchronize(self) -> None:
         """Every gate is complete when it returns, so there is nothing to wait for."""
@@ -66,23 +64,16 @@ def find_devices(
     return chosen
 
 
-def evaluator_for(thr: object, cloud_key: NuFHECloudKey) -> fhe.Evaluator:
-    native, thread = unwrap(cloud_key, NuFHECloudKey), _as_thread(thr)
-    if cloud_key not in thread._evaluators:
-        thread._evaluators[cloud_key] = fhe.Evaluator(native, thread._pool)
-    return thread._evaluators[cloud_key]
-
-
 def clear_computation_cache(thr: object) -> None:
     """Frees the devices' copies of the cloud keys that `thr` has used."""
-    evaluators = _as_thread(thr)._evaluators
-    for key in list(evaluators):
-        key._native._backends.clear()
-    evaluators.clear()
+    for key in list(as_thread(thr).keys):
+        key._unload()
 
 
-def _as_thread(thr: object) -> Thread:
-    """Anything else, such as a thread of Reikna, stands for the default devices."""
+def as_thread(thr: object) -> Thread:
+    """Another object, such as a thread of Reikna, stands for the default devices."""
+    if isinstance(thr, str | torch.device):
+        raise TypeError(f"Expected a context's thread, but got {thr!r}. See find_devices().")
     return thr if isinstance(thr, Thread) else _default_thread(tuple(default_devices()))
 
 

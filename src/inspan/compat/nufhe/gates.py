@@ -6,8 +6,7 @@ from typing import Any
 from inspan import fhe
 from inspan.compat.nufhe import ciphertexts
 from inspan.compat.nufhe.ciphertexts import LweSampleArray, Operand, deliver, native_operand
-from inspan.compat.nufhe.devices import evaluator_for
-from inspan.compat.nufhe.keys import NuFHECloudKey
+from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.parameters import PerformanceParameters
 from inspan.compat.nufhe.wrapping import unwrap
 from inspan.fhe.loading import Origin
@@ -42,6 +41,8 @@ def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
     def method(
         self: VirtualMachine, *operands: Any, dest: LweSampleArray | None = None
     ) -> LweSampleArray:
+        if dest is None and len(operands) == arity + 1:
+            operands, dest = operands[:-1], operands[-1]
         return deliver(run(self.thread, self.cloud_key, operands), dest)
 
     def function(

@@ -4,42 +4,45 @@ import hmac
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from inspan import fhe
 from inspan.compat.nufhe.ciphertexts import LweSampleArray
+from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.randomness import Rng, entropy_of
-from inspan.compat.nufhe.wrapping import Wrapper, unwrap
+from inspan.compat.nufhe.wrapping import Native, Wrapper, unwrap
 from inspan.fhe.keys import new_cloud_key, new_secret_key
-from inspan.fhe.plaintext import as_bits
+from inspan.fhe.plaintext import as_array, as_bits
 
 
-class NuFHESecretKey(Wrapper[fhe.SecretKey]):
-    _NATIVE = fhe.SecretKey
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, NuFHESecretKey) and hmac.compare_digest(
-            self.dumps(), other.dumps()
-        )
+class _Key(Wrapper[Native]):
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and hmac.compare_digest(self.dumps(), other.dumps())
 
     def __hash__(self) -> int:
         return hash(self._native.key_id)
 
 
-class NuFHECloudKey(Wrapper[fhe.CloudKey]):
+class NuFHESecretKey(_Key[fhe.SecretKey]):
+    _NATIVE = fhe.SecretKey
+
+
+class NuFHECloudKey(_Key[fhe.CloudKey]):
     _NATIVE = fhe.CloudKey
 
-    def __eq__(self, other: object) -> bool:
-        """Each cloud key has a random seed of its own."""
-        return isinstance(other, NuFHECloudKey) and self._seed == other._seed
+    def __init__(self, native: fhe.CloudKey) -> None:
+        super().__init__(native)
+        self._evaluators: dict[tuple[torch.device, ...], fhe.Evaluator] = {}
 
-    def __hash__(self) -> int:
-        return hash(self._seed)
 
-    @property
-    def _seed(self) -> bytes:
-        return self._native._material.seed
+def evaluator_for(thr: object, cloud_key: NuFHECloudKey) -> fhe.Evaluator:
+    native, thread = unwrap(cloud_key, NuFHECloudKey), as_thread(thr)
+    thread.keys.add(native)
+    if thread.devices not in cloud_key._evaluators:
+        cloud_key._evaluators[thread.devices] = fhe.Evaluator(native, thread.devices)
+    return cloud_key._evaluators[thread.devices]
 
 
 def make_secret_key(rng: Rng | None, **params: Any) -> NuFHESecretKey:
@@ -60,7 +63,10 @@ def make_key_pair(
 def encrypt(
     thr: object, rng: Rng | None, key: NuFHESecretKey, message: ArrayLike
 ) -> LweSampleArray:
-    return LweSampleArray(unwrap(key, NuFHESecretKey)._encrypt(as_bits(message), entropy_of(rng)))
+    values = as_array(message)
+    if values.dtype.kind == "f" and np.isin(values, (0, 1)).all():
+        values = values == 1
+    return LweSampleArray(unwrap(key, NuFHESecretKey)._encrypt(as_bits(values), entropy_of(rng)))
 
 
 def decrypt(thr: object, key: NuFHESecretKey, ciphertext: LweSampleArray) -> np.ndarray:

@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inspan.compat.nufhe.ciphertexts import LweSampleArray, deliver
-from inspan.compat.nufhe.devices import evaluator_for
-from inspan.compat.nufhe.keys import NuFHECloudKey
+from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.wrapping import unwrap
 from inspan.fhe.plaintext import as_bits
 

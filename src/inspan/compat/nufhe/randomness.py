@@ -5,32 +5,32 @@ import itertools
 import operator
 import warnings
 
-from inspan.fhe.randomness import Entropy, system_entropy
+from inspan.fhe.randomness import Entropy, Use, system_entropy
 
 
 class SecureRNG:
     """The operating system's generator."""
 
-    def _entropy(self, count: int) -> bytes:
-        return system_entropy(count)
+    def _entropy(self, count: int, use: Use) -> bytes:
+        return system_entropy(count, use)
 
 
 class DeterministicRNG:
-    """Repeats for the same integer `seed`, so whoever guesses that has the keys."""
+    """Repeats for the same integer `seed`, and repeated masks give away what they should hide."""
 
     def __init__(self, seed: int | None = None) -> None:
         self._seed = None if seed is None else operator.index(seed)
         self._calls = itertools.count()
         warnings.warn(
-            "DeterministicRNG is for tests: anyone who guesses its seed can decrypt everything. "
+            "DeterministicRNG is for tests. It hides nothing, even if its seed is kept secret. "
             "Use SecureRNG for real data.",
             stacklevel=2,
         )
 
-    def _entropy(self, count: int) -> bytes:
+    def _entropy(self, count: int, use: Use) -> bytes:
         if self._seed is None:
-            return system_entropy(count)
-        label = f"inspan.compat.nufhe {self._seed} {next(self._calls)}"
+            return system_entropy(count, use)
+        label = f"inspan.compat.nufhe {self._seed} {use} {next(self._calls)}"
         return hashlib.shake_256(label.encode()).digest(count)
 
 

@@ -1,7 +1,8 @@
 """What nuFHE's keys and ciphertexts have in common."""
 
+import copy
 import io
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from inspan import fhe
 from inspan.compat.nufhe.parameters import NuFHEParameters
@@ -25,6 +26,15 @@ class Wrapper(Generic[Native]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._native!r}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} cannot be pickled. Use its dumps() and loads().")
+
+    def __copy__(self) -> Self:
+        return type(self)(copy.copy(self._native))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     def dump(self, file: Destination) -> None:
         self._native.save(file)

@@ -4,7 +4,7 @@ Coefficients j and j + N/2 fold into one complex number, which leaves a polynomi
 X^(N/2) − i. The kernels halve that modulus again and again: node m of a binary tree splits
 X^2h − w² into X^h − w and X^h + w, with w = `twiddles[m]`. Leaves come out in bit-reversed order.
 
-A product of digits and key stays near 2⁴⁵, where float64 errs by about 2⁻⁶. Rounding is thus exact.
+A product of digits and key is about 2⁴⁵, and errs by a deviation of 2⁻⁶. Rounding is thus exact.
 """
 
 import numpy as np

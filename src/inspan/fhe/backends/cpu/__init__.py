@@ -14,12 +14,14 @@ from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS
 
 _GROUPS_AT_ONCE = 4  # they share each read of the key, and still fit a core's level-2 cache
+_TURNS = 2  # for each core, at the least, before groups are joined
 _INT32, _FLOAT64 = np.dtype(np.int32), np.dtype(np.float64)
 
 
 class CpuBackend:
     def __init__(self, key: KeyMaterial, device: torch.device) -> None:
         self._parameters = parameters = key.parameters
+        assert parameters.polynomials in (3, 4), "the kernels are unrolled for these"
         values = spectrum.key_spectrum(key, device, leaf_order=True).flatten(1, 2)
         self._bootstrap_key = values.permute(0, 3, 1, 2).contiguous().numpy()
         self._key_switch_key = key.key_switch_key().flatten(0, 1).numpy()
@@ -32,17 +34,20 @@ class CpuBackend:
     def bootstrap(self, samples: Tensor) -> Tensor:
         terms, count, words = samples.shape
         by_gate, results = samples.numpy().swapaxes(0, 1), np.empty((count, words), np.int32)
-        per_group = LANES // terms
+        groups = -(-count * terms // LANES)
+        size = min(max(groups // (_TURNS * core_count()), 1), _GROUPS_AT_ONCE) * LANES // terms
+        starts = iter(range(0, count, size))
 
-        def work(begin: int, end: int) -> None:
-            for first in range(begin, end, _GROUPS_AT_ONCE):
-                gates = slice(first * per_group, min(first + _GROUPS_AT_ONCE, end) * per_group)
+        def work(*_: int) -> None:
+            """Cores differ in speed, so each takes the next gates when it is free."""
+            for start in starts:
+                gates = slice(start, start + size)
                 accumulators = self._rotate(by_gate[gates].reshape(-1, words))
                 summed = accumulators.reshape(-1, terms, *accumulators.shape[1:]).sum(1, np.int32)
                 summed[:, -1, 0] += (terms - 1) * EIGHTH
                 results[gates] = self._switch_key(summed)
 
-        spread(work, -(-count // per_group))
+        spread(work, groups)
         return torch.from_numpy(results)
 
     def _rotate(self, samples: np.ndarray) -> np.ndarray:

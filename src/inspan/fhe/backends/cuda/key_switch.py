@@ -46,7 +46,7 @@ class KeySwitch:
         samples = accumulators.new_empty((count, self._words))
         addresses = (tensor.data_ptr() for tensor in (accumulators, digits, products, samples))
         record = _ARGUMENTS.pack(*addresses, terms, count, self._words, columns // 4)
-        self._decompose.launch(record, count, _THREADS)
+        self._decompose.launch(record, len(digits), _THREADS)
         torch._int_mm(digits, self._key, out=products)
         self._recombine.launch(record, count, _THREADS)
         return samples

@@ -24,11 +24,16 @@ struct Barrier {
                  : "memory");
   }
 
-  __device__ void wait(int round) {
-    asm volatile("{ .reg .pred done;\n"
-                 "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-                 "@!done bra again; }" ::"r"(address_of(this)),
-                 "r"(round & 1)
-                 : "memory");
-  }
+#define WAIT(scope)                                                                  \
+  asm volatile("{ .reg .pred done;\n"                                                \
+               "again: mbarrier.try_wait.parity" scope ".shared.b64 done, [%0], %1;\n" \
+               "@!done bra again; }" ::"r"(address_of(this)),                        \
+               "r"(round & 1)                                                        \
+               : "memory");                                                          \
+  __syncwarp()
+
+  // A whole warp waits together.
+  __device__ void wait(int round) { WAIT(""); }
+  __device__ void wait_for_cluster(int round) { WAIT(".acquire.cluster"); }
+#undef WAIT
 };

@@ -1,12 +1,12 @@
 // The two ends of a key switch. Between them, the digits meet the key's four signed bytes in one
-// int8 matrix product, which is exact. Both kernels take a block for each result.
+// int8 matrix product, which is exact. Both kernels take a block for each row.
 #include "torus.cuh"
 
 constexpr int EXTRACTED = (POLYNOMIALS - 1) * SIZE;
 
 struct KeySwitch {
   const Word *accumulators;  // [terms, count, POLYNOMIALS, SIZE]
-  signed char *digits;       // [count, LEVELS, EXTRACTED]
+  signed char *digits;       // [count and rows of zeros, LEVELS, EXTRACTED]
   const uint4 *products;     // [count, pitch], a sum for each byte of a word of the key
   Word *samples;             // [count, words]
   int terms, count, words, pitch;
@@ -24,7 +24,8 @@ extern "C" __global__ void decompose(const KeySwitch job) {
   for (int index = threadIdx.x; index < EXTRACTED; index += blockDim.x) {
     // Word j of the first coefficient's mask is coefficient -j of its polynomial.
     const int j = index % SIZE;
-    const Word word = wrapped(job.coefficient(index - j + (-j & (SIZE - 1))), -j);
+    const int source = index - j + (-j & (SIZE - 1));
+    const Word word = blockIdx.x < job.count ? wrapped(job.coefficient(source), -j) : 0;
     const int sign = int(word) < 0 ? -1 : 1;
 #pragma unroll
     for (int level = 0; level < LEVELS; level++) {

@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
       team.add_inverse(x, levels, polynomial, true);
     }
   }
-  if (is_owner && index < job.count)
+  if (is_owner && index < job.count)  // a thread reads only what it wrote itself
     for (int j = team.member; j < SIZE; j += TEAM_THREADS)
       job.accumulators[(size_t(blockIdx.x) * OWNERS + owner) * SIZE + j] = polynomial[j];
 }

@@ -118,7 +118,7 @@ extern "C" __global__ void __cluster_dims__(POLYNOMIALS, 1, 1) __launch_bounds__
 
     Team::Points sums = {};
     if (team.index == 0) {
-      shared.arrivals[turn].wait(step / 2);
+      shared.arrivals[turn].wait_for_cluster(step / 2);
       add_up(team, shared.inboxes[turn], sums);
     }
     team.add_inverse(sums, shared.spectra[0], shared.polynomial, team.index == 0);

@@ -23,7 +23,7 @@ struct Shared {
   Complex squares[WARPS * POLYNOMIALS][POINTS + 1];  // padded, so that lanes differ in bank
   uint4 level_1[LINES][SIDE / 4][THREADS];           // digits that wait for their turn
   Subtree<SIDE_BITS> row_trees[SIDE];                // constant memory is slower to index
-  Barrier level_0_stored, level_0_loaded, level_1_stored;
+  Barrier level_0_stored, level_0_loaded, level_1_stored, products_stored;
 };
 static_assert(SHARED_BYTES == sizeof(Shared));
 
@@ -217,6 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
     shared.level_0_stored.initialize(THREADS);
     shared.level_0_loaded.initialize(THREADS);
     shared.level_1_stored.initialize(THREADS);
+    shared.products_stored.initialize(THREADS);
   }
   __syncthreads();
 
@@ -224,7 +225,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
   for (int step = 0; step < job.steps; step++) {
     worker.turn(power_of(sample[step]));
     worker.multiply(job.key + size_t(step) * LEVELS * LEVEL_KEY, step);
-    __syncthreads();
+    // racecheck loses track of a __syncthreads among the named barriers of `in_two_shifts`.
+    shared.products_stored.arrive();
+    shared.products_stored.wait(step);
   }
 
   if (index >= job.count) return;
