@@ -13,8 +13,9 @@ concrete/bin/pip install concrete-python==2.11.0 torch==2.13.0 'setuptools<81'
 
 Times are for a whole `Evaluator.nand` call: Python, the linear step, the rotation and the key
 switch. The first call's results are decrypted and checked, and the median of at least five more is
-shown. Concrete and Inspan take turns on one core with batches of 64. Concrete chooses its own
-parameters, for a failure of 2⁻⁶⁴.
+shown. A shared CPU's speed drifts by a third and more, so only figures that took turns compare: the
+rows of one column, and Concrete with Inspan, on batches of 64. Concrete chooses its own parameters,
+for a failure of 2⁻⁶⁴.
 """
 STATED = """\
 TFHE-rs does not install as a Python package, so it is no part of this run. Timed apart on an H100,
