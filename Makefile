@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+ONECCL := oneccl>=2022.1.2,<2022.2; sys_platform == 'linux' and platform_machine == 'x86_64'
 
 .PHONY: setup demo test
 
@@ -9,11 +10,14 @@ setup: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	@# Apart, since oneCCL brings Intel's MPI, whose files have the names of MPICH's.
+	$(BIN)/pip install --quiet --no-warn-script-location --prefix .venv/ccl "$(ONECCL)"
 	touch $@
 
 demo: setup
 	$(BIN)/python examples/vqe.py --compare
 	$(BIN)/python examples/faster_transformer.py
+	$(BIN)/mpiexec.gforker -n 2 $(BIN)/python examples/complex_training.py
 
 test: setup
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import fhe, linear, quantum
+from benchmarks.pages import distributed, fhe, linear, quantum
 from inspan.cli import inventory
 from inspan.core.cache import write_atomically
 
@@ -43,8 +43,13 @@ def save(
 
 
 def render() -> str:
-    sections = quantum.section(_records("quantum-*")), *map(linear.section, _records("linear"))
-    return "\n".join([INTRODUCTION, *sections, fhe.section(_records("fhe-*"))])
+    sections = [
+        quantum.section(_records("quantum-*")),
+        *map(linear.section, _records("linear")),
+        fhe.section(_records("fhe-*")),
+        *map(distributed.section, _records("distributed")),
+    ]
+    return "\n".join([INTRODUCTION, *sections])
 
 
 def _records(pattern: str) -> list[dict[str, Any]]:

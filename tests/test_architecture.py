@@ -27,7 +27,7 @@ def importers_of(*prefixes):
     return {m for m in MODULES if any(f"{name}.".startswith(dotted) for name in imports_of(m))}
 
 
-@pytest.mark.parametrize("part", sorted(FRONTS | ENGINES))
+@pytest.mark.parametrize("part", sorted(FRONTS | ENGINES | {"distributed"}))
 def test_imports_run_one_way(part):
     allowed = {part} if part in FRONTS else {part, *FRONTS}
     assert {module.parts[0] for module in importers_of(f"inspan.{part}")} <= allowed
@@ -51,7 +51,7 @@ before, modules = dict(vars(torch)), set(sys.modules)
 import inspan
 inspan.Pool()
 heavy = ("inspan.quantum", "inspan.linear", "inspan.fhe", "inspan.cli")
-heavy += ("numba", "pennylane", "cuda")
+heavy += ("inspan.distributed", "mpi4py", "numba", "pennylane", "cuda")
 assert not [name for name in set(sys.modules) - modules if name.startswith(heavy)]
 assert all(vars(torch)[name] is value for name, value in before.items())
 assert not torch.cuda.is_initialized() and threading.active_count() == 1

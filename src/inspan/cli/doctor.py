@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inspan import DeviceError, Pool
-from inspan.cli import inventory
+from inspan.cli import inventory, ranks
 from inspan.cli.checks import CHECKS, Finding, run_check
 from inspan.core.devices import DEVICES_VARIABLE, gpus
 from inspan.core.memory import format_bytes
@@ -26,7 +26,14 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """List this machine's devices, and check each engine on them. Exits with 1 if a check fails."""
-    report = _examine(devices)
+    across_ranks, rank = ranks.check_job()
+    if rank:  # one report is enough, unless this rank knows of a fault that rank 0 may not
+        for finding in across_ranks:
+            if finding.status == "failed":
+                typer.echo(f"Rank {rank}: {finding.detail}", err=True)
+                raise typer.Exit(1)
+        return
+    report = _examine(devices, across_ranks)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -34,8 +41,8 @@ def doctor(
     raise typer.Exit(0 if report["ok"] else 1)
 
 
-def _examine(names: str | None) -> dict[str, Any]:
-    findings = []
+def _examine(names: str | None, across_ranks: list[Finding]) -> dict[str, Any]:
+    findings = list(across_ranks)
     members: tuple[torch.device, ...] = ()
     try:
         members = Pool(names).devices
@@ -57,6 +64,7 @@ def _examine(names: str | None) -> dict[str, Any]:
         "devices": descriptions,
         "peer_access": inventory.peer_access(present),
         "pool": [str(device) for device in members],
+        **ranks.backends_found(),
         "checks": [finding._asdict() for finding in findings],
     }
 
@@ -80,6 +88,14 @@ def _show(report: dict[str, Any]) -> None:
             f"Peer access: {'all direct' if report['peer_access'] else 'no pair of GPUs'}"
         )
     console.print(f"Pool: {', '.join(report['pool']) or 'none'}")
+
+    backends = _table("Back end", "Found", "Why not")
+    for name, obstacle in report["backends"].items():
+        backends.add_row(name, "no" if obstacle else "yes", obstacle or "")
+    console.print("", backends)
+    if report["leftovers"]:
+        names = " ".join(report["leftovers"])
+        console.print(f"Left over from torch 2.8, and no longer needed. Run: pip uninstall {names}")
 
     checks = _table("Check", "Devices", "Status", "Detail")
     for check in report["checks"]:

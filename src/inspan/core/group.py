@@ -10,6 +10,7 @@ import torch
 from inspan.core import transfer
 from inspan.core.member import Cancelled
 from inspan.core.reductions import check_reduction, reduce_in_order
+from inspan.core.views import describe, flat_input, flat_output
 
 
 class _Offer(NamedTuple):
@@ -70,10 +71,10 @@ class ThreadGroup:
     @torch.no_grad()
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
         check_reduction(op, tensor.dtype)
-        call = f"all_reduce({_describe(tensor)}, op={op!r})"
+        call = f"all_reduce({describe(tensor)}, op={op!r})"
         # Each element is reduced by one member, so unlike devices end with the same bits.
         share = self._reduce_share(call, tensor, op)
-        with self._sharing(call, share) as offers, _flat_output(tensor) as flat:
+        with self._sharing(call, share) as offers, flat_output(tensor, tensor.device) as flat:
             for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
                 transfer.copy(part, offer.tensor, offer.ready)
 
@@ -81,17 +82,17 @@ class ThreadGroup:
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
         if not 0 <= src < self.size:
             raise ValueError(f"Expected src to be a rank from 0 to {self.size - 1}, but got {src}.")
-        with self._sharing(f"broadcast({_describe(tensor)}, src={src})", tensor) as offers:
+        with self._sharing(f"broadcast({describe(tensor)}, src={src})", tensor) as offers:
             if self.rank != src:
                 transfer.copy(tensor, offers[src].tensor, offers[src].ready)
 
     @torch.no_grad()
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
         _check_sizes("all_gather", output, input, input.numel() * self.size)
-        call = f"all_gather({_describe(input)})"
+        call = f"all_gather({describe(input)})"
         with (
-            self._sharing(call, _flat_input(input, output)) as offers,
-            _flat_output(output) as flat,
+            self._sharing(call, flat_input(input, input.device, [output])) as offers,
+            flat_output(output, output.device) as flat,
         ):
             for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
                 transfer.copy(part, offer.tensor, offer.ready)
@@ -100,16 +101,16 @@ class ThreadGroup:
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: str = "sum") -> None:
         check_reduction(op, input.dtype)
         _check_sizes("reduce_scatter", output, input, self._part_size("reduce_scatter", input))
-        share = self._reduce_share(f"reduce_scatter({_describe(input)}, op={op!r})", input, op)
+        share = self._reduce_share(f"reduce_scatter({describe(input)}, op={op!r})", input, op)
         transfer.copy(output, share.view(output.shape))
 
     @torch.no_grad()
     def all_to_all(self, output: torch.Tensor, input: torch.Tensor) -> None:
         _check_sizes("all_to_all", output, input, self._part_size("all_to_all", input) * self.size)
-        call = f"all_to_all({_describe(input)})"
+        call = f"all_to_all({describe(input)})"
         with (
-            self._sharing(call, _flat_input(input, output)) as offers,
-            _flat_output(output) as flat,
+            self._sharing(call, flat_input(input, input.device, [output])) as offers,
+            flat_output(output, output.device) as flat,
         ):
             for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
                 transfer.copy(part, self._my_share(offer), offer.ready)
@@ -148,32 +149,11 @@ class ThreadGroup:
             transfer.wait(reader.ready, tensor.device)
 
 
-def _describe(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
 def _check_sizes(name: str, output: torch.Tensor, input: torch.Tensor, elements: int) -> None:
     if not isinstance(output, torch.Tensor):
         raise TypeError(f"{name} fills one tensor, but its output is a {type(output).__name__}.")
     if output.dtype != input.dtype or output.numel() != elements:
         raise ValueError(
-            f"{name} of {_describe(input)} expects an output of that dtype with {elements} "
-            f"elements, but got {_describe(output)}."
+            f"{name} of {describe(input)} expects an output of that dtype with {elements} "
+            f"elements, but got {describe(output)}."
         )
-
-
-def _flat_input(input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    """The elements of `input`, out of the way of writes to `output`."""
-    overlaps = input.untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
-    return (input.clone() if overlaps else input).reshape(-1)
-
-
-@contextmanager
-def _flat_output(output: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A flat tensor whose elements are those of `output` after the block."""
-    if output.is_contiguous():
-        yield output.view(-1)
-    else:
-        flat = output.new_empty(output.numel())
-        yield flat
-        output.copy_(flat.view(output.shape))

@@ -11,6 +11,9 @@ _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "prod": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
 }
 _SIGN_BIT = -(1 << 63)
 
@@ -20,6 +23,8 @@ def check_reduction(op: str, dtype: torch.dtype) -> None:
         raise ValueError(f"Expected op to be one of {', '.join(_COMBINE)}, but got {op!r}.")
     if op in ("min", "max") and dtype.is_complex:
         raise ValueError(f"Complex numbers have no order, so {op!r} is undefined for {dtype}.")
+    if op in ("band", "bor", "bxor") and (dtype.is_floating_point or dtype.is_complex):
+        raise ValueError(f"{op!r} works on the bits of integers and booleans, but got {dtype}.")
     if op == "avg" and not (dtype.is_floating_point or dtype.is_complex):
         raise ValueError(f"An average does not fit in {dtype}. Use 'sum' and divide the result.")
 

@@ -13,7 +13,7 @@ class Group(Protocol):
     """One member's view of its team inside `Team.run`.
 
     All members make the same calls in the same order. The collectives work in place, on any dtype
-    and any view. `op` is "sum", "prod", "min", "max" or "avg", applied in the order of the ranks.
+    and any view. `op` is "sum", "prod", "min", "max", "avg", "band", "bor" or "bxor".
     """
 
     @property

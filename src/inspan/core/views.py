@@ -1,0 +1,50 @@
+"""Between any view of a tensor and the flat, plain memory that collectives work on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def is_plain(tensor: Tensor, device: torch.device) -> bool:
+    """Whether its memory, read on `device` from first byte to last, is its value."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_contiguous() and not is_lazy and tensor.device == device
+
+
+def flat_input(tensor: Tensor, device: torch.device, outputs: Sequence[Tensor] = ()) -> Tensor:
+    """Its elements, out of the way of writes to `outputs`. It is copied only if it must be."""
+    if is_plain(tensor, device) and not any(_share_memory(tensor, each) for each in outputs):
+        return _flat(tensor)
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat
+
+
+@contextmanager
+def flat_output(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
+    """A flat tensor whose elements are those of `tensor` after the block."""
+    if is_plain(tensor, device):
+        yield _flat(tensor)
+    else:
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
+        yield flat
+        write(tensor, flat)
+
+
+def write(tensor: Tensor, flat: Tensor) -> None:
+    tensor.detach().copy_(flat.view(tensor.shape))
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Unlike `view`, this gives even one element a stride of 1, which a view as bytes needs."""
+    return (tensor.detach() if tensor.requires_grad else tensor).as_strided((tensor.numel(),), (1,))
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -1,0 +1,77 @@
+"""torch.distributed, right for every dtype and view. Names that are not listed here are torch's."""
+
+from typing import Any
+
+import torch.distributed as _torch_distributed
+
+from inspan.distributed import nn
+from inspan.distributed.collectives import (
+    all_gather,
+    all_gather_into_tensor,
+    all_gather_single,
+    all_reduce,
+    all_to_all,
+    all_to_all_single,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_single,
+    reduce_scatter_tensor,
+    scatter,
+)
+from inspan.distributed.errors import BackendError, CommunicationError, MismatchError
+from inspan.distributed.messages import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from inspan.distributed.startup import destroy_process_group, init, init_process_group, new_group
+from inspan.distributed.training.hooks import allreduce_hook, bf16_hook, fp16_hook
+from inspan.distributed.training.scaling import GradScaler
+from inspan.distributed.training.sharding import fully_shard
+from inspan.distributed.world import World
+
+__all__ = [
+    "BackendError",
+    "CommunicationError",
+    "GradScaler",
+    "MismatchError",
+    "P2POp",
+    "World",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "allreduce_hook",
+    "barrier",
+    "batch_isend_irecv",
+    "bf16_hook",
+    "broadcast",
+    "destroy_process_group",
+    "fp16_hook",
+    "fully_shard",
+    "gather",
+    "init",
+    "init_process_group",
+    "irecv",
+    "isend",
+    "new_group",
+    "nn",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") or not hasattr(_torch_distributed, name):
+        raise AttributeError(f"Neither inspan.distributed nor torch.distributed has {name!r}.")
+    return getattr(_torch_distributed, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *dir(_torch_distributed)})

@@ -1,0 +1,77 @@
+"""Which back ends this machine has, and which is best. Nothing is looked for at import."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+import torch
+import torch.distributed as torch_distributed
+
+from inspan.core.devices import default_devices
+from inspan.distributed.errors import BackendError
+from inspan.distributed.launchers import Launch
+from inspan.distributed.transports import mpi, oneccl
+
+GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
+_OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"
+
+
+def _gpu_obstacle(name: str) -> str | None:
+    kind = GPU_BACKENDS[name]
+    if not torch_distributed.is_backend_available(name):
+        return f"torch {torch.__version__} was built without it; install a {kind.upper()} build"
+    if not torch.get_device_module(kind).is_available():
+        return f"torch sees no {kind} device; check the driver"
+    return None
+
+
+def _gloo_obstacle() -> str | None:
+    built = torch_distributed.is_gloo_available()
+    return None if built else "this torch was built without it; install torch's own wheel"
+
+
+_OBSTACLES: dict[str, Callable[[], str | None]] = {
+    "nccl": lambda: _gpu_obstacle("nccl"),
+    "xccl": lambda: _gpu_obstacle("xccl"),
+    "gloo": _gloo_obstacle,
+    "mpi": mpi.obstacle,
+    "ccl": lambda: _gpu_obstacle("xccl") and oneccl.obstacle(),
+}
+NAMES = tuple(_OBSTACLES)
+
+
+def survey() -> dict[str, str | None]:
+    """For each back end, why it cannot be used and what to install; or None if it can."""
+    return {name: obstacle() for name, obstacle in _OBSTACLES.items()}
+
+
+def leftovers() -> list[str]:
+    """Intel's old packages, which ended at torch 2.8. They are looked up, and never imported."""
+    return [name for name in _OLD_INTEL_PACKAGES if any(metadata.distributions(name=name))]
+
+
+def require(name: str) -> None:
+    if name in _OBSTACLES and not _OBSTACLES[name]():
+        return
+    found = survey()
+    usable = ", ".join(each for each, obstacle in found.items() if not obstacle) or "none"
+    reasons = "".join(f"\n  {each}: {obstacle}" for each, obstacle in found.items() if obstacle)
+    fault = "is not available" if name in found else "is unknown"
+    raise BackendError(f"The back end {name!r} {fault}. Found: {usable}. Not found:{reasons}")
+
+
+def best(launch: Launch) -> str:
+    devices = default_devices()
+    # NCCL refuses two ranks on one GPU. Every rank must decide alike, so no local rank is asked.
+    has_enough = len(set(devices)) >= (launch.local_size or 1)
+    for name, kind in GPU_BACKENDS.items():
+        if has_enough and all(d.type == kind for d in devices) and not _OBSTACLES[name]():
+            return name
+    return "mpi" if launch.speaks_mpi and not mpi.obstacle() else "gloo"
+
+
+def local_device(launch: Launch, backend: str) -> torch.device:
+    kind = GPU_BACKENDS.get(backend)
+    devices = [device for device in default_devices() if kind in (None, device.type)]
+    if not devices:
+        raise BackendError(f"{backend} needs a {kind} device, but $INSPAN_DEVICES names none.")
+    return devices[launch.local_rank % len(devices)]

@@ -1,0 +1,175 @@
+"""Each collective's arguments, checked and turned into a `Call`."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspan.core import transfer
+from inspan.core.views import describe
+from inspan.distributed import moves
+from inspan.distributed.agreement import Claim, balance
+from inspan.distributed.arguments import (
+    check_size,
+    check_tensors,
+    rank_in_group,
+    reduction_of,
+    split_sizes,
+    tensor_list,
+)
+from inspan.distributed.communicator import Call, Communicator
+
+
+def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:
+    check_tensors([tensor])
+    reduction = reduction_of(op, tensor.dtype)
+    claim = Claim(f"all_reduce({describe(tensor)}, op={reduction.op})")
+    return Call(claim, lambda over: moves.all_reduce(over, tensor, reduction), [tensor])
+
+
+def reduce(group: Communicator, tensor: Tensor, op: Any, dst: Any, group_dst: Any) -> Call:
+    root = rank_in_group(group.ranks, "dst", dst, group_dst)
+    outputs = [tensor] * (group.rank == root)
+    check_tensors(outputs, [tensor])
+    reduction = reduction_of(op, tensor.dtype)
+    claim = Claim(f"reduce({describe(tensor)}, dst={group.ranks[root]}, op={reduction.op})")
+    return Call(claim, lambda over: moves.reduce(over, tensor, root, reduction), [tensor])
+
+
+def broadcast(group: Communicator, tensor: Tensor, src: Any, group_src: Any) -> Call:
+    root = rank_in_group(group.ranks, "src", src, group_src)
+    check_tensors([tensor] * (group.rank != root), [tensor])
+    claim = Claim(f"broadcast({describe(tensor)}, src={group.ranks[root]})")
+    return Call(claim, lambda over: moves.broadcast(over, tensor, root), [tensor])
+
+
+def all_gather(group: Communicator, outputs: Any, input: Tensor) -> Call:
+    outputs = tensor_list(outputs, "tensor_list", group.size)
+    check_tensors(outputs, [input])
+    check_size(f"tensor_list[{group.rank}]", outputs[group.rank], input.numel())
+    sizes, inputs = _sizes(outputs), [input] * group.size
+    if len(set(sizes)) > 1:
+        claim = Claim(f"all_gather({_listed(outputs)})")
+        return _exchange(claim, outputs, inputs, sizes, _sizes(inputs))
+    claim = Claim(f"all_gather({describe(input)})")
+    return Call(claim, lambda over: moves.all_gather(over, outputs, input), outputs, [input])
+
+
+def all_gather_single(group: Communicator, output: Tensor, input: Tensor) -> Call:
+    check_tensors([output], [input])
+    check_size("the output", output, group.size * input.numel())
+    claim = Claim(f"all_gather({describe(input)})")
+    return Call(claim, lambda over: moves.all_gather(over, [output], input), [output], [input])
+
+
+def gather(group: Communicator, input: Tensor, outputs: Any, dst: Any, group_dst: Any) -> Call:
+    root, outputs = _roots_list(group, "gather_list", outputs, "dst", dst, group_dst)
+    check_tensors(outputs, [input])
+    claim = Claim(f"gather({describe(input)}, dst={group.ranks[root]})")
+    to_root, from_all = _star(group, root, "gather_list", outputs, input)
+    return _exchange(claim, outputs, [input], from_all, to_root)
+
+
+def scatter(group: Communicator, output: Tensor, inputs: Any, src: Any, group_src: Any) -> Call:
+    root, inputs = _roots_list(group, "scatter_list", inputs, "src", src, group_src)
+    check_tensors([output], inputs)
+    claim = Claim(f"scatter({describe(output)}, src={group.ranks[root]})")
+    from_root, to_all = _star(group, root, "scatter_list", inputs, output)
+    return _exchange(claim, [output], inputs, from_root, to_all)
+
+
+def reduce_scatter(group: Communicator, output: Tensor, inputs: Any, op: Any) -> Call:
+    inputs = tensor_list(inputs, "input_list", group.size)
+    check_tensors([output], inputs)
+    check_size("the output", output, inputs[group.rank].numel())
+    return _reduce_scatter(output, inputs, op)
+
+
+def reduce_scatter_single(group: Communicator, output: Tensor, input: Tensor, op: Any) -> Call:
+    check_tensors([output], [input])
+    check_size("the input", input, group.size * output.numel())
+    return _reduce_scatter(output, [input], op)
+
+
+def all_to_all(group: Communicator, outputs: Any, inputs: Any) -> Call:
+    outputs = tensor_list(outputs, "output_tensor_list", group.size)
+    inputs = tensor_list(inputs, "input_tensor_list", group.size)
+    check_tensors(outputs, inputs)
+    sent, expected = ([[*each.shape] for each in side] for side in (inputs, outputs))
+    claim = _pairwise(group, "all_to_all", inputs[0], sent, expected)
+    return _exchange(claim, outputs, inputs, _sizes(outputs), _sizes(inputs))
+
+
+def all_to_all_single(
+    group: Communicator, output: Tensor, input: Tensor, output_splits: Any, input_splits: Any
+) -> Call:
+    check_tensors([output], [input])
+    sent = split_sizes("input", input, input_splits, group.size)
+    expected = split_sizes("output", output, output_splits, group.size)
+    claim = _pairwise(group, "all_to_all_single", input, sent, expected)
+    return _exchange(claim, [output], [input], expected, sent)
+
+
+def barrier(group: Communicator, timeout: timedelta | None) -> Call:
+    """As in torch, it also waits for this rank's stream, if the group works on GPUs."""
+    for kind in group.on_gpus:
+        device = torch.device(kind, torch.get_device_module(kind).current_device())
+        transfer.wait(transfer.mark(device), moves.HOST)
+    return Call(Claim("barrier()"), lambda over: None, is_always_checked=True, timeout=timeout)
+
+
+def _reduce_scatter(output: Tensor, inputs: list[Tensor], op: Any) -> Call:
+    reduction = reduction_of(op, output.dtype)
+    claim = Claim(f"reduce_scatter({_listed(inputs)}, op={reduction.op})")
+    return Call(
+        claim, lambda over: moves.reduce_scatter(over, output, inputs, reduction), [output], inputs
+    )
+
+
+def _exchange(claim: Claim, outputs: list[Tensor], inputs: list[Tensor], *sizes: list[int]) -> Call:
+    return Call(
+        claim, lambda over: moves.all_to_all(over, outputs, inputs, *sizes), outputs, inputs
+    )
+
+
+def _pairwise(
+    group: Communicator, name: str, like: Tensor, sent: Sequence[object], expected: Sequence[object]
+) -> Claim:
+    mine = sent[group.rank], expected[group.rank]
+    if mine[0] != mine[1]:
+        raise ValueError(f"This rank sends {mine[0]} to itself, but expects {mine[1]}.")
+    common = f"{name}({str(like.dtype).removeprefix('torch.')})"
+    own = f", sending {sent} and expecting {expected}"
+    return Claim(common, own, balance(group.rank, sent, expected))
+
+
+def _roots_list(
+    group: Communicator, name: str, tensors: Any, role: str, overall: Any, within: Any
+) -> tuple[int, list[Tensor]]:
+    root = rank_in_group(group.ranks, role, 0 if overall is within is None else overall, within)
+    if group.rank == root:
+        return root, tensor_list(tensors, name, group.size)
+    if tensors is not None and len(tensors):
+        raise ValueError(f"Only the rank {role}={group.ranks[root]} may give a {name}.")
+    return root, []
+
+
+def _star(
+    group: Communicator, root: int, name: str, tensors: list[Tensor], own: Tensor
+) -> tuple[list[int], list[int]]:
+    """The sizes between this rank and the root, and those between the root and all."""
+    for index, tensor in enumerate(tensors):
+        check_size(f"{name}[{index}]", tensor, own.numel())
+    spoke = [own.numel() * (rank == root) for rank in range(group.size)]
+    return spoke, _sizes(tensors) or [0] * group.size
+
+
+def _sizes(tensors: list[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _listed(tensors: list[Tensor]) -> str:
+    names = [describe(tensor) for tensor in tensors]
+    return f"{len(names)} × {names[0]}" if len(set(names)) == 1 < len(names) else ", ".join(names)

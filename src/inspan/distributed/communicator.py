@@ -1,0 +1,188 @@
+"""What Inspan keeps for each of torch's groups, and how a call goes through it."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as torch_distributed
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from inspan.core.errors import InspanError
+from inspan.distributed.agreement import Claim, agree
+from inspan.distributed.backends import GPU_BACKENDS
+from inspan.distributed.errors import CommunicationError
+from inspan.distributed.transports import HostTransport, Post, Transport
+from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchPost
+from inspan.distributed.work import Handle, Lane, on_side_stream
+
+Result = TypeVar("Result")
+
+CHECK_VARIABLE = "INSPAN_CHECK"
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+
+_HOST = torch.device("cpu")
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "": None}
+_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
+
+_communicators: "weakref.WeakKeyDictionary[ProcessGroup, Communicator]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Call(NamedTuple):
+    """A collective whose arguments are sound as far as this rank can tell."""
+
+    claim: Claim
+    perform: Callable[[Any], object]  # with a `Transport`
+    outputs: Sequence[Tensor] = ()
+    inputs: Sequence[Tensor] = ()
+    is_always_checked: bool = False
+    timeout: timedelta | None = None
+
+
+class Communicator:
+    def __init__(
+        self,
+        group: ProcessGroup,
+        check: bool | None,
+        timeout: timedelta,
+        connect: Callable[[ProcessGroup, timedelta], HostTransport] = GlooTransport,
+    ) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self.ranks = torch_distributed.get_process_group_ranks(group)
+        self.check, self.timeout = _switch() if check is None else check, timeout
+        self.post: Post = TorchPost(group)
+        self.lanes: dict[object, Lane] = {}  # of messages
+        self.message_numbers = itertools.count()
+        config = dict(
+            pair.split(":") for pair in torch_distributed.get_backend_config(group).split(",")
+        )
+        self.on_gpus = {
+            kind: GpuTransport(group, name) for kind, name in config.items() if name in GPU_BACKENDS
+        }
+        self._group, self._connect = weakref.ref(group), connect
+        self._host: Any = None
+        self._lane = Lane()
+        self._failure: str | None = None
+        _communicators[group] = self
+
+    @property
+    def is_at_rest(self) -> bool:
+        return all(lane.is_idle for lane in (self._lane, *self.lanes.values()))
+
+    def host(self) -> Any:
+        """A `HostTransport`. All ranks connect together, at their first collective."""
+        if self._host is None:
+            self._host = self._connect(self._group(), self.timeout)  # type: ignore[arg-type]
+        return self._host
+
+    def run(self, call: Call, async_op: bool) -> Handle | None:
+        tensors = call.outputs or call.inputs
+        device = tensors[0].device if tensors else _HOST
+        if transport := self.on_gpus.get(device.type):
+            if self.check:
+                self.run(
+                    Call(_routed(call.claim, transport), _nothing, is_always_checked=True), False
+                )
+            job = partial(call.perform, transport)
+            if async_op:
+                return on_side_stream(job, call.inputs, call.outputs)
+            job()
+        elif async_op:
+            job = partial(self.guarded, call.claim.common, self._perform_on_host, call)
+            return self._lane.submit(job, call.outputs, device)
+        else:
+            self._lane.drain()
+            self.guarded(call.claim.common, self._perform_on_host, call)
+        return None
+
+    def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
+        """Tells the other ranks of a call that this one cannot make, or they would wait for it."""
+        lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
+        kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
+        is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
+        if self.check or (self.check is None and not is_on_gpu):
+            claim = Claim(f"{name}, refused: {error}")
+            self.run(Call(claim, _nothing, is_always_checked=True), False)
+
+    def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
+        """After a failure, ranks are out of step, and a further call could meet the wrong one."""
+        if self._failure:
+            raise CommunicationError(f"This group can no longer be used: {self._failure}")
+        try:
+            return job(*arguments)
+        except InspanError:
+            raise
+        except BaseException as error:
+            self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
+            if isinstance(self._host, GlooTransport):
+                GlooTransport.close(self._host)
+            if not isinstance(error, RuntimeError | TimeoutError):
+                raise
+            raise CommunicationError(
+                f"{self._failure} Another rank may have died, or not have made this call within "
+                f"the timeout of {self.timeout.total_seconds():g} s. The cause: {error}"
+            ) from error
+
+    def close(self) -> None:
+        for lane in (self._lane, *self.lanes.values()):
+            if not self._failure:
+                lane.drain()
+        if self._host and not self._failure:
+            self._host.close()
+        self._failure = "it was destroyed."
+
+    def _perform_on_host(self, call: Call) -> None:
+        transport = self.host()
+        if self.check is not False or call.is_always_checked:
+            agree(transport, call.claim, call.timeout)
+        call.perform(transport)
+
+
+def communicator_of(group: ProcessGroup | None) -> Communicator | None:
+    """None if this rank is no member. Groups that torch made get theirs at first use."""
+    if group is None:
+        group = torch_distributed.group.WORLD
+        if group is None:
+            raise RuntimeError("There is no group yet. Call inspan.distributed.init() first.")
+    if not isinstance(group, ProcessGroup):
+        if group == torch_distributed.GroupMember.NON_GROUP_MEMBER:
+            return None
+        raise TypeError(f"Expected a group from new_group, or None, but got {group!r}.")
+    if known := _communicators.get(group):
+        return known
+    world = _communicators.get(torch_distributed.group.WORLD)  # type: ignore[arg-type]
+    return Communicator(group, world.check if world else None, _timeout_of(group))
+
+
+def close(group: ProcessGroup | None) -> None:
+    """None stands for all."""
+    for each in list(_communicators) if group is None else [group]:
+        if communicator := _communicators.pop(each, None):
+            communicator.close()
+
+
+def _timeout_of(group: ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", DEFAULT_TIMEOUT)
+
+
+def _switch() -> bool | None:
+    text = os.environ.get(CHECK_VARIABLE, "")
+    if text.strip().lower() not in _SWITCH:
+        raise ValueError(f"Expected ${CHECK_VARIABLE} to be 1 or 0, but it is {text!r}.")
+    return _SWITCH[text.strip().lower()]
+
+
+def _routed(claim: Claim, transport: Transport) -> Claim:
+    return claim._replace(common=f"{claim.common} over {transport.name}")
+
+
+def _nothing(transport: Transport) -> None:
+    """The whole of a call that only meets the other ranks."""

@@ -1,0 +1,15 @@
+"""The exceptions of `inspan.distributed`."""
+
+from inspan.core.errors import InspanError
+
+
+class BackendError(InspanError, RuntimeError):
+    """A back end is missing, or the launcher's variables do not tell a rank how to join."""
+
+
+class MismatchError(InspanError, RuntimeError):
+    """Ranks made calls that do not belong together. No data moved, and the group still works."""
+
+
+class CommunicationError(InspanError, RuntimeError):
+    """A rank died, or did not come in time. The group cannot be used any more."""

@@ -1,0 +1,205 @@
+"""Joining and leaving a job, and making groups of its ranks."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as torch_distributed
+from torch.distributed import ProcessGroup
+
+from inspan.core import transfer
+from inspan.distributed import backends, communicator
+from inspan.distributed.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
+from inspan.distributed.errors import BackendError, CommunicationError
+from inspan.distributed.launchers import Launch, read_launch
+from inspan.distributed.meeting import meet
+from inspan.distributed.transports import mpi, oneccl
+from inspan.distributed.transports.builtin import GlooTransport
+from inspan.distributed.transports.oneccl import CclTransport
+from inspan.distributed.world import World
+
+Seconds = timedelta | float
+
+_world: World | None = None
+
+
+def init(
+    backend: str | None = None, check: bool | None = None, timeout: Seconds = DEFAULT_TIMEOUT
+) -> World:
+    """Joins the job that a launcher started, or makes one of this process alone.
+
+    It creates torch's default group too, or adopts one that exists. Calling it again gives the same
+    world.
+
+    Args:
+        backend: "nccl", "xccl", "gloo", "mpi" or "ccl". By default the best that is there.
+        check: Whether ranks compare their calls. By default $INSPAN_CHECK, else yes on the host and
+            no over NCCL or XCCL.
+        timeout: How long a rank waits for the others, as a timedelta or in seconds.
+    """
+    global _world
+    name, limit = None if backend is None else str(backend).lower(), _as_timedelta(timeout)
+    if not isinstance(check, bool | None):
+        raise TypeError(f"Expected check to be True, False or None, but got {check!r}.")
+    if not torch_distributed.is_initialized():
+        return _start(name, check, limit, {})
+    if not (_world and _world._communicator is communicator_of(None)):
+        _world = _adopt()
+    if name not in (None, _world.backend):
+        raise BackendError(
+            f"This process already uses {_world.backend!r}, so it cannot start {name!r}. "
+            "Call destroy_process_group() first."
+        )
+    if check is not None:
+        _world._communicator.check = check
+    return _world
+
+
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: torch_distributed.Store | None = None,
+    *arguments: Any,
+    **options: Any,
+) -> None:
+    """As torch's, but it knows "mpi" and "ccl", and every launcher that `init` does."""
+    if torch_distributed.is_initialized():
+        raise ValueError("The default group exists already. Call destroy_process_group() first.")
+    name = None if backend is None else str(backend).lower()
+    options |= dict(zip(("group_name", "pg_options", "device_id"), arguments, strict=False))
+    meeting = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
+    is_told = init_method not in (None, "env://") or store is not None or rank >= 0
+    if name in ("mpi", "ccl") or (name in (None, *backends.NAMES) and not is_told):
+        options |= meeting if is_told and name != "mpi" else {}
+        _start(name, None, _as_timedelta(timeout or DEFAULT_TIMEOUT), options)
+        return
+    if name in backends.NAMES:
+        backends.require(name)
+    torch_distributed.init_process_group(backend, timeout=timeout, **meeting, **options)  # type: ignore[arg-type]
+
+
+def destroy_process_group(group: ProcessGroup | None = None) -> None:
+    """Waits for calls that are still running, then ends one group, or by default all."""
+    global _world
+    if group is None or group is torch_distributed.group.WORLD:
+        communicator.close(None)
+        _world = None
+    elif isinstance(group, ProcessGroup):
+        communicator.close(group)
+    torch_distributed.destroy_process_group(group)
+
+
+def new_group(
+    ranks: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """As torch's. By default the group has the back end and the timeout of the whole job."""
+    whole = communicator_of(None)
+    assert whole is not None
+    ours = _world.backend if _world and _world._communicator is whole else None
+    name = ours if backend is None else str(backend).lower()
+    if name in ("mpi", "ccl"):
+        if name != ours:
+            raise BackendError(f"A group can use {name!r} only if the whole job does.")
+        backend = None
+    limit = _as_timedelta(timeout or whole.timeout)
+    group = torch_distributed.new_group(ranks, limit, backend, *arguments, **options)
+    if isinstance(group, ProcessGroup):
+        _attach(group, name, whole.check, limit, whole)
+    return group
+
+
+def _start(
+    name: str | None, check: bool | None, timeout: timedelta, options: dict[str, Any]
+) -> World:
+    global _world
+    launch = read_launch(os.environ)
+    name = name or backends.best(launch)
+    backends.require(name)
+    device = options.get("device_id") or backends.local_device(launch, name)
+    if transfer.has_streams(device := torch.device(device)):
+        torch.get_device_module(device).set_device(device)
+    try:
+        if "rank" not in options:
+            store, size = meet(launch, name == "mpi", timeout)
+            options = options | {"store": store, "rank": launch.rank, "world_size": size}
+        torch_distributed.init_process_group(_torchs_name(name, device), timeout=timeout, **options)
+    except (torch_distributed.DistError, TimeoutError) as error:
+        raise CommunicationError(_absence(launch, timeout, error)) from error
+    group = torch_distributed.group.WORLD
+    assert group is not None
+    try:
+        _world = World(_attach(group, name, check, timeout, None), name, device)
+    except BaseException:
+        destroy_process_group()
+        raise
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+    return _world
+
+
+def _attach(
+    group: ProcessGroup,
+    name: str | None,
+    check: bool | None,
+    timeout: timedelta,
+    whole: Communicator | None,
+) -> Communicator:
+    def over_mpi(group: ProcessGroup, timeout: timedelta) -> mpi.MpiTransport:
+        ranks = torch_distributed.get_process_group_ranks(group)
+        return whole.host().subgroup(ranks, timeout) if whole else mpi.world(timeout)
+
+    has_oneccl = name == "ccl" and not oneccl.obstacle()
+    connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else GlooTransport
+    attached = Communicator(group, check, timeout, connect)
+    if whole is None or connect is not GlooTransport:  # other groups may never need the host
+        transport = attached.guarded("Connecting", attached.host)
+        if name == "mpi":
+            attached.post = transport
+    return attached
+
+
+def _adopt() -> World:
+    whole = communicator_of(None)
+    assert whole is not None
+    for kind, transport in whole.on_gpus.items():
+        device = torch.device(kind, torch.get_device_module(kind).current_device())
+        return World(whole, transport.name, device)
+    return World(whole, "gloo", backends.local_device(read_launch(os.environ), "gloo"))
+
+
+def _leave() -> None:
+    """Threads of Gloo that outlive the interpreter can abort it."""
+    if _world and torch_distributed.is_initialized() and _world._communicator.is_at_rest:
+        destroy_process_group()
+
+
+def _torchs_name(name: str, device: torch.device) -> str:
+    on_gpu = "xccl" if name == "ccl" and device.type == "xpu" else name
+    return f"cpu:gloo,{device.type}:{on_gpu}" if on_gpu in backends.GPU_BACKENDS else "gloo"
+
+
+def _absence(launch: Launch, timeout: timedelta, cause: Exception) -> str:
+    return (
+        f"Rank {launch.rank} of {launch.size}, started by {launch.launcher}, did not meet all the "
+        f"others within {timeout.total_seconds():g} s. Check that they run, and agree on "
+        f"$MASTER_ADDR and $MASTER_PORT. The cause: {cause}"
+    )
+
+
+def _as_timedelta(timeout: Seconds) -> timedelta:
+    if isinstance(timeout, bool) or not isinstance(timeout, timedelta | int | float):
+        raise TypeError(f"Expected timeout to be a timedelta or seconds, but got {timeout!r}.")
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not 0.001 <= seconds <= 1e9:
+        raise ValueError(f"Expected a timeout from 0.001 to 1e9 seconds, but got {timeout!r}.")
+    return timedelta(seconds=seconds)

@@ -1,0 +1,1 @@
+"""Training models that mix real and complex parameters."""

@@ -1,0 +1,105 @@
+"""The libraries that torch brings: Gloo on the host, and NCCL or XCCL on GPUs."""
+
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as torch_distributed
+from torch import Tensor
+from torch.distributed import PrefixStore, ProcessGroup
+
+from inspan.distributed.transports import WORD_DTYPES, HostTransport
+
+
+class GlooTransport(HostTransport):
+    """It has connections of its own, so its calls need keep no order with torch's on the group."""
+
+    name = "gloo"
+
+    def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        store = PrefixStore("inspan", group.get_group_store())
+        self._gloo: Any = torch_distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
+
+    def sum(self, tensor: Tensor) -> None:
+        self._gloo.allreduce([tensor]).wait()
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._gloo.broadcast(tensor, root).wait()
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        self._gloo.allgather(list(output.view(self.size, -1)), input).wait()
+
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> None:
+        self._gloo.alltoall_base(output, input, list(output_sizes), list(input_sizes)).wait()
+
+    def gather_bytes(self, record: bytes, timeout: timedelta | None = None) -> bytes:
+        """Every pair talks, so this takes one round, and a dead rank is seen by all at once."""
+        copies = torch.frombuffer(bytearray(record * self.size), dtype=torch.uint8)
+        records = torch.empty_like(copies)
+        limit = () if timeout is None else (timeout,)
+        self._gloo.alltoall_base(records, copies, [], [], *limit).wait()
+        return records.numpy().tobytes()
+
+    def close(self) -> None:
+        self._gloo = None
+
+
+class GpuTransport:
+    on_host = False
+    summable = WORD_DTYPES | {torch.int8, torch.uint8, torch.float16, torch.bfloat16}
+
+    def __init__(self, group: ProcessGroup, name: str) -> None:
+        self.name, self.rank, self.size = name, group.rank(), group.size()
+        self._group = weakref.ref(group)
+
+    def sum(self, tensor: Tensor) -> None:
+        torch_distributed.all_reduce(tensor, group=self._group())
+
+    def sum_scatter(self, output: Tensor, input: Tensor) -> None:
+        _renamed("reduce_scatter_single", "reduce_scatter_tensor")(
+            output, input, group=self._group()
+        )
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        torch_distributed.broadcast(tensor, group=self._group(), group_src=root)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        _renamed("all_gather_single", "all_gather_into_tensor")(output, input, group=self._group())
+
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> None:
+        sizes = list(output_sizes), list(input_sizes)
+        torch_distributed.all_to_all_single(output, input, *sizes, group=self._group())
+
+
+class TorchPost:
+    """Messages go over the group itself, since the other ranks take no part in connecting."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> "_Transfer":
+        return _Transfer(torch_distributed.isend(tensor, None, self._group(), tag, peer), None)
+
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Transfer":
+        work = torch_distributed.irecv(tensor, None, self._group(), tag, peer)
+        return _Transfer(work, peer, from_anyone=peer is None)
+
+
+class _Transfer:
+    def __init__(self, work: Any, source: int | None, from_anyone: bool = False) -> None:
+        self._work, self._source, self._from_anyone = work, source, from_anyone
+
+    def wait(self) -> int | None:
+        self._work.wait()
+        return self._work._source_rank() if self._from_anyone else self._source
+
+
+def _renamed(since_2_13: str, before: str) -> Any:
+    return getattr(torch_distributed, since_2_13, None) or getattr(torch_distributed, before)

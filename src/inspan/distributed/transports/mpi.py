@@ -1,0 +1,147 @@
+"""MPI, through mpi4py. Calls do not block in it, so that they can time out and notice Ctrl-C."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspan.distributed.errors import BackendError
+from inspan.distributed.transports import HostTransport
+
+_SPINS = 50  # before a wait starts to read the clock, and to share its core
+_TYPES = {
+    torch.int32: "INT32_T",
+    torch.int64: "INT64_T",
+    torch.float32: "FLOAT",
+    torch.float64: "DOUBLE",
+}
+
+_abandoned: list[object] = []  # MPI may still write to the buffers of a call that was given up
+
+
+def obstacle() -> str | None:
+    if find_spec("mpi4py") is None:
+        return "mpi4py is not installed; in Inspan's folder, run: pip install '.[mpi]' mpich"
+    try:
+        import_module("mpi4py.MPI")  # which starts MPI, as any other import of it would
+    except (ImportError, RuntimeError):
+        return "mpi4py finds no MPI library; load your cluster's, or run: pip install mpich"
+    return None
+
+
+@cache
+def _library() -> Any:
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    atexit.register(_abort_after_failure)
+    return MPI
+
+
+def _abort_after_failure() -> None:
+    """MPI_Finalize would wait for ranks that are waiting for this one."""
+    from mpi4py.run import set_abort_status
+
+    if _abandoned or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+        set_abort_status(1)
+
+
+def world(timeout: timedelta) -> "MpiTransport":
+    library = _library()
+    if library.Query_thread() < library.THREAD_MULTIPLE:
+        raise BackendError("Inspan needs MPI_THREAD_MULTIPLE, but MPI was started with less.")
+    return MpiTransport(library.COMM_WORLD.Dup(), timeout)
+
+
+class MpiTransport(HostTransport):
+    """A `Post` too."""
+
+    name = "mpi"
+
+    def __init__(self, communicator: Any, timeout: timedelta) -> None:
+        self._mpi, self._communicator, self._timeout = _library(), communicator, timeout
+        self._types = {dtype: getattr(self._mpi, name) for dtype, name in _TYPES.items()}
+        self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
+
+    def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> "MpiTransport":
+        """Only those ranks call this."""
+        members = self._communicator.Get_group().Incl(ranks)
+        return MpiTransport(self._communicator.Create_group(members), timeout)
+
+    def sum(self, tensor: Tensor) -> None:
+        typed = self._memory(tensor), self._types[tensor.dtype]
+        self._finish(self._communicator.Iallreduce(self._mpi.IN_PLACE, typed), tensor)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._finish(self._communicator.Ibcast(self._memory(tensor), root), tensor)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        request = self._communicator.Iallgather(self._memory(input), self._memory(output))
+        self._finish(request, (output, input))
+
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int]
+    ) -> None:
+        sent, received = (
+            [self._memory(tensor), (sizes, [*accumulate(sizes[:-1], initial=0)]), self._mpi.BYTE]
+            for tensor, sizes in ((input, input_sizes), (output, output_sizes))
+        )
+        self._finish(self._communicator.Ialltoallv(sent, received), (output, input))
+
+    def gather_bytes(self, record: bytes, timeout: timedelta | None = None) -> bytes:
+        records = bytearray(len(record) * self.size)
+        self._finish(self._communicator.Iallgather(record, records), records, timeout=timeout)
+        return bytes(records)
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> "_Transfer":
+        return _Transfer(self, self._communicator.Isend(self._memory(tensor), peer, tag), tensor)
+
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Transfer":
+        source = self._mpi.ANY_SOURCE if peer is None else peer
+        return _Transfer(self, self._communicator.Irecv(self._memory(tensor), source, tag), tensor)
+
+    def close(self) -> None:
+        if self._communicator and not _abandoned and not self._mpi.Is_finalized():
+            self._communicator.Free()
+
+    def _memory(self, tensor: Tensor) -> Any:
+        return self._mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
+
+    def _finish(
+        self, request: Any, buffers: object, status: Any = None, timeout: timedelta | None = None
+    ) -> None:
+        """MPI makes progress only while it is asked, so this never sleeps."""
+        try:
+            for _ in range(_SPINS):
+                if request.Test(status):
+                    return
+            seconds = (timeout or self._timeout).total_seconds()
+            deadline = time.monotonic() + seconds
+            while not request.Test(status):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"MPI had no answer within {seconds:g} s")
+                os.sched_yield()
+        except BaseException:
+            _abandoned.append((request, buffers))
+            raise
+
+
+class _Transfer:
+    def __init__(self, transport: MpiTransport, request: Any, tensor: Tensor) -> None:
+        self._transport, self._request, self._tensor = transport, request, tensor
+
+    def wait(self) -> int:
+        status = _library().Status()
+        self._transport._finish(self._request, self._tensor, status)
+        return int(status.Get_source())

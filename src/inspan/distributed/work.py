@@ -1,0 +1,153 @@
+"""Calls that complete later: in a thread on the host, or on a side stream of a GPU."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+from torch.futures import Future
+
+from inspan.core import transfer
+
+_HOST = torch.device("cpu")
+_SIGNAL_POLL_SECONDS = 0.1
+
+
+class Handle(Work):
+    """What `async_op=True`, `isend` and `irecv` return."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__()
+        self._tensors, self._device = list(tensors), device
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+        self._queued: transfer.Event = None
+        self._source: Any = None
+        self._future: Future[list[Tensor]] = Future(devices=[device] if device != _HOST else None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """What this thread does next follows the call. As in torch, a timeout of 0 is none."""
+        if timeout and not self._done.wait(timeout.total_seconds()):
+            raise TimeoutError(f"The call is not complete after {timeout.total_seconds():g} s.")
+        while not self._done.wait(_SIGNAL_POLL_SECONDS):
+            pass
+        if self._error:
+            raise self._error
+        transfer.wait(self._queued, self._device)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.is_set() and (self._queued is None or bool(self._queued.query()))
+
+    def is_success(self) -> bool:
+        return self._done.is_set() and not self._error
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return self._future
+
+    def source_rank(self) -> int:
+        """Of a message that was received, within the group."""
+        self.wait()
+        return int(self._source)
+
+    _source_rank = source_rank
+
+    def complete(self, job: Callable[[], object]) -> None:
+        try:
+            self._source = job()
+            self._queued = transfer.mark(self._device)
+        except Exception as error:
+            self._error = error
+        self._done.set()
+        if self._error:
+            self._future.set_exception(self._error)  # type: ignore[arg-type]
+        else:
+            self._future.set_result(self._tensors)
+
+
+class Lane:
+    """Runs jobs in the order of their submission. Its thread lives only while it has some."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._thread is None
+
+    @property
+    def has_others_waiting(self) -> bool:
+        """A future's callback runs in the lane itself, and could never wait for it."""
+        return self._thread not in (None, threading.current_thread())
+
+    def submit(
+        self, job: Callable[[], object], tensors: Sequence[Tensor], device: torch.device
+    ) -> Handle:
+        handle, ready = Handle(tensors, device), transfer.mark(device)
+        inference_mode = torch.is_inference_mode_enabled()
+
+        def perform() -> object:
+            transfer.wait(ready, _HOST)
+            with torch.inference_mode(inference_mode):
+                result = job()
+            transfer.wait(transfer.mark(device), _HOST)
+            return result
+
+        with self._lock:
+            self._jobs.put(lambda: handle.complete(perform))
+            if not self._thread:
+                self._thread = threading.Thread(target=self._serve, name="inspan-lane", daemon=True)
+                self._thread.start()
+        return handle
+
+    def drain(self) -> None:
+        while self.has_others_waiting and (thread := self._thread):
+            thread.join(_SIGNAL_POLL_SECONDS)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if self._jobs.empty():
+                    self._thread = None
+                    return
+            self._jobs.get()()
+
+
+def on_side_stream(
+    job: Callable[[], object],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    lane: object = None,
+) -> Handle:
+    """Jobs in different lanes do not wait for each other."""
+    device = (*outputs, *inputs)[0].device
+    handle, ready, stream = (
+        Handle(outputs, device),
+        transfer.mark(device),
+        _side_stream(device, lane),
+    )
+    with torch.get_device_module(device).stream(stream):
+        transfer.wait(ready, device)
+        for tensor in (*inputs, *outputs):  # the caller may drop them before the stream is done
+            tensor.record_stream(stream)
+        handle.complete(job)
+    return handle
+
+
+@cache
+def _side_stream(device: torch.device, lane: object) -> Any:
+    return torch.get_device_module(device).Stream(device)

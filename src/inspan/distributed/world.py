@@ -1,0 +1,113 @@
+"""The team of a job's ranks."""
+
+import itertools
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as torch_distributed
+from torch import Tensor
+
+from inspan.core.team import Group, Item, Result
+from inspan.distributed import collectives, encoding
+from inspan.distributed.agreement import Claim
+from inspan.distributed.communicator import Call, Communicator
+from inspan.distributed.errors import CommunicationError, MismatchError
+from inspan.distributed.moves import HOST
+
+
+class World:
+    """All ranks, as a `Team`, and this rank's `Group` in it. It comes from `init`.
+
+    Every rank makes the same call of `map` or `run`, does its share, and gets all results. An error
+    on one rank is raised on all.
+    """
+
+    def __init__(self, communicator: Communicator, backend: str, device: torch.device) -> None:
+        self.rank, self.size = communicator.rank, communicator.size
+        self.backend, self.device = backend, device
+        self._communicator = communicator
+        self._maps = itertools.count()
+
+    def __repr__(self) -> str:
+        return f"<World: rank {self.rank} of {self.size}, on {self.device}, over {self.backend}>"
+
+    def map(
+        self, fn: Callable[[Item, torch.device], Result], items: Iterable[Item]
+    ) -> list[Result]:
+        """Calls `fn(item, device)` on whichever rank is free. Results keep the items' order."""
+        waiting, key = list(items), f"inspan/map/{next(self._maps)}"
+        claim = Claim(f"map(over {len(waiting)} items)")
+        self._communicator.run(Call(claim, lambda over: None, is_always_checked=True), False)
+        store = torch_distributed.distributed_c10d._get_default_store()
+
+        def drain(group: Group) -> dict[int, Result]:
+            results = {}
+            try:
+                while (index := store.add(key, 1) - 1) < len(waiting):
+                    results[index] = fn(waiting[index], self.device)
+            except Exception:
+                store.add(key, len(waiting))  # so that the others stop too
+                raise
+            return results
+
+        results = {index: result for share in self.run(drain) for index, result in share.items()}
+        if self.rank == 0:
+            store.delete_key(key)
+        return [results[index] for index in range(len(waiting))]
+
+    def run(self, fn: Callable[[Group], Result]) -> list[Result]:
+        """Calls `fn(group)` on all ranks at once. Results are in the order of the ranks."""
+        try:
+            result = fn(self)
+            encoded = encoding.encode((None, result))
+        except CommunicationError:
+            raise
+        except Exception as error:
+            is_secondhand = isinstance(error, MismatchError)
+            failure = is_secondhand, "".join(traceback.format_exception(error))
+            outcomes = self._share(encoding.encode((failure, None)))
+            if is_secondhand:  # this rank may only have been waiting for one that failed
+                _raise_failure(outcomes)
+            raise
+        outcomes = self._share(encoded)
+        _raise_failure(outcomes, secondhand=True)
+        return [result if rank == self.rank else each for rank, (_, each) in enumerate(outcomes)]
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
+        collectives.all_reduce(tensor, op)
+
+    def broadcast(self, tensor: Tensor, src: int) -> None:
+        collectives.broadcast(tensor, src)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        collectives.all_gather_single(output, input)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
+        collectives.reduce_scatter_single(output, input, op)
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        flat = output.new_empty(output.numel())
+        collectives.all_to_all_single(flat, input.reshape(-1))
+        output.detach().copy_(flat.view(output.shape))
+
+    def _share(self, encoded: Tensor) -> list[Any]:
+        # Ranks that are still inside `fn` meet this as a mismatch, which brings them here too.
+        meeting = Call(Claim("the end of run()"), lambda over: None, is_always_checked=True)
+        while True:
+            with suppress(MismatchError):
+                self._communicator.run(meeting, False)
+                break
+        sizes = torch.empty(self.size, dtype=torch.int64, device=HOST)
+        collectives.all_gather_single(sizes, torch.tensor(len(encoded), device=HOST))
+        parts = [encoded.new_empty(size) for size in sizes.tolist()]
+        collectives.all_gather(parts, encoded)
+        return [encoding.decode(part, self.device) for part in parts]
+
+
+def _raise_failure(outcomes: list[Any], secondhand: bool = False) -> None:
+    for rank, (failure, _) in enumerate(outcomes):
+        if failure and (secondhand or not failure[0]):
+            raise RuntimeError(f"Rank {rank} failed:\n{failure[1]}") from None

@@ -1,0 +1,33 @@
+"""The checks in `ranks/`, each on real processes. A suite's checks share one job."""
+
+import pytest
+
+from tests.distributed import jobs
+from tests.distributed.ranks import behaviour, gradients, matrix, training
+
+gpu = pytest.mark.gpu
+GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"), ("ccl", 2, "cpu")
+NCCL, STAGED = ("nccl", 1, "cuda:0"), ("gloo", 2, "cuda:0")
+SUITES = {
+    matrix: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
+    behaviour: [GLOO, THREE, MPI, CCL, ("ccl", 3, "cpu"), NCCL, STAGED],
+    gradients: [THREE, NCCL, STAGED],
+    training: [GLOO, MPI, NCCL],
+}
+CASES = [
+    pytest.param(
+        suite,
+        check,
+        job,
+        id="-".join([suite.__name__.split(".")[-1], *map(str, job), check]),
+        marks=[gpu] if "cuda" in job[2] else [],
+    )
+    for suite, its_jobs in SUITES.items()
+    for job in its_jobs
+    for check in jobs.checks_of(suite)
+]
+
+
+@pytest.mark.parametrize(("suite", "check", "job"), CASES)
+def test_on_ranks(suite, check, job):
+    jobs.assert_passed(suite, check, *job)
