@@ -182,3 +182,12 @@ def test_copies_through_pinned_memory(route, monkeypatch):
     monkeypatch.setattr(transfer, "has_peer_access", lambda *devices: False)
     source = torch.randn(700, 301, dtype=torch.complex128, device=route[0]).conj().T
     assert torch.equal(transfer.copy_to(torch.device(route[1]), source).cpu(), source.cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("places", [("cpu", "cuda:0"), ("cuda:0", "cpu")])
+def test_lazily_negated_views_keep_their_sign_between_devices(places):
+    here, there = (torch.full((3,), 1 + 2j, device=place) for place in places)
+    transfer.copy(there.real, here.conj().imag)
+    transfer.copy(there.conj().imag, here.real)
+    assert there.tolist() == [-2 - 1j] * 3

@@ -41,7 +41,7 @@ time.sleep(5)  # so that no rank learns of it by another's exit
 def test_a_rank_that_never_starts():
     program = PREAMBLE + SURVIVE.format("dist.init(timeout=2)")
     ((_, output),) = jobs.run(["-c", program], 2, absent=[1])
-    assert "Rank 0 of 2, started by torchrun, did not meet all the others within 2 s" in output
+    assert "Rank 0 of 2 did not meet all the others within 2 s" in output
 
 
 @pytest.mark.parametrize("call", ["dist.all_reduce(torch.ones(1))", "dist.recv(torch.ones(1), 1)"])
@@ -64,6 +64,7 @@ os._exit(3)
     ("launcher", "backend", "fault"),
     [
         ("mpiexec", "mpi", "raise KeyError"),
+        ("mpiexec", "mpi", "sys.exit(3)"),
         ("mpiexec", "ccl", "raise KeyError"),
         ("torchrun", "gloo", "os.kill(os.getpid(), 9)"),
     ],

@@ -2,6 +2,7 @@ import inspect
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as torch_distributed
 
 import inspan.distributed as dist
 from inspan.distributed import backends
+from inspan.distributed.launchers import Launch
 from tests.distributed import jobs
 
 SUM_AND_GATHER = """
@@ -65,7 +67,7 @@ class TestOneProcess:
 
     @pytest.mark.parametrize("name", ["xccl", "horovod"])
     def test_a_missing_back_end(self, name):
-        listing = r"Found: .*gloo.*Not found:.*xccl: .*install a XPU build"
+        listing = r"Found: .*gloo.*Not found:.*xccl: .*install its XPU build"
         with pytest.raises(dist.BackendError, match=re.compile(f"'{name}'.*{listing}", re.DOTALL)):
             dist.init(name)
 
@@ -73,6 +75,8 @@ class TestOneProcess:
         for options in {"timeout": 0}, {"timeout": "5"}, {"check": "no"}:
             with pytest.raises((TypeError, ValueError), match="Expected"):
                 dist.init(**options)
+        with pytest.raises(dist.BackendError, match="world_size is 4, but the job has 1"):
+            dist.init_process_group("gloo", world_size=4)
         monkeypatch.setenv("INSPAN_CHECK", "maybe")
         with pytest.raises(ValueError, match="INSPAN_CHECK"):
             dist.init()
@@ -114,6 +118,36 @@ dist.all_gather_object(names := [0, 0], dist.get_rank())
 assert names == [0, 1]
 """
     assert jobs.output_of(["-c", program], 2, launcher).count(f"over {best}") == 2
+
+
+@pytest.mark.parametrize("launcher", ["spawn", "mpiexec"])
+def test_starting_again_and_ending_with_work_in_flight(launcher):
+    program = f"""{PREAMBLE}
+rank = dist.init(timeout=20).rank
+kept = dist.new_group()
+time.sleep(1 - rank)
+dist.destroy_process_group()
+dist.init(timeout=20){SUM_AND_GATHER}
+time.sleep(rank)
+if rank:
+    dist.recv(z, 0), dist.all_reduce(z)
+    print("got", z.item())
+else:
+    dist.isend(z + 1, 1), dist.all_reduce(z, async_op=True)
+"""
+    assert "got (1+6j)" in jobs.output_of(["-c", program], 2, launcher)
+
+
+@pytest.mark.parametrize(("uuids", "best"), [("ab", "nccl"), ("aa", "gloo"), (["a", ""], "gloo")])
+@pytest.mark.filterwarnings("ignore:Not every rank")
+def test_nccl_is_chosen_only_if_every_rank_has_its_own_gpu(uuids, best, monkeypatch):
+    monkeypatch.setattr(backends, "local_device", lambda *_: torch.device("cuda:0"))
+    monkeypatch.setitem(backends._OBSTACLES, "nccl", lambda: None)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=uuids[0])
+    )
+    (store := dist.HashStore()).set("offer/1", f"gloo {uuids[1]}")
+    assert backends.best(Launch("Slurm", 0, 2, 0, None), store, 2) == best
 
 
 def test_groups_that_only_torch_made_with_the_check_off(tmp_path):

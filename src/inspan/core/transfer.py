@@ -38,6 +38,11 @@ def copy(destination: torch.Tensor, source: torch.Tensor, after: Event = None) -
     Whatever this thread does next with either tensor follows the copy.
     """
     wait(after, source.device)
+    if destination.device != source.device:
+        # Between devices, torch can get the sign of a lazily negated, strided view wrong.
+        source = source.resolve_conj().resolve_neg()
+        if destination.is_conj() or destination.is_neg():
+            source = copy_to(destination.device, source)
     if _needs_staging(destination, source):
         _copy_through_pinned_memory(destination.view(-1), source.reshape(-1))
     else:

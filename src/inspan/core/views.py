@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from inspan.core import transfer
+
 
 def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
@@ -22,7 +24,7 @@ def flat_input(tensor: Tensor, device: torch.device, outputs: Sequence[Tensor] =
     if is_plain(tensor, device) and not any(_share_memory(tensor, each) for each in outputs):
         return _flat(tensor)
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
-    flat.view(tensor.shape).copy_(tensor.detach())
+    transfer.copy(flat.view(tensor.shape), tensor.detach())
     return flat
 
 
@@ -38,7 +40,7 @@ def flat_output(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
 
 
 def write(tensor: Tensor, flat: Tensor) -> None:
-    tensor.detach().copy_(flat.view(tensor.shape))
+    transfer.copy(tensor.detach(), flat.view(tensor.shape))
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
+from torch import Tensor
+
+from inspan.core.views import describe
 from inspan.distributed.errors import MismatchError
 from inspan.distributed.transports import HostTransport
 
@@ -21,6 +24,11 @@ class Claim(NamedTuple):
     common: str  # which must be the same on all
     own: str = ""  # which is only shown
     balance: int = 0  # which must add up to 0
+
+
+def claimed(tensor: Tensor) -> str:
+    """As in torch, a scalar goes with an array of one element."""
+    return describe(tensor if tensor.dim() else tensor.detach()[None])
 
 
 def balance(rank: int, sent: Iterable[object], expected: Iterable[object]) -> int:

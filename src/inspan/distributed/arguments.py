@@ -82,6 +82,15 @@ def check_size(name: str, tensor: Tensor, elements: int) -> None:
         )
 
 
+def check_shape(name: str, tensor: Tensor, like: Tensor) -> None:
+    """Dimensions of 1 do not count, and nor does the shape of nothing."""
+    is_alike = [size for size in tensor.shape if size != 1] == [
+        size for size in like.shape if size != 1
+    ]
+    if not (is_alike or tensor.numel() == like.numel() == 0):
+        raise ValueError(f"Expected {name} to be {describe(like)}, but it is {describe(tensor)}.")
+
+
 def rank_in_group(ranks: list[int], name: str, overall: Any, within: Any) -> int:
     """From torch's pair of arguments, such as `src` and `group_src`."""
     if (overall is None) == (within is None):

@@ -1,12 +1,15 @@
 """Which back ends this machine has, and which is best. Nothing is looked for at import."""
 
+import warnings
 from collections.abc import Callable
 from importlib import metadata
 
 import torch
 import torch.distributed as torch_distributed
+from torch.distributed import Store
 
 from inspan.core.devices import default_devices
+from inspan.core.transfer import has_streams
 from inspan.distributed.errors import BackendError
 from inspan.distributed.launchers import Launch
 from inspan.distributed.transports import mpi, oneccl
@@ -18,7 +21,7 @@ _OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"
 def _gpu_obstacle(name: str) -> str | None:
     kind = GPU_BACKENDS[name]
     if not torch_distributed.is_backend_available(name):
-        return f"torch {torch.__version__} was built without it; install a {kind.upper()} build"
+        return f"torch {torch.__version__} was built without it; install its {kind.upper()} build"
     if not torch.get_device_module(kind).is_available():
         return f"torch sees no {kind} device; check the driver"
     return None
@@ -59,14 +62,27 @@ def require(name: str) -> None:
     raise BackendError(f"The back end {name!r} {fault}. Found: {usable}. Not found:{reasons}")
 
 
-def best(launch: Launch) -> str:
-    devices = default_devices()
-    # NCCL refuses two ranks on one GPU. Every rank must decide alike, so no local rank is asked.
-    has_enough = len(set(devices)) >= (launch.local_size or 1)
-    for name, kind in GPU_BACKENDS.items():
-        if has_enough and all(d.type == kind for d in devices) and not _OBSTACLES[name]():
-            return name
-    return "mpi" if launch.speaks_mpi and not mpi.obstacle() else "gloo"
+def best(launch: Launch, store: Store, size: int) -> str:
+    """The ranks decide together: NCCL and XCCL need a GPU of its own for each."""
+    device = local_device(launch, "gloo")
+    usable = [
+        name
+        for name, kind in GPU_BACKENDS.items()
+        if kind == device.type and not _OBSTACLES[name]()
+    ]
+    gpu = str(torch.get_device_module(device).get_device_properties(device).uuid) if usable else ""
+    on_host = "mpi" if launch.speaks_mpi and not mpi.obstacle() else "gloo"
+    store.set(f"offer/{launch.rank}", f"{on_host} {gpu}")
+    offers = [
+        each.decode().split(" ")
+        for each in store.multi_get([f"offer/{rank}" for rank in range(size)])
+    ]
+    if len({gpu for _, gpu in offers} - {""}) == size:
+        return usable[0]
+    name = "mpi" if all(each == "mpi" for each, _ in offers) else "gloo"
+    if usable and launch.rank == 0:
+        warnings.warn(f"Not every rank has a GPU of its own, so they use {name}.", stacklevel=4)
+    return name
 
 
 def local_device(launch: Launch, backend: str) -> torch.device:
@@ -74,4 +90,7 @@ def local_device(launch: Launch, backend: str) -> torch.device:
     devices = [device for device in default_devices() if kind in (None, device.type)]
     if not devices:
         raise BackendError(f"{backend} needs a {kind} device, but $INSPAN_DEVICES names none.")
+    module = torch.get_device_module(devices[0])
+    if has_streams(devices[0]) and module.is_initialized() and module.current_device():
+        return torch.device(devices[0].type, module.current_device())  # the program has chosen
     return devices[launch.local_rank % len(devices)]

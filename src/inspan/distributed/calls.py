@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.core.views import describe
 from inspan.distributed import moves
-from inspan.distributed.agreement import Claim, balance
+from inspan.distributed.agreement import Claim, balance, claimed
 from inspan.distributed.arguments import (
+    check_shape,
     check_size,
     check_tensors,
     rank_in_group,
@@ -25,7 +25,7 @@ from inspan.distributed.communicator import Call, Communicator
 def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:
     check_tensors([tensor])
     reduction = reduction_of(op, tensor.dtype)
-    claim = Claim(f"all_reduce({describe(tensor)}, op={reduction.op})")
+    claim = Claim(f"all_reduce({claimed(tensor)}, op={reduction.op})")
     return Call(claim, lambda over: moves.all_reduce(over, tensor, reduction), [tensor])
 
 
@@ -34,40 +34,42 @@ def reduce(group: Communicator, tensor: Tensor, op: Any, dst: Any, group_dst: An
     outputs = [tensor] * (group.rank == root)
     check_tensors(outputs, [tensor])
     reduction = reduction_of(op, tensor.dtype)
-    claim = Claim(f"reduce({describe(tensor)}, dst={group.ranks[root]}, op={reduction.op})")
+    claim = Claim(f"reduce({claimed(tensor)}, dst={group.ranks[root]}, op={reduction.op})")
     return Call(claim, lambda over: moves.reduce(over, tensor, root, reduction), [tensor])
 
 
 def broadcast(group: Communicator, tensor: Tensor, src: Any, group_src: Any) -> Call:
     root = rank_in_group(group.ranks, "src", src, group_src)
     check_tensors([tensor] * (group.rank != root), [tensor])
-    claim = Claim(f"broadcast({describe(tensor)}, src={group.ranks[root]})")
+    claim = Claim(f"broadcast({claimed(tensor)}, src={group.ranks[root]})")
     return Call(claim, lambda over: moves.broadcast(over, tensor, root), [tensor])
 
 
 def all_gather(group: Communicator, outputs: Any, input: Tensor) -> Call:
     outputs = tensor_list(outputs, "tensor_list", group.size)
     check_tensors(outputs, [input])
-    check_size(f"tensor_list[{group.rank}]", outputs[group.rank], input.numel())
+    check_shape(f"tensor_list[{group.rank}]", outputs[group.rank], input)
     sizes, inputs = _sizes(outputs), [input] * group.size
     if len(set(sizes)) > 1:
         claim = Claim(f"all_gather({_listed(outputs)})")
         return _exchange(claim, outputs, inputs, sizes, _sizes(inputs))
-    claim = Claim(f"all_gather({describe(input)})")
+    for index, output in enumerate(outputs):
+        check_shape(f"tensor_list[{index}]", output, input)
+    claim = Claim(f"all_gather({claimed(input)})")
     return Call(claim, lambda over: moves.all_gather(over, outputs, input), outputs, [input])
 
 
 def all_gather_single(group: Communicator, output: Tensor, input: Tensor) -> Call:
     check_tensors([output], [input])
     check_size("the output", output, group.size * input.numel())
-    claim = Claim(f"all_gather({describe(input)})")
+    claim = Claim(f"all_gather({claimed(input)})")
     return Call(claim, lambda over: moves.all_gather(over, [output], input), [output], [input])
 
 
 def gather(group: Communicator, input: Tensor, outputs: Any, dst: Any, group_dst: Any) -> Call:
     root, outputs = _roots_list(group, "gather_list", outputs, "dst", dst, group_dst)
     check_tensors(outputs, [input])
-    claim = Claim(f"gather({describe(input)}, dst={group.ranks[root]})")
+    claim = Claim(f"gather({claimed(input)}, dst={group.ranks[root]})")
     to_root, from_all = _star(group, root, "gather_list", outputs, input)
     return _exchange(claim, outputs, [input], from_all, to_root)
 
@@ -75,7 +77,7 @@ def gather(group: Communicator, input: Tensor, outputs: Any, dst: Any, group_dst
 def scatter(group: Communicator, output: Tensor, inputs: Any, src: Any, group_src: Any) -> Call:
     root, inputs = _roots_list(group, "scatter_list", inputs, "src", src, group_src)
     check_tensors([output], inputs)
-    claim = Claim(f"scatter({describe(output)}, src={group.ranks[root]})")
+    claim = Claim(f"scatter({claimed(output)}, src={group.ranks[root]})")
     from_root, to_all = _star(group, root, "scatter_list", inputs, output)
     return _exchange(claim, [output], inputs, from_root, to_all)
 
@@ -161,7 +163,7 @@ def _star(
 ) -> tuple[list[int], list[int]]:
     """The sizes between this rank and the root, and those between the root and all."""
     for index, tensor in enumerate(tensors):
-        check_size(f"{name}[{index}]", tensor, own.numel())
+        check_shape(f"{name}[{index}]", tensor, own)
     spoke = [own.numel() * (rank == root) for rank in range(group.size)]
     return spoke, _sizes(tensors) or [0] * group.size
 
@@ -171,5 +173,5 @@ def _sizes(tensors: list[Tensor]) -> list[int]:
 
 
 def _listed(tensors: list[Tensor]) -> str:
-    names = [describe(tensor) for tensor in tensors]
+    names = [claimed(tensor) for tensor in tensors]
     return f"{len(names)} × {names[0]}" if len(set(names)) == 1 < len(names) else ", ".join(names)

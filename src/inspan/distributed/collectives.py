@@ -137,8 +137,12 @@ def barrier(
     async_op: bool = False,
     device_ids: Sequence[int] | None = None,
     timeout: timedelta | None = None,
-) -> Handle | None:
-    """Waits for all ranks. They meet on the host, so `device_ids` is not needed."""
+) -> Any:
+    """Waits for all ranks."""
+    communicator = communicator_of(group)
+    if communicator and communicator.on_gpus and not communicator.check:
+        limit = {} if timeout is None else {"timeout": timeout}
+        return torch_distributed.barrier(group, async_op, device_ids, **limit)
     return _submit(calls.barrier, group, async_op, timeout)
 
 

@@ -17,8 +17,9 @@ from inspan.core.errors import InspanError
 from inspan.distributed.agreement import Claim, agree
 from inspan.distributed.backends import GPU_BACKENDS
 from inspan.distributed.errors import CommunicationError
-from inspan.distributed.transports import HostTransport, Post, Transport
+from inspan.distributed.transports import FOREVER, HostTransport, Post, Transport
 from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchPost
+from inspan.distributed.transports.mpi import MpiTransport
 from inspan.distributed.work import Handle, Lane, on_side_stream
 
 Result = TypeVar("Result")
@@ -58,7 +59,8 @@ class Communicator:
         self.ranks = torch_distributed.get_process_group_ranks(group)
         self.check, self.timeout = _switch() if check is None else check, timeout
         self.post: Post = TorchPost(group)
-        self.lanes: dict[object, Lane] = {}  # of messages
+        self.sending: dict[object, Lane] = {}
+        self.receiving: dict[object, Lane] = {}
         self.message_numbers = itertools.count()
         config = dict(
             pair.split(":") for pair in torch_distributed.get_backend_config(group).split(",")
@@ -71,10 +73,6 @@ class Communicator:
         self._lane = Lane()
         self._failure: str | None = None
         _communicators[group] = self
-
-    @property
-    def is_at_rest(self) -> bool:
-        return all(lane.is_idle for lane in (self._lane, *self.lanes.values()))
 
     def host(self) -> Any:
         """A `HostTransport`. All ranks connect together, at their first collective."""
@@ -108,7 +106,7 @@ class Communicator:
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
         is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
         if self.check or (self.check is None and not is_on_gpu):
-            claim = Claim(f"{name}, refused: {error}")
+            claim = Claim(f"{name}, refused", f": {error}")
             self.run(Call(claim, _nothing, is_always_checked=True), False)
 
     def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
@@ -130,13 +128,18 @@ class Communicator:
                 f"the timeout of {self.timeout.total_seconds():g} s. The cause: {error}"
             ) from error
 
-    def close(self) -> None:
-        for lane in (self._lane, *self.lanes.values()):
+    def close(self, is_last: bool) -> None:
+        """Calls in flight are completed, apart from receives, which may wait for nothing."""
+        try:
             if not self._failure:
-                lane.drain()
-        if self._host and not self._failure:
-            self._host.close()
-        self._failure = "it was destroyed."
+                for lane in self._lane, *self.sending.values():
+                    lane.drain(self.timeout.total_seconds())
+            if self._host and not self._failure:
+                if is_last and self.check is not False and isinstance(self._host, MpiTransport):
+                    self._host.part(lambda over: agree(over, Claim("the end of its work"), FOREVER))
+                self._host.close()
+        finally:
+            self._failure = "it was destroyed."
 
     def _perform_on_host(self, call: Call) -> None:
         transport = self.host()
@@ -157,15 +160,17 @@ def communicator_of(group: ProcessGroup | None) -> Communicator | None:
         raise TypeError(f"Expected a group from new_group, or None, but got {group!r}.")
     if known := _communicators.get(group):
         return known
+    if group not in torch_distributed.distributed_c10d._world.pg_map:
+        raise ValueError("This group has been destroyed.")
     world = _communicators.get(torch_distributed.group.WORLD)  # type: ignore[arg-type]
     return Communicator(group, world.check if world else None, _timeout_of(group))
 
 
 def close(group: ProcessGroup | None) -> None:
     """None stands for all."""
-    for each in list(_communicators) if group is None else [group]:
+    for each in list(_communicators)[::-1] if group is None else [group]:
         if communicator := _communicators.pop(each, None):
-            communicator.close()
+            communicator.close(is_last=each is torch_distributed.group.WORLD)
 
 
 def _timeout_of(group: ProcessGroup) -> timedelta:

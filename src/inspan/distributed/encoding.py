@@ -41,6 +41,8 @@ def encode(value: object) -> Tensor:
             return ["dict", *([tree(key), tree(item)] for key, item in node.items())]
         if type(node) in (list, tuple):
             return [type(node).__name__, *map(tree, node)]
+        if type(node).__module__ == "torch.return_types":
+            return ["returned", type(node).__name__, *map(tree, node)]
         if isinstance(node, tuple) and _named_tuple(*_path(type(node))) is type(node):
             return ["named", *_path(type(node)), *map(tree, node)]
         raise TypeError(
@@ -79,6 +81,8 @@ def decode(encoded: Tensor, device: torch.device) -> Any:
                 return list(map(value, items))
             case ["tuple", *items]:
                 return tuple(map(value, items))
+            case ["returned", name, *items]:
+                return getattr(torch.return_types, name)(tuple(map(value, items)))
             case ["named", module, name, *items]:
                 return tuple.__new__(_named_tuple(module, name) or tuple, map(value, items))
         return node

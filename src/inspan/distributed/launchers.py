@@ -22,7 +22,7 @@ _LAUNCHERS = {
     ),
     "PALS": _Variables("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
     "MPICH": _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    "Slurm": _Variables("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    "Slurm": _Variables("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""),
 }
 
 

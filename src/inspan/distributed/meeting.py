@@ -16,7 +16,9 @@ _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torch's
 _SLURM_PORTS = range(20000, 30000)  # below those that Linux hands out
 
-_meetings = itertools.count()  # torchrun's store outlives a group, and keeps its keys
+_meetings = itertools.count()
+# Kept, since a rank could otherwise join the old one just before rank 0 replaces it.
+_stores: dict[tuple[str, int], Store] = {}
 
 
 def meet(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, int]:
@@ -28,13 +30,20 @@ def meet(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, in
         raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE, or install mpi4py.")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=timeout))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return PrefixStore(f"inspan/{attempt}/{next(_meetings)}", store), launch.size
+        return _fresh(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")), launch.size
     if launch.size == 1:
         return HashStore(), 1
-    host, port = host or _default_host(launch), _port()
-    listener = _listen(host, port) if launch.rank == 0 else None
-    return _store(host, port, launch.size, listener, timeout), launch.size
+    address = host or _default_host(launch), _port()
+    if address not in _stores:
+        listener = _listen(*address) if launch.rank == 0 else None
+        _stores[address] = _store(*address, launch.size, listener, timeout)
+    _stores[address].set_timeout(timeout)
+    return _fresh(_stores[address], "0"), launch.size
+
+
+def _fresh(store: Store, attempt: str) -> Store:
+    """A store outlives a group, and the next must not read that one's addresses."""
+    return PrefixStore(f"inspan/{attempt}/{next(_meetings)}", store)
 
 
 def _meet_over_mpi(launch: Launch, timeout: timedelta) -> tuple[Store, int]:

@@ -8,6 +8,7 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,13 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 
 from inspan.core.views import describe, flat_input, flat_output, write
+from inspan.distributed.agreement import claimed
 from inspan.distributed.arguments import check_tensors, rank_in_group
 from inspan.distributed.collectives import Group, warn_of_outsider
 from inspan.distributed.communicator import Communicator, communicator_of
 from inspan.distributed.errors import MismatchError
 from inspan.distributed.moves import HOST, as_bytes
-from inspan.distributed.transports import Transfer
+from inspan.distributed.transports import FOREVER, Transfer
 from inspan.distributed.work import Handle, Lane, on_side_stream
 
 MAX_TAG = (1 << 24) - 1
@@ -60,8 +62,7 @@ def send(
     tag: int = 0,
     group_dst: int | None = None,
 ) -> None:
-    if handle := _start(P2POp(isend, tensor, dst, group, tag, group_dst)):
-        handle.wait()
+    _exchange(P2POp(isend, tensor, dst, group, tag, group_dst))
 
 
 def recv(
@@ -72,11 +73,7 @@ def recv(
     group_src: int | None = None,
 ) -> int:
     """Returns the sender's rank; or −1, if this rank is not in the group."""
-    handle, communicator = (
-        _start(P2POp(irecv, tensor, src, group, tag, group_src)),
-        communicator_of(group),
-    )
-    return communicator.ranks[handle.source_rank()] if handle and communicator else -1
+    return _exchange(P2POp(irecv, tensor, src, group, tag, group_src))
 
 
 @dataclass
@@ -126,6 +123,22 @@ def _peer(communicator: Communicator, op: P2POp) -> int | None:
     return peer
 
 
+def _exchange(op: P2POp) -> int:
+    """Blocks, and gives the peer. It spares the thread, unless earlier messages are in flight."""
+    communicator = communicator_of(op.group)
+    if communicator is None:
+        warn_of_outsider(op.op.__name__)
+        return -1
+    peer, lanes = _peer(communicator, op), _lanes(communicator, op)
+    if op.tensor.device.type in communicator.on_gpus or (lanes and not _sends(op)):
+        handle = _start(op)
+        assert handle is not None
+        found = handle.source_rank()
+    else:
+        found = _prepare(communicator, op, peer, communicator.timeout)()
+    return communicator.ranks[found]
+
+
 def _start(op: P2POp) -> Handle | None:
     communicator = communicator_of(op.group)
     if communicator is None:
@@ -134,18 +147,45 @@ def _start(op: P2POp) -> Handle | None:
     peer, tensor = _peer(communicator, op), op.tensor
     if tensor.device.type in communicator.on_gpus:
         return _on_gpu([op], [peer], as_batch=False)
-    activity = f"{op.op.__name__}({describe(tensor)}, peer={peer}, tag={op.tag})"
-    job: Callable[[], int | None]
-    if _sends(op):
-        # It is posted here, so that messages keep their order whatever their tags.
-        transfers = communicator.guarded(activity, _post, communicator, tensor, peer, op.tag)
-        job = partial(_wait_for_all, transfers)
-    else:
-        job = partial(_receive, communicator, tensor, peer, op.tag)
-    for key in [key for key, lane in communicator.lanes.items() if lane.is_idle]:
-        del communicator.lanes[key]
-    lane = communicator.lanes.setdefault((_sends(op), peer, op.tag), Lane())
-    return lane.submit(partial(communicator.guarded, activity, job), [tensor], tensor.device)
+
+    def insist(wait: Callable[[float], bool]) -> None:
+        if not wait(communicator.timeout.total_seconds()):
+            raise TimeoutError("the peer did not come")
+
+    # The timeout counts from `wait`, so that a receive may be posted long before its message.
+    job = _prepare(communicator, op, peer, FOREVER)
+    patience = partial(communicator.guarded, _activity(op, peer), insist)
+    lane = _lanes(communicator, op).setdefault((peer, op.tag), Lane())
+    return lane.submit(job, [tensor], tensor.device, patience)
+
+
+def _lanes(communicator: Communicator, op: P2POp) -> dict[object, Lane]:
+    """Those that are busy."""
+    lanes = communicator.sending if _sends(op) else communicator.receiving
+    for key in [key for key, lane in lanes.items() if lane.is_idle]:
+        lanes.pop(key).drain()
+    return lanes
+
+
+def _prepare(
+    communicator: Communicator, op: P2POp, peer: Any, timeout: timedelta
+) -> Callable[[], int]:
+    """What is left to do. A send is posted at once, so that messages keep their order."""
+    guarded = partial(communicator.guarded, _activity(op, peer))
+    if not _sends(op):
+        return partial(guarded, _receive, communicator, op.tensor, peer, op.tag, timeout)
+    transfers = guarded(_post, communicator, op.tensor, peer, op.tag)
+
+    def finish() -> int:
+        for transfer in transfers:
+            transfer.wait(timeout)
+        return int(peer)
+
+    return partial(guarded, finish)
+
+
+def _activity(op: P2POp, peer: int | None) -> str:
+    return f"{op.op.__name__}({describe(op.tensor)}, peer={peer}, tag={op.tag})"
 
 
 def _post(communicator: Communicator, tensor: Tensor, peer: int, tag: int) -> list[Transfer]:
@@ -153,30 +193,29 @@ def _post(communicator: Communicator, tensor: Tensor, peer: int, tag: int) -> li
     if communicator.check is False:
         return [post.send(body, peer, tag)]
     body_tag = _BODY_TAGS + next(communicator.message_numbers) % MAX_TAG
-    record = _HEADER.pack(body_tag, len(body), describe(tensor).encode())
+    record = _HEADER.pack(body_tag, len(body), claimed(tensor).encode())
     header = torch.frombuffer(bytearray(record), dtype=torch.uint8)
     return [post.send(header, peer, _HEADER_TAGS + tag), post.send(body, peer, body_tag)]
 
 
-def _wait_for_all(transfers: list[Transfer]) -> None:
-    for transfer in transfers:
-        transfer.wait()
-
-
-def _receive(communicator: Communicator, tensor: Tensor, peer: int | None, tag: int) -> int | None:
+def _receive(
+    communicator: Communicator, tensor: Tensor, peer: int | None, tag: int, timeout: timedelta
+) -> Any:
     post = communicator.post
     if communicator.check is not False:
         header = torch.empty(_HEADER.size, dtype=torch.uint8, device=HOST)
-        peer = post.receive(header, peer, _HEADER_TAGS + tag).wait()
+        peer = post.receive(header, peer, _HEADER_TAGS + tag).wait(timeout)
         tag, size, text = _HEADER.unpack(header.numpy().tobytes())
-        if (sent := text.rstrip(b"\0").decode()) != describe(tensor)[: len(text)]:
-            post.receive(header.new_empty(size), peer, tag).wait()  # or the sender would wait
+        if (sent := text.rstrip(b"\0").decode()) != claimed(tensor)[: len(text)]:
+            post.receive(header.new_empty(size), peer, tag).wait(
+                timeout
+            )  # or the sender would wait
             raise MismatchError(
                 f"Rank {peer} of the group sent {sent}, but rank {communicator.rank} expected "
                 f"{describe(tensor)}. The message was dropped."
             )
     with flat_output(tensor, HOST) as flat:
-        return post.receive(as_bytes(flat), peer, tag).wait()
+        return post.receive(as_bytes(flat), peer, tag).wait(timeout)
 
 
 def _on_gpu(ops: Sequence[P2POp], peers: list[int | None], as_batch: bool = True) -> Handle:

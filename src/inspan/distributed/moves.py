@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inspan.core import transfer
 from inspan.core.reductions import reduce_in_order
 from inspan.core.views import flat_input, flat_output, is_plain, write
 from inspan.distributed.transports import Transport
@@ -175,7 +176,7 @@ def _pack(tensors: Sequence[Tensor], device: torch.device, outputs: Sequence[Ten
     sizes = [tensor.numel() for tensor in tensors]
     packed = tensors[0].new_empty(sum(sizes), device=device)
     for part, tensor in zip(packed.split(sizes), tensors, strict=True):
-        part.view(tensor.shape).copy_(tensor.detach())
+        transfer.copy(part.view(tensor.shape), tensor.detach())
     return packed
 
 

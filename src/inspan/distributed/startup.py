@@ -11,6 +11,7 @@ import torch.distributed as torch_distributed
 from torch.distributed import ProcessGroup
 
 from inspan.core import transfer
+from inspan.core.errors import InspanError
 from inspan.distributed import backends, communicator
 from inspan.distributed.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
 from inspan.distributed.errors import BackendError, CommunicationError
@@ -38,7 +39,8 @@ def init(
         backend: "nccl", "xccl", "gloo", "mpi" or "ccl". By default the best that is there.
         check: Whether ranks compare their calls. By default $INSPAN_CHECK, else yes on the host and
             no over NCCL or XCCL.
-        timeout: How long a rank waits for the others, as a timedelta or in seconds.
+        timeout: How long a rank waits for the others, as a timedelta or in seconds. A group that
+            exists keeps its own.
     """
     global _world
     name, limit = None if backend is None else str(backend).lower(), _as_timedelta(timeout)
@@ -76,20 +78,21 @@ def init_process_group(
     meeting = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
     is_told = init_method not in (None, "env://") or store is not None or rank >= 0
     if name in ("mpi", "ccl") or (name in (None, *backends.NAMES) and not is_told):
-        options |= meeting if is_told and name != "mpi" else {}
+        options |= meeting if is_told and name != "mpi" else {"world_size": world_size}
         _start(name, None, _as_timedelta(timeout or DEFAULT_TIMEOUT), options)
         return
     if name in backends.NAMES:
         backends.require(name)
     torch_distributed.init_process_group(backend, timeout=timeout, **meeting, **options)  # type: ignore[arg-type]
+    _leave_at_exit()
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
     """Waits for calls that are still running, then ends one group, or by default all."""
     global _world
     if group is None or group is torch_distributed.group.WORLD:
-        communicator.close(None)
         _world = None
+        communicator.close(None)
     elif isinstance(group, ProcessGroup):
         communicator.close(group)
     torch_distributed.destroy_process_group(group)
@@ -123,17 +126,25 @@ def _start(
 ) -> World:
     global _world
     launch = read_launch(os.environ)
-    name = name or backends.best(launch)
-    backends.require(name)
-    device = options.get("device_id") or backends.local_device(launch, name)
-    if transfer.has_streams(device := torch.device(device)):
-        torch.get_device_module(device).set_device(device)
+    if name:
+        backends.require(name)
     try:
         if "rank" not in options:
             store, size = meet(launch, name == "mpi", timeout)
+            if options.get("world_size", -1) not in (-1, size):
+                raise BackendError(
+                    f"world_size is {options['world_size']}, but the job has {size}. Give rank= "
+                    "too, or set $RANK and $WORLD_SIZE."
+                )
             options = options | {"store": store, "rank": launch.rank, "world_size": size}
+        name = name or backends.best(launch, options["store"], options["world_size"])
+        device = torch.device(options.get("device_id") or backends.local_device(launch, name))
+        if transfer.has_streams(device):
+            torch.get_device_module(device).set_device(device)
         torch_distributed.init_process_group(_torchs_name(name, device), timeout=timeout, **options)
-    except (torch_distributed.DistError, TimeoutError) as error:
+    except InspanError:
+        raise
+    except (RuntimeError, TimeoutError) as error:
         raise CommunicationError(_absence(launch, timeout, error)) from error
     group = torch_distributed.group.WORLD
     assert group is not None
@@ -142,8 +153,7 @@ def _start(
     except BaseException:
         destroy_process_group()
         raise
-    atexit.unregister(_leave)
-    atexit.register(_leave)
+    _leave_at_exit()
     return _world
 
 
@@ -161,7 +171,7 @@ def _attach(
     has_oneccl = name == "ccl" and not oneccl.obstacle()
     connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else GlooTransport
     attached = Communicator(group, check, timeout, connect)
-    if whole is None or connect is not GlooTransport:  # other groups may never need the host
+    if not attached.on_gpus or has_oneccl:  # a group of GPUs may never need the host
         transport = attached.guarded("Connecting", attached.host)
         if name == "mpi":
             attached.post = transport
@@ -177,20 +187,26 @@ def _adopt() -> World:
     return World(whole, "gloo", backends.local_device(read_launch(os.environ), "gloo"))
 
 
+def _leave_at_exit() -> None:
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+
+
 def _leave() -> None:
-    """Threads of Gloo that outlive the interpreter can abort it."""
-    if _world and torch_distributed.is_initialized() and _world._communicator.is_at_rest:
+    """Completes what is in flight. Threads of Gloo that outlive the interpreter could abort it."""
+    if torch_distributed.is_initialized() and not mpi.is_crashing():
         destroy_process_group()
 
 
 def _torchs_name(name: str, device: torch.device) -> str:
-    on_gpu = "xccl" if name == "ccl" and device.type == "xpu" else name
-    return f"cpu:gloo,{device.type}:{on_gpu}" if on_gpu in backends.GPU_BACKENDS else "gloo"
+    if name == "ccl" and device.type == "xpu":
+        return "cpu:gloo,xpu:xccl"
+    return name if name in backends.GPU_BACKENDS else "gloo"
 
 
 def _absence(launch: Launch, timeout: timedelta, cause: Exception) -> str:
     return (
-        f"Rank {launch.rank} of {launch.size}, started by {launch.launcher}, did not meet all the "
+        f"Rank {launch.rank} of {launch.size} did not meet all the "
         f"others within {timeout.total_seconds():g} s. Check that they run, and agree on "
         f"$MASTER_ADDR and $MASTER_PORT. The cause: {cause}"
     )

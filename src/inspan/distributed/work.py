@@ -1,7 +1,10 @@
 """Calls that complete later: in a thread on the host, or on a side stream of a GPU."""
 
+import math
 import queue
 import threading
+import time
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
@@ -17,12 +20,18 @@ from inspan.core import transfer
 _HOST = torch.device("cpu")
 _SIGNAL_POLL_SECONDS = 0.1
 
+# Is given a wait that takes seconds, and raises if the call takes too long.
+Patience = Callable[[Callable[[float], bool]], None]
+
 
 class Handle(Work):
     """What `async_op=True`, `isend` and `irecv` return."""
 
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], device: torch.device, patience: Patience | None = None
+    ) -> None:
         super().__init__()
+        self._patience, self._is_watched = patience, False
         self._tensors, self._device = list(tensors), device
         self._done = threading.Event()
         self._error: BaseException | None = None
@@ -30,10 +39,14 @@ class Handle(Work):
         self._source: Any = None
         self._future: Future[list[Tensor]] = Future(devices=[device] if device != _HOST else None)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """What this thread does next follows the call. As in torch, a timeout of 0 is none."""
-        if timeout and not self._done.wait(timeout.total_seconds()):
-            raise TimeoutError(f"The call is not complete after {timeout.total_seconds():g} s.")
+        self._is_watched = True
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds and not self._done.wait(seconds):
+            raise TimeoutError(f"The call is not complete after {seconds:g} s.")
+        if self._patience and not self._done.is_set():
+            self._patience(self._done.wait)
         while not self._done.wait(_SIGNAL_POLL_SECONDS):
             pass
         if self._error:
@@ -48,6 +61,7 @@ class Handle(Work):
         return self._done.is_set() and not self._error
 
     def exception(self) -> BaseException | None:
+        self._is_watched = True
         return self._error
 
     def result(self) -> list[Tensor]:
@@ -55,6 +69,7 @@ class Handle(Work):
         return self._tensors
 
     def get_future(self) -> Future[list[Tensor]]:
+        self._is_watched = True
         return self._future
 
     def source_rank(self) -> int:
@@ -64,7 +79,7 @@ class Handle(Work):
 
     _source_rank = source_rank
 
-    def complete(self, job: Callable[[], object]) -> None:
+    def _complete(self, job: Callable[[], object]) -> None:
         try:
             self._source = job()
             self._queued = transfer.mark(self._device)
@@ -84,6 +99,7 @@ class Lane:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._failed: list[Handle] = []
 
     @property
     def is_idle(self) -> bool:
@@ -95,28 +111,46 @@ class Lane:
         return self._thread not in (None, threading.current_thread())
 
     def submit(
-        self, job: Callable[[], object], tensors: Sequence[Tensor], device: torch.device
+        self,
+        job: Callable[[], object],
+        tensors: Sequence[Tensor],
+        device: torch.device,
+        patience: Patience | None = None,
     ) -> Handle:
-        handle, ready = Handle(tensors, device), transfer.mark(device)
+        handle, ready = Handle(tensors, device, patience), transfer.mark(device)
         inference_mode = torch.is_inference_mode_enabled()
 
         def perform() -> object:
-            transfer.wait(ready, _HOST)
-            with torch.inference_mode(inference_mode):
-                result = job()
-            transfer.wait(transfer.mark(device), _HOST)
-            return result
+            try:
+                transfer.wait(ready, _HOST)
+                with torch.inference_mode(inference_mode):
+                    result = job()
+                transfer.wait(transfer.mark(device), _HOST)
+                return result
+            except Exception:
+                self._failed.append(handle)
+                raise
 
+        if self._thread is threading.current_thread():
+            handle._complete(perform)
+            return handle
         with self._lock:
-            self._jobs.put(lambda: handle.complete(perform))
+            self._jobs.put(lambda: handle._complete(perform))
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="inspan-lane", daemon=True)
                 self._thread.start()
         return handle
 
-    def drain(self) -> None:
-        while self.has_others_waiting and (thread := self._thread):
-            thread.join(_SIGNAL_POLL_SECONDS)
+    def drain(self, seconds: float = math.inf) -> None:
+        if self.has_others_waiting:
+            deadline = time.monotonic() + seconds
+            while (thread := self._thread) and time.monotonic() < deadline:
+                thread.join(_SIGNAL_POLL_SECONDS)
+        while self._failed:
+            if not (handle := self._failed.pop())._is_watched:
+                warnings.warn(
+                    f"A call that nobody waited for failed: {handle._error}", stacklevel=1
+                )
 
     def _serve(self) -> None:
         while True:
@@ -143,8 +177,10 @@ def on_side_stream(
     with torch.get_device_module(device).stream(stream):
         transfer.wait(ready, device)
         for tensor in (*inputs, *outputs):  # the caller may drop them before the stream is done
-            tensor.record_stream(stream)
-        handle.complete(job)
+            # Through a plain alias, since torch breaks on this call for a lazily negated view.
+            memory = torch.empty(0, dtype=torch.uint8, device=device)
+            memory.set_(tensor.untyped_storage()).record_stream(stream)
+        handle._complete(job)
     return handle
 
 

@@ -111,6 +111,47 @@ def check_calls_in_flight_keep_their_order_among_torchs(world):
     assert isinstance(works[0], dist.Work)
 
 
+def check_first_calls_on_two_groups_in_either_order(world):
+    for make_group in dist.new_group, torch_distributed.new_group:
+        groups, tensor = [make_group(), make_group()], make(world, [[1], [2]])
+        order = [0, 1][:: 1 if world.rank else -1]
+        works = [dist.all_reduce(tensor[i], group=groups[i], async_op=True) for i in order]
+        assert all(work.wait(20.0) for work in works)
+        assert tensor.tolist() == [[world.size], [2 * world.size]]
+        for group in groups:
+            dist.destroy_process_group(group)
+    with pytest.raises(ValueError, match="destroyed"):
+        dist.barrier(group)
+
+
+def check_a_callback_may_wait_for_a_further_call(world):
+    def further(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
+
+    time.sleep(0.05 * world.rank)
+    (tensor,) = dist.all_reduce(make(world, 1), async_op=True).get_future().then(further).wait()
+    assert tensor == world.size**2
+
+
+def check_a_receive_may_be_posted_long_before(world):
+    group, box = dist.new_group(timeout=2), make(world, [world.rank])
+    if world.rank == 1:
+        work = dist.irecv(box, 0, group)
+        time.sleep(2.5)
+        assert work.wait()
+        assert box == 0
+    elif world.rank == 0 < world.size - 1:
+        time.sleep(2.3)
+        dist.send(box[0], 1, group)
+
+
+def check_an_error_that_nobody_waits_for_is_told(world):
+    if world.size > 1:
+        dist.all_reduce(make(world, [1] * (world.rank + 1)), async_op=True)
+        with pytest.warns(UserWarning, match="nobody waited for.*do not match"):
+            dist.barrier()
+
+
 def check_a_call_in_flight_blocks_nobody(world):
     if world.size > 1:
         note, tensor = make(world, [7]), make(world, [1])
@@ -203,6 +244,7 @@ def check_bad_arguments(world):
         (lambda: dist.broadcast(z, size), "one of the ranks"),
         (lambda: dist.broadcast(z), "one of src and group_src"),
         (lambda: dist.all_gather([z] * (size + 1), z), f"to have {size} tensors"),
+        (lambda: dist.all_gather([z.repeat(3, 1)] * size, z.repeat(3, 1).T), r"to be .*\[2, 3\]"),
         (lambda: dist.all_gather([z.real] * size, z), "one dtype"),
         (lambda: dist.all_gather_single(z.repeat(size + 1), z), f"{2 * size} elements"),
         (lambda: dist.all_to_all_single(z, z, [3] * size, [3] * size), "add up to the 2 rows"),
@@ -253,4 +295,5 @@ def check_one_ranks_error_reaches_all(world):
         world.map(lambda item, device: 1 / item, [1, 0, 2])
     with pytest.raises(TypeError, match="but got a set"):
         world.run(lambda group: {1})
+    assert world.run(lambda group: make(world, [1, 5]).max(0))[-1].indices == 1
     assert world.run(lambda group: group.rank) == list(range(world.size))

@@ -13,6 +13,7 @@ float8_e4m3fnuz float16 bfloat16 float32 float64 complex32 complex64 complex128"
 DTYPES = [getattr(torch, name) for name in NAMES.split()]
 SHAPES = {"scalar": (), "empty": (0, 2), "single": (1,)}  # the others are 3 × 2
 VIEWS = ["plain", "offset", "strided", "transposed", "part", "conj", "neg", *SHAPES]
+VIEWS += ["conj strided", "neg part"]
 FOLDS = {
     "SUM": np.sum,
     "AVG": np.mean,
@@ -56,7 +57,7 @@ class Case:
         return self.tensor(np.ones((*parts, *self.shape), int))
 
     def holds(self, tensor, values, op=None):
-        found = tensor.resolve_conj() if tensor.is_conj() else tensor
+        found = tensor.resolve_conj().resolve_neg()
         wide = torch.complex128 if self.dtype.is_complex else torch.float64
         found, expected = (
             t.cpu().to(wide).numpy(force=True) for t in (found, self._rounded(values))
@@ -76,20 +77,21 @@ class Case:
         return torch.as_tensor(np.asarray(values)).to(self.dtype)
 
     def _stored(self, values):
-        return np.conj(values) if self.view == "conj" else -values if self.view == "neg" else values
+        return np.conj(values) if "conj" in self.view else -values if "neg" in self.view else values
 
     def _view(self, raw, shape, stored):
-        memory, count = raw.view(self.dtype), int(np.prod(shape))
-        if self.view in ("strided", "single"):
-            return memory[1 : 1 + 3 * count : 3].view(shape)
-        if self.view == "transposed":
-            return memory[:count].view(shape[::-1]).permute(*reversed(range(len(shape))))
-        if self.view == "part":  # as of `.imag`
-            return memory[: 2 * count].view(*shape, 2)[..., 1]
-        view = memory[0 if self.view == "plain" else 1 :][:count].view(shape)
-        if self.view == "conj" and not stored:
+        memory, count, layout = raw.view(self.dtype), int(np.prod(shape)), self.view.split()[-1]
+        if layout in ("strided", "single"):
+            view = memory[1 : 1 + 3 * count : 3].view(shape)
+        elif layout == "transposed":
+            view = memory[:count].view(shape[::-1]).permute(*reversed(range(len(shape))))
+        elif layout == "part":  # as of `.imag`
+            view = memory[: 2 * count].view(*shape, 2)[..., 1]
+        else:
+            view = memory[0 if layout == "plain" else 1 :][:count].view(shape)
+        if "conj" in self.view and not stored:
             return view.conj()
-        return torch._neg_view(view) if self.view == "neg" and not stored else view
+        return torch._neg_view(view) if "neg" in self.view and not stored else view
 
 
 def over_the_matrix(operation):
@@ -97,7 +99,7 @@ def over_the_matrix(operation):
         warnings.filterwarnings("ignore", "ComplexHalf")
         for turn, (dtype, view) in enumerate(itertools.product(DTYPES, VIEWS)):
             can_negate = dtype.is_signed and not (dtype.is_floating_point and dtype.itemsize == 1)
-            if (view == "conj" and not dtype.is_complex) or (view == "neg" and not can_negate):
+            if ("conj" in view and not dtype.is_complex) or ("neg" in view and not can_negate):
                 continue
 
             def call(function, *arguments, in_background=turn % 3 == 0, **options):

@@ -31,7 +31,7 @@ class Network(nn.Module):
         self.head = nn.Linear(5, 1)
 
     def forward(self, z):
-        z = self.tied(checkpoint(self.second, self.first(z), use_reentrant=False))
+        z = self.tied(checkpoint(self.second.forward, self.first(z), use_reentrant=False))
         return self.head((z * self.second.weight[0]).abs().to(self.head.weight.dtype)).float()
 
 
@@ -119,6 +119,14 @@ def check_fsdp_state_dicts(world):
     z = torch.ones(2, 5, dtype=torch.complex64, device=world.device)
     torch.testing.assert_close(target(z), plain(z))
     assert list(target.state_dict()) == list(plain.state_dict())
+
+
+def check_fsdp_from_the_meta_device(world):
+    layer = nn.Linear(256, 256, dtype=torch.complex64, device="meta")
+    dist.fully_shard(layer, mesh=init_device_mesh(world.device.type, (world.size,)))
+    layer.to_empty(device=world.device).reset_parameters()
+    expected = nn.Linear(256, 256, dtype=torch.complex64).weight.std().item()
+    assert whole_state(layer)["weight"].std().item() == pytest.approx(expected, rel=0.02)
 
 
 def check_fsdp_leaves_a_refused_module_alone(world):

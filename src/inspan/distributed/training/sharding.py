@@ -1,15 +1,17 @@
 """FSDP2 for modules with complex parameters.
 
 A group of FSDP2 must have one dtype. So a complex parameter is kept as a real one, with a last
-dimension of 2, and is viewed as complex in `forward` and in `state_dict`.
+dimension of 2, and is viewed as complex while it is unsharded, and in `state_dict`.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+_PARTS = "_inspan_parts"  # on a module: for each complex parameter, the dtype of its parts
 
 
 class _Slot(NamedTuple):
@@ -28,19 +30,19 @@ def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
         slot for slot in _complex_slots(roots) if slot.owner._parameters[slot.name] not in ignored
     ]
     originals = [slot.owner._parameters[slot.name] for slot in slots]
+    classes: dict[nn.Module, Any] = {slot.owner: type(slot.owner) for slot in slots}
     _make_real(slots)
+    for owner, kind in classes.items():
+        owner.__class__ = _showing_complex(kind)
     try:
         sharded = fsdp.fully_shard(module, **options)
     except Exception:
         for slot, original in zip(slots, originals, strict=True):
-            slot.owner._parameters[slot.name] = original
+            slot.owner._parameters[slot.name], slot.owner.__class__ = original, classes[slot.owner]
         raise
     for slot in slots:
+        vars(slot.owner).setdefault(_PARTS, {})[slot.name] = slot.dtype
         _convert_state_dict(slot)
-    # A root may read a child's parameter, and checkpointing may call a child without its root.
-    for each in dict.fromkeys([*roots, *(slot.owner for slot in slots)]):
-        within = set(each.modules())
-        _view_in_forward(each, [slot for slot in slots if slot.owner in within])
     return sharded
 
 
@@ -65,23 +67,30 @@ def _make_real(slots: list[_Slot]) -> None:
         owner._parameters[name] = made[original]
 
 
-def _view_in_forward(module: nn.Module, slots: list[_Slot]) -> None:
-    """An instance's own attribute hides its parameter from `forward`, but not from FSDP2."""
-    shown: list[list[_Slot]] = []
+@cache
+def _showing_complex(kind: Any) -> Any:
+    """A subclass whose attributes are complex while they are whole. FSDP2 reads only shards."""
+    from torch.distributed.tensor import DTensor
 
-    def show(*_: object) -> None:
-        shown.append([slot for slot in slots if slot.name not in vars(slot.owner)])
-        for owner, name, dtype in shown[-1]:
-            parts: Any = owner._parameters[name]
-            vars(owner)[name] = torch.view_as_complex(parts.to(dtype))
+    def get(self: nn.Module, name: str) -> Any:
+        value, dtype = kind.__getattr__(self, name), vars(self).get(_PARTS, {}).get(name)
+        if dtype is None or isinstance(value, DTensor):
+            return value
+        return torch.view_as_complex(value.to(dtype))
 
-    def hide(*_: object) -> None:
-        for owner, name, _dtype in shown.pop() if shown else ():
-            del vars(owner)[name]
+    @torch.no_grad()
+    def reset_parameters(self: nn.Module, *arguments: Any, **options: Any) -> None:
+        """Initialisers read a weight's shape, so they must not see the last dimension."""
+        names = vars(self).get(_PARTS, {})
+        vars(self).update({name: _converted(kind.__getattr__(self, name)) for name in names})
+        try:
+            kind.reset_parameters(self, *arguments, **options)
+        finally:
+            for name in names:
+                del vars(self)[name]
 
-    if slots:
-        module.register_forward_pre_hook(show)
-        module.register_forward_hook(hide, prepend=True, always_call=True)
+    resets = {"reset_parameters": reset_parameters} if hasattr(kind, "reset_parameters") else {}
+    return type(kind.__name__, (kind,), {"__getattr__": get, **resets})
 
 
 def _convert_state_dict(slot: _Slot) -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+FOREVER = timedelta(days=3650)
 WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
 
 
@@ -74,7 +75,7 @@ class HostTransport(ABC):
 
 
 class Transfer(Protocol):
-    def wait(self) -> int | None:
+    def wait(self, timeout: timedelta) -> int | None:
         """Gives the source of a message that was received."""
 
 

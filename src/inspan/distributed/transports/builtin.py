@@ -20,7 +20,8 @@ class GlooTransport(HostTransport):
 
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         self.rank, self.size = group.rank(), group.size()
-        store = PrefixStore("inspan", group.get_group_store())
+        # A store's client serves one thread at a time, and other groups may be connecting too.
+        store = PrefixStore("inspan", group.get_group_store().clone())  # type: ignore[attr-defined]
         self._gloo: Any = torch_distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def sum(self, tensor: Tensor) -> None:
@@ -96,8 +97,8 @@ class _Transfer:
     def __init__(self, work: Any, source: int | None, from_anyone: bool = False) -> None:
         self._work, self._source, self._from_anyone = work, source, from_anyone
 
-    def wait(self) -> int | None:
-        self._work.wait()
+    def wait(self, timeout: timedelta) -> int | None:
+        self._work.wait(timeout)
         return self._work._source_rank() if self._from_anyone else self._source
 
 

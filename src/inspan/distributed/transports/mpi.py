@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspan.distributed.errors import BackendError
+from inspan.distributed.errors import BackendError, MismatchError
 from inspan.distributed.transports import HostTransport
 
 _SPINS = 50  # before a wait starts to read the clock, and to share its core
+_EAGER_SECONDS, _NAP_SECONDS = 0.05, 1e-4
 _TYPES = {
     torch.int32: "INT32_T",
     torch.int64: "INT64_T",
@@ -53,8 +54,13 @@ def _abort_after_failure() -> None:
     """MPI_Finalize would wait for ranks that are waiting for this one."""
     from mpi4py.run import set_abort_status
 
-    if _abandoned or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+    if _abandoned or is_crashing():
         set_abort_status(1)
+
+
+def is_crashing() -> bool:
+    """Whether an exception that nothing caught is ending the program."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 def world(timeout: timedelta) -> "MpiTransport":
@@ -101,7 +107,9 @@ class MpiTransport(HostTransport):
 
     def gather_bytes(self, record: bytes, timeout: timedelta | None = None) -> bytes:
         records = bytearray(len(record) * self.size)
-        self._finish(self._communicator.Iallgather(record, records), records, timeout=timeout)
+        self._finish(
+            self._communicator.Iallgather(record, records), records, None, timeout or self._timeout
+        )
         return bytes(records)
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> "_Transfer":
@@ -110,6 +118,15 @@ class MpiTransport(HostTransport):
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Transfer":
         source = self._mpi.ANY_SOURCE if peer is None else peer
         return _Transfer(self, self._communicator.Irecv(self._memory(tensor), source, tag), tensor)
+
+    def part(self, farewell: Callable[["MpiTransport"], None]) -> None:
+        """A rank that ends keeps its connections open, so it has to tell the others."""
+        if not (_abandoned or self._mpi.Is_finalized()):
+            try:
+                farewell(self)
+            except MismatchError as error:
+                _abandoned.append(error)
+                raise
 
     def close(self) -> None:
         if self._communicator and not _abandoned and not self._mpi.Is_finalized():
@@ -121,17 +138,22 @@ class MpiTransport(HostTransport):
     def _finish(
         self, request: Any, buffers: object, status: Any = None, timeout: timedelta | None = None
     ) -> None:
-        """MPI makes progress only while it is asked, so this never sleeps."""
+        """MPI makes progress only while it is asked. So this naps only in waits for another rank
+        to come, which are those with a `timeout` of their own.
+        """
         try:
             for _ in range(_SPINS):
                 if request.Test(status):
                     return
             seconds = (timeout or self._timeout).total_seconds()
-            deadline = time.monotonic() + seconds
+            start = time.monotonic()
             while not request.Test(status):
-                if time.monotonic() > deadline:
+                if (waited := time.monotonic() - start) > seconds:
                     raise TimeoutError(f"MPI had no answer within {seconds:g} s")
-                os.sched_yield()
+                if timeout and waited > _EAGER_SECONDS:
+                    time.sleep(_NAP_SECONDS)
+                else:
+                    os.sched_yield()
         except BaseException:
             _abandoned.append((request, buffers))
             raise
@@ -141,7 +163,7 @@ class _Transfer:
     def __init__(self, transport: MpiTransport, request: Any, tensor: Tensor) -> None:
         self._transport, self._request, self._tensor = transport, request, tensor
 
-    def wait(self) -> int:
+    def wait(self, timeout: timedelta) -> int:
         status = _library().Status()
-        self._transport._finish(self._request, self._tensor, status)
+        self._transport._finish(self._request, self._tensor, status, timeout)
         return int(status.Get_source())
