@@ -7,7 +7,7 @@ METHOD = """\
 ## All-reduce
 
 ```sh
-.venv/bin/mpiexec -n 2 .venv/bin/python -m benchmarks.distributed
+.venv/bin/mpiexec.gforker -n 2 .venv/bin/python -m benchmarks.distributed
 ```
 
 Two ranks on one host sum a contiguous tensor: complex64 for Inspan, and float32 of the same bytes

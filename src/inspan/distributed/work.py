@@ -177,9 +177,7 @@ def on_side_stream(
     with torch.get_device_module(device).stream(stream):
         transfer.wait(ready, device)
         for tensor in (*inputs, *outputs):  # the caller may drop them before the stream is done
-            # Through a plain alias, since torch breaks on this call for a lazily negated view.
-            memory = torch.empty(0, dtype=torch.uint8, device=device)
-            memory.set_(tensor.untyped_storage()).record_stream(stream)
+            tensor.record_stream(stream)
         handle._complete(job)
     return handle
 
