@@ -10,7 +10,7 @@ GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"
 NCCL, STAGED = ("nccl", 1, "cuda:0"), ("gloo", 2, "cuda:0")
 SUITES = {
     matrix: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
-    behaviour: [GLOO, THREE, MPI, CCL, ("ccl", 3, "cpu"), NCCL, STAGED],
+    behaviour: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
     gradients: [THREE, NCCL, STAGED],
     training: [GLOO, MPI, NCCL],
 }

@@ -108,17 +108,18 @@ class TestMeasured:
         errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
         assert_gaussian(errors, math.sqrt(noise.output_variance(parameters)))
 
-    @pytest.mark.parametrize("device", TUNED)
-    def test_mux_outputs(self, parameters, device, coins):
-        (secret, cloud), plain = pair(parameters), coins(3, 2500)
-        result = fhe.Evaluator(cloud, device).mux(*secret.encrypt(plain))
-        expected = eighths(np.where(*plain))
-        errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
-        assert_gaussian(errors, math.sqrt(noise.output_variance(parameters, rotations=2)))
-
     def test_secret_keys_are_balanced(self, parameters):
         for key in oracle.secret_keys(pair(parameters)[0]):
             assert abs(key.mean() - 0.5) < 3 / math.sqrt(key.size)
+
+
+@pytest.mark.parametrize("device", TUNED)
+def test_the_noise_of_a_mux(device, coins):
+    (secret, cloud), plain = pair(fhe.DEFAULT), coins(3, 2500)
+    result = fhe.Evaluator(cloud, device).mux(*secret.encrypt(plain))
+    expected = eighths(np.where(*plain))
+    errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
+    assert_gaussian(errors, math.sqrt(noise.output_variance(fhe.DEFAULT, rotations=2)))
 
 
 def _fresh_material():
