@@ -12,6 +12,7 @@ from inspan.core.errors import DeviceError
 
 DeviceNames = str | torch.device | Iterable[str | torch.device]
 
+HOST = torch.device("cpu")
 DEVICES_VARIABLE = "INSPAN_DEVICES"
 _NAME = re.compile(r"(cpu|cuda|xpu|mps)(?::([0-9]+))?")
 

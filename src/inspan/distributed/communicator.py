@@ -8,11 +8,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from inspan.core.devices import HOST
 from inspan.core.errors import InspanError
 from inspan.distributed.agreement import Claim, agree
 from inspan.distributed.backends import GPU_BACKENDS
@@ -27,7 +27,6 @@ Result = TypeVar("Result")
 CHECK_VARIABLE = "INSPAN_CHECK"
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
-_HOST = torch.device("cpu")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "": None}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -82,7 +81,7 @@ class Communicator:
 
     def run(self, call: Call, async_op: bool) -> Handle | None:
         tensors = call.outputs or call.inputs
-        device = tensors[0].device if tensors else _HOST
+        device = tensors[0].device if tensors else HOST
         if transport := self.on_gpus.get(device.type):
             if self.check:
                 self.run(

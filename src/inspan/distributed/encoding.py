@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inspan.core.devices import HOST
 from inspan.core.views import flat_input
 
-_HOST = torch.device("cpu")
 _LENGTH_BYTES = 8
 _ALIGNMENT = 16
 
@@ -28,7 +28,7 @@ def encode(value: object) -> Tensor:
         if node is None or type(node) in (bool, int, float, str):
             return node
         if isinstance(node, Tensor):
-            content = flat_input(node, _HOST).view(torch.uint8).numpy().tobytes()
+            content = flat_input(node, HOST).view(torch.uint8).numpy().tobytes()
             return ["tensor", blob(content), str(node.dtype), [*node.shape], node.is_cpu]
         if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biufc":
             is_scalar = isinstance(node, np.generic)
@@ -67,7 +67,7 @@ def decode(encoded: Tensor, device: torch.device) -> Any:
         match node:
             case ["tensor", place, dtype, shape, is_cpu]:
                 tensor = blob(*place).view(getattr(torch, dtype.removeprefix("torch.")))
-                return tensor.view(shape).to(_HOST if is_cpu else device)
+                return tensor.view(shape).to(HOST if is_cpu else device)
             case ["array", place, dtype, shape, is_scalar]:
                 array = blob(*place).numpy().view(dtype).reshape(shape)
                 return array[()] if is_scalar else array

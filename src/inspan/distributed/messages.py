@@ -16,13 +16,14 @@ import torch
 import torch.distributed as torch_distributed
 from torch import Tensor
 
+from inspan.core.devices import HOST
 from inspan.core.views import describe, flat_input, flat_output, write
 from inspan.distributed.agreement import claimed
 from inspan.distributed.arguments import check_tensors, rank_in_group
 from inspan.distributed.collectives import Group, warn_of_outsider
 from inspan.distributed.communicator import Communicator, communicator_of
 from inspan.distributed.errors import MismatchError
-from inspan.distributed.moves import HOST, as_bytes
+from inspan.distributed.moves import as_bytes
 from inspan.distributed.transports import FOREVER, Transfer
 from inspan.distributed.work import Handle, Lane, on_side_stream
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
+from inspan.core.devices import HOST
 from inspan.core.reductions import reduce_in_order
 from inspan.core.views import flat_input, flat_output, is_plain, write
 from inspan.distributed.transports import Transport
-
-HOST = torch.device("cpu")
 
 
 class Reduction(NamedTuple):

@@ -16,8 +16,8 @@ from torch.distributed import Work
 from torch.futures import Future
 
 from inspan.core import transfer
+from inspan.core.devices import HOST
 
-_HOST = torch.device("cpu")
 _SIGNAL_POLL_SECONDS = 0.1
 
 # Is given a wait that takes seconds, and raises if the call takes too long.
@@ -37,7 +37,7 @@ class Handle(Work):
         self._error: BaseException | None = None
         self._queued: transfer.Event = None
         self._source: Any = None
-        self._future: Future[list[Tensor]] = Future(devices=[device] if device != _HOST else None)
+        self._future: Future[list[Tensor]] = Future(devices=[device] if device != HOST else None)
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """What this thread does next follows the call. As in torch, a timeout of 0 is none."""
@@ -122,10 +122,10 @@ class Lane:
 
         def perform() -> object:
             try:
-                transfer.wait(ready, _HOST)
+                transfer.wait(ready, HOST)
                 with torch.inference_mode(inference_mode):
                     result = job()
-                transfer.wait(transfer.mark(device), _HOST)
+                transfer.wait(transfer.mark(device), HOST)
                 return result
             except Exception:
                 self._failed.append(handle)

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as torch_distributed
 from torch import Tensor
 
+from inspan.core.devices import HOST
 from inspan.core.team import Group, Item, Result
 from inspan.distributed import collectives, encoding
 from inspan.distributed.agreement import Claim
 from inspan.distributed.communicator import Call, Communicator
 from inspan.distributed.errors import CommunicationError, MismatchError
-from inspan.distributed.moves import HOST
 
 
 class World:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
+from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.member import checkpoint
 from inspan.core.memory import format_bytes, memory_of
 from inspan.fhe.backends import Backend
 from inspan.fhe.gates import Recipe
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.rows import HOST, PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_bytes
+from inspan.fhe.rows import PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_bytes
 
 _WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
 

@@ -12,11 +12,12 @@ from typing import Any, NoReturn, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inspan.core.devices import HOST
 from inspan.fhe import formats
 from inspan.fhe.atomic import Destination
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.rows import HOST, Rows, check_count, pieces, put, room_for, settle
+from inspan.fhe.rows import Rows, check_count, pieces, put, room_for, settle
 from inspan.fhe.saveable import Saveable
 
 Operand: TypeAlias = "EncryptedBits | ArrayLike"

@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 
+from inspan.core.devices import HOST
 from inspan.core.progress import counting
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import EIGHTH, Parameters
 from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, masks
-from inspan.fhe.rows import HOST, Rows, pieces, room_for, settle
+from inspan.fhe.rows import Rows, pieces, room_for, settle
 
 
 def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> Rows:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
+from inspan.core.devices import HOST
 from inspan.fhe import container
 from inspan.fhe.atomic import Destination, write_to_path, write_to_stream
 from inspan.fhe.container import Layout, damaged
@@ -18,7 +19,7 @@ from inspan.fhe.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.key_material import KeyMaterial, bootstrap_shape, key_switch_shape
 from inspan.fhe.parameters import SETS, Parameters
 from inspan.fhe.randomness import SEED_BYTES
-from inspan.fhe.rows import HOST, MAX_BITS, Rows, require_host_memory, size_in_bytes
+from inspan.fhe.rows import MAX_BITS, Rows, require_host_memory, size_in_bytes
 
 Kind = Literal["secret key", "cloud key", "encrypted bits"]
 

@@ -8,6 +8,7 @@ from typing import BinaryIO, TypeVar, overload
 
 import numpy as np
 
+from inspan.core.devices import HOST
 from inspan.fhe import container, encryption, formats
 from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.errors import FileFormatError
@@ -15,7 +16,7 @@ from inspan.fhe.formats import Description, Kind
 from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
-from inspan.fhe.rows import HOST, Rows, room_for
+from inspan.fhe.rows import Rows, room_for
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Loaded = SecretKey | CloudKey | EncryptedBits

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
+from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.memory import format_bytes, memory_of
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import Parameters
 
-HOST = torch.device("cpu")
 MAX_BITS = 1 << 31
 PIECE_ROWS = 1 << 14  # bounds the temporaries of work on the host
 SMALL_BYTES = 64 << 20  # asking for free memory would cost more time than it saves grief
