@@ -15,15 +15,16 @@ import pennylane as qml  # isort: skip
 
 
 class Call(NamedTuple):
-    differentiate: Callable[[np.ndarray], Any]
+    run: Callable[[np.ndarray], Any]
     shape: tuple[int, ...]  # of the angles
+    summarise: Callable[[Any], np.ndarray] = np.asarray  # what is compared with the peer
 
 
 def _adjoint(device: str, qubits: int, circuit: Callable[..., Any], **options: Any) -> Any:
     return qml.QNode(circuit, qml.device(device, wires=qubits), diff_method="adjoint", **options)
 
 
-def _energy_gradient(
+def energy_gradient(
     device: str, qubits: int, ansatz: Callable[[Any], Any], energy: Any, shape: tuple[int, ...]
 ) -> Call:
     def circuit(angles: Any) -> Any:
@@ -42,7 +43,7 @@ def layers(device: str, qubits: int) -> Call:
     def ansatz(weights: Any) -> None:
         qml.StronglyEntanglingLayers(weights, range(qubits))
 
-    return _energy_gradient(device, qubits, ansatz, energy, (4, qubits, 3))
+    return energy_gradient(device, qubits, ansatz, energy, (4, qubits, 3))
 
 
 def jacobian(device: str, qubits: int) -> Call:
@@ -71,7 +72,7 @@ def qaoa(device: str, qubits: int) -> Call:
                 qml.RX(mixer_angle, wire)
 
     cut = qml.sum(*(qml.Z(a) @ qml.Z(b) for a, b in edges))
-    return _energy_gradient(device, qubits, ansatz, cut, (4, 2))
+    return energy_gradient(device, qubits, ansatz, cut, (4, 2))
 
 
 def vqe(device: str, qubits: int) -> Call:
@@ -84,7 +85,7 @@ def vqe(device: str, qubits: int) -> Call:
         qml.AllSinglesDoubles(angles, range(qubits), reference, singles, doubles)
 
     energy = _random_molecule(qubits, doubles)
-    return _energy_gradient(device, qubits, ansatz, energy, (len(singles) + len(doubles),))
+    return energy_gradient(device, qubits, ansatz, energy, (len(singles) + len(doubles),))
 
 
 def _random_molecule(qubits: int, doubles: list[list[int]]) -> Any:

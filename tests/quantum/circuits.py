@@ -29,6 +29,10 @@ def random_hermitian(width, rng):
     return (matrix + matrix.conj().T) / 2**width
 
 
+def hermitian(*wires):
+    return qml.Hermitian(random_hermitian(len(wires), np.random.default_rng(len(wires))), wires)
+
+
 def random_amplitudes(width, rng):
     return random_unitary(width, rng)[0]
 

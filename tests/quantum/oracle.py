@@ -36,11 +36,24 @@ def value_and_gradients(qnode, arguments, interface):
 
 
 def assert_matches_oracle(
-    circuit, *arguments, wires=None, interface="torch", tolerance=1e-10, device_vjp=False, **options
+    circuit,
+    *arguments,
+    oracle=None,
+    wires=None,
+    interface="torch",
+    tolerance=1e-10,
+    device_vjp=False,
+    **options,
 ):
-    oracle = qml.QNode(circuit, qml.device("default.qubit", wires=wires), diff_method="backprop")
+    """`oracle` is the circuit in another form, where `default.qubit` cannot differentiate it."""
+    reference = qml.device("default.qubit", wires=wires)
+    oracle = qml.QNode(oracle or circuit, reference, diff_method="backprop")
     device = qml.device("inspan.qubit", wires=wires, **options)
     ours = qml.QNode(circuit, device, diff_method="adjoint", device_vjp=device_vjp)
+    assert_same_derivatives(ours, oracle, arguments, interface, tolerance)
+
+
+def assert_same_derivatives(ours, oracle, arguments, interface, tolerance=1e-10):
     expected_values, expected_gradients = value_and_gradients(oracle, arguments, interface)
     values, gradients = value_and_gradients(ours, arguments, interface)
 

@@ -1,63 +1,13 @@
 import numpy as np
 import pennylane as qml
 import pytest
-import scipy.sparse
 
 from tests.quantum.circuits import (
     entangle,
+    hermitian,
     random_angles,
-    random_gates,
-    random_hamiltonian,
-    random_hermitian,
 )
 from tests.quantum.oracle import assert_close, assert_matches_oracle
-
-
-def hermitian(*wires):
-    return qml.Hermitian(random_hermitian(len(wires), np.random.default_rng(len(wires))), wires)
-
-
-OBSERVABLES = {
-    "word": lambda: qml.Y(4) @ qml.X(0) @ qml.Y(2) @ qml.Z(1) @ qml.Y(3),
-    "overlapping product": lambda: qml.X(0) @ qml.Z(1) @ qml.Y(0) @ qml.X(0),
-    "with identity": lambda: qml.X(1) + 2.5 * qml.Identity(3),
-    "nested": lambda: 0.3 * (qml.X(0) - qml.Y(1)) @ (qml.Z(2) + 2 * qml.Z(4)),
-    "Hadamard": lambda: qml.Hadamard(2),
-    "Hermitian": lambda: hermitian(3, 1),
-    "wide Hermitian": lambda: hermitian(4, 0, 2, 1),
-    "Hermitian in a product": lambda: hermitian(3) @ qml.Y(0) @ hermitian(4, 1),
-    "Hermitians in a sum": lambda: qml.Hamiltonian(
-        [0.5, -1.0, 2.0], [hermitian(0, 1, 2, 3) @ qml.X(4), qml.Z(2), hermitian(2)]
-    ),
-    "tiny entries": lambda: qml.Hermitian(np.array([[1, 4e-9], [4e-9, -1]]), 2),
-    "Projector": lambda: qml.Projector(np.array([1, 0]), [3, 0]),
-}
-
-
-@pytest.mark.parametrize("device_vjp", [False, True])
-@pytest.mark.parametrize("name", OBSERVABLES)
-def test_expectation(name, device_vjp, backend):
-    def circuit(angles):
-        entangle(angles, range(5))
-        entangle(angles[::-1], [2, 0, 4, 1, 3])
-        return qml.expval(OBSERVABLES[name]()), qml.expval(qml.Z(0))
-
-    angles = random_angles(10)
-    assert_matches_oracle(circuit, angles, interface="autograd", device_vjp=device_vjp, **backend)
-
-
-@pytest.mark.parametrize("width", [4, 14])
-def test_a_hamiltonian_of_many_passes(width, backend):
-    rng = np.random.default_rng(0)
-    diagonal = [qml.Z(a) @ qml.Z(b) for a in range(width) for b in range(a)]
-    words = [*random_hamiltonian(list(range(width)), 60, rng).ops, *diagonal]
-    energy = qml.Hamiltonian(rng.normal(size=len(words)), words)
-
-    def circuit(angles):
-        entangle(angles, range(width))
-        return qml.expval(energy)
-
-    assert_matches_oracle(circuit, random_angles(2 * width), wires=width, **backend)
 
 
 @pytest.mark.parametrize("chunk_bits", [3, 21])
@@ -100,36 +50,6 @@ def test_wire_labels(wires, used):
     assert_matches_oracle(circuit, random_angles(6), wires=wires, devices="cpu")
 
 
-def test_trainable_coefficients(interface):
-    def circuit(angles, c):
-        entangle(angles, range(3))
-        energy = qml.Hamiltonian(c, [qml.X(0) @ qml.Z(1), hermitian(2), qml.Y(1) + 2 * qml.Z(2)])
-        return (
-            qml.expval(qml.Z(0)),
-            qml.expval(energy),
-            qml.expval(qml.s_prod(c[0], qml.X(1)) @ qml.s_prod(c[1], qml.Z(0))),
-        )
-
-    arguments = random_angles(6), random_angles(3, 1)
-    assert_matches_oracle(circuit, *arguments, interface=interface, devices="cpu")
-
-
-def test_a_sparse_observable():
-    matrix = random_hermitian(4, np.random.default_rng(0))
-
-    def energy(device, observable):
-        @qml.qnode(device)
-        def circuit():
-            random_gates(random_angles(12), 5, gates=10, seed=0)
-            return qml.expval(observable)
-
-        return circuit()
-
-    sparse = qml.SparseHamiltonian(scipy.sparse.csr_matrix(matrix), [3, 0, 4, 1])
-    expected = energy(qml.device("default.qubit"), qml.Hermitian(matrix, [3, 0, 4, 1]))
-    assert_close(energy(qml.device("inspan.qubit", devices="cpu"), sparse), expected)
-
-
 def test_circuits_without_gates(backend):
     def run(*measurements, wires=None):
         device = qml.device("inspan.qubit", wires=wires, **backend)
@@ -160,3 +80,64 @@ def test_the_order_of_wires_is_that_of_the_circuit_as_written():
         return qml.probs(), qml.probs(op=qml.X("c")), qml.state()
 
     assert_matches_oracle(circuit, np.array(0.4), devices="cpu")
+
+
+@pytest.mark.parametrize("chunk_bits", [3, 21])
+def test_density_matrices_and_their_functions(chunk_bits, backend, interface, monkeypatch):
+    monkeypatch.setattr("inspan.quantum.indexing.CHUNK_BITS", chunk_bits)
+
+    def circuit(angles):
+        entangle(angles, range(5))
+        entangle(0.7 * angles, [2, 0, 4, 1, 3])
+        return (
+            qml.density_matrix([3, 0]),
+            qml.purity([4, 1, 2]),
+            qml.purity(range(5)),
+            qml.vn_entropy([1]),
+            qml.vn_entropy([4, 2], log_base=2),
+            qml.mutual_info([0], [3], log_base=10),
+        )
+
+    assert_matches_oracle(circuit, random_angles(10), interface=interface, **backend)
+
+
+def test_entropies_of_most_wires_need_no_large_matrix(interface):
+    """Any part of cos(x/2) |0…0> + sin(x/2) |1…1> has the entropy of a coin, and the whole none."""
+
+    def circuit(x, width=18):
+        qml.RY(x, 0)
+        for wire in range(1, width):
+            qml.CNOT([0, wire])
+        return qml.vn_entropy(range(1, width)), qml.mutual_info([0], range(1, width))
+
+    def oracle(x):
+        qml.RY(x, 0)
+        qml.CNOT([0, 1])
+        qml.CNOT([0, 2])
+        return qml.vn_entropy([1]), qml.vn_entropy([0], log_base=np.exp(0.5))
+
+    assert_matches_oracle(circuit, np.array(0.8), oracle=oracle, interface=interface, devices="cpu")
+
+
+def test_every_measurement_on_a_bare_tape_and_a_batch(backend):
+    class Peak(qml.measurements.StateMeasurement):
+        def process_state(self, state, wire_order):
+            return np.abs(state).max(axis=-1)
+
+    measurements = [
+        qml.var(qml.X(0) + qml.Z(1)),
+        qml.purity(0),
+        qml.vn_entropy([0]),
+        qml.mutual_info([0], [2]),
+        qml.density_matrix([2, 0]),
+        qml.probs(op=qml.Y(1)),
+        qml.measurements.VarianceMP(eigvals=np.array([0.0, 1, 5, 2]), wires=[2, 1]),
+        Peak(),
+    ]
+    operations = [qml.RY(random_angles(3), 0), qml.CRX(0.7, [0, 1]), qml.IsingXX(0.5, [1, 2])]
+    tape = qml.tape.QuantumScript(operations, measurements)
+    expected = qml.execute([tape], qml.device("default.qubit"))[0]
+    for ours, theirs in zip(
+        qml.device("inspan.qubit", **backend).execute(tape), expected, strict=True
+    ):
+        assert_close(ours, theirs)

@@ -142,7 +142,7 @@ class TestMemory:
         def set_limit(states, table_bytes=0):
             free = int(states * self.STATE * 8 / 7) + 8  # an eighth is held in reserve
             monkeypatch.setattr("inspan.quantum.simulator.SMALL_BYTES", 0)
-            monkeypatch.setattr("inspan.quantum.simulator._TABLE_BYTES", table_bytes)
+            monkeypatch.setattr("inspan.quantum.demands._TABLE_BYTES", table_bytes)
             monkeypatch.setattr("inspan.quantum.budget.memory_of", lambda _: Memory(free, free))
             return free
 

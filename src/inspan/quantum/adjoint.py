@@ -6,61 +6,71 @@ the program on ψ and λ together then gives the derivative of each step in pass
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from inspan.quantum import evolution
 from inspan.quantum.backends import Backend
-from inspan.quantum.circuit import (
-    Amplitudes,
-    Expectation,
-    Gradients,
-    Inputs,
-    Measurement,
-    Probabilities,
-)
-from inspan.quantum.indexing import Subsystem, to_host
+from inspan.quantum.circuit import Gradients, Inputs
+from inspan.quantum.evolution import BoundMatrix
+from inspan.quantum.indexing import to_host
+from inspan.quantum.measurements import Expectation, Measurement
 from inspan.quantum.opening import ProductState
-from inspan.quantum.paulis import Share, pauli_sum
-from inspan.quantum.program import DenseStep, Program
-from inspan.quantum.sweep import BoundSweep, Sweep
+from inspan.quantum.paulis import Share
+from inspan.quantum.program import Program
+from inspan.quantum.readout import Readout
+from inspan.quantum.steps import DrawStep, MeasureStep, PostselectStep, ReflectionStep, Step
+from inspan.quantum.sweep import BoundSweep
 
 # Undoing matrices that are not unitary multiplies rounding errors by their condition numbers.
 _MAX_CONDITION = {torch.complex128: 1e5, torch.complex64: 1e2}
 
 
+class _Postselected(NamedTuple):
+    """The scales count as constants. Dividing the results by <ψ|ψ> then makes gradients right."""
+
+    step: PostselectStep
+    scales: np.ndarray
+    before: torch.Tensor | None  # since a projection cannot be undone
+
+
+_Applied = BoundSweep | BoundMatrix | ReflectionStep | _Postselected
+
+
 class FinalStates:
     """The final states of a program, for a batch of samples. A gradient uses them up."""
 
-    def __init__(self, backend: Backend, program: Program, inputs: Inputs) -> None:
+    def __init__(
+        self, backend: Backend, program: Program, inputs: Inputs, reversible: bool
+    ) -> None:
+        """`reversible` is whether a gradient may follow."""
         self.backend = backend
         self._program = program
         self._inputs = inputs
-        self._frame = program.frame
         self._adjoints: torch.Tensor | None = None
         self._values: list[np.ndarray] = []
 
-        bits = max(len(program.frame.flips), backend.min_bits)
-        self._state = backend.empty((inputs.samples, 1 << bits))
         self._product = ProductState(program.opening, inputs)
-        backend.expand(self._product.upper, self._product.lower, self._state)
-        self._steps = [self._apply(step) for step in program.steps]
+        self.state = evolution.start(backend, self._product, inputs.samples, program.wire_count)
+        self._steps = [
+            self._apply(step, reversible and position >= program.first_trainable)
+            for position, step in enumerate(program.steps)
+        ]
+        self.readout = Readout(backend, program.frame, self.state)
 
     @property
     def nbytes(self) -> int:
-        return self._state.nbytes + (0 if self._adjoints is None else self._adjoints.nbytes)
-
-    def measure(self, measurements: Sequence[Measurement], share: Share) -> list[np.ndarray]:
-        """A result [sample, ...] for each measurement."""
-        results = [self._measure(m, _rotated(share, row)) for row, m in enumerate(measurements)]
-        return [to_host(r) if isinstance(r, torch.Tensor) else r for r in results]
+        saved = (step.before for step in self._steps if isinstance(step, _Postselected))
+        return sum(held.nbytes for held in (self.state, self._adjoints, *saved) if held is not None)
 
     def prepare_rows(self, observables: Sequence[Expectation], share: Share) -> list[np.ndarray]:
         """Makes each observable a row of the coming gradient, and returns their values."""
         if self._adjoints is None:
-            self._adjoints = self.backend.empty((len(observables), *self._state.shape))
+            self._adjoints = self.backend.empty((len(observables), *self.state.shape))
             values = [
-                self._expect([observable], None, _rotated(share, row), self._adjoints[row])
+                self.readout.expect([observable], None, share.rotated(row), self._adjoints[row])
                 for row, observable in enumerate(observables)
             ]
             self._values = list(to_host(torch.stack(values)))
@@ -70,18 +80,8 @@ class FinalStates:
         self, measurements: Sequence[Measurement], cotangents: Sequence[np.ndarray], share: Share
     ) -> None:
         """Makes Re Σ cotangent × result the one row of the coming gradient."""
-        self._adjoints = self.backend.empty((1, *self._state.shape))
-        adjoint = self._adjoints[0]
-        pairs = list(zip(measurements, cotangents, strict=True))
-        weighted = [(m, c) for m, c in pairs if isinstance(m, Expectation)]
-        self._expect([m for m, _ in weighted], [c for _, c in weighted], share, adjoint)
-        for measurement, cotangent in pairs:
-            match measurement:
-                case Probabilities(wires):
-                    subsystem = Subsystem(self._frame, wires)
-                    subsystem.add_probabilities_adjoint(self._state, cotangent, adjoint)
-                case Amplitudes(wires):
-                    Subsystem(self._frame, wires).add_amplitudes_adjoint(cotangent, adjoint)
+        self._adjoints = self.backend.empty((1, *self.state.shape))
+        self.readout.write_adjoint(measurements, cotangents, share, self._adjoints[0])
 
     def pull_back(self) -> Gradients:
         """The gradients of the rows that were prepared."""
@@ -89,80 +89,48 @@ class FinalStates:
         assert adjoints is not None
         gradients = Gradients(np.zeros((len(self._inputs.angles), *adjoints.shape[:2])))
         steps = self._steps[self._program.first_trainable :]
-        matrices = [self._matrix(step) for step in steps if isinstance(step, DenseStep)]
-        _check_reversible(matrices, _MAX_CONDITION[self._state.dtype])
+        matrices = [step.matrix for step in steps if isinstance(step, BoundMatrix)]
+        _check_reversible(matrices, _MAX_CONDITION[self.state.dtype])
         for step in reversed(steps):
-            if isinstance(step, BoundSweep):
-                overlaps = self.backend.undo(step.sweep, step.parameters, self._state, adjoints)
-                step.pull_back(overlaps, gradients.angles)
-            else:
-                self._undo_dense(step, adjoints, gradients)
+            self._undo(step, adjoints, gradients)
         if self._program.opening.trainable:
             sums = self.backend.contract(self._product.upper, self._product.lower, adjoints)
             self._product.pull_back(*sums, gradients)
         return gradients
 
-    def _apply(self, step: Sweep | DenseStep) -> BoundSweep | DenseStep:
-        if isinstance(step, DenseStep):
-            _subsystem(step).multiply(self._state, self._matrix(step))
-            return step
-        bound = step.bind(self._inputs.angles)
-        self.backend.apply(step, bound.parameters, self._state)
-        return bound
+    def _apply(self, step: Step, reversible: bool) -> _Applied:
+        assert not isinstance(step, MeasureStep | DrawStep)
+        if not isinstance(step, PostselectStep):
+            return evolution.advance(self.backend, step, self._inputs, self.state)
+        before = self.state.clone() if reversible else None
+        norms = evolution.postselect(self.backend, step, self.state)
+        return _Postselected(step, evolution.reciprocals(norms), before)
 
-    def _matrix(self, step: DenseStep) -> np.ndarray:
-        matrix = self._inputs.arrays[step.gate.inputs[0]]
-        return matrix.conj().mT if step.gate.inverse else matrix
+    def _undo(self, applied: _Applied, adjoints: torch.Tensor, gradients: Gradients) -> None:
+        match applied:
+            case BoundSweep(sweep, _, parameters):
+                overlaps = self.backend.undo(sweep, parameters, self.state, adjoints)
+                applied.pull_back(overlaps, gradients.angles)
+            case BoundMatrix():
+                self._undo_matrix(applied, adjoints, gradients)
+            case ReflectionStep():
+                evolution.reflect(applied, self.state)
+                evolution.reflect(applied, adjoints)
+            case _Postselected(step, scales, before):
+                assert before is not None
+                self.state.copy_(before)
+                for row in adjoints:
+                    evolution.project(self.backend, step, scales, row)
 
-    def _undo_dense(self, step: DenseStep, adjoints: torch.Tensor, gradients: Gradients) -> None:
-        subsystem, matrix = _subsystem(step), self._matrix(step)
-        subsystem.multiply(self._state, np.linalg.inv(matrix))
-        if step.trainable:
-            gradient = 2 * subsystem.overlap(adjoints, self._state)
-            position = step.gate.inputs[0]
-            gradients.arrays[position] = gradient.conj().mT if step.gate.inverse else gradient
-        subsystem.multiply(adjoints, matrix.conj().mT)
-
-    def _measure(self, measurement: Measurement, share: Share) -> torch.Tensor | np.ndarray:
-        match measurement:
-            case Probabilities(wires):
-                return Subsystem(self._frame, wires).probabilities(self._state)
-            case Amplitudes(wires):
-                return Subsystem(self._frame, wires).amplitudes(self._state)
-            case Expectation():
-                return self._expect([measurement], None, share, None)
-
-    def _expect(
-        self,
-        observables: Sequence[Expectation],
-        weights: Sequence[np.ndarray] | None,
-        share: Share,
-        adjoint: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """<ψ|H|ψ> for a share of H = Σ weight[sample] × observable. Writes Hψ to `adjoint`."""
-        pairs = list(zip(observables, weights or [np.ones(1)] * len(observables), strict=True))
-        words = tuple(observable.words for observable in observables)
-        if words and len(terms := pauli_sum(words, self._frame, share)):
-            coefficients = np.hstack([np.outer(weight, o.coefficients) for o, weight in pairs])
-            value = self.backend.observe(terms, terms.arrange(coefficients), self._state, adjoint)
-        else:
-            value = self._state.real.new_zeros(len(self._state))
-            if adjoint is not None:
-                adjoint.zero_()
-        for observable, weight in pairs:
-            for wires, matrix in observable.matrices if share.part == 0 else ():
-                scaled = weight[:, None, None] * matrix
-                value = value + Subsystem(self._frame, wires).expect(self._state, scaled, adjoint)
-        return value
-
-
-def _rotated(share: Share, row: int) -> Share:
-    """So that observables of a single term do not all fall into the first share."""
-    return Share((share.part + row) % share.parts, share.parts)
-
-
-def _subsystem(step: DenseStep) -> Subsystem:
-    return Subsystem(step.frame, step.gate.wires, step.gate.controls)
+    def _undo_matrix(
+        self, bound: BoundMatrix, adjoints: torch.Tensor, gradients: Gradients
+    ) -> None:
+        subsystem, gate = bound.subsystem, bound.step.gate
+        subsystem.multiply(self.state, np.linalg.inv(bound.matrix))
+        if gate.trainable:
+            gradient = 2 * subsystem.overlap(adjoints, self.state)
+            gradients.arrays[gate.inputs[0]] = gradient.conj().mT if gate.inverse else gradient
+        subsystem.multiply(adjoints, bound.matrix.conj().mT)
 
 
 def _check_reversible(matrices: Sequence[np.ndarray], limit: float) -> None:

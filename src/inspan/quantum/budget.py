@@ -76,7 +76,7 @@ def check_host_room(result_bytes: int) -> None:
     if result_bytes > SMALL_BYTES and result_bytes > (free := memory_of(torch.device("cpu")).free):
         raise OutOfMemoryError(
             f"The results need {_exactly(result_bytes)} on the host, which has {_exactly(free)} "
-            "free. Measure fewer wires, or pass fewer samples at a time."
+            "free. Measure fewer wires, or take fewer samples or shots at a time."
         )
 
 

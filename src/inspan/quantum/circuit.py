@@ -3,26 +3,35 @@
 Structure is kept apart from numbers, so that plans outlive a change of angles. Wires count from 0.
 """
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-Wires = tuple[int, ...]
+from inspan.quantum.measurements import Controls, Draws, Expectation, Measurement, Wires
 
-# Two gates read an array rather than angles. All other names are defined in gates.py.
+# Two gates read an array rather than angles, and three are no gates at all. The other names are
+# defined in gates.py and composites.py.
 MATRIX = "Matrix"
 PREPARE = "Prepare"  # amplitudes; only as the first gate
+POSTSELECT = "Postselect"  # keeps the part in which the controls have their values, and normalises
+MEASURE = "Measure"  # one wire, in mid-circuit; a word of "0" or "1" discards the other outcome
+DRAW = "Draw"  # samples all wires, and leaves the state as it is
 
 
 class Gate(NamedTuple):
     name: str
     wires: Wires
     inputs: tuple[int, ...] = ()  # rows of Inputs.angles, or a position in Inputs.arrays
-    controls: tuple[tuple[int, int], ...] = ()  # (wire, value)
+    controls: Controls = ()
     inverse: bool = False
     trainable: bool = False
     word: str = ""  # the letters of a PauliRot
+    switched: bool = False  # one more input, 1 or 0, scales the turns that have no angle
+    coupled: bool = False  # one more wire, and a tangent for each input: see tangents.py
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +43,11 @@ class Circuit:
     def __len__(self) -> int:
         return len(self.gates)
 
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """How many gates have each name."""
+        return Counter(gate.name for gate in self.gates)
+
 
 class Inputs(NamedTuple):
     angles: np.ndarray  # [angle, sample]
@@ -43,9 +57,31 @@ class Inputs(NamedTuple):
     def samples(self) -> int:
         return int(self.angles.shape[1])
 
-    def select(self, samples: slice) -> "Inputs":
+    def select(self, samples: slice | np.ndarray) -> "Inputs":
         arrays = tuple(array if len(array) == 1 else array[samples] for array in self.arrays)
         return Inputs(self.angles[:, samples], arrays)
+
+    def angle_rows(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self.angles[rows])
+
+    def array(self, position: int) -> np.ndarray:
+        return self.arrays[position]
+
+
+class Numbers(Protocol):
+    """What steps read of `Inputs`, so that those of a branch can be worked out on demand."""
+
+    def angle_rows(self, rows: np.ndarray) -> np.ndarray: ...
+
+    def array(self, position: int) -> np.ndarray: ...
+
+
+class Switch(NamedTuple):
+    """A condition on mid-circuit outcomes. Where it fails, its angles are 0 and its matrices 1."""
+
+    holds: Callable[[np.ndarray], np.ndarray]  # [branch, measurement] → [branch]
+    angles: range
+    arrays: range
 
 
 @dataclass
@@ -66,41 +102,18 @@ class Gradients:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class PauliWords:
-    """Word k has X where only x[k] has a wire's bit, Z where only z[k] has, and Y where both do."""
-
-    x: np.ndarray
-    z: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-
-class Expectation(NamedTuple):
-    """Of Σ coefficient × word, plus Hermitian matrices that are too wide to expand into words."""
-
-    words: PauliWords
-    coefficients: np.ndarray
-    matrices: tuple[tuple[Wires, np.ndarray], ...] = ()
-
-
-class Probabilities(NamedTuple):
-    wires: Wires
-
-
-class Amplitudes(NamedTuple):
-    wires: Wires  # all of them, the most significant first
-
-
-Measurement = Expectation | Probabilities | Amplitudes
-
-
 class Job(NamedTuple):
     circuit: Circuit
     inputs: Inputs
     measurements: tuple[Measurement, ...]
+    switches: tuple[Switch, ...] = ()
+    draws: Draws | None = None  # in place of measurements
 
     @property
     def only_expectations(self) -> bool:
-        return all(isinstance(measurement, Expectation) for measurement in self.measurements)
+        return not self.branches and all(isinstance(m, Expectation) for m in self.measurements)
+
+    @property
+    def branches(self) -> bool:
+        """Whether it runs as in branching.py, where there are no derivatives."""
+        return self.draws is not None or MEASURE in self.circuit.counts

@@ -24,14 +24,15 @@ class Demand:
     rows: int  # of the gradient; 0 for results alone
     circuit_work: int
     observable_work: int  # 0 if the measurements cannot be shared out
+    spare_bytes: int = 0  # for copies that a sample needs for a while
 
     @property
     def min_bytes(self) -> int:
-        return self.state_bytes * (2 if self.rows else 1)
+        return self.state_bytes * (2 if self.rows else 1) + self.spare_bytes
 
     @property
     def uncut_bytes(self) -> int:
-        return self.state_bytes * self.samples * (1 + self.rows)
+        return self.samples * (self.state_bytes * (1 + self.rows) + self.spare_bytes)
 
     @property
     def work(self) -> int:
@@ -58,10 +59,10 @@ def deal(demand: Demand, members: int, budget: int, batch_obs: bool | int) -> li
     wanted = wanted - wanted % members if wanted > members else max(wanted, 1)
 
     # Batching is a convenience, so it leaves half of the memory to the rest of the program.
-    states = max(budget // 2, demand.min_bytes) // demand.state_bytes
+    room = max(budget // 2, demand.min_bytes)
     cap = _MAX_ROWS if isinstance(batch_obs, bool) else batch_obs
-    held_rows = min(demand.rows, states - 1, cap)
-    held_samples = states // (1 + held_rows)
+    held_rows = min(demand.rows, (room - demand.spare_bytes) // demand.state_bytes - 1, cap)
+    held_samples = room // (demand.state_bytes * (1 + held_rows) + demand.spare_bytes)
     if not isinstance(batch_obs, bool) and demand.rows:
         held_samples = min(held_samples, batch_obs // held_rows)
 

@@ -48,6 +48,11 @@ def commute(flip: int, masks: Sequence[int], other_flip: int, other_masks: Seque
     return True
 
 
+def _exclude(masks: Sequence[int], other_masks: Sequence[int]) -> bool:
+    """True if two runs have opposite conditions, so that they share no amplitude."""
+    return any(condition ^ ONE in other_masks[1:] for condition in masks[1:])
+
+
 class Fuser:
     """Takes turns in the order in which they act, and makes a sweep of them."""
 
@@ -63,7 +68,12 @@ class Fuser:
         run = self._open.get((flip, masks))
         if run is None or len(run.factors) == MAX_RUN_LENGTH:
             recent = list(self._open.items())[-_MAX_OPEN_RUNS:]
-            self._open = {key: other for key, other in recent if commute(flip, masks, *key)}
+            self._open = {
+                key: other
+                for key, other in recent
+                if commute(flip, masks, *key)
+                or (flip == other.flip and _exclude(masks, other.masks))
+            }
             run = self._open[flip, masks] = _Run(flip, masks)
             self._runs.append(run)
         run.factors.append(factor)

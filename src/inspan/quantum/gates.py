@@ -9,7 +9,8 @@ from functools import lru_cache
 from math import pi
 from typing import NamedTuple
 
-from inspan.quantum.circuit import Gate, Wires
+from inspan.quantum.circuit import Gate
+from inspan.quantum.measurements import Wires
 from inspan.quantum.unitaries import level_pairs
 
 
@@ -26,8 +27,29 @@ class Turn(NamedTuple):
 
 def turns_of(gate: Gate) -> Sequence[Turn]:
     """The turns of `gate` without its controls, in the order in which they act."""
-    turns = _definition(gate.name, len(gate.wires), gate.word)
+    turns = _definition(gate.name, len(gate.wires) - gate.coupled, gate.word)
+    if gate.switched:
+        turns = [t._replace(angle=len(gate.inputs) - 1) if t.angle is None else t for t in turns]
+    if gate.coupled:
+        wire, angles = len(gate.wires) - 1, len(gate.inputs) // 2
+        turns = [each for turn in turns for each in (turn, *_coupling(turn, wire, angles))]
     return [t._replace(scale=-t.scale) for t in reversed(turns)] if gate.inverse else turns
+
+
+def _coupling(turn: Turn, wire: int, angles: int) -> list[Turn]:
+    """The turn by the angle's tangent, about the same axis times X on `wire`."""
+    if turn.angle is None:
+        return []
+    turn = turn._replace(angle=angles + turn.angle)
+    if turn.axis in "XY":
+        return [turn._replace(flip=(*turn.flip, wire))]
+    flipped = turn._replace(axis="X", flip=(wire,), select=(wire,))
+    if turn.axis == "I":
+        return [flipped]
+    return [
+        flipped._replace(scale=turn.scale * (-1) ** odd, when=(*turn.when, (turn.select, odd)))
+        for odd in (0, 1)
+    ]
 
 
 def _phase(scale: float, angle: int | None = None) -> list[Turn]:
@@ -62,6 +84,29 @@ def _excitation(width: int, outside_phase: int = 0) -> list[Turn]:
     inside = [Turn("Y", 1, 0), *[Turn("I", outside_phase, 0)] * abs(outside_phase)]
     everywhere = [Turn("I", -outside_phase, 0)] * abs(outside_phase)
     return _between(lower, lower << width // 2, width, inside) + everywhere
+
+
+def _fermionic(orbitals: int, width: int, sign: int) -> list[Turn]:
+    """An excitation of the first wires, which changes sign with the parity of the others."""
+    select = (0, *range(orbitals, width))
+    return [turn._replace(scale=sign, select=select) for turn in _excitation(orbitals)]
+
+
+def _bond(word: str) -> list[Turn]:
+    """XX, YY or ZZ, all on the same pairs: first those of even parity, then those of odd."""
+    axis, signs = {"XX": ("X", (1, 1)), "YY": ("X", (-1, 1)), "ZZ": ("I", (1, -1))}[word]
+    return [Turn(axis, sign, 0, (0, 1), (0,), (((0, 1), odd),)) for odd, sign in enumerate(signs)]
+
+
+def _butterflies(width: int) -> list[Turn]:
+    """The Fourier transform, but for reversing the wires at its end."""
+    turns = []
+    for wire in range(width):
+        own = [*FIXED_WIDTH["Hadamard"]]
+        for later in range(wire + 1, width):
+            own += [t._replace(when=(((later,), 1),)) for t in _phase(pi / 2 ** (later - wire))]
+        turns += [turn._replace(flip=(wire,), select=(wire,)) for turn in own]
+    return turns
 
 
 def _pauli_rotation(word: str) -> list[Turn]:
@@ -129,9 +174,14 @@ FIXED_WIDTH: dict[str, list[Turn]] = {
 }
 _OTHERS: dict[str, Callable[[int], list[Turn]]] = {
     "MultiRZ": lambda width: _pauli_rotation("Z" * width),
+    "FermionicSingleExcitation": lambda width: _fermionic(2, width, -1),
+    "FermionicDoubleExcitation": lambda width: _fermionic(4, width, +1),
+    "Butterflies": _butterflies,
+    "Negate": lambda width: [Turn("I", 2 * pi)],
+    "NegateZero": lambda width: [Turn("Z", pi), Turn("I", pi)],
     "Unitary": _unitary,
     "Diagonal": _diagonal,
-    "GlobalPhase": lambda width: [Turn("I", 2, 0)],
+    "Phase": lambda width: [Turn("I", 2, 0)],  # a global phase
     "FlipIf": lambda width: _pauli("X", pi, 0),  # X if the angle is 1, nothing if it is 0
     # A global phase under a control, as it looks from the control's wire.
     "PhaseIf0": lambda width: [Turn("I", 1, 0), Turn("Z", 1, 0)],
@@ -143,4 +193,6 @@ _OTHERS: dict[str, Callable[[int], list[Turn]]] = {
 def _definition(name: str, width: int, word: str) -> list[Turn]:
     if name == "PauliRot":
         return _pauli_rotation(word)
+    if name == "Bond":
+        return _bond(word)
     return FIXED_WIDTH[name] if name in FIXED_WIDTH else _OTHERS[name](width)

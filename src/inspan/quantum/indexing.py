@@ -4,7 +4,7 @@ They are plain PyTorch on every back end, and go chunk by chunk so that they nee
 States are [..., sample, index].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -12,12 +12,13 @@ import torch
 from inspan.core import transfer
 from inspan.core.member import checkpoint
 from inspan.quantum.bits import Span, combinations_of
-from inspan.quantum.circuit import Wires
 from inspan.quantum.frame import Frame
+from inspan.quantum.measurements import Controls, Wires
 
 CHUNK_BITS = 21
 
-Controls = Sequence[tuple[int, int]]
+# A linear map of a subsystem, applied to amplitudes [..., sample, group, size].
+Action = Callable[[torch.Tensor], torch.Tensor]
 
 
 def like(state: torch.Tensor, array: np.ndarray) -> torch.Tensor:
@@ -46,18 +47,20 @@ class Subsystem:
     def multiply(self, state: torch.Tensor, matrix: np.ndarray) -> None:
         """Applies `matrix` [sample or 1, size, size] in place."""
         transposed = like(state, matrix.mT)
+        self.transform(state, lambda groups: groups @ transposed)
+
+    def transform(self, state: torch.Tensor, action: Action) -> None:
         for index in self._groups(state):
-            _scatter(state, index, (self._gather_groups(state, index) @ transposed).flatten(-2))
+            _scatter(state, index, action(self._gather_groups(state, index)).flatten(-2))
 
     def expect(
-        self, state: torch.Tensor, matrix: np.ndarray, adjoint: torch.Tensor | None
+        self, state: torch.Tensor, action: Action, adjoint: torch.Tensor | None
     ) -> torch.Tensor:
-        """Re <ψ|matrix|ψ> for each sample. Adds matrix × ψ to `adjoint`, if there is one."""
-        transposed = like(state, matrix.mT)
+        """Re <ψ|action|ψ> for each sample. Adds action × ψ to `adjoint`, if there is one."""
         value = state.real.new_zeros(len(state))
         for index in self._groups(state):
             groups = self._gather_groups(state, index)
-            image = (groups @ transposed).flatten(-2)
+            image = action(groups).flatten(-2)
             value += torch.linalg.vecdot(groups.flatten(-2), image).real
             if adjoint is not None:
                 _scatter(adjoint, index, _gather(adjoint, index) + image)

@@ -27,7 +27,7 @@ class ProductState:
 
     def __init__(self, opening: Opening, inputs: Inputs) -> None:
         self._opening = opening
-        self._products = opening.runs.multiply(inputs.angles)
+        self._products = opening.runs.multiply(inputs)
         factors = list(self._products.matrices[..., 0])
         if opening.prepared:
             factors.insert(0, inputs.arrays[opening.prepared.inputs[0]])

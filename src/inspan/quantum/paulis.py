@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.quantum.circuit import PauliWords
 from inspan.quantum.frame import Frame
 from inspan.quantum.interning import interned
+from inspan.quantum.measurements import PauliWords
 
 
 class Share(NamedTuple):
@@ -16,6 +16,13 @@ class Share(NamedTuple):
 
     part: int = 0
     parts: int = 1
+
+    def rotated(self, row: int) -> "Share":
+        """So that observables of a single term do not all fall into the first share."""
+        return Share((self.part + row) % self.parts, self.parts)
+
+
+WHOLE = Share()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,40 +1,45 @@
-"""Lowering a circuit to a program: a product state, then sweeps and dense matrices."""
+"""Lowering a circuit to a program: a product state, then sweeps and other steps."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from threading import Lock
 from weakref import WeakKeyDictionary
 
-from inspan.quantum.circuit import MATRIX, PREPARE, Circuit, Gate
+from inspan.quantum.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate
+from inspan.quantum.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
 from inspan.quantum.frame import Frame, MovingFrame
 from inspan.quantum.fusion import MAX_RUN_LENGTH, Fuser
 from inspan.quantum.gates import Turn, turns_of
 from inspan.quantum.opening import Opening
-from inspan.quantum.sweep import Sweep
+from inspan.quantum.steps import (
+    DenseStep,
+    DrawStep,
+    MeasureStep,
+    PostselectStep,
+    ReflectionStep,
+    Step,
+    is_trainable,
+)
 from inspan.quantum.turns import Factor, Runs
 
 # Gradients stop at the first trainable step. Fewer fixed blocks than this do not repay a step.
 _MIN_FIXED_BLOCKS = 8
-
-
-@dataclass(frozen=True)
-class DenseStep:
-    """A matrix that is wide, trainable or not unitary."""
-
-    gate: Gate
-    frame: Frame
-
-    @property
-    def trainable(self) -> bool:
-        return self.gate.trainable
+# A narrower Grover operator is cheaper as gates, which share their passes with others.
+_MIN_REFLECTED_WIRES = 6
+_OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
 
 
 @dataclass(frozen=True)
 class Program:
     opening: Opening
-    steps: tuple[Sweep | DenseStep, ...]
+    steps: tuple[Step, ...]
     frame: Frame  # after the last step
     first_trainable: int  # the earliest step that a gradient must undo
+
+    @property
+    def wire_count(self) -> int:
+        return len(self.frame.flips)
 
 
 _programs: WeakKeyDictionary[Circuit, Program] = WeakKeyDictionary()
@@ -50,7 +55,7 @@ def program_of(circuit: Circuit) -> Program:
 
 class _Lowering:
     def __init__(self, circuit: Circuit) -> None:
-        gates = list(circuit.gates)
+        gates = mark_bonds(circuit.gates)
         self._bits = circuit.wire_count
         self._prepared = gates.pop(0) if gates and gates[0].name == PREPARE else None
         prepared = self._prepared.wires if self._prepared else ()
@@ -61,20 +66,23 @@ class _Lowering:
         lowest_first = [*prepared, *self._opening][::-1]
         self._frame = MovingFrame([lowest_first.index(wire) for wire in range(self._bits)])
         self._fuser = Fuser()
-        self._steps: list[Sweep | DenseStep] = []
+        self._steps: list[Step] = []
+        self._counts: Counter[str] = Counter()
         self._seen_trainable = self._opening_trainable
         for gate in gates:
-            self._add(_with_a_wire(gate))
+            self._add(with_a_wire(gate))
 
     def finish(self) -> Program:
         self._close_sweep()
         runs = Runs(list(self._opening.values()))
         opening = Opening(self._prepared, runs, self._opening_trainable)
-        trainable = [index for index, step in enumerate(self._steps) if step.trainable]
+        trainable = [index for index, step in enumerate(self._steps) if is_trainable(step)]
         first = 0 if opening.trainable else min(trainable, default=len(self._steps))
         return Program(opening, tuple(self._steps), self._frame.snapshot(), first)
 
     def _add(self, gate: Gate) -> None:
+        if gate.name in (FOURIER, GROVER):
+            return self._add_composite(gate)
         if self._joins_opening(gate):
             self._opening[gate.wires[0]] += [factor for _, factor in _factors(gate)]
             self._opening_trainable |= gate.trainable
@@ -88,12 +96,25 @@ class _Lowering:
                 self._close_sweep()
             self._add_to_steps(gate)
         self._seen_trainable |= gate.trainable
+        return None
+
+    def _add_composite(self, gate: Gate) -> None:
+        plain = gate.name == GROVER and not (gate.controls or gate.switched)
+        wide = len(gate.wires) >= _MIN_REFLECTED_WIRES
+        if plain and wide and (step := ReflectionStep.of(self._frame, gate.wires)):
+            self._lone.difference_update(gate.wires)
+            self._close_sweep()
+            self._steps.append(step)
+        else:
+            for part in expand(gate):
+                self._add(part)
 
     def _joins_opening(self, gate: Gate) -> bool:
         return (
             len(gate.wires) == 1
             and not gate.controls
-            and gate.name != MATRIX
+            and not gate.switched
+            and gate.name not in _OWN_STEPS
             and gate.wires[0] in self._lone
             and len(self._opening[gate.wires[0]]) < MAX_RUN_LENGTH
         )
@@ -101,17 +122,31 @@ class _Lowering:
     def _add_to_steps(self, gate: Gate) -> None:
         frame = self._frame
         match gate.name, gate.controls:
+            case name, _ if name in _OWN_STEPS:
+                self._close_sweep()
+                self._steps.append(self._step_of(gate))
+                self._counts[name] += 1
+            case _ if gate.switched:
+                self._add_turns(gate)
             case "PauliX", ():
                 frame.x(*gate.wires)
             case "PauliX", ((control, value),):
                 frame.cnot(control, value, *gate.wires)
             case "SWAP", ():
                 frame.swap(*gate.wires)
-            case name, _ if name == MATRIX:
-                self._close_sweep()
-                self._steps.append(DenseStep(gate, frame.snapshot()))
             case _:
                 self._add_turns(gate)
+
+    def _step_of(self, gate: Gate) -> Step:
+        frame = self._frame.snapshot()
+        if gate.name == MATRIX:
+            return DenseStep(gate, frame)
+        if gate.name == POSTSELECT:
+            return PostselectStep.of(frame, gate.controls)
+        if gate.name == MEASURE:
+            return MeasureStep.of(frame, gate, self._counts[MEASURE])
+        self._lone.clear()
+        return DrawStep(self._counts[DRAW], frame)
 
     def _add_turns(self, gate: Gate) -> None:
         frame, wire_at = self._frame, gate.wires.__getitem__
@@ -131,13 +166,3 @@ def _factors(gate: Gate) -> Iterator[tuple[Turn, Factor]]:
     for turn in turns_of(gate):
         angle = None if turn.angle is None else gate.inputs[turn.angle]
         yield turn, Factor(turn.axis, turn.scale, angle)
-
-
-def _with_a_wire(gate: Gate) -> Gate:
-    """A global phase has no wire, but every turn needs one."""
-    if gate.name != "GlobalPhase":
-        return gate
-    if not gate.controls:
-        return gate._replace(wires=(0,))
-    (wire, value), *others = gate.controls
-    return gate._replace(name=f"PhaseIf{value}", wires=(wire,), controls=tuple(others))

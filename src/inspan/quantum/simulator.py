@@ -1,4 +1,4 @@
-"""Running jobs on a team: results, Jacobians and vector-Jacobian products."""
+"""Running jobs on a team: results, Jacobians, and their products with vectors."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,14 +10,15 @@ import torch
 from inspan.core.member import checkpoint
 from inspan.core.team import Group, Team
 from inspan.quantum.adjoint import FinalStates
-from inspan.quantum.backends import MAX_PADDING_BITS, Backend, select_backend
+from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.budget import SMALL_BYTES, Budget, check_host_room, survey
-from inspan.quantum.circuit import PREPARE, Amplitudes, Expectation, Gradients, Job
+from inspan.quantum.circuit import MEASURE, POSTSELECT, Gradients, Inputs, Job
 from inspan.quantum.dealing import MIN_WORK, Demand, Piece, deal
+from inspan.quantum.demands import demand_of, result_bytes
+from inspan.quantum.fates import walk
+from inspan.quantum.measurements import Expectation
 from inspan.quantum.program import program_of
-
-_TERMS_PER_BLOCK = 4  # in cost: terms that share a flip share most of their work
-_TABLE_BYTES = 128  # of matrices and overlaps that go with a state, for each gate or angle
+from inspan.quantum.tangents import coupled_job, measure_tangents
 
 Results = list[np.ndarray]  # [sample, ...] for each measurement
 
@@ -43,25 +44,26 @@ class Simulator:
         self, team: Team, dtype: torch.dtype, batch_obs: bool | int, backend: str | None
     ) -> None:
         self.team = team
-        self._dtype = dtype
+        self.dtype = dtype
         self._batch_obs = batch_obs
         self._backend = backend
         self._kept: deque[_Kept] = deque(maxlen=1)  # popping is atomic, so threads need no lock
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.team, self._dtype, self._batch_obs, self._backend)
+        return type(self), (self.team, self.dtype, self._batch_obs, self._backend)
 
     def evaluate(self, jobs: Sequence[Job], gradient_follows: bool = False) -> list[Results]:
-        keep = gradient_follows and len(jobs) == 1
+        # Postselected states could be undone only with copies, which may never be needed.
+        keep = gradient_follows and len(jobs) == 1 and POSTSELECT not in jobs[0].circuit.counts
 
         def work(index: int, piece: Piece, states: FinalStates) -> Outcome:
             job = jobs[index]
             if not (keep and _is_whole(piece, job)):
-                return Outcome(states.measure(job.measurements, piece.share))
+                return Outcome(states.readout.measure(job.measurements, piece.share))
             if _is_energy(job):  # Hψ gives the value now, and starts the gradient later
                 results = states.prepare_rows(_observables(job), piece.share)
             else:
-                results = states.measure(job.measurements, piece.share)
+                results = states.readout.measure(job.measurements, piece.share)
             self._kept.append(_Kept(job, states))
             return Outcome(results)
 
@@ -105,33 +107,53 @@ class Simulator:
         outcomes = self._run(jobs, [1] * len(jobs), work)
         return [_join_gradients(job, 1, parts) for job, parts in zip(jobs, outcomes, strict=True)]
 
+    def jvps(self, jobs: Sequence[Job], tangents: Sequence[Inputs]) -> list[Results]:
+        """For each job, how its results change along a tangent of its inputs, in one sweep."""
+        coupled = [coupled_job(job, each) for job, each in zip(jobs, tangents, strict=True)]
+
+        def work(index: int, piece: Piece, states: FinalStates) -> Outcome:
+            job, sizes = coupled[index]
+            frame, state = program_of(job.circuit).frame, states.state
+            results = measure_tangents(states.backend, frame, state, job.measurements, piece.share)
+            return Outcome([(r.T * sizes[piece.samples]).T.astype(r.dtype) for r in results])
+
+        outcomes = self._run([job for job, _ in coupled], [0] * len(jobs), work)
+        return [_join_results(job, parts) for job, parts in zip(jobs, outcomes, strict=True)]
+
     def _run(
         self, jobs: Sequence[Job], rows: Sequence[int], work: _Work
     ) -> list[list[tuple[Piece, Outcome]]]:
-        """Does `work` on each piece of each job, after the circuit."""
+        """Does `work` on each piece of each job, after the circuit. Jobs that branch are walked."""
         if not jobs:
             return []
         reusable = self._take_kept(jobs)
-        demands = [self._demand(job, count) for job, count in zip(jobs, rows, strict=True)]
+        demands = [demand_of(*pair, self.dtype.itemsize) for pair in zip(jobs, rows, strict=True)]
         budget = self._budget(jobs, demands, reusable)
         hands = self._deal(demands, budget)
         if not all(_is_whole(piece, jobs[index]) for hand in hands for index, piece in hand):
             reusable.clear()
 
-        def evolve(job: Job, piece: Piece, device: torch.device) -> FinalStates:
+        def evolve(index: int, piece: Piece, device: torch.device) -> FinalStates:
             if device in reusable:
                 try:
                     return reusable.pop(device)
                 except KeyError:  # another member on this device was quicker
                     pass
-            inputs = job.inputs.select(piece.samples)
-            return FinalStates(self._backend_for(device), program_of(job.circuit), inputs)
+            program, inputs = (
+                program_of(jobs[index].circuit),
+                jobs[index].inputs.select(piece.samples),
+            )
+            return FinalStates(self._backend_for(device), program, inputs, rows[index] > 0)
 
         def work_through(hand: list[_Task], device: torch.device) -> list[Outcome]:
             outcomes = []
             for index, piece in hand:
                 checkpoint()
-                outcomes.append(work(index, piece, evolve(jobs[index], piece, device)))
+                if jobs[index].branches:
+                    backend, room = self._backend_for(device), budget.state_bytes
+                    outcomes.append(Outcome(walk(backend, jobs[index], piece.samples, room)))
+                else:
+                    outcomes.append(work(index, piece, evolve(index, piece, device)))
             return outcomes
 
         def work_alone(group: Group) -> list[Outcome]:
@@ -156,15 +178,21 @@ class Simulator:
     def _budget(
         self, jobs: Sequence[Job], demands: list[Demand], reusable: dict[torch.device, FinalStates]
     ) -> Budget:
-        if all(demand.uncut_bytes <= SMALL_BYTES for demand in demands):
+        pairs = list(zip(jobs, demands, strict=True))
+        results = sum(result_bytes(job, self.dtype.itemsize) for job in jobs)
+        # A walk may set a batch of branches aside at each measurement.
+        if all(d.uncut_bytes * (1 + j.circuit.counts[MEASURE]) <= SMALL_BYTES for j, d in pairs):
+            check_host_room(results)
             return Budget(2 * SMALL_BYTES)
-        job, demand = max(zip(jobs, demands, strict=True), key=lambda pair: pair[1].min_bytes)
+        job, demand = max(pairs, key=lambda pair: pair[1].min_bytes)
         kind = "gradient" if demand.rows else "state"
-        dtype = str(self._dtype).removeprefix("torch.")
+        dtype = str(self.dtype).removeprefix("torch.")
         description = f"A {kind} of {job.circuit.wire_count} qubits in {dtype}"
+        if demand.spare_bytes > demand.state_bytes // 2:
+            description += ", with what it takes to measure it,"
         held = {device: states.nbytes for device, states in reusable.items()}
         budget = survey(self.team, self._backend_for, held, demand.min_bytes, description)
-        check_host_room(sum(self._result_bytes(job) for job in jobs))
+        check_host_room(results)
         return budget
 
     def _deal(self, demands: list[Demand], budget: Budget) -> list[list[_Task]]:
@@ -179,28 +207,8 @@ class Simulator:
             return [[task for hand in hands for task in hand]]
         return hands
 
-    def _demand(self, job: Job, rows: int) -> Demand:
-        amplitudes = 1 << job.circuit.wire_count
-        terms = sum(len(o.words) for o in _observables(job)) if job.only_expectations else 0
-        circuit_work = amplitudes * (len(job.circuit) + 1)
-        observable_work = amplitudes * terms // _TERMS_PER_BLOCK
-        state_bytes = self._dtype.itemsize << max(job.circuit.wire_count, MAX_PADDING_BITS)
-        state_bytes += _TABLE_BYTES * (len(job.circuit) + job.circuit.angle_count)
-        for gate in job.circuit.gates[:1]:
-            if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
-                state_bytes += 3 * self._dtype.itemsize << len(gate.wires) - 1
-        return Demand(state_bytes, job.inputs.samples, rows, circuit_work, observable_work)
-
-    def _result_bytes(self, job: Job) -> int:
-        return job.inputs.samples * sum(
-            (self._dtype.itemsize if isinstance(m, Amplitudes) else self._dtype.itemsize // 2)
-            << len(m.wires)
-            for m in job.measurements
-            if not isinstance(m, Expectation)
-        )
-
     def _backend_for(self, device: torch.device) -> Backend:
-        return select_backend(device, self._dtype, self._backend)
+        return select_backend(device, self.dtype, self._backend)
 
 
 def _observables(job: Job) -> Sequence[Expectation]:
@@ -224,7 +232,7 @@ def _join_results(job: Job, parts: list[tuple[Piece, Outcome]], by_rows: bool = 
             if row not in joined:
                 joined[row] = np.zeros((job.inputs.samples, *result.shape[1:]), result.dtype)
             joined[row][piece.samples] += result
-    return [joined[row] for row in range(len(job.measurements))]
+    return [joined[row] for row in range(len(joined))]
 
 
 def _join_gradients(job: Job, rows: int, parts: list[tuple[Piece, Outcome]]) -> Gradients:

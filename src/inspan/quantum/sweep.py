@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inspan.quantum.circuit import Numbers
 from inspan.quantum.turns import OVERLAPS_PER_RUN, AngleMap, Products, Runs
 
 PARAMETERS_PER_PAIR = 8
@@ -63,9 +64,9 @@ class Sweep:
     def overlap_count(self) -> int:
         return OVERLAPS_PER_RUN * self.runs.count + len(self.terms)
 
-    def bind(self, angles: np.ndarray) -> "BoundSweep":
-        products = self.runs.multiply(angles)
-        phases = self.terms(angles) / (-2 * np.pi)
+    def bind(self, numbers: Numbers) -> "BoundSweep":
+        products = self.runs.multiply(numbers)
+        phases = self.terms(numbers) / (-2 * np.pi)
         with np.errstate(invalid="ignore"):
             phases -= 2 * np.rint(phases / 2)  # small phases keep their sum precise
         matrices = np.ascontiguousarray(products.matrices.swapaxes(0, 1))

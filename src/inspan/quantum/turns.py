@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from inspan.quantum.circuit import Numbers
+
 OVERLAPS_PER_RUN = 4
 
 # For each axis: its direction (x + iy, z), and the eigenvector of σ for +1. I has neither.
@@ -60,9 +62,9 @@ class AngleMap:
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def __call__(self, angles: np.ndarray) -> np.ndarray:
-        """[angle, sample] → [output, sample], or [output, 1] where all samples agree."""
-        used = angles[self._used]
+    def __call__(self, numbers: Numbers) -> np.ndarray:
+        """[output, sample], or [output, 1] where all samples agree."""
+        used = numbers.angle_rows(self._used)
         if (used == used[:, :1]).all():
             used = used[:, :1]
         return np.asarray(self._weights @ used + self._offsets[:, None])
@@ -91,8 +93,8 @@ class Runs:
         self._xy, self._z, self._up, self._down = axes.swapaxes(0, 1)
         self._is_phase = np.array([factor.axis == "I" for factor in factors], bool)[:, None]
 
-    def multiply(self, angles: np.ndarray) -> "Products":
-        half = self._angles(angles) / 2
+    def multiply(self, numbers: Numbers) -> "Products":
+        half = self._angles(numbers) / 2
         with np.errstate(invalid="ignore"):  # an infinite angle gives NaN, as a NaN does
             cos, sin = np.cos(half), np.sin(half)
         cos[np.abs(cos) < _RESIDUE] = 0

@@ -17,6 +17,9 @@ import inspan
         ({"batch_obs": -1}, ValueError, "batch_obs"),
         ({"batch_obs": "yes"}, ValueError, "batch_obs"),
         ({"backend": "cuda"}, ValueError, "'reference', but got 'cuda'"),
+        ({"seed": "lucky"}, ValueError, "but got 'lucky'"),
+        ({"mpi": True}, ValueError, "inspan.distributed.init"),
+        ({"device": "cpu"}, TypeError, "unexpected keyword argument 'device'"),
         ({"wires": -2}, ValueError, "but got -2"),
     ],
 )
@@ -38,9 +41,16 @@ def energy(*operations):
             DeviceError,
             "BitFlip on wires .0. is not supported",
         ),
-        (lambda x: energy(qml.measure(0)), DeviceError, "defer_measurements"),
-        (lambda x: qml.var(qml.Z(0)), DeviceError, r"VarianceMP: var\(Z\(0\)\)"),
-        (lambda x: qml.density_matrix(0), DeviceError, "measures qml.expval"),
+        (lambda x: energy(qml.CNOT([0, 0])), ValueError, "must be different"),
+        (lambda x: energy(qml.IsingXX(x, [1, 1])), WireError, "must be unique"),
+        (lambda x: energy(qml.FermionicDoubleExcitation(x, [0, 1], [1, 0])), ValueError, "distinct"),
+        (lambda x: qml.probs([1, 1]), WireError, "must be unique"),
+        (lambda x: qml.sample(qml.Z(0)), DeviceError, "SampleMP is not supported.*set_shots"),
+        (
+            lambda x: energy(qml.Projector(np.array([0.6, 0.8]), 0)),
+            DeviceError,
+            "any basis but the computational one",
+        ),
         (lambda x: energy(qml.RX(0.1 + 1j, 0)), ValueError, "must be real"),
         (
             lambda x: energy(qml.RX(np.ones(2), 0), qml.RX(np.ones(3), 0)),
@@ -50,9 +60,9 @@ def energy(*operations):
         (lambda x: energy(qml.RX(np.ones((2, 2)), 0)), ValueError, r"shape \(2, 2\)"),
         (lambda x: energy(qml.RX(np.ones(0), 0)), ValueError, "at least one"),
         (
-            lambda x: qml.expval(qml.Hermitian(x * torch.eye(2), 0)),
+            lambda x: qml.measurements.ProbabilityMP(qml.Hermitian(x * torch.eye(2), 0)),
             DeviceError,
-            "entries of Hermitian",
+            "eigenbasis of Hermitian",
         ),
         (
             lambda x: energy(qml.RX(x, 0), qml.QubitUnitary(np.ones((2, 2)), 0)),
@@ -68,9 +78,9 @@ def test_bad_circuits_leave_the_device_usable(circuit, error, message):
     assert qml.QNode(energy, device)() == 1
 
 
-def test_shots_are_refused():
-    with pytest.raises(DeviceError, match="does not sample"):
-        qml.QNode(energy, qml.device("inspan.qubit", devices="cpu"), shots=10)()
+def test_options_that_only_lightning_needs_are_accepted():
+    options = {"mcmc": True, "kernel_name": "Local", "num_burnin": 10, "mpi": False}
+    assert qml.QNode(energy, qml.device("inspan.qubit", devices="cpu", **options), shots=20)() == 1
 
 
 @pytest.mark.parametrize("angle", [np.nan, np.inf])
@@ -119,10 +129,3 @@ def test_a_gradient_without_an_interface():
     qnode = qml.QNode(lambda x: energy(qml.RX(x, 0)), device, interface=None)
     with pytest.raises(DeviceError, match="gradient would be lost"):
         qml.grad(qnode)(qml.numpy.array(0.3))
-
-
-@pytest.mark.parametrize("interface", ["jax", "jax-jit"])
-def test_adjoint_gradients_under_jax(interface):
-    config = qml.devices.ExecutionConfig(gradient_method="best", interface=interface)
-    with pytest.raises(DeviceError, match=r"JAX.*parameter-shift"):
-        qml.device("inspan.qubit", devices="cpu").setup_execution_config(config)

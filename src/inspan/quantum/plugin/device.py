@@ -7,24 +7,23 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from pennylane import CompilePipeline
 from pennylane.devices import Device, ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
-from pennylane.exceptions import DeviceError
-from pennylane.math import Interface, get_interface
+from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 
 from inspan.core.devices import DeviceNames
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.circuit import Gradients
-from inspan.quantum.plugin import preprocess, routes
-from inspan.quantum.plugin.recording import Recording, recording_of
-from inspan.quantum.plugin.tapes import ParsedTape
-from inspan.quantum.simulator import Results, Simulator
+from inspan.quantum.plugin import dynamic, options, preprocess, routes
+from inspan.quantum.plugin.derivatives import Derivatives
+from inspan.quantum.plugin.recording import recording_of
+from inspan.quantum.plugin.shots import SampledTape
+from inspan.quantum.plugin.snapshots import take_snapshots
+from inspan.quantum.plugin.tapes import ParsedTape, is_native
+from inspan.quantum.simulator import Simulator
 
-_DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
 _ADJOINT_METHODS = ("adjoint", "best", "device")
 
 
@@ -41,9 +40,14 @@ class QubitDevice(Device):
         batch_obs: True spreads observables over the devices, and False keeps them on one. An
             integer spreads them, and caps how many adjoint states a device holds at once.
         backend: "reference" runs plain PyTorch in place of the tuned kernels.
-        shots: Accepted as on Lightning, but a circuit with shots is refused.
-        seed: Accepted as on Lightning. Exact results do not depend on it.
+        shots: The shots of QNodes that set none. PennyLane prefers `qml.set_shots`.
+        seed: For samples: "global" to follow `numpy.random.seed`, None for fresh entropy, or
+            anything that `numpy.random.default_rng` takes.
+        lightning_options: Those that only choose how Lightning works, such as `mcmc`, are
+            accepted and have no effect.
     """
+
+    _debugger: Any = None  # qml.snapshots looks for this name, and sets it while it runs
 
     def __init__(
         self,
@@ -55,92 +59,92 @@ class QubitDevice(Device):
         backend: str | None = None,
         shots: Any = None,
         seed: Any = "global",
+        **lightning_options: Any,
     ) -> None:
         if isinstance(wires, Integral) and wires < 0:
             raise ValueError(f"Expected wires to be a count or a list of labels, but got {wires}.")
         if backend not in (None, "reference"):
             raise ValueError(f"Expected backend to be None or 'reference', but got {backend!r}.")
+        options.check_lightning_options(lightning_options)
         super().__init__(wires=wires, shots=shots)
-        dtype, batching = _parse_dtype(c_dtype), _parse_batch_obs(batch_obs)
+        dtype, batching = options.parse_dtype(c_dtype), options.parse_batch_obs(batch_obs)
         self._simulator = Simulator(as_team(devices), dtype, batching, backend)
+        self._rng = options.parse_seed(seed)
 
     @property
     def name(self) -> str:
         return "inspan.qubit"
 
+    @property
+    def c_dtype(self) -> type[np.complexfloating]:
+        return np.complex128 if self._simulator.dtype.itemsize == 16 else np.complex64
+
     def supports_derivatives(
         self, execution_config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
     ) -> bool:
+        if circuit is not None and circuit.shots:
+            return False
         if execution_config is None:
             return True
         if execution_config.gradient_method == "best":
+            if circuit is not None and dynamic.prefers_parameter_shift(execution_config, circuit):
+                return False
             return bool(execution_config.derivative_order == 1)
         return execution_config.gradient_method in _ADJOINT_METHODS
 
-    def supports_vjp(
-        self, execution_config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
-    ) -> bool:
-        return self.supports_derivatives(execution_config, circuit)
+    supports_vjp = supports_jvp = supports_derivatives
 
     def setup_execution_config(
         self, config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
     ) -> ExecutionConfig:
+        """PennyLane calls this twice, so it must leave its own result as it is."""
         config = config or ExecutionConfig()
-        # PennyLane calls this twice, and the second call has nothing to add.
-        if config.gradient_method not in _ADJOINT_METHODS or _is_set_up(config):
-            return config
-        if config.derivative_order > 1:
-            raise routes.second_derivative_error()
-        if config.interface in (Interface.JAX, Interface.JAX_JIT):
-            # Nothing there would stop a second derivative from coming out as zero.
-            raise DeviceError(
-                "Adjoint differentiation on inspan.qubit works under autograd and torch. Under "
-                "JAX, create the QNode with diff_method='parameter-shift'."
-            )
-        vjp_route = bool(config.use_device_jacobian_product)
-        interface, on_execution = config.interface, config.grad_on_execution
-        if circuit is not None:
-            vjp_route = vjp_route or routes.wants_vjp_route(circuit)
-            traced = routes.traced_numbers(circuit)
-            on_execution = bool(traced) if on_execution is None else on_execution
-            if interface is Interface.NUMPY and traced and routes.hides_gradients(circuit):
-                interface = Interface(get_interface(*traced))
-        return replace(
-            config,
-            interface=interface,
-            gradient_method="adjoint",
-            use_device_gradient=True,
-            use_device_jacobian_product=vjp_route,
-            grad_on_execution=bool(on_execution),
-        )
+        if config.gradient_method in _ADJOINT_METHODS:
+            config = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
+        elif circuit is not None:
+            dynamic.warn_of_biased_shifts(config, circuit)
+        return replace(config, mcm_config=dynamic.resolve_method(config, circuit))
 
     def preprocess_transforms(
         self, execution_config: ExecutionConfig | None = None
     ) -> CompilePipeline:
-        return preprocess.pipeline(self.wires, execution_config or ExecutionConfig())
+        config, transforms = execution_config or ExecutionConfig(), CompilePipeline()
+        if self._debugger:
+            transforms.add_transform(take_snapshots, self.wires, self._debugger)
+        transforms += preprocess.pipeline(self.wires, config)
+        if routes.uses_jax(config):
+            from inspan.quantum.plugin.jax_route import run_under_jax
+
+            transforms.add_transform(run_under_jax, self.wires, self._simulator, self.tracker)
+        return transforms
 
     def execute(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
-        recordings = list(map(recording_of, circuits))
-        tapes = []
-        for circuit, recording in zip(circuits, recordings, strict=True):
-            tapes.append(ParsedTape(circuit, self.wires, derive=recording is not None))
-            if recording:
-                recording.tape, recording.jacobian = tapes[-1], None
-                weakref.finalize(recording, self._simulator.forget, tapes[-1].job)
-        results = self._simulator.evaluate([tape.job for tape in tapes], any(recordings))
-        return tuple(tape.results(result) for tape, result in zip(tapes, results, strict=True))
+        config = execution_config or ExecutionConfig()
+        if all(c.shots or all(map(is_native, c.measurements)) for c in circuits):
+            return self._execute(circuits, config)
+        # Bare tapes, which Lightning measures without preprocessing too.
+        circuits, finish = preprocess.pipeline(self.wires, ExecutionConfig())(circuits)
+        return tuple(finish(self._execute(circuits, config)))
 
     def execute_and_compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return self._jacobians(circuits)
+        return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()
 
     def compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
-        return self._jacobians(circuits)[1]
+        return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()[1]
+
+    def compute_jvp(
+        self,
+        circuits: Sequence[QuantumScript],
+        tangents: Sequence[Sequence[Any]],
+        execution_config: ExecutionConfig | None = None,
+    ) -> tuple[Any, ...]:
+        return Derivatives(self._simulator, circuits, self.wires).jvps(tangents)
 
     def compute_vjp(
         self,
@@ -148,76 +152,26 @@ class QubitDevice(Device):
         cotangents: Sequence[Any],
         execution_config: ExecutionConfig | None = None,
     ) -> tuple[Any, ...]:
-        tapes = [self._parse_for_derivatives(circuit, as_jacobian=False) for circuit in circuits]
-        shaped = [tape.cotangents(each) for tape, each in zip(tapes, cotangents, strict=True)]
-        products = {}
-        for index, (circuit, tape) in enumerate(zip(circuits, tapes, strict=True)):
-            if jacobian := self._recorded_jacobian(circuit, tape, shaped[index]):
-                products[index] = jacobian.weighted(np.array(shaped[index]))
-        swept = [i for i, tape in enumerate(tapes) if tape.is_trainable and i not in products]
-        if swept:
-            vjps = self._simulator.vjps([tapes[i].job for i in swept], [shaped[i] for i in swept])
-            products |= dict(zip(swept, vjps, strict=True))
         interface = (execution_config or ExecutionConfig()).interface
-        return tuple(
-            routes.vjp_for_interface(tape.vjp(products[i]), interface) if i in products else ()
-            for i, tape in enumerate(tapes)
-        )
+        return Derivatives(self._simulator, circuits, self.wires).vjps(cotangents, interface)
 
-    def _parse_for_derivatives(self, circuit: QuantumScript, as_jacobian: bool) -> ParsedTape:
-        recording = recording_of(circuit) or Recording()
-        recording.tape = recording.tape or ParsedTape(circuit, self.wires, derive=True)
-        recording.tape.check_derivatives(as_jacobian)
-        return recording.tape
+    def _execute(
+        self, circuits: Sequence[QuantumScript], config: ExecutionConfig
+    ) -> tuple[Any, ...]:
+        tapes = [self._parse(circuit, config) for circuit in circuits]
+        gradient_follows = any(map(recording_of, circuits))
+        arrays = self._simulator.evaluate([tape.job for tape in tapes], gradient_follows)
+        if config.interface is Interface.JAX_JIT:
+            arrays = [routes.widened(each) for each in arrays]
+        return tuple(tape.results(each) for tape, each in zip(tapes, arrays, strict=True))
 
-    def _jacobians(
-        self, circuits: Sequence[QuantumScript]
-    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Results and Jacobians."""
-        tapes = [self._parse_for_derivatives(circuit, as_jacobian=True) for circuit in circuits]
-        trained = iter(self._simulator.jacobians([t.job for t in tapes if t.is_trainable]))
-        fixed = iter(self._simulator.evaluate([t.job for t in tapes if not t.is_trainable]))
-        outcomes = [next(trained) if tape.is_trainable else (next(fixed), None) for tape in tapes]
-        pairs = list(zip(tapes, outcomes, strict=True))
-        return (
-            tuple(tape.results(results) for tape, (results, _) in pairs),
-            tuple(tape.jacobian(gradients) for tape, (_, gradients) in pairs),
-        )
-
-    def _recorded_jacobian(
-        self, circuit: QuantumScript, tape: ParsedTape, cotangents: Results
-    ) -> Gradients | None:
-        """A second request for a single row means that the caller is building the Jacobian.
-
-        Computing all rows together shares the circuit, and spreads them over the team.
-        """
-        recording = recording_of(circuit)
-        if recording is None or not tape.job.only_expectations:
-            return None
-        recording.single_rows += sum(map(np.count_nonzero, cotangents)) == 1
-        if recording.single_rows >= 2 and recording.jacobian is None:
-            ((_, recording.jacobian),) = self._simulator.jacobians([tape.job])
-        return recording.jacobian
-
-
-def _is_set_up(config: ExecutionConfig) -> bool:
-    decided = config.use_device_gradient and config.grad_on_execution is not None
-    return bool(decided and config.gradient_method == "adjoint")
-
-
-def _parse_dtype(c_dtype: Any) -> torch.dtype:
-    try:
-        is_torch = isinstance(c_dtype, torch.dtype)
-        return _DTYPES[str(c_dtype).removeprefix("torch.") if is_torch else np.dtype(c_dtype).name]
-    except (KeyError, TypeError):
-        raise TypeError(
-            f"Expected c_dtype to be numpy.complex128 or numpy.complex64, but got {c_dtype!r}."
-        ) from None
-
-
-def _parse_batch_obs(batch_obs: Any) -> bool | int:
-    if isinstance(batch_obs, bool | np.bool_):
-        return bool(batch_obs)
-    if isinstance(batch_obs, int | np.integer) and batch_obs >= 0:
-        return int(batch_obs) or False
-    raise ValueError(f"Expected batch_obs to be True, False or a count, but got {batch_obs!r}.")
+    def _parse(self, circuit: QuantumScript, config: ExecutionConfig) -> ParsedTape | SampledTape:
+        if circuit.shots:
+            seed = int(self._rng.integers(2**63))
+            return SampledTape(circuit, self.wires, seed, config)
+        if (recording := recording_of(circuit)) is None:
+            return ParsedTape(circuit, self.wires)
+        tape = ParsedTape(circuit, self.wires, set(circuit.trainable_params))
+        recording.tape, recording.jacobian = tape, None
+        weakref.finalize(recording, self._simulator.forget, tape.job)
+        return tape

@@ -1,11 +1,12 @@
-"""`qml.exp` and `qml.evolve`.
+"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`.
 
 PennyLane decomposes only a single Pauli word, and not under torch. Its matrix of a sum is wrong
 under autograd.
 """
 
+from collections.abc import Iterator
 from functools import reduce
-from itertools import combinations
+from itertools import accumulate, combinations
 from operator import matmul
 from typing import Any
 
@@ -14,8 +15,11 @@ import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.ops import Evolution, Exp
+from pennylane.pauli import PauliWord
 
+from inspan.quantum.plugin.templates import PauliRotations
 from inspan.quantum.plugin.values import (
+    has_complex_type,
     is_traced,
     is_trainable,
     linear_terms,
@@ -28,29 +32,82 @@ from inspan.quantum.plugin.values import (
 def commuting_rotations(op: Exp) -> list[Operator] | None:
     """A rotation for each term, if they are commuting Pauli words and the result is unitary."""
     # Only an Evolution's form says that the exponent stays imaginary as the coefficient moves.
-    if to_array(op.coeff).real.any() or (is_trainable(op.coeff) and not isinstance(op, Evolution)):
-        return None
-    terms = []
-    for coefficient, factors in linear_terms(op.base):
-        sentences: list[Any] = [plain_sentence(factor) for factor in factors]
-        value = to_array(coefficient)
-        may_be_complex = np.iscomplexobj(value) and (value.imag.any() or is_traced(coefficient))
-        if may_be_complex or any(sentence is None for sentence in sentences):
+    if isinstance(op, Evolution):
+        if not _is_real(op.param):
             return None
-        terms += [(qml.math.real(coefficient), *term) for term in reduce(matmul, sentences).items()]
-    if any(np.imag(weight) for _, _, weight in terms):
+    elif is_trainable(op.coeff) or to_array(op.coeff).real.any():
         return None
-    if not all(first[1].commutes_with(second[1]) for first, second in combinations(terms, 2)):
+    if (terms := _commuting_terms(op.base)) is None:
         return None
-
     rotations = []
-    for coefficient, word, weight in terms:
-        angle = -2 * float(np.real(weight)) * coefficient * qml.math.imag(op.coeff)
-        letters = "".join(word.values())
+    for coefficient, word in terms:
+        angle, letters = -2 * coefficient * qml.math.imag(op.coeff), "".join(word.values())
         rotations.append(
             qml.PauliRot(angle, letters, [*word]) if word else qml.GlobalPhase(angle / 2)
         )
     return rotations
+
+
+def trotter_rotations(op: qml.TrotterProduct) -> PauliRotations | None:
+    """All its rotations as one operation, if each operand is a sum of commuting Pauli words."""
+    time, options = op.data[-1], op.hyperparameters
+    operands = [_commuting_terms(operand) for operand in options["base"].operands]
+    groups = [terms for terms in operands if terms is not None]
+    if len(groups) < len(operands) or not _is_real(time) or not any(groups):
+        return None
+    coefficients, words = zip(*(term for terms in groups for term in terms), strict=True)
+    starts = [0, *accumulate(map(len, groups))]
+    stages = list(_suzuki(options["order"], len(groups)))
+    fractions = sorted({fraction for _, fraction in stages})
+    order = tuple(
+        fractions.index(fraction) * len(words) + term
+        for operand, fraction in stages
+        for term in range(starts[operand], starts[operand + 1])
+    )
+    # Like PennyLane's, this approximates exp(+iHt).
+    step = qml.math.expand_dims(qml.math.real(time), -1) * (-2 / options["n"])
+    weights = (
+        qml.math.stack(coefficients)
+        if any(map(is_traced, coefficients))
+        else np.array(list(map(to_array, coefficients)))
+    )
+    step, weights = qml.math.coerce(
+        [step, weights + 0.0], like=qml.math.get_interface(step, weights)
+    )
+    angles = qml.math.concatenate([fraction * step * weights for fraction in fractions], axis=-1)
+    return PauliRotations(angles, op.wires, words, order * options["n"])
+
+
+def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:
+    """One step of the product formula: which operand acts, for what fraction of the time."""
+    if order == 1:
+        yield from ((operand, 1.0) for operand in reversed(range(operands)))
+    elif order == 2:
+        yield from ((operand, 0.5) for operand in (*range(operands), *reversed(range(operands))))
+    else:
+        outer = 1 / (4 - 4 ** (1 / (order - 1)))
+        for part in (outer, outer, 1 - 4 * outer, outer, outer):
+            yield from ((operand, part * inner) for operand, inner in _suzuki(order - 2, operands))
+
+
+def _commuting_terms(generator: Operator) -> list[tuple[Any, PauliWord]] | None:
+    """Real coefficients, as the tensors that they are, with their words."""
+    terms = []
+    for coefficient, factors in linear_terms(generator):
+        sentences: list[Any] = [plain_sentence(factor) for factor in factors]
+        if not _is_real(coefficient) or any(sentence is None for sentence in sentences):
+            return None
+        for word, weight in reduce(matmul, sentences).items():
+            if np.imag(weight):
+                return None
+            terms.append((qml.math.real(coefficient) * float(np.real(weight)), word))
+    commuting = all(a.commutes_with(b) for (_, a), (_, b) in combinations(terms, 2))
+    return terms if commuting else None
+
+
+def _is_real(value: Any) -> bool:
+    """Whether it is, and stays so as it is trained."""
+    return not has_complex_type(value) or not (is_traced(value) or to_array(value).imag.any())
 
 
 def exponential_matrix(op: Exp) -> Operator:

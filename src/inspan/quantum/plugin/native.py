@@ -7,27 +7,24 @@ from typing import Any, NamedTuple
 import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
-from pennylane.ops import Adjoint, Controlled, Exp
+from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure
+from pennylane.ops.qubit.observables import BasisStateProjector
 
+from inspan.quantum.composites import FOURIER, GROVER
 from inspan.quantum.gates import FIXED_WIDTH
-from inspan.quantum.plugin.exponentials import commuting_rotations, exponential_matrix
+from inspan.quantum.plugin.exponentials import (
+    commuting_rotations,
+    exponential_matrix,
+    trotter_rotations,
+)
+from inspan.quantum.plugin.templates import dimensions_of
 from inspan.quantum.plugin.values import is_traced, is_trainable, numbers_of
 
+_FERMIONIC = "FermionicSingleExcitation", "FermionicDoubleExcitation"
+_ANY_WIDTH = "MultiRZ", "PauliRot", "GlobalPhase", FOURIER, GROVER, *_FERMIONIC
 # By exact type, since a subclass may mean something else.
-ANGLE_GATES: dict[type, str] = {
-    getattr(qml, name): name for name in (*FIXED_WIDTH, "MultiRZ", "PauliRot", "GlobalPhase")
-}
+ANGLE_GATES: dict[type, str] = {getattr(qml, name): name for name in (*FIXED_WIDTH, *_ANY_WIDTH)}
 _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubitUnitary)
-
-# Templates that only hand out the entries of their one array, with that array's dimensions. Kept
-# whole, they spare PennyLane an operator, and the framework a graph node, for every entry.
-TEMPLATES: dict[type, int] = {
-    qml.AllSinglesDoubles: 1,
-    qml.AngleEmbedding: 1,
-    qml.BasicEntanglerLayers: 2,
-    qml.StronglyEntanglingLayers: 3,
-}
-_TEMPLATE_PARTS = (qml.RX, qml.RY, qml.RZ, qml.CNOT, qml.CY, qml.CZ)
 
 MAX_FUSED_MATRIX_WIRES = 3
 MAX_MATRIX_WIRES = 12  # 256 MiB
@@ -55,21 +52,24 @@ def core_of(op: Operator) -> Core:
     return Core(op, controls, inverse)
 
 
-def is_whole_template(op: Operator) -> bool:
-    if type(op) not in TEMPLATES:
-        return False
-    parts = [value for value in op.hyperparameters.values() if callable(value)]
-    # Some templates accept a batch without declaring it, which only their decomposition reveals.
-    array = op.data[0]
-    declared = array.ndim if hasattr(array, "ndim") and array.dtype != object else None
-    expected = TEMPLATES[type(op)] + (op.batch_size is not None)
-    return declared == expected and all(part in _TEMPLATE_PARTS for part in parts)
+def native_wires(op: Operator) -> tuple[Hashable, ...]:
+    """In the engine's order, which for excitations has the orbitals at their ends first."""
+    labels: tuple[Hashable, ...] = op.wires.labels
+    if type(op) is qml.FermionicSingleExcitation:
+        return labels[0], labels[-1], *labels[1:-1]
+    if type(op) is qml.FermionicDoubleExcitation:
+        lower, upper = (tuple(op.hyperparameters[key]) for key in ("wires1", "wires2"))
+        if len(lower + upper) > len(labels):
+            raise ValueError(f"{op.name} needs distinct wires, but got {lower} and {upper}.")
+        return lower[0], lower[-1], upper[0], upper[-1], *lower[1:-1], *upper[1:-1]
+    return labels
 
 
 def to_native(op: Operator, is_first: bool, keep_arrays: bool) -> list[Operator]:
     """`keep_arrays` is whether trainable arrays may stay, which only the VJP route can handle."""
-    whole = is_whole_template(op) or (is_first and isinstance(op, qml.StatePrep))
-    if whole and (keep_arrays or not any(map(is_trainable, op.data))):
+    if type(op) in ANGLE_GATES or type(op) in (MidMeasure, BasisStateProjector):
+        return [op]
+    if is_first and isinstance(op, qml.StatePrep) and _may_stay(op, keep_arrays):
         return [op]
     return list(_reduce(op, keep_arrays))
 
@@ -80,29 +80,41 @@ def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
         return
     core = core_of(op)
     # PennyLane forgets a ControlledQubitUnitary's control values when it converts its matrix.
-    if _is_native(core.op) and (core.op is op or type(core.op) is not qml.QubitUnitary):
+    if _is_native(core.op, keep_arrays) and (
+        core.op is op or type(core.op) is not qml.QubitUnitary
+    ):
         yield op
+    elif type(op) is Conditional:
+        yield from (Conditional(op.meas_val, part) for part in _reduce(op.base, keep_arrays))
     elif core.op is op:
         for part in _expand(op, keep_arrays):
-            yield from _reduce(part, keep_arrays)
+            yield from to_native(part, False, keep_arrays)
     else:
         parts = list(_reduce(core.op, keep_arrays))
         for part in map(Adjoint, reversed(parts)) if core.inverse else parts:
             yield Controlled(part, *zip(*core.controls, strict=True)) if core.controls else part
 
 
-def _is_native(op: Any) -> bool:
+def _is_native(op: Any, keep_arrays: bool) -> bool:
     if type(op) is qml.BasisState:  # bits have no derivative, so none must be asked for
         return not is_trainable(op.data[0])
-    return type(op) in ANGLE_GATES or type(op) in _OTHER_GATES
+    if type(op) in ANGLE_GATES or type(op) in _OTHER_GATES:
+        return True
+    return dimensions_of(op) is not None and _may_stay(op, keep_arrays)
+
+
+def _may_stay(op: Operator, keep_arrays: bool) -> bool:
+    return keep_arrays or not any(map(is_trainable, op.data))
 
 
 def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
-    if isinstance(op, qml.ops.MidMeasure | qml.Projector):
+    if isinstance(op, MidMeasure | qml.Projector):
         raise DeviceError(
-            "inspan.qubit has no mid-circuit measurements or postselection. Measurements without "
-            "postselection work once the QNode is wrapped in qml.defer_measurements."
+            f"{op.name} is not supported on inspan.qubit under a control, a condition or an "
+            "adjoint, nor in any basis but the computational one."
         )
+    if type(op) is qml.TrotterProduct and (whole := trotter_rotations(op)):
+        return [whole]
     has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
     if isinstance(op, Exp):
         if (rotations := commuting_rotations(op)) is not None:

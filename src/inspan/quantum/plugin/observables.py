@@ -1,4 +1,4 @@
-"""Reading observables into sums of Pauli words."""
+"""Reading observables into sums of Pauli words, and of matrices too wide for those."""
 
 from collections.abc import Hashable, Mapping
 from functools import reduce
@@ -8,14 +8,13 @@ from operator import matmul
 from typing import Any
 
 import numpy as np
-import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.pauli import PauliSentence, PauliWord
 
-from inspan.quantum.circuit import Expectation, PauliWords
 from inspan.quantum.interning import interned
-from inspan.quantum.plugin.native import MAX_MATRIX_WIRES
+from inspan.quantum.measurements import Expectation, PauliWords, Square
+from inspan.quantum.plugin.matrices import dense_matrix, read_term
 from inspan.quantum.plugin.values import linear_terms, plain_sentence, to_array
 
 # A matrix on k wires makes 4^k words, and beyond these sizes is cheaper as it is.
@@ -31,36 +30,49 @@ class Constant(Operator):
     molecule that takes longer than the simulation. The device, too, reads it only once.
     """
 
-    def __init__(self, base: Operator) -> None:
+    def __init__(self, base: Operator, squared: bool = False) -> None:
         super().__init__(wires=base.wires)
+        self.hyperparameters["squared"] = self.squared = squared
         self.hyperparameters["base"] = self.base = base
         self._name = base.name
         self.reading: tuple[Mapping[Hashable, int], Expectation] | None = None
 
     def __repr__(self) -> str:
-        return repr(self.base)
+        return f"({self.base!r})**2" if self.squared else repr(self.base)
 
     @property
     def hash(self) -> int:
-        return hash((type(self).__name__, self.base.hash))
+        return hash((type(self).__name__, self.base.hash, self.squared))
 
     def label(self, *args: Any, **kwargs: Any) -> str:
         return str(self.base.label(*args, **kwargs))
 
     def matrix(self, wire_order: Any = None) -> Any:
-        return self.base.matrix(wire_order)
+        matrix = self.base.matrix(wire_order)
+        return matrix @ matrix if self.squared else matrix
 
     def map_wires(self, wire_map: Any) -> "Constant":
-        return Constant(self.base.map_wires(wire_map))
+        return Constant(self.base.map_wires(wire_map), self.squared)
+
+
+def read_expectation(
+    observable: Operator, positions: Mapping[Hashable, int]
+) -> Expectation | Square:
+    if not isinstance(observable, Constant):
+        return read_observable(observable, positions)
+    if observable.reading is None or observable.reading[0] != positions:
+        observable.reading = positions, read_observable(observable.base, positions)
+    reading = observable.reading[1]
+    if not observable.squared:
+        return reading
+    if len(reading.words) == 1 and not reading.terms:
+        return Expectation(_shared_words((PauliWord({}),), ()), reading.coefficients**2)
+    return Square(reading)
 
 
 def read_observable(observable: Operator, positions: Mapping[Hashable, int]) -> Expectation:
     """Only the Hermitian part counts: like `default.qubit`, the device returns the real part."""
-    if isinstance(observable, Constant):
-        if observable.reading is None or observable.reading[0] != positions:
-            observable.reading = positions, read_observable(observable.base, positions)
-        return observable.reading[1]
-    sentence, matrices = plain_sentence(observable), []
+    sentence, terms = plain_sentence(observable), []
     if sentence is None:
         sentence = PauliSentence()
         for coefficient, factors in linear_terms(observable):
@@ -69,14 +81,10 @@ def read_observable(observable: Operator, positions: Mapping[Hashable, int]) -> 
                 for word, value in words.items():
                     sentence[word] += scale * value
             else:
-                wires = qml.wires.Wires.all_wires([factor.wires for factor in factors])
-                matrix = scale * reduce(matmul, (_matrix(factor, wires) for factor in factors))
-                matrices.append(
-                    (tuple(positions[w] for w in wires), (matrix + matrix.conj().T) / 2)
-                )
+                terms.append(read_term(scale, factors, positions))
     placed = tuple((label, positions[label]) for label in observable.wires.labels)
     coefficients = _scalars(list(sentence.values())).real
-    return Expectation(_shared_words(tuple(sentence), placed), coefficients, tuple(matrices))
+    return Expectation(_shared_words(tuple(sentence), placed), coefficients, tuple(terms))
 
 
 def _scalars(values: list[Any]) -> np.ndarray:
@@ -92,7 +100,7 @@ def _product_sentence(factors: list[Operator]) -> PauliSentence | None:
     sentences = [plain_sentence(factor) for factor in factors]
     for index, factor in enumerate(factors):
         if sentences[index] is None and len(factor.wires) <= _MAX_EXPANDED_WIRES:
-            sentences[index] = _expand(_matrix(factor, factor.wires), factor.wires.labels)
+            sentences[index] = _expand(dense_matrix(factor), factor.wires.labels)
     known = [sentence for sentence in sentences if sentence is not None]
     if len(known) < len(factors) or prod(map(len, known)) > _MAX_PRODUCT_WORDS:
         return None
@@ -113,19 +121,6 @@ def _expand(matrix: np.ndarray, labels: tuple[Hashable, ...]) -> PauliSentence:
             if value != 0
         }
     )
-
-
-def _matrix(factor: Operator, wires: Any) -> np.ndarray:
-    if len(wires) > MAX_MATRIX_WIRES or not (factor.has_matrix or factor.has_sparse_matrix):
-        raise DeviceError(
-            f"The observable {factor.name}, in a term on {len(wires)} wires, is not supported on "
-            f"inspan.qubit. A term must be made of Pauli words, or have a matrix on at most "
-            f"{MAX_MATRIX_WIRES} wires."
-        )
-    matrix = to_array(factor.matrix() if factor.has_matrix else factor.sparse_matrix())
-    if matrix.ndim != 2:
-        raise DeviceError(f"An observable cannot be a batch, but {factor.name} is {matrix.shape}.")
-    return np.asarray(qml.math.expand_matrix(matrix.astype(complex), factor.wires, wires))
 
 
 @interned()

@@ -1,73 +1,76 @@
 """Reading native operations into a circuit's structure and its numbers."""
 
-from collections.abc import Hashable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Set
+from typing import Any
 
 import numpy as np
 import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
+from pennylane.ops import Conditional, MidMeasure
+from pennylane.ops.qubit.observables import BasisStateProjector
 
-from inspan.quantum.circuit import MATRIX, PREPARE, Circuit, Gate, Gradients, Inputs
+from inspan.quantum.circuit import (
+    MATRIX,
+    MEASURE,
+    POSTSELECT,
+    PREPARE,
+    Circuit,
+    Gate,
+    Inputs,
+    Job,
+    Switch,
+)
 from inspan.quantum.interning import interned
 from inspan.quantum.plugin.native import (
     ANGLE_GATES,
     MAX_FUSED_MATRIX_WIRES,
     MAX_MATRIX_WIRES,
-    TEMPLATES,
     core_of,
-    is_whole_template,
+    native_wires,
 )
+from inspan.quantum.plugin.outcomes import Outcomes
+from inspan.quantum.plugin.sources import Source, real_angles
+from inspan.quantum.plugin.templates import dimensions_of
 from inspan.quantum.plugin.values import to_array
 from inspan.quantum.unitaries import TOLERANCE, diagonal_angles, is_unitary, unitary_angles
 
 
-class Source(NamedTuple):
-    """Where a trainable parameter of the tape went."""
-
-    kind: str  # "angles", "array" or "diagonal"
-    at: int
-    shape: tuple[int, ...]  # of one sample
-    batched: bool
-    is_complex: bool = False
-
-    def gradient(self, gradients: Gradients) -> np.ndarray:
-        """[row, sample, *shape]."""
-        if self.kind == "angles":
-            rows = gradients.angles[self.at : self.at + int(np.prod(self.shape))]
-            return rows.transpose(1, 2, 0).reshape(*rows.shape[1:], *self.shape)
-        array = gradients.arrays[self.at]
-        if self.kind == "diagonal":
-            array = np.diagonal(array, axis1=-2, axis2=-1)
-        return array if self.is_complex else array.real
-
-
 class OperationReader:
-    """`trainable` counts through the data of all operations, as PennyLane does."""
-
-    def __init__(self, positions: Mapping[Hashable, int], trainable: Set[int]) -> None:
+    def __init__(
+        self,
+        positions: Mapping[Hashable, int],
+        trainable: Set[int] = frozenset(),
+        read_value: Callable[[Any], np.ndarray] = to_array,
+    ) -> None:
+        """`trainable` counts through the data of all operations, as PennyLane does."""
         self.sources: list[Source] = []
         self.parameter_count = 0
         self.batch_size: int | None = None
+        self.outcomes = Outcomes()
         self._positions = positions
         self._trainable = trainable
+        self._read_value = read_value
         self._gates: list[Gate] = []
         self._angles: list[Any] = []
         self._batched_angles: list[tuple[int, np.ndarray]] = []  # first row, and [angle, sample]
         self._arrays: list[np.ndarray] = []
+        self._switches: list[Switch] = []
 
     def read(self, op: Operator) -> None:
-        if type(op) in TEMPLATES and is_whole_template(op):
-            return self._read_template(op)
         core, controls, inverse = core_of(op)
         position = self._positions.__getitem__
-        wires = tuple(map(position, core.wires.labels))
+        wires = tuple(map(position, native_wires(core)))
         gate = Gate("", wires, (), tuple((position(w), value) for w, value in controls), inverse)
         if name := ANGLE_GATES.get(type(core)):
             taken = [self._take_angles(op, value, 0) for value in op.data]
             inputs, trainable = tuple(at for at, _ in taken), any(flag for _, flag in taken)
             word = core.hyperparameters["pauli_word"] if name == "PauliRot" else ""
             self._gates.append(Gate(name, wires, inputs, gate.controls, inverse, trainable, word))
+        elif (dimensions := dimensions_of(core)) is not None:
+            first, trainable = self._take_angles(op, op.data[0], dimensions)
+            placed = gate._replace(inputs=(first,), trainable=trainable)
+            self._gates += _template_gates(core, tuple(op.data[0].shape[-dimensions:]), placed)
         elif type(core) is qml.QubitUnitary:
             self._read_matrix(op, gate)
         elif type(core) is qml.DiagonalQubitUnitary:
@@ -75,44 +78,71 @@ class OperationReader:
         elif type(core) is qml.BasisState:
             first, _ = self._take_angles(op, core.data[0], 1)
             for index, wire in enumerate(wires):
-                self._gates.append(
-                    gate._replace(name="FlipIf", wires=(wire,), inputs=(first + index,))
-                )
+                self.add(gate._replace(name="FlipIf", wires=(wire,), inputs=(first + index,)))
         elif isinstance(op, qml.StatePrep) and not self._gates:
-            amplitudes = to_array(op.data[0])
+            amplitudes = self._read_value(op.data[0])
             amplitudes = amplitudes.ravel() if op.is_sparse else amplitudes
             self._add_array(
                 gate._replace(name=PREPARE), *self._take_array(op, amplitudes, "array", 1)
             )
+        elif type(op) is MidMeasure:
+            self._read_measurement(op, wires)
+        elif type(op) is BasisStateProjector:
+            self._read_projector(op, wires)
+        elif type(op) is Conditional:
+            self._read_switched(op.base, self.outcomes.reader(op.meas_val))
         elif type(core) is not qml.Identity:
             raise DeviceError(
                 f"{op.name} is not a native gate of inspan.qubit. Run the tape with qml.execute, "
                 "or apply the device's preprocess_transforms() to it first."
             )
-        return None
 
-    def finish(self, wire_count: int) -> tuple[Circuit, Inputs]:
-        angles = np.repeat(_real(np.array(self._angles))[:, None], self.batch_size or 1, axis=1)
+    def add(self, gate: Gate) -> None:
+        self._gates.append(gate)
+
+    def finish(self) -> Job:
+        """With nothing to measure yet."""
+        samples = self.batch_size or 1
+        angles = np.repeat(real_angles(np.array(self._angles))[:, None], samples, axis=1)
         for first, rows in self._batched_angles:
-            angles[first : first + len(rows)] = _real(rows)
-        circuit = _shared_circuit(wire_count, len(angles), tuple(self._gates))
-        return circuit, Inputs(angles, tuple(self._arrays))
+            angles[first : first + len(rows)] = real_angles(rows)
+        circuit = _shared_circuit(len(self._positions), len(angles), tuple(self._gates))
+        return Job(circuit, Inputs(angles, tuple(self._arrays)), (), tuple(self._switches))
 
-    def _read_template(self, op: Operator) -> None:
-        dimensions = TEMPLATES[type(op)]
-        first, trainable = self._take_angles(op, op.data[0], dimensions)
-        wires = tuple(self._positions[label] for label in op.wires.labels)
-        self._gates += _template_gates(op, op.data[0].shape[-dimensions:], wires, first, trainable)
+    def _read_measurement(self, op: MidMeasure, wires: tuple[int, ...]) -> None:
+        self.add(Gate(MEASURE, wires, word="" if op.postselect is None else f"{op.postselect:d}"))
+        number = self.outcomes.add(op)
+        if op.reset:
+            with qml.QueuingManager.stop_recording():
+                self._read_switched(qml.X(op.wires), lambda records: records[:, number])
+
+    def _read_projector(self, op: Operator, wires: tuple[int, ...]) -> None:
+        first, _ = self._take_angles(op, to_array(op.data[0]), 1)  # so that its bits are counted
+        bits = map(int, self._angles[first:])
+        self.add(Gate(POSTSELECT, (), controls=tuple(zip(wires, bits, strict=True))))
+
+    def _read_switched(self, op: Operator, holds: Callable[[np.ndarray], np.ndarray]) -> None:
+        first_gate, unit, first_array = len(self._gates), len(self._angles), len(self._arrays)
+        self._angles.append(1.0)
+        self.read(op)
+        if self._switches and self._switches[-1].angles.start > unit:
+            raise DeviceError("inspan.qubit cannot nest conditions. Join them with & instead.")
+        self._gates[first_gate:] = [
+            gate._replace(inputs=(*gate.inputs, unit), switched=True)
+            for gate in self._gates[first_gate:]
+        ]
+        ranges = range(unit, len(self._angles)), range(first_array, len(self._arrays))
+        self._switches.append(Switch(holds, *ranges))
 
     def _read_matrix(self, op: Operator, gate: Gate) -> None:
-        matrices, trainable = self._take_array(op, to_array(op.data[0]), "array", 2)
+        matrices, trainable = self._take_array(op, self._read_value(op.data[0]), "array", 2)
         if len(gate.wires) <= MAX_FUSED_MATRIX_WIRES and not trainable and is_unitary(matrices):
             self._add_derived(gate._replace(name="Unitary"), unitary_angles(matrices))
         else:
             self._add_array(gate._replace(name=MATRIX), matrices, trainable)
 
     def _read_diagonal(self, op: Operator, gate: Gate) -> None:
-        diagonals, trainable = self._take_array(op, to_array(op.data[0]), "diagonal", 1)
+        diagonals, trainable = self._take_array(op, self._read_value(op.data[0]), "diagonal", 1)
         if not trainable and np.abs(np.abs(diagonals) - 1).max() <= TOLERANCE:
             self._add_derived(gate._replace(name="Diagonal"), diagonal_angles(diagonals))
         elif len(gate.wires) <= MAX_MATRIX_WIRES:
@@ -145,7 +175,7 @@ class OperationReader:
             self._angles.append(value)
             first = len(self._angles) - 1
             return first, self._count(Source("angles", first, (), False))
-        samples, batched = self._with_sample_axis(op, to_array(value), dimensions)
+        samples, batched = self._with_sample_axis(op, self._read_value(value), dimensions)
         first = self._add_angles(samples.reshape(len(samples), -1).T)
         return first, self._count(Source("angles", first, samples.shape[1:], batched))
 
@@ -182,14 +212,6 @@ class OperationReader:
         return value, True
 
 
-def _real(angles: np.ndarray) -> np.ndarray:
-    if angles.dtype.kind not in "biufc":
-        raise TypeError(f"Gate angles must be numbers, but got values of type {angles.dtype}.")
-    if angles.imag.any():
-        raise ValueError(f"Gate angles must be real, but got {angles[angles.imag != 0][0]}.")
-    return angles.real.astype(float)
-
-
 @interned()
 def _shared_circuit(wire_count: int, angle_count: int, gates: tuple[Gate, ...]) -> Circuit:
     """One object for each structure, since plans are cached on that object."""
@@ -197,26 +219,37 @@ def _shared_circuit(wire_count: int, angle_count: int, gates: tuple[Gate, ...]) 
 
 
 def _template_key(op: Operator, *placement: Hashable) -> tuple[Any, ...]:
-    return type(op), op.wires.labels, tuple(op.hyperparameters.items()), placement
+    return type(op), op.wires.labels, _hashable(list(op.hyperparameters.values())), placement
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list | np.ndarray) else value
 
 
 @interned(_template_key)
-def _template_gates(
-    op: Operator, shape: tuple[int, ...], wires: tuple[int, ...], first: int, trainable: bool
-) -> tuple[Gate, ...]:
-    """Decomposes the template once, with each entry of its array replaced by that entry's row."""
-    rows = first + np.arange(np.prod(shape), dtype=float).reshape(shape)
-    position = dict(zip(op.wires.labels, wires, strict=True))
+def _template_gates(op: Operator, shape: tuple[int, ...], placed: Gate) -> tuple[Gate, ...]:
+    """Decomposes the template once, with each entry of its array replaced by that entry's row.
+
+    `placed` has the template's wires, first row and modifiers.
+    """
+    rows = placed.inputs[0] + np.arange(np.prod(shape), dtype=float).reshape(shape)
+    position = dict(zip(op.wires.labels, placed.wires, strict=True))
     gates = []
     with qml.QueuingManager.stop_recording():
         for whole in op.compute_decomposition(rows, wires=op.wires, **op.hyperparameters):
-            for part in whole.decomposition() if type(whole) is qml.BasisState else [whole]:
+            for part in _flips(whole) if isinstance(whole, qml.BasisState) else [whole]:
                 core, controls, _ = core_of(part)
-                gate = Gate(
-                    ANGLE_GATES[type(core)],
-                    tuple(position[label] for label in core.wires),
-                    tuple(map(int, part.data)),
-                    tuple((position[label], value) for label, value in controls),
+                gate = placed._replace(
+                    name=ANGLE_GATES[type(core)],
+                    wires=tuple(position[label] for label in native_wires(core)),
+                    inputs=tuple(map(int, part.data)),
+                    controls=(*placed.controls, *((position[w], value) for w, value in controls)),
+                    trainable=placed.trainable and bool(part.data),
+                    word=core.hyperparameters.get("pauli_word", ""),
                 )
-                gates.append(gate._replace(trainable=trainable and bool(part.data)))
-    return tuple(gates)
+                gates.append(gate)
+    return tuple(reversed(gates) if placed.inverse else gates)
+
+
+def _flips(op: qml.BasisState) -> list[Operator]:
+    return [qml.X(wire) for wire, bit in zip(op.wires, to_array(op.data[0]), strict=True) if bit]

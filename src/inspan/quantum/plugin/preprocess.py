@@ -1,52 +1,50 @@
 """The transforms that bring a tape into the form that the device reads."""
 
-from collections.abc import Callable, Sequence
-from operator import is_
+from collections.abc import Sequence
+from operator import is_, itemgetter
 from typing import Any
 
 import pennylane as qml
 from autograd.tracer import isbox
+from pennylane.allocation import Allocate
 from pennylane.devices import ExecutionConfig
+from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP
+from pennylane.measurements import ExpectationMP, ProbabilityMP, StateMP
 from pennylane.operation import Operator
+from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
 from inspan.quantum.plugin import routes
+from inspan.quantum.plugin.dynamic import postselects
 from inspan.quantum.plugin.native import to_native
-from inspan.quantum.plugin.observables import Constant
+from inspan.quantum.plugin.readings import joined, reading_of
 from inspan.quantum.plugin.recording import Recording, with_recording
-from inspan.quantum.plugin.tapes import (
-    ParsedTape,
-    bare_if_single,
-    check_measurements,
-    spans_all_wires,
-    wire_order,
-)
-from inspan.quantum.plugin.values import (
-    is_traced,
-    is_trainable,
-    linear_terms,
-    numbers_of,
-    plain_sentence,
-)
+from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
+from inspan.quantum.plugin.values import has_traced_entries, is_trainable
+from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
 
-Transformed = tuple[Sequence[QuantumScript], Callable[[Sequence[Any]], Any]]
+_first = itemgetter(0)
 
 
 def pipeline(device_wires: Wires | None, config: ExecutionConfig) -> qml.CompilePipeline:
     adjoint = config.gradient_method == "adjoint"
     keep_arrays = bool(config.use_device_jacobian_product) or not adjoint
+    defers = config.mcm_config.mcm_method == "deferred"
     transforms = qml.CompilePipeline()
-    transforms.add_transform(settle_wires, device_wires)
-    recorded = adjoint and config.interface is not Interface.NUMPY
+    transforms.add_transform(settle_wires, device_wires, defers)
+    recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
     if config.gradient_method is not None and not recorded:
         transforms.add_transform(refuse_lost_gradients, config.interface)
+    if defers:
+        transforms.add_transform(defer_measurements)
     transforms.add_transform(rotate_probabilities)
-    transforms.add_transform(separate_coefficients, adjoint)
+    transforms.add_transform(reduce_measurements, adjoint)
     transforms.add_transform(decompose, keep_arrays)
+    if recorded:
+        transforms.add_transform(normalise_postselected)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
     # Last, so that its guard stands between the device and all that is done to the results.
@@ -56,18 +54,16 @@ def pipeline(device_wires: Wires | None, config: ExecutionConfig) -> qml.Compile
 
 
 @qml.transform
-def settle_wires(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
+def settle_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) -> Transformed:
     """Fixes the order of `state` and of all-wire `probs` before a decomposition can change it."""
-    check_measurements(tape)
-    order = Wires(wire_order(tape, device_wires))
+    if any(type(op) is Allocate for op in tape.operations):
+        (tape,), _ = device_resolve_dynamic_wires(tape, device_wires, allow_resets=not defers)
+    check_on_device(tape, device_wires)
     if not any(map(spans_all_wires, tape.measurements)):
         return [tape], _first
-    with qml.QueuingManager.stop_recording():
-        measurements = [
-            type(m)(wires=order) if spans_all_wires(m) else m for m in tape.measurements
-        ]
-    settled = QuantumScript(tape.operations, measurements, trainable_params=tape.trainable_params)
-    return [settled], _first
+    order = Wires(wire_order(tape, device_wires))
+    measurements = [on_wires(measurement, order) for measurement in tape.measurements]
+    return [QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)], _first
 
 
 @qml.transform
@@ -82,9 +78,18 @@ def refuse_lost_gradients(tape: QuantumScript, interface: Interface) -> Transfor
 
 
 @qml.transform
+def defer_measurements(tape: QuantumScript) -> Transformed:
+    """Spares other circuits the cost of PennyLane's transform."""
+    if not any(type(op) is MidMeasure for op in tape.operations):
+        return [tape], _first
+    transformed: Transformed = qml.defer_measurements(tape)
+    return transformed
+
+
+@qml.transform
 def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
     traced = routes.traced_numbers(tape)
-    if not (traced and tape.measurements):
+    if not (traced and tape.measurements) or tape.shots:
         return [tape], _first
     routes.refuse_nested_tracing(traced)
     recording = Recording()
@@ -92,7 +97,7 @@ def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
 
     def finish(results: Sequence[Any]) -> Any:
         if recording.tape is None:  # PennyLane answered from its cache
-            recording.tape = ParsedTape(recorded, device_wires, derive=True)
+            recording.tape = ParsedTape(recorded, device_wires, set(recorded.trainable_params))
         return routes.guard_results(results[0])
 
     return [recorded], finish
@@ -102,53 +107,46 @@ def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
 def rotate_probabilities(tape: QuantumScript) -> Transformed:
     """Each `probs(op=...)` gets a tape of its own, which ends by turning to the op's eigenbasis."""
     rotated = [isinstance(m, ProbabilityMP) and m.obs is not None for m in tape.measurements]
-    if not any(rotated):
+    if tape.shots or not any(rotated):
         return [tape], _first
     others = [m for m, own in zip(tape.measurements, rotated, strict=True) if not own]
     tapes = []
     with qml.QueuingManager.stop_recording():
         for measurement in (m for m, own in zip(tape.measurements, rotated, strict=True) if own):
+            if has_traced_entries(measurement.obs):
+                raise DeviceError(
+                    f"The eigenbasis of {measurement.obs.name} cannot be traced. Detach its "
+                    "entries, or turn to that basis with gates."
+                )
             operations = [*tape.operations, *measurement.diagonalizing_gates()]
             tapes.append(QuantumScript(operations, [qml.probs(wires=measurement.wires)]))
         if others:
             tapes.append(QuantumScript(tape.operations, others))
 
     def merge(results: Sequence[Any]) -> Any:
-        own_results, rest = iter(results), iter(_as_tuple(results[-1], len(others) or 1))
+        own_results, rest = iter(results), iter(as_tuple(results[-1], len(others) or 1))
         return bare_if_single([next(own_results if own else rest) for own in rotated])
 
     return tapes, merge
 
 
 @qml.transform
-def separate_coefficients(tape: QuantumScript, adjoint: bool) -> Transformed:
-    """Leaves no observable with parameters. Traced coefficients weight the results afterwards."""
-    measurements: list[MeasurementProcess] = []
-    weights: list[list[Any] | None] = []
-    with qml.QueuingManager.stop_recording():
-        for measurement in tape.measurements:
-            observable = measurement.obs
-            terms = _traced_terms(observable) if adjoint and observable is not None else []
-            weights.append([qml.math.real(c) for c, _ in terms] if terms else None)
-            if terms:
-                measurements += [ExpectationMP(Constant(term)) for _, term in terms]
-            elif observable is None or isinstance(observable, Constant):
-                measurements.append(measurement)
-            else:
-                measurements.append(ExpectationMP(Constant(observable)))
-    if _same(measurements, tape.measurements):
+def reduce_measurements(tape: QuantumScript, adjoint: bool) -> Transformed:
+    """Without shots, leaves only the engine's measurements, and no observable with parameters."""
+    if tape.shots:
         return [tape], _first
-
-    def combine(results: Sequence[Any]) -> Any:
-        values = iter(_as_tuple(results[0], len(measurements)))
-        return bare_if_single(
-            [next(values) if own is None else sum(c * next(values) for c in own) for own in weights]
-        )
-
+    with qml.QueuingManager.stop_recording():
+        readings = [reading_of(measurement, tape, adjoint) for measurement in tape.measurements]
+    natives, finish = joined(readings, lambda *answers: bare_if_single(answers))
+    is_direct = not any(reading.finish for reading in readings)
+    if is_direct and _same(natives, tape.measurements):
+        return [tape], _first
     of_gates = sum(len(op.data) for op in tape.operations)
     trainable = [index for index in tape.trainable_params if index < of_gates]
-    separated = QuantumScript(tape.operations, measurements, trainable_params=trainable)
-    return [separated], combine if any(weights) else _first
+    reduced = QuantumScript(tape.operations, natives, trainable_params=trainable)
+    if is_direct or finish is None:
+        return [reduced], _first
+    return [reduced], lambda results: finish(*as_tuple(results[0], len(natives)))
 
 
 @qml.transform
@@ -167,7 +165,27 @@ def decompose(tape: QuantumScript, keep_arrays: bool) -> Transformed:
     if _same(operations, tape.operations):
         return [tape], _first
     indices = [index for index, flag in enumerate(flags) if flag]
-    return [QuantumScript(operations, tape.measurements, trainable_params=indices)], _first
+    return [QuantumScript(operations, tape.measurements, tape.shots, indices)], _first
+
+
+@qml.transform
+def normalise_postselected(tape: QuantumScript) -> Transformed:
+    """Divides by a norm that is 1, but whose derivative the engine leaves to the framework."""
+    if tape.shots or not (postselects(tape) and tape.measurements and routes.traced_numbers(tape)):
+        return [tape], _first
+    with qml.QueuingManager.stop_recording():
+        measurements = [*tape.measurements, ExpectationMP(qml.Identity(tape.wires[0]))]
+
+    def divide(results: Sequence[Any]) -> Any:
+        *values, total = as_tuple(results[0], len(measurements))
+        quotients = []
+        for measurement, value in zip(tape.measurements, values, strict=True):
+            axes = (1,) * (qml.math.ndim(value) - qml.math.ndim(total))
+            divisor = qml.math.reshape(total, (*qml.math.shape(total), *axes))
+            quotients.append(value / divisor ** (0.5 if type(measurement) is StateMP else 1))
+        return bare_if_single(quotients)
+
+    return [QuantumScript(tape.operations, measurements, None, tape.trainable_params)], divide
 
 
 @qml.transform
@@ -180,27 +198,5 @@ def expand_trainable_batch(tape: QuantumScript) -> Transformed:
     return [tape], _first
 
 
-def _traced_terms(observable: Operator) -> list[tuple[Any, Operator]]:
-    """All terms if any coefficient is traced, else none."""
-    if plain_sentence(observable) is not None or not any(map(is_traced, numbers_of(observable))):
-        return []
-    terms = list(linear_terms(observable))
-    for factor in (factor for _, factors in terms for factor in factors):
-        if any(map(is_traced, numbers_of(factor))):
-            raise DeviceError(
-                f"inspan.qubit differentiates an observable's coefficients, but not the entries of "
-                f"{factor.name}. Write it as a sum of Pauli words, or detach it."
-            )
-    return [(c, qml.prod(*factors) if factors[1:] else factors[0]) for c, factors in terms]
-
-
 def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
-
-
-def _first(results: Sequence[Any]) -> Any:
-    return results[0]
-
-
-def _as_tuple(result: Any, count: int) -> Sequence[Any]:
-    return [result] if count == 1 else [result[index] for index in range(count)]

@@ -27,7 +27,7 @@ def with_recording(tape: QuantumScript, recording: Recording) -> QuantumScript:
     first = copy.copy(tape.measurements[0])
     setattr(first, _ATTRIBUTE, recording)
     measurements = [first, *tape.measurements[1:]]
-    return QuantumScript(tape.operations, measurements, trainable_params=tape.trainable_params)
+    return QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
 
 
 def recording_of(tape: QuantumScript) -> Recording | None:

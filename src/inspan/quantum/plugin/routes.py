@@ -6,26 +6,76 @@ gets the cotangents, and one sweep serves any number of measurements.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval, isbox
+from pennylane.devices import ExecutionConfig
 from pennylane.exceptions import QuantumFunctionError
-from pennylane.math import Interface
+from pennylane.math import Interface, get_interface
 from pennylane.measurements import ExpectationMP
 from pennylane.tape import QuantumScript
 
 from inspan.quantum.plugin.native import ANGLE_GATES, core_of
-from inspan.quantum.plugin.values import has_history, is_traced, is_trainable, numbers_of
+from inspan.quantum.plugin.values import (
+    has_history,
+    has_traced_entries,
+    is_traced,
+    is_trainable,
+    numbers_of,
+)
 
 # From this size on, a sweep for each observable costs more than the VJP route's host time.
 _MIN_WIRES_FOR_ONE_SWEEP = 12
+_JAX_OPTION = "jax_route"
+
+
+def choose_route(
+    config: ExecutionConfig, tape: QuantumScript | None, takes_snapshots: bool
+) -> ExecutionConfig:
+    decided = config.use_device_gradient and config.grad_on_execution is not None
+    if decided and config.gradient_method == "adjoint":
+        return config
+    if config.derivative_order > 1:
+        raise second_derivative_error()
+    vjp_route = bool(config.use_device_jacobian_product) or takes_snapshots
+    interface, on_execution = config.interface, config.grad_on_execution
+    if tape is not None:
+        vjp_route = vjp_route or wants_vjp_route(tape)
+        traced = traced_numbers(tape)
+        on_execution = bool(traced) if on_execution is None else on_execution
+        if interface is Interface.NUMPY and traced and hides_gradients(tape):
+            interface = Interface(get_interface(*traced))
+    if interface in (Interface.JAX, Interface.JAX_JIT):  # jax_route.py takes PennyLane's place
+        config = replace(config, device_options={**config.device_options, _JAX_OPTION: True})
+        interface, vjp_route = Interface.NUMPY, True
+    return replace(
+        config,
+        interface=interface,
+        gradient_method="adjoint",
+        use_device_gradient=True,
+        use_device_jacobian_product=vjp_route,
+        grad_on_execution=bool(on_execution),
+    )
+
+
+def uses_jax(config: ExecutionConfig) -> bool:
+    return _JAX_OPTION in config.device_options
+
+
+def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """PennyLane promises `jax.jit` results of the widest type."""
+    return [r.astype(np.result_type(r, float)) if r.dtype.kind in "fc" else r for r in results]
 
 
 def wants_vjp_route(tape: QuantumScript) -> bool:
-    if any(type(measurement) is not ExpectationMP for measurement in tape.measurements):
+    if not all(
+        type(m) is ExpectationMP and m.obs and not has_traced_entries(m.obs)
+        for m in tape.measurements
+    ):
         return True
     if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_SWEEP:
         return True

@@ -1,40 +1,67 @@
-"""From a preprocessed tape to a job, and from the job's arrays to what PennyLane expects."""
+"""From a preprocessed tape without shots to a job, and from the job's arrays back to PennyLane."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
-from pennylane.exceptions import DeviceError, WireError
-from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP, StateMP
+from pennylane.exceptions import DeviceError
+from pennylane.measurements import (
+    DensityMatrixMP,
+    ExpectationMP,
+    MeasurementProcess,
+    ProbabilityMP,
+    StateMP,
+)
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
-from inspan.quantum.budget import check_wire_count
-from inspan.quantum.circuit import Amplitudes, Gradients, Job, Measurement, Probabilities
-from inspan.quantum.plugin.observables import read_observable
+from inspan.quantum.circuit import Gradients, Inputs
+from inspan.quantum.measurements import (
+    Amplitudes,
+    Density,
+    Measurement,
+    Probabilities,
+    Records,
+    is_complex,
+    shape_of,
+)
+from inspan.quantum.plugin.observables import read_expectation
 from inspan.quantum.plugin.operations import OperationReader
+from inspan.quantum.plugin.outcomes import Outcomes, measured_in
+from inspan.quantum.plugin.sources import with_values
 from inspan.quantum.plugin.values import to_array
+from inspan.quantum.plugin.wires import positions_of
+
+Transformed = tuple[Sequence[QuantumScript], Callable[[Sequence[Any]], Any]]
 
 
 class ParsedTape:
-    def __init__(self, tape: QuantumScript, device_wires: Wires | None, derive: bool) -> None:
-        """`derive` is whether derivatives may be asked for the tape's trainable parameters."""
-        check_measurements(tape)
-        positions = {label: at for at, label in enumerate(wire_order(tape, device_wires))}
-        check_wire_count(len(positions))
-        trainable = set(tape.trainable_params) if derive else set()
-        reader = OperationReader(positions, trainable)
+    def __init__(
+        self,
+        tape: QuantumScript,
+        device_wires: Wires | None,
+        trainable: Set[int] = frozenset(),
+        read_value: Callable[[Any], np.ndarray] = to_array,
+    ) -> None:
+        """Derivatives may be asked for the parameters in `trainable`."""
+        if tape.shots:
+            raise DeviceError(
+                f"Adjoint differentiation gives no derivatives of a circuit with {tape.shots}. "
+                "Use diff_method='parameter-shift'."
+            )
+        positions = positions_of(tape, device_wires)
+        reader = OperationReader(positions, trainable, read_value)
         for op in tape.operations:
             reader.read(op)
-        measurements = tuple(_read_measurement(m, positions) for m in tape.measurements)
-        self.job = Job(*reader.finish(len(positions)), measurements)
-        self._sources = reader.sources
-        self._batched = reader.batch_size is not None
+        measurements = (_read_measurement(m, positions, reader.outcomes) for m in tape.measurements)
+        self.job = reader.finish()._replace(measurements=tuple(measurements))
+        self.sources = reader.sources
+        self.batched = reader.batch_size is not None
         self._trains_observable = len(reader.sources) < len(trainable)
 
     @property
     def is_trainable(self) -> bool:
-        return bool(self._sources)
+        return bool(self.sources)
 
     def check_derivatives(self, as_jacobian: bool) -> None:
         if self._trains_observable:
@@ -42,100 +69,92 @@ class ParsedTape:
                 "The tape's trainable_params include an observable's. Run it with qml.execute, "
                 "which differentiates coefficients, or leave those out of trainable_params."
             )
-        scalars = all(not source.shape and not source.batched for source in self._sources)
-        if as_jacobian and self.is_trainable and not (scalars and self.job.only_expectations):
+        if self.is_trainable and self.job.branches:
             raise DeviceError(
-                "A device Jacobian needs expectation values and scalar parameters. For probs, "
-                "state or trainable arrays, pass device_vjp=True or call compute_vjp."
+                "Adjoint differentiation needs mid-circuit measurements to be deferred. Pass "
+                "mcm_method='deferred', or diff_method='parameter-shift'."
+            )
+        scalars = all(not source.shape and not source.batched for source in self.sources)
+        reals = not any(map(is_complex, self.job.measurements))
+        if as_jacobian and self.is_trainable and not (scalars and reals):
+            raise DeviceError(
+                "A device Jacobian needs real results and scalar parameters. For states, density "
+                "matrices or trainable arrays, pass device_vjp=True or call compute_vjp."
             )
 
     def results(self, results: Sequence[np.ndarray]) -> Any:
-        return bare_if_single([self._unbatched(result) for result in results])
+        return bare_if_single([result if self.batched else result[0] for result in results])
 
-    def jacobian(self, gradients: Gradients | None) -> Any:
-        if gradients is None:
+    def jacobian(self, columns: Sequence[np.ndarray]) -> Any:
+        """From [parameter, sample, ...] for each measurement."""
+        if not self.is_trainable:
             return bare_if_single([np.zeros(0)] * len(self.job.measurements))
-        table = gradients.angles[[source.at for source in self._sources]].swapaxes(0, 1)
-        return bare_if_single([bare_if_single(r if self._batched else r[:, 0]) for r in table])
+        return bare_if_single([bare_if_single(c if self.batched else c[:, 0]) for c in columns])
 
-    def cotangents(self, cotangents: Any) -> list[np.ndarray]:
+    def columns(self, gradients: Gradients) -> list[np.ndarray]:
+        """Of the Jacobian of expectation values."""
+        return list(gradients.angles[[source.at for source in self.sources]].swapaxes(0, 1))
+
+    def cotangents(self, cotangents: Sequence[Any]) -> list[np.ndarray]:
         """[sample, ...] for each measurement."""
-        measurements, samples = self.job.measurements, self.job.inputs.samples
         shaped = []
-        for measurement, cotangent in zip(
-            measurements, [cotangents] if len(measurements) == 1 else cotangents, strict=True
-        ):
+        for measurement, cotangent in zip(self.job.measurements, cotangents, strict=True):
             array = to_array(cotangent)
-            array = (
-                array.astype(complex) if isinstance(measurement, Amplitudes) else array.real + 0.0
-            )
-            is_vector = isinstance(measurement, Amplitudes | Probabilities)
-            shaped.append(array.reshape((samples, -1) if is_vector else samples))
+            array = array.astype(complex) if is_complex(measurement) else array.real + 0.0
+            shaped.append(array.reshape(-1, *shape_of(measurement)))
         return shaped
 
+    def tangents(self, values: Sequence[np.ndarray]) -> Inputs:
+        """From [copy, ...] for each trainable parameter."""
+        angles, arrays = self.job.inputs
+        zeros = Inputs(np.zeros_like(angles), tuple(np.zeros_like(array[:1]) for array in arrays))
+        return with_values(zeros, self.sources, values)
+
     def vjp(self, gradients: Gradients) -> list[np.ndarray]:
-        """In the shape of each trainable parameter."""
-        totals = gradients.angles[:, 0].sum(axis=1)
+        """[copy, ...] for each trainable parameter, where the job had copies of all samples."""
+        angles, _, samples = gradients.angles.shape
+        grid = samples // self.job.inputs.samples, self.job.inputs.samples
+        totals = gradients.angles.reshape(angles, *grid).sum(axis=2)
         products = []
-        for source in self._sources:
+        for source in self.sources:
             if source.shape or source.batched:
-                by_sample = source.gradient(gradients)[0]
-                products.append(np.array(by_sample) if source.batched else by_sample.sum(axis=0))
+                by_sample = source.gradient(gradients).reshape(*grid, *source.shape)
+                products.append(np.array(by_sample) if source.batched else by_sample.sum(axis=1))
             else:
                 products.append(totals[source.at])
         return products
 
-    def _unbatched(self, result: np.ndarray) -> Any:
-        return result if self._batched else result[0]
 
-
-def check_measurements(tape: QuantumScript) -> None:
-    if tape.shots:
-        raise DeviceError(
-            f"inspan.qubit computes exact results and does not sample, but got {tape.shots}. "
-            "Leave the shots out, or use another device for this circuit."
-        )
-    for measurement in tape.measurements:
-        kind = type(measurement)
-        has_observable = kind is ExpectationMP and measurement.obs is not None
-        if measurement.mv is not None or not (has_observable or kind in (ProbabilityMP, StateMP)):
-            raise DeviceError(
-                "inspan.qubit measures qml.expval of an observable, qml.probs and qml.state, "
-                f"but got {kind.__name__}: {measurement}."
-            )
-
-
-def spans_all_wires(measurement: MeasurementProcess) -> bool:
-    return measurement.obs is None and not measurement.wires
-
-
-def wire_order(tape: QuantumScript, device_wires: Wires | None) -> Sequence[Hashable]:
-    """The wires to simulate. Idle ones are left out, unless a measurement spans them all."""
-    used = tape.wires
-    if device_wires:
-        if extra := used.toset() - device_wires.toset():
-            raise WireError(
-                "Cannot run circuit(s) on inspan.qubit as they contain wires not found on the "
-                f"device: {extra}. The device has {device_wires.tolist()}."
-            )
-        kept = (device_wires if any(map(spans_all_wires, tape.measurements)) else used).toset()
-        return [label for label in device_wires.labels if label in kept] or [None]
-    # As on default.qubit: 0, 1, 2, ... if the gates use just those, else by first appearance.
-    acted_on = {label for op in tape.operations for label in op.wires.labels}
-    counted = acted_on == set(range(len(acted_on))) and used.toset() == set(range(len(used)))
-    return (sorted(used.labels) if counted else used.labels) or [None]
+def is_native(measurement: MeasurementProcess) -> bool:
+    if type(measurement) is ExpectationMP:
+        return measurement.obs is not None
+    return type(measurement) in (ProbabilityMP, StateMP, DensityMatrixMP) and not measurement.obs
 
 
 def _read_measurement(
-    measurement: MeasurementProcess, positions: Mapping[Hashable, int]
+    measurement: MeasurementProcess, positions: Mapping[Hashable, int], outcomes: Outcomes
 ) -> Measurement:
-    if isinstance(measurement, ExpectationMP):
-        return read_observable(measurement.obs, positions)
-    if measurement.obs is not None:
+    if not is_native(measurement):
         raise DeviceError(f"{measurement} needs the device's preprocess_transforms() first.")
+    if isinstance(measurement, ExpectationMP):
+        return read_expectation(measurement.obs, positions)
     wires = tuple(positions[label] for label in measurement.wires.labels or positions)
+    if measurement.mv is not None:
+        ops = measured_in(measurement)
+        if outcomes:
+            return Records(tuple(outcomes.numbers(ops)))
+        if len(wires) < len(ops):
+            raise DeviceError("qml.probs cannot list one deferred measurement twice.")
+        return Probabilities(tuple(positions[op.wires[0]] for op in ops))
     if isinstance(measurement, ProbabilityMP):
         return Probabilities(wires)
+    if isinstance(measurement, DensityMatrixMP):
+        return Density(wires)
+    if outcomes:
+        raise DeviceError(
+            "After a mid-circuit measurement the state is mixed, so it has no amplitudes. "
+            "Use qml.density_matrix."
+        )
     # The work wires of a decomposition come last.
     return Amplitudes((*wires, *sorted(set(positions.values()) - set(wires))))
 
@@ -143,3 +162,8 @@ def _read_measurement(
 def bare_if_single(values: Any) -> Any:
     """PennyLane leaves out the tuple around a single measurement or parameter."""
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def as_tuple(result: Any, count: int) -> Sequence[Any]:
+    """The reverse of `bare_if_single`."""
+    return [result] if count == 1 else [result[index] for index in range(count)]

@@ -9,10 +9,10 @@ import numpy as np
 import pennylane as qml
 import scipy.sparse
 import torch
-from autograd.tracer import isbox
+from autograd.tracer import getval, isbox
 from pennylane.exceptions import QuantumFunctionError
 from pennylane.operation import Operator
-from pennylane.ops import LinearCombination, Prod, SProd, Sum
+from pennylane.ops import Conditional, LinearCombination, Prod, SProd, Sum
 from pennylane.pauli import PauliSentence
 
 _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.complex128})
@@ -20,6 +20,8 @@ _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.comple
 
 def numbers_of(op: Operator) -> Sequence[Any]:
     """Unlike `op.data`, with those of inner operators, and the entries of arrays of objects."""
+    if type(op) is Conditional:
+        return numbers_of(op.base)
     leaves = qml.pytrees.flatten(op)[0] if _holds_operators(op) else op.data
     return [
         number
@@ -46,7 +48,15 @@ def is_trainable(value: Any) -> bool:
 
 def has_history(value: Any) -> bool:
     """Unlike `is_traced`, this also holds while torch has recording turned off."""
-    return isbox(value) or (isinstance(value, torch.Tensor) and value.requires_grad)
+    if isinstance(value, torch.Tensor):
+        return value.requires_grad
+    return not isinstance(value, np.ndarray) and is_trainable(value)
+
+
+def has_complex_type(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_complex()
+    return bool(np.iscomplexobj(getval(value)))
 
 
 def is_traced(value: Any) -> bool:
@@ -66,7 +76,7 @@ def to_array(value: Any) -> np.ndarray:
     if scipy.sparse.issparse(value):
         return np.asarray(value.toarray())
     if isinstance(value, torch.Tensor):
-        return value.numpy(force=True)
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(qml.math.to_numpy(value))
 
 
@@ -77,6 +87,14 @@ def plain_sentence(observable: Operator) -> PauliSentence | None:
         return None
     kinds = set(map(type, sentence.values())) - _PLAIN_NUMBERS
     return sentence if kinds <= {np.ndarray, np.float32, np.complex64} else None
+
+
+def has_traced_entries(observable: Operator) -> bool:
+    """Whether it has traced numbers other than coefficients, as those of a Hermitian are."""
+    if observable.pauli_rep is not None:
+        return False
+    factors = (factor for _, factors in linear_terms(observable) for factor in factors)
+    return any(is_traced(value) for factor in factors for value in numbers_of(factor))
 
 
 def linear_terms(observable: Operator) -> Iterator[tuple[Any, list[Operator]]]:

@@ -1,0 +1,92 @@
+"""States on their way through a program, on one device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from inspan.core.member import checkpoint
+from inspan.quantum.backends import Backend
+from inspan.quantum.circuit import Numbers
+from inspan.quantum.indexing import Subsystem, to_host
+from inspan.quantum.opening import ProductState
+from inspan.quantum.steps import (
+    DenseStep,
+    PostselectStep,
+    ReflectionStep,
+    UnitaryStep,
+    projector_parameters,
+)
+from inspan.quantum.sweep import BoundSweep
+
+# What is left of a state below this norm is rounding error. default.qubit has the first limit too.
+_MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
+
+
+class BoundMatrix(NamedTuple):
+    step: DenseStep
+    matrix: np.ndarray  # [sample or 1, size, size], with any inverse taken
+
+    @property
+    def subsystem(self) -> Subsystem:
+        return Subsystem(self.step.frame, self.step.gate.wires, self.step.gate.controls)
+
+
+def empty_states(backend: Backend, samples: int, wire_count: int) -> torch.Tensor:
+    return backend.empty((samples, 1 << max(wire_count, backend.min_bits)))
+
+
+def start(backend: Backend, product: ProductState, samples: int, wire_count: int) -> torch.Tensor:
+    state = empty_states(backend, samples, wire_count)
+    backend.expand(product.upper, product.lower, state)
+    return state
+
+
+def advance(
+    backend: Backend, step: UnitaryStep, numbers: Numbers, state: torch.Tensor
+) -> BoundSweep | BoundMatrix | ReflectionStep:
+    """Applies `step`, and returns what it takes to undo it."""
+    if isinstance(step, ReflectionStep):
+        reflect(step, state)
+        return step
+    if isinstance(step, DenseStep):
+        matrix = numbers.array(step.gate.inputs[0])
+        dense = BoundMatrix(step, matrix.conj().mT if step.gate.inverse else matrix)
+        dense.subsystem.multiply(state, dense.matrix)
+        return dense
+    bound = step.bind(numbers)
+    backend.apply(step, bound.parameters, state)
+    return bound
+
+
+def reflect(step: ReflectionStep, states: torch.Tensor) -> None:
+    checkpoint()
+    shape, averaged = step.axes()
+    grid = states.view(shape)
+    torch.sub(2 * grid.mean(averaged, keepdim=True), grid, out=grid)
+
+
+def postselect(backend: Backend, step: PostselectStep, state: torch.Tensor) -> np.ndarray:
+    """Returns the norm that each sample had left. Where that is 0, its state becomes NaN."""
+    project(backend, step, np.ones(1), state)
+    norms = norms_of(state)
+    norms[norms <= _MIN_NORM[state.dtype]] = 0
+    project(backend, step, reciprocals(norms), state)
+    return norms
+
+
+def project(
+    backend: Backend, step: PostselectStep, scales: np.ndarray, state: torch.Tensor
+) -> None:
+    values = np.tile(step.values, (len(scales), 1))
+    backend.apply(step.projector, projector_parameters(values, scales), state)
+
+
+def reciprocals(norms: np.ndarray) -> np.ndarray:
+    return np.asarray(1 / np.where(norms == 0, np.nan, norms))
+
+
+def norms_of(states: torch.Tensor) -> np.ndarray:
+    """In two levels, since one long sum loses too much in single precision."""
+    lines = torch.view_as_real(states).view(len(states), -1, min(2 * states.shape[1], 1 << 12))
+    return np.asarray(np.linalg.norm(to_host(lines.norm(dim=-1)).astype(float), axis=-1))

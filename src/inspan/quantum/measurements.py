@@ -1,0 +1,103 @@
+"""What the engine measures.
+
+Every exact result is linear or quadratic in the state. That is what lets results add up over the
+branches of a circuit, and lets one adjoint state stand for any mix of them. Variances, entropies
+and the like are functions of these, which the plugin leaves to the user's framework.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array
+
+Wires = tuple[int, ...]
+Controls = tuple[tuple[int, int], ...]  # (wire, value)
+
+
+@dataclass(frozen=True, eq=False)
+class PauliWords:
+    """Word k has X where only x[k] has a wire's bit, Z where only z[k] has, and Y where both do."""
+
+    x: np.ndarray
+    z: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+
+class Outer(NamedTuple):
+    """The matrix |v><v|."""
+
+    vector: np.ndarray
+
+
+Matrix: TypeAlias = np.ndarray | csr_array | Outer
+
+
+class Factor(NamedTuple):
+    wires: Wires
+    matrix: Matrix
+
+
+class Term(NamedTuple):
+    """The Hermitian part of scale × a product of matrices too wide to expand into words."""
+
+    scale: complex
+    factors: tuple[Factor, ...]
+    controls: Controls = ()  # a projector on other wires; only beside at most one factor
+
+
+class Expectation(NamedTuple):
+    """Of H = Σ coefficient × word + Σ term."""
+
+    words: PauliWords
+    coefficients: np.ndarray
+    terms: tuple[Term, ...] = ()
+
+
+class Square(NamedTuple):
+    """The expectation of H², which has far more terms than H."""
+
+    observable: Expectation
+
+
+class Probabilities(NamedTuple):
+    wires: Wires
+
+
+class Amplitudes(NamedTuple):
+    wires: Wires  # all of them, the most significant first
+
+
+class Density(NamedTuple):
+    wires: Wires
+
+
+class Records(NamedTuple):
+    """The joint probabilities of some mid-circuit measurements, counted in the order they act."""
+
+    measurements: tuple[int, ...]
+
+
+Measurement = Expectation | Square | Probabilities | Amplitudes | Density | Records
+
+
+class Draws(NamedTuple):
+    shots: int
+    seed: int
+    fills: bool = False  # whether postselection keeps every shot
+
+
+def shape_of(measurement: Measurement) -> tuple[int, ...]:
+    """Of one sample's result."""
+    match measurement:
+        case Probabilities(axes) | Amplitudes(axes) | Records(axes):
+            return (1 << len(axes),)
+        case Density(wires):
+            return (1 << len(wires),) * 2
+    return ()
+
+
+def is_complex(measurement: Measurement) -> bool:
+    return isinstance(measurement, Amplitudes | Density)

@@ -1,0 +1,55 @@
+"""Checking the arguments of the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pennylane.math import get_interface
+
+_DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
+# These choose how Lightning works, and have no counterpart here.
+_IGNORED = ("mcmc", "kernel_name", "num_burnin", "use_async", "mpi_buf_size", "kokkos_args")
+
+
+def parse_dtype(c_dtype: Any) -> torch.dtype:
+    try:
+        is_torch = isinstance(c_dtype, torch.dtype)
+        return _DTYPES[str(c_dtype).removeprefix("torch.") if is_torch else np.dtype(c_dtype).name]
+    except (KeyError, TypeError):
+        raise TypeError(
+            f"Expected c_dtype to be numpy.complex128 or numpy.complex64, but got {c_dtype!r}."
+        ) from None
+
+
+def parse_batch_obs(batch_obs: Any) -> bool | int:
+    if isinstance(batch_obs, bool | np.bool_):
+        return bool(batch_obs)
+    if isinstance(batch_obs, int | np.integer) and batch_obs >= 0:
+        return int(batch_obs) or False
+    raise ValueError(f"Expected batch_obs to be True, False or a count, but got {batch_obs!r}.")
+
+
+def parse_seed(seed: Any) -> np.random.Generator:
+    if isinstance(seed, str) and seed == "global":
+        seed = np.random.randint(2**31 - 1)  # noqa: NPY002  (that is what "global" asks for)
+    elif get_interface(seed) == "jax":
+        from inspan.quantum.plugin.jax_route import key_words
+
+        seed = key_words(seed)
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "Expected seed to be 'global', None, a natural number, a NumPy generator or a JAX "
+            f"key, but got {seed!r}."
+        ) from None
+
+
+def check_lightning_options(options: dict[str, Any]) -> None:
+    if options.get("mpi"):
+        raise ValueError(
+            "inspan.qubit takes no mpi=True. To share work between processes, pass "
+            "devices=inspan.distributed.init()."
+        )
+    if unknown := [name for name in options if name not in (*_IGNORED, "mpi")]:
+        raise TypeError(f"inspan.qubit got an unexpected keyword argument {unknown[0]!r}.")

@@ -1,0 +1,48 @@
+"""The values of mid-circuit measurements, read from the engine's records of their outcomes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from pennylane.exceptions import DeviceError
+from pennylane.measurements import MeasurementProcess
+from pennylane.ops import MeasurementValue, MidMeasure
+
+
+class Outcomes:
+    """A tape's mid-circuit measurements, numbered in the order in which they act."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[MidMeasure, int] = {}
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, op: MidMeasure) -> int:
+        self._numbers[op] = self._count
+        self._count += 1
+        return self._count - 1
+
+    def numbers(self, ops: Sequence[MidMeasure]) -> list[int]:
+        if missing := [op for op in ops if op not in self._numbers]:
+            raise DeviceError(
+                f"The circuit uses the outcome of a measurement on wire {missing[0].wires[0]!r} "
+                "that it has not made by then."
+            )
+        return [self._numbers[op] for op in ops]
+
+    def reader(self, value: MeasurementValue) -> Callable[[np.ndarray], np.ndarray]:
+        """From records [..., measurement] to the value [...]."""
+        numbers = self.numbers(value.measurements)
+        return lambda records: evaluate(value, records[..., numbers])
+
+
+def evaluate(value: MeasurementValue, bits: np.ndarray) -> np.ndarray:
+    """`bits` is [..., one for each of the value's measurements]."""
+    columns = np.moveaxis(bits.astype(np.int64), -1, 0)
+    return np.broadcast_to(value.processing_fn(*columns), bits.shape[:-1])
+
+
+def measured_in(measurement: MeasurementProcess) -> list[MidMeasure]:
+    values = [measurement.mv] if isinstance(measurement.mv, MeasurementValue) else measurement.mv
+    return [op for value in values for op in value.measurements]

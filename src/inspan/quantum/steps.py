@@ -1,0 +1,105 @@
+"""The steps of a program other than sweeps. evolution.py and branching.py carry them out."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from inspan.quantum.bits import Span
+from inspan.quantum.circuit import Gate
+from inspan.quantum.frame import Frame
+from inspan.quantum.measurements import Controls, Wires
+from inspan.quantum.paulis import PauliSum
+from inspan.quantum.sweep import PARAMETERS_PER_PAIR, PairBlock, Sweep
+from inspan.quantum.turns import AngleMap, Runs
+
+
+@dataclass(frozen=True)
+class DenseStep:
+    """A matrix that is wide, trainable or not unitary."""
+
+    gate: Gate
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class ReflectionStep:
+    """Reflects amplitudes about their mean over some bits of the index: Grover's operator."""
+
+    bits: int
+
+    @classmethod
+    def of(cls, frame: Frame, wires: Wires) -> "ReflectionStep | None":
+        """None if CNOTs have mixed these wires with others."""
+        basis = Span(frame.flips[wire] for wire in wires).basis
+        return cls(sum(basis)) if all(vector.bit_count() == 1 for vector in basis) else None
+
+    def axes(self) -> tuple[list[int], list[int]]:
+        """A shape in which to view any number of states, and the axes to average."""
+        runs = [(digit, len(list(run))) for digit, run in groupby(f"{self.bits:b}")]
+        averaged = [axis for axis, (digit, _) in enumerate(runs, 1) if digit == "1"]
+        return [-1, *(1 << length for _, length in runs)], averaged
+
+
+@dataclass(frozen=True)
+class PostselectStep:
+    projector: Sweep  # a block for each wire
+    values: tuple[int, ...]
+
+    @classmethod
+    def of(cls, frame: Frame, controls: Controls) -> "PostselectStep":
+        wires, values = zip(*controls, strict=True)
+        return cls(_one_block_each(frame, wires), values)
+
+
+@dataclass(frozen=True)
+class MeasureStep:
+    number: int  # among the circuit's measurements
+    wanted: int | None
+    norm: PauliSum
+    z: PauliSum
+    projector: Sweep
+
+    @classmethod
+    def of(cls, frame: Frame, gate: Gate, number: int) -> "MeasureStep":
+        norm, z = (_diagonal_word(frame, mask) for mask in (0, frame.read(gate.wires)))
+        wanted = int(gate.word) if gate.word else None
+        return cls(number, wanted, norm, z, _one_block_each(frame, gate.wires))
+
+
+@dataclass(frozen=True)
+class DrawStep:
+    number: int  # among the circuit's draws
+    frame: Frame
+
+
+UnitaryStep = Sweep | DenseStep | ReflectionStep
+Step = UnitaryStep | PostselectStep | MeasureStep | DrawStep
+
+
+def is_trainable(step: Step) -> bool:
+    if isinstance(step, DenseStep):
+        return step.gate.trainable
+    return isinstance(step, Sweep) and step.trainable
+
+
+def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """For a step's projector: keeps `values` [sample or 1, wire], times `scales` [sample or 1]."""
+    matrices = np.zeros((*values.shape, 2, 2), complex)
+    matrices[..., 0, 0], matrices[..., 1, 1] = 1 - values, values
+    matrices[:, 0] *= scales[:, None, None]
+    return matrices.reshape(len(values), -1).view(float)
+
+
+def _one_block_each(frame: Frame, wires: Wires) -> Sweep:
+    """A sweep whose matrices are given outright."""
+    blocks = (
+        PairBlock(frame.flips[wire], (frame.reads[wire],), False, PARAMETERS_PER_PAIR * index, 0)
+        for index, wire in enumerate(wires)
+    )
+    return Sweep(len(frame.flips), tuple(blocks), Runs([]), AngleMap([]))
+
+
+def _diagonal_word(frame: Frame, mask: int) -> PauliSum:
+    zero = np.zeros(1, np.int64)
+    return PauliSum(len(frame.flips), zero, zero + mask, zero, zero, np.ones(1))
