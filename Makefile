@@ -16,6 +16,7 @@ $(READY): pyproject.toml
 
 demo: setup
 	$(BIN)/python examples/vqe.py --compare
+	$(BIN)/python examples/quantum_classifier.py
 	$(BIN)/python examples/faster_transformer.py
 	$(BIN)/mpiexec.gforker -n 2 $(BIN)/python examples/complex_training.py
 

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import report
+from benchmarks.quantum_programs import PROGRAMS, long_circuit
 from benchmarks.quantum_workloads import WORKLOADS, Call, layers
 from inspan.core.memory import memory_of
 
@@ -27,7 +29,7 @@ import time, numpy
 from benchmarks.quantum_workloads import layers
 start = time.perf_counter()
 call = layers("inspan.qubit", 14)
-call.differentiate(numpy.ones(call.shape))
+call.run(numpy.ones(call.shape))
 print(time.perf_counter() - start)
 """
 
@@ -37,19 +39,25 @@ class Target(StrEnum):
     gpu = "gpu"
 
 
+class Suite(StrEnum):
+    gradients = "gradients"
+    programs = "programs"
+
+
 def time_calls(call: Call, repeats: int) -> tuple[float, np.ndarray]:
     """The median seconds, and all results. Each call has new angles, and the first is not timed."""
     angles = np.random.default_rng(0).uniform(-1, 1, (1 + repeats, *call.shape))
     seconds, results = [], []
     for each in angles:
         start = time.perf_counter()
-        results.append(np.asarray(call.differentiate(each)))
+        result = call.run(each)
         seconds.append(time.perf_counter() - start)
+        results.append(call.summarise(result))
     return statistics.median(seconds[1:]), np.stack(results)
 
 
 def compare(build: Any, target: str, repeats: int) -> dict[str, Any]:
-    qubits = WORKLOADS[build][target]
+    qubits = (WORKLOADS | PROGRAMS)[build][target]
     peer_seconds, expected = time_calls(build(PEERS[target], qubits), repeats)
     seconds, results = time_calls(build(OURS, qubits), repeats)
     return {
@@ -66,6 +74,13 @@ def first_gradient_seconds() -> float:
     command = [sys.executable, "-c", FIRST_GRADIENT]
     root = Path(__file__).parents[1]
     return statistics.median(float(subprocess.check_output(command, cwd=root)) for _ in range(3))
+
+
+def growth() -> list[dict[str, Any]]:
+    return [
+        {"gates": gates, "seconds": time_calls(long_circuit(OURS, gates), repeats=1)[0]}
+        for gates in (10_000, 30_000, 100_000)
+    ]
 
 
 def largest_gradient(device: torch.device) -> dict[str, Any]:
@@ -86,24 +101,36 @@ def main(
         Target | None, typer.Option(help="By default the GPU, if there is one.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1)] = 5,
+    suite: Annotated[Suite | None, typer.Option(help="By default both.")] = None,
 ) -> None:
     """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     target = target or (Target.gpu if torch.cuda.is_available() else Target.cpu)
     device = torch.device("cuda:0" if target is Target.gpu else "cpu")
     os.environ["INSPAN_DEVICES"] = str(device)
-    console = Console(stderr=True)
-    results: dict[str, Any] = {"peer": PEERS[target], "repeats": repeats, "workloads": []}
-    for build in WORKLOADS:
-        with console.status(f"Timing {build.__name__}"):
-            row = compare(build, target, repeats)
-        console.print(f"{row['name']}: {row['peer_seconds'] / row['seconds']:.1f}× {PEERS[target]}")
-        results["workloads"].append(row)
-    with console.status("Timing the first gradient of a process"):
-        results["first_gradient_seconds"] = first_gradient_seconds()
-    if target is Target.gpu:
-        with console.status("Timing the largest gradient"):
-            results["largest_gradient"] = largest_gradient(device)
-    report.save(f"quantum-{target}", device, results, {"lightning": "pennylane-lightning"})
+    console, versions = Console(stderr=True), {"lightning": "pennylane-lightning"}
+
+    def duel(builders: Iterable[Any]) -> dict[str, Any]:
+        rows = []
+        for build in builders:
+            with console.status(f"Timing {build.__name__}"):
+                rows.append(row := compare(build, target, repeats))
+            console.print(f"{row['name']}: {row['peer_seconds'] / row['seconds']:.1f}× the peer")
+        return {"peer": PEERS[target], "repeats": repeats, "workloads": rows}
+
+    if suite is not Suite.programs:
+        results = duel(WORKLOADS)
+        with console.status("Timing the first gradient of a process"):
+            results["first_gradient_seconds"] = first_gradient_seconds()
+        if target is Target.gpu:
+            with console.status("Timing the largest gradient"):
+                results["largest_gradient"] = largest_gradient(device)
+        report.save(f"quantum-{target}", device, results, versions)
+    if suite is not Suite.gradients:
+        results = duel(PROGRAMS)
+        if target is Target.cpu:  # the host's time is all that counts here
+            with console.status("Timing long circuits"):
+                results["growth"] = growth()
+        report.save(f"programs-{target}", device, results, versions)
 
 
 if __name__ == "__main__":

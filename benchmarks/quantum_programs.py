@@ -56,7 +56,9 @@ def uccsd(device: str, qubits: int) -> Call:
 @cache
 def _water() -> Any:
     places = np.array([[0, 0, 0.1173], [0, 0.7572, -0.4692], [0, -0.7572, -0.4692]])
-    return qml.qchem.molecular_hamiltonian(qml.qchem.Molecule(["O", "H", "H"], places, unit="angstrom"))[0]
+    return qml.qchem.molecular_hamiltonian(
+        qml.qchem.Molecule(["O", "H", "H"], places, unit="angstrom")
+    )[0]
 
 
 def grover(device: str, qubits: int) -> Call:
@@ -76,7 +78,7 @@ def grover(device: str, qubits: int) -> Call:
 
 
 def feedback(device: str, qubits: int) -> Call:
-    """1,000 shots of six entangling layers, each ending in a measurement, a reset and a condition."""
+    """1,000 shots of six layers that each end in a measurement, a reset and a condition."""
 
     @qml.qnode(qml.device(device, wires=qubits), shots=1000, mcm_method="tree-traversal")
     def circuit(angles: np.ndarray) -> Any:

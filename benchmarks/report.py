@@ -44,7 +44,8 @@ def save(
 
 def render() -> str:
     sections = [
-        quantum.section(_records("quantum-*")),
+        quantum.section(quantum.GRADIENTS, _records("quantum-*")),
+        quantum.section(quantum.PROGRAMS, _records("programs-*")),
         *map(linear.section, _records("linear")),
         fhe.section(_records("fhe-*")),
         *map(distributed.section, _records("distributed")),

@@ -4,11 +4,11 @@ from typing import Any
 from benchmarks.pages import machine, table
 from inspan.core.memory import format_bytes
 
-METHOD = """\
+GRADIENTS = """\
 ## Quantum gradients
 
 ```sh
-.venv/bin/python -m benchmarks.quantum   # with a GPU, install pennylane-lightning-gpu first
+.venv/bin/python -m benchmarks.quantum --suite gradients   # with a GPU, install pennylane-lightning-gpu first
 ```
 
 Times are for a whole call as a user makes it, PennyLane's own work included, in complex128. Each
@@ -18,15 +18,34 @@ largest between their gradients.
 
 *First gradient* is `layers` on 14 qubits in a new process with a warm disk cache. It counts from
 after importing torch and PennyLane, so it includes importing Inspan and starting the device.
+"""
 
-| Workload | What one call computes |
-|---|---|"""
+PROGRAMS = """\
+## Quantum programs
+
+```sh
+.venv/bin/python -m benchmarks.quantum --suite programs
+```
+
+The method is that of the gradients. Where a program has shots, *difference* is between means of
+samples, so it shows their noise. *Growth* is a gradient through random gates on 8 qubits, with a new
+structure in each call, so that planning counts too.
+"""
 
 
-def section(records: list[dict[str, Any]]) -> str:
+def section(method: str, records: list[dict[str, Any]]) -> str:
     descriptions = {row["name"]: row["description"] for r in records for row in r["workloads"]}
     workloads = [f"| {name} | {description} |" for name, description in descriptions.items()]
-    return "\n".join([METHOD, *workloads, "", *map(_against_peer, records)])
+    return "\n".join(
+        [
+            method,
+            "| Workload | What one call computes |",
+            "|---|---|",
+            *workloads,
+            "",
+            *map(_against_peer, records),
+        ]
+    )
 
 
 def _against_peer(record: dict[str, Any]) -> str:
@@ -49,8 +68,14 @@ def _against_peer(record: dict[str, Any]) -> str:
         machine(record),
         table(["Workload", "Qubits", record["peer"], "Inspan", "Speed-up", "Difference"], rows),
         f"- Timed calls of each workload: {record['repeats']}.",
-        f"- First gradient: {record['first_gradient_seconds']:.2f} s.",
     ]
+    if first := record.get("first_gradient_seconds"):
+        lines.append(f"- First gradient: {first:.2f} s.")
+    if growth := record.get("growth"):
+        steps = (
+            f"{1e6 * row['seconds'] / row['gates']:.0f} µs at {row['gates']:,}" for row in growth
+        )
+        lines.append(f"- Growth, as the time for each gate: {', '.join(steps)} gates.")
     if largest := record.get("largest_gradient"):
         lines.append(
             f"- Largest gradient that fits: `layers` on {largest['qubits']} qubits, in "

@@ -93,7 +93,7 @@ def test_the_extreme_random_numbers_never_draw_an_empty_amplitude(rows):
     owners = np.repeat(np.arange(len(rows)), 2)
     uniforms = np.tile([[0.0, 0.0], [1 - 2**-53] * 2], (len(rows), 1))
     for shots in (0, 100):  # with blocks, and without
-        drawn = sampling.draw(state, MovingFrame([0, 1, 2]), owners, uniforms, shots)
+        drawn = sampling.Sampler(state, MovingFrame([0, 1, 2]), shots).draw(owners, uniforms)
         assert (np.array(rows)[owners, drawn] > 0.1).all()
 
 

@@ -133,7 +133,7 @@ class Walk:
         if position >= party.decided:
             party = self._fate.postselect(party, position, chances[party.branches])
         survivors, party.branches = _renumber(party.branches)
-        return party, _rows(state, survivors)
+        return party, self._rows(state, survivors)
 
     def _measure(
         self, party: Party, position: int, step: MeasureStep, state: torch.Tensor
@@ -158,11 +158,11 @@ class Walk:
             later.branches -= width
             party, children = party.select(party.branches < width), children[:width]
             if self._has_room(state, len(others)):
-                copy = collapsed(_copies(state, others >> 1), others)
+                copy = collapsed(self._copies(state, others >> 1), others)
                 self._waiting.append(_Waiting(later, position + 1, copy))
             else:
                 self._waiting.append(_Waiting(later))
-        return party, collapsed(_rows(state, children >> 1), children) if len(party) else state
+        return party, collapsed(self._rows(state, children >> 1), children) if len(party) else state
 
     def _chances(self, step: MeasureStep, state: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """[branch, outcome] of the chances, and of the factors that normalise what is left."""
@@ -175,6 +175,15 @@ class Walk:
         chances[chances < _NOISE * rounding] = 0
         return chances / chances.sum(axis=1, keepdims=True), scales
 
+    def _rows(self, state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        """Takes over the memory of `state` where it can."""
+        in_order = np.array_equal(rows, np.arange(len(rows)))
+        return state[: len(rows)] if in_order else self._copies(state, rows)
+
+    def _copies(self, state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        copies = self._backend.empty((len(rows), state.shape[1]))
+        return torch.index_select(state, 0, torch.from_numpy(rows).to(state.device), out=copies)
+
     def _has_room(self, state: torch.Tensor, branches: int) -> bool:
         held = sum(waiting.state.nbytes for waiting in self._waiting if waiting.state is not None)
         return held + state.nbytes + branches * state[0].nbytes <= self._room // 2
@@ -184,13 +193,3 @@ def _renumber(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys that occur, in order, and each one's place among those."""
     occurs = np.bincount(keys) > 0
     return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[keys]
-
-
-def _rows(state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    """Takes over the memory of `state` where it can."""
-    in_order = np.array_equal(rows, np.arange(len(rows)))
-    return state[: len(rows)] if in_order else _copies(state, rows)
-
-
-def _copies(state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    return state.index_select(0, torch.from_numpy(rows).to(state.device))

@@ -6,15 +6,14 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from inspan.quantum import sampling
 from inspan.quantum.backends import Backend
 from inspan.quantum.branching import BATCH_BYTES, Party, Walk
 from inspan.quantum.circuit import DRAW, MEASURE, Job
-from inspan.quantum.evolution import norms_of
 from inspan.quantum.measurements import Measurement, Records, is_complex, shape_of
 from inspan.quantum.paulis import WHOLE
 from inspan.quantum.program import program_of
 from inspan.quantum.readout import Readout
+from inspan.quantum.sampling import Sampler
 from inspan.quantum.steps import DrawStep
 
 # How far a sampled state's probabilities may be from summing to 1. default.qubit has the first.
@@ -72,16 +71,15 @@ class _Shots:
         return party
 
     def draw(self, party: Party, position: int, step: DrawStep, state: torch.Tensor) -> None:
-        if step.number == 0:
-            _refuse_nan(totals := norms_of(state) ** 2)
-            worst = totals[np.abs(totals - 1).argmax()]
-            if abs(worst - 1) > _MAX_TOTAL_ERROR[state.dtype] and not self._normalises:
-                raise ValueError(
-                    "Cannot sample a state whose probabilities do not sum to 1: they sum to "
-                    f"{worst:.7g}. Normalise prepared amplitudes, and make matrices unitary."
-                )
-        uniforms, shots = self._uniforms(party, position, 2), self.walkers_per_sample
-        outcomes = sampling.draw(state, step.frame, party.branches, uniforms, shots)
+        sampler = Sampler(state, step.frame, self.walkers_per_sample)
+        _refuse_nan(sampler.totals)
+        worst = sampler.totals[np.abs(sampler.totals - 1).argmax()]
+        if not worst or (abs(worst - 1) > _MAX_TOTAL_ERROR[state.dtype] and not self._normalises):
+            raise ValueError(
+                "Cannot sample a state whose probabilities do not sum to 1: they sum to "
+                f"{worst:.7g}. Normalise prepared amplitudes, and make matrices unitary."
+            )
+        outcomes = sampler.draw(party.branches, self._uniforms(party, position, 2))
         self._drawn.outcomes[party.samples, step.number, party.shots] = outcomes
 
     def arrive(self, party: Party, state: torch.Tensor) -> None:

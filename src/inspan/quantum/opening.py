@@ -32,7 +32,8 @@ class ProductState:
         if opening.prepared:
             factors.insert(0, inputs.arrays[opening.prepared.inputs[0]])
         bits = sum(bits_of(factor.shape[1]) for factor in factors)
-        split = len(factors) - min(opening.runs.count, (bits + 1) // 2)
+        # Kernels run along `lower`, so amplitudes that are all of the state go there.
+        split = len(factors) - max(min(opening.runs.count, (bits + 1) // 2), 1)
         self._halves = _Kronecker(factors[:split]), _Kronecker(factors[split:])
         self.upper, self.lower = (half.product for half in self._halves)
 
@@ -58,7 +59,8 @@ class _Kronecker:
         self.product = np.ones((1, 1), complex)
         for factor in reversed(factors):
             self._tails.insert(0, self.product)
-            outer = factor[:, :, None] * self.product[:, None, :]
+            is_last = len(self._tails) == 1
+            outer = factor if is_last else factor[:, :, None] * self.product[:, None, :]
             self.product = outer.reshape(len(outer), -1)
 
     def pull_back(self, weights: np.ndarray) -> list[np.ndarray]:

@@ -13,51 +13,73 @@ from inspan.quantum.bits import ONE, combinations_of
 from inspan.quantum.frame import Frame
 from inspan.quantum.indexing import to_host
 
+_MIN_BLOCK_BITS = 3  # smaller ones do not repay the second pick
 _MAX_BLOCK_BITS = 10
 _MAX_TABLE_BITS = 22  # blocks in a state, unless that makes them too large
 _CHUNK_AMPLITUDES = 1 << 22
 _UNIFORM_BITS = 53
 
 
-def draw(
-    state: torch.Tensor, frame: Frame, owners: np.ndarray, uniforms: np.ndarray, shots: int
-) -> np.ndarray:
-    """An outcome from state[owner] for each owner, with the value of wire w in bit w.
+class Sampler:
+    """For one round of draws from a batch of states, each of which gets at most `shots`."""
 
-    `uniforms` is [owner, 2], and `shots` is how many draws a whole sample gets.
-    """
-    bits = len(frame.flips)
-    block_bits = _block_bits(bits, shots)
-    blocks = torch.view_as_real(state)[:, : 1 << bits].unflatten(1, (-1, 1 << block_bits))
-    rows = torch.from_numpy(owners).to(state.device)
-    # As integers, since not every device has float64.
-    fractions = torch.from_numpy((uniforms.T * 2**_UNIFORM_BITS).astype(np.int64)).to(state.device)
-    indices = _pick(blocks.flatten(2).norm(dim=-1).square_(), rows, fractions[0]) << block_bits
-    for first in range(0, len(rows), _CHUNK_AMPLITUDES >> block_bits) if block_bits else ():
-        checkpoint()
-        some = slice(first, first + (_CHUNK_AMPLITUDES >> block_bits))
-        squares = blocks[rows[some], indices[some] >> block_bits].square_()
-        each = torch.arange(len(squares), device=state.device)
-        indices[some] += _pick(squares[..., 0] + squares[..., 1], each, fractions[1, some])
-    return _wire_values(to_host(indices), frame)
+    def __init__(self, state: torch.Tensor, frame: Frame, shots: int) -> None:
+        self._frame = frame
+        bits = len(frame.flips)
+        self._block_bits = _block_bits(bits, shots)
+        amplitudes = torch.view_as_real(state)[:, : 1 << bits]
+        self._blocks = amplitudes.unflatten(1, (-1, 1 << self._block_bits)).flatten(2)
+        self._weights = self._blocks.norm(dim=-1).square_()
+        self.totals = to_host(self._weights.sum(-1))
+
+    def draw(self, owners: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """An outcome from each owner's state, with the value of wire w in bit w.
+
+        `uniforms` is [owner, 2]. No total may be 0 or NaN.
+        """
+        device, block_bits = self._weights.device, self._block_bits
+        rows = torch.from_numpy(owners).to(device)
+        # As integers, since not every device has float64.
+        fractions = torch.from_numpy((uniforms * 2**_UNIFORM_BITS).astype(np.int64)).to(device)
+        blocks = _pick_from_rows(self._weights, rows, fractions[:, 0])
+        indices, step = blocks << block_bits, max(_CHUNK_AMPLITUDES >> block_bits, 1)
+        for first in range(0, len(rows), step) if block_bits else ():
+            checkpoint()
+            some = slice(first, first + step)
+            squares = self._blocks[rows[some], blocks[some]].square_()
+            indices[some] += _pick_from_each(
+                squares[:, 0::2] + squares[:, 1::2], fractions[some, 1]
+            )
+        return _wire_values(to_host(indices), self._frame)
 
 
 def _block_bits(bits: int, shots: int) -> int:
     """Balances the work on all blocks against that on the blocks that are drawn."""
-    balanced = min(max(bits - shots.bit_length(), 0) // 2, _MAX_BLOCK_BITS)
+    balanced = min((bits - shots.bit_length() + 3) // 2, _MAX_BLOCK_BITS, bits)
+    balanced = balanced if balanced >= _MIN_BLOCK_BITS else 0
     return max(balanced, bits - _MAX_TABLE_BITS)
 
 
-def _pick(weights: torch.Tensor, rows: torch.Tensor, fractions: torch.Tensor) -> torch.Tensor:
-    """For each of `rows`, a column of `weights` in proportion to its entry. Uses `weights` up."""
-    # All rows share one running sum, in which each has a stretch of about this length.
-    length = 1 << min(_UNIFORM_BITS, 62 - len(weights).bit_length())
-    weights /= weights.sum(-1, keepdim=True)
-    sums = weights.mul_(length).long().view(-1).cumsum_(0)
+def _pick_from_rows(
+    weights: torch.Tensor, rows: torch.Tensor, fractions: torch.Tensor
+) -> torch.Tensor:
+    """For each of `rows`, a column in proportion to its weight. The rows share one running sum."""
+    bits = min(_UNIFORM_BITS, 62 - len(weights).bit_length())
+    sums = _integers(weights, bits).view(-1).cumsum_(0)
     ends = sums.view_as(weights)[:, -1]
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     targets = starts[rows] + _scale(fractions, (ends - starts)[rows])
     return torch.searchsorted(sums, targets, right=True) - rows * weights.shape[1]
+
+
+def _pick_from_each(weights: torch.Tensor, fractions: torch.Tensor) -> torch.Tensor:
+    sums = _integers(weights, _UNIFORM_BITS).cumsum_(-1)
+    return torch.searchsorted(sums, _scale(fractions, sums[:, -1])[:, None], right=True)[:, 0]
+
+
+def _integers(weights: torch.Tensor, bits: int) -> torch.Tensor:
+    """In the proportions of each row, with a sum near 2^bits."""
+    return (weights / weights.sum(-1, keepdim=True)).mul_(1 << bits).long()
 
 
 def _scale(fractions: torch.Tensor, totals: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,8 @@ from inspan.quantum.paulis import PauliSum
 from inspan.quantum.sweep import PARAMETERS_PER_PAIR, PairBlock, Sweep
 from inspan.quantum.turns import AngleMap, Runs
 
+_MAX_AXES = 16  # of a tensor, on the device that allows the fewest
+
 
 @dataclass(frozen=True)
 class DenseStep:
@@ -30,9 +32,12 @@ class ReflectionStep:
 
     @classmethod
     def of(cls, frame: Frame, wires: Wires) -> "ReflectionStep | None":
-        """None if CNOTs have mixed these wires with others."""
+        """None if CNOTs have mixed these wires with others, or they are too scattered."""
         basis = Span(frame.flips[wire] for wire in wires).basis
-        return cls(sum(basis)) if all(vector.bit_count() == 1 for vector in basis) else None
+        if any(vector.bit_count() > 1 for vector in basis):
+            return None
+        step = cls(sum(basis))
+        return step if len(step.axes()[0]) <= _MAX_AXES else None
 
     def axes(self) -> tuple[list[int], list[int]]:
         """A shape in which to view any number of states, and the axes to average."""

@@ -43,7 +43,11 @@ def energy(*operations):
         ),
         (lambda x: energy(qml.CNOT([0, 0])), ValueError, "must be different"),
         (lambda x: energy(qml.IsingXX(x, [1, 1])), WireError, "must be unique"),
-        (lambda x: energy(qml.FermionicDoubleExcitation(x, [0, 1], [1, 0])), ValueError, "distinct"),
+        (
+            lambda x: energy(qml.FermionicDoubleExcitation(x, [0, 1], [1, 0])),
+            ValueError,
+            "distinct",
+        ),
         (lambda x: qml.probs([1, 1]), WireError, "must be unique"),
         (lambda x: qml.sample(qml.Z(0)), DeviceError, "SampleMP is not supported.*set_shots"),
         (

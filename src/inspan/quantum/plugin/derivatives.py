@@ -23,10 +23,11 @@ class Derivatives:
     ) -> None:
         self._simulator = simulator
         self._recordings = [recording_of(circuit) or Recording() for circuit in circuits]
-        self._tapes = [
-            recording.tape or ParsedTape(circuit, device_wires, set(circuit.trainable_params))
-            for circuit, recording in zip(circuits, self._recordings, strict=True)
-        ]
+        self._tapes: list[ParsedTape] = []
+        for circuit, recording in zip(circuits, self._recordings, strict=True):
+            if recording.tape is None:
+                recording.tape = ParsedTape(circuit, device_wires, set(circuit.trainable_params))
+            self._tapes.append(recording.tape)
 
     def results_and_jacobians(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Expectation values are differentiated by rows, and other results by columns."""

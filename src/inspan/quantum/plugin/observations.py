@@ -55,7 +55,7 @@ def spectrum_of(measurement: MeasurementProcess) -> np.ndarray:
     sentence = None if measurement.obs is None else plain_sentence(measurement.obs)
     if sentence is not None and len(sentence) == 1:
         ((word, coefficient),) = sentence.items()
-        return np.array([1.0, -1.0] if word else [1.0]) * float(np.real(coefficient))
+        return np.array([coefficient, -coefficient] if word else [coefficient], complex).real
     if type(measurement.obs) is BasisStateProjector:
         return np.array([0.0, 1.0])
     return _eigenvalues(measurement)

@@ -57,8 +57,10 @@ def apply_phases(
 ) -> None:
     terms = masks[stage.first : stage.end]
     wrap = signed_sums(terms, parameters[stage.parameters[0] :], base, lanes, table)
-    for position in range(len(table) // len(lanes)):
-        put(state, position, times(_phasor(load(table, position & wrap)), get(state, position)))
+    for first in range(wrap + 1):
+        factor = _phasor(load(table, first))
+        for position in range(first, len(table) // len(lanes), wrap + 1):
+            put(state, position, times(factor, get(state, position)))
 
 
 @routine
