@@ -18,6 +18,7 @@ demo: setup
 	$(BIN)/python examples/vqe.py --compare
 	$(BIN)/python examples/quantum_classifier.py
 	$(BIN)/python examples/faster_transformer.py
+	$(BIN)/python examples/private_ranking.py
 	$(BIN)/mpiexec.gforker -n 2 $(BIN)/python examples/complex_training.py
 
 test: setup

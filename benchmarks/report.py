@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import distributed, fhe, linear, quantum
+from benchmarks.pages import circuits, distributed, fhe, linear, quantum
 from inspan.cli import inventory
 from inspan.core.cache import write_atomically
 
@@ -48,6 +48,7 @@ def render() -> str:
         quantum.section(quantum.PROGRAMS, _records("programs-*")),
         *map(linear.section, _records("linear")),
         fhe.section(_records("fhe-*")),
+        circuits.section(_records("circuits-*")),
         *map(distributed.section, _records("distributed")),
     ]
     return "\n".join([INTRODUCTION, *sections])

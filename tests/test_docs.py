@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report
+from tests.fhe.circuits.listings import adder
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,8 +23,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_example_of_encrypted_gates_runs(tmp_path):
-    page = (ROOT / "docs" / "fhe.md").read_text(encoding="utf-8")
+def test_the_examples_of_encryption_run(tmp_path):
+    (tmp_path / "adder64.txt").write_text(adder(64))
+    names = "fhe.md", "fhe-integers.md", "fhe-circuits.md"
+    page = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in names)
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "keygen" in code
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

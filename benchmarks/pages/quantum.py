@@ -8,8 +8,10 @@ GRADIENTS = """\
 ## Quantum gradients
 
 ```sh
-.venv/bin/python -m benchmarks.quantum --suite gradients   # with a GPU, install pennylane-lightning-gpu first
+.venv/bin/python -m benchmarks.quantum --suite gradients
 ```
+
+With a GPU, install `pennylane-lightning-gpu` first.
 
 Times are for a whole call as a user makes it, PennyLane's own work included, in complex128. Each
 call has new angles. The first call is left out, and the median of the others is shown. Inspan and
@@ -28,8 +30,8 @@ PROGRAMS = """\
 ```
 
 The method is that of the gradients. Where a program has shots, *difference* is between means of
-samples, so it shows their noise. *Growth* is a gradient through random gates on 8 qubits, with a new
-structure in each call, so that planning counts too.
+samples, so it shows their noise. *Growth* is a gradient through random gates on 8 qubits, with a
+new structure in each call, so that planning counts too.
 """
 
 

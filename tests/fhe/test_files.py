@@ -21,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*insecure key")
 
 VERSION_1 = Path(__file__).parent / "version_1"
 STORED_BITS = np.array([[1, 1, 0, 1], [1, 0, 1, 1]], bool)
-SMALL_FILES = [f"insecure-for-tests.{kind}" for kind in ("secret", "fresh", "computed")]
+SMALL_FILES = [
+    f"insecure-for-tests.{kind}" for kind in ("secret", "fresh", "computed", "fresh-integers")
+]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -68,6 +70,12 @@ class TestVersion1:
         assert_array_equal(
             secret.decrypt(fhe.load(stored(f"{name}.computed"))), ~STORED_BITS.all(0)
         )
+
+    @pytest.mark.parametrize(("kind", "expected"), [("fresh", [-300, 7]), ("computed", [-299, 8])])
+    def test_integers(self, kind, expected):
+        secret = fhe.load(stored("insecure-for-tests.secret"))
+        found = secret.decrypt(fhe.load(stored(f"insecure-for-tests.{kind}-integers")))
+        np.testing.assert_array_equal(found, np.int16(expected), strict=True)
 
     def test_the_cloud_key(self):
         kinds = "secret", "cloud", "fresh"

@@ -151,7 +151,7 @@ class TestOperators:
                 pass
             assert not secret.decrypt(~bits)
             assert "needs an evaluator" in str(threads.submit(bits.__invert__).exception())
-        with pytest.raises(RuntimeError, match="== on encrypted bits needs an evaluator"):
+        with pytest.raises(RuntimeError, match="== on encrypted values needs an evaluator"):
             _ = bits == bits
 
     def test_a_generator_leaves_only_its_own_block(self, secret, vm):

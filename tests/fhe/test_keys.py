@@ -44,13 +44,12 @@ def test_a_round_trip(values, secret):
 
 
 @pytest.mark.parametrize(
-    "values", [[1, 0], np.uint8([200]), np.uint8([]), 1.0, "101", list("10"), None]
+    "values", [[1.0, 200], np.float32([200]), np.float32([]), 1.0, "101", list("10"), None]
 )
-def test_only_booleans_are_encrypted(values, secret):
+def test_only_booleans_and_integers_are_encrypted(values, secret):
     with pytest.raises(TypeError, match="Expected booleans") as raised:
         secret.encrypt(values)
     assert "200" not in str(raised.value)
-    assert ("compare them" in str(raised.value)) == (np.asarray(values).dtype.kind in "iuf")
 
 
 @pytest.mark.parametrize(("size", "reason"), [(1 << 40, "at most"), (1 << 31, "the host has")])

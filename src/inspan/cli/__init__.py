@@ -2,10 +2,12 @@
 
 import typer
 
+from inspan.cli import fhe
 from inspan.cli.doctor import doctor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(doctor)
+app.add_typer(fhe.app, name="fhe")
 
 
 @app.callback()

@@ -1,13 +1,16 @@
-"""Computing on encrypted bits with TFHE. Read the security notes in docs/fhe.md first."""
+"""Encrypted bits and integers, with TFHE. Read the security notes in docs/fhe.md first."""
 
 # ruff: noqa: E402
 from inspan.core.errors import require_extra
 
 require_extra("fhe", "numba", "safetensors")
 
-from inspan.fhe.bits import EncryptedBits, concatenate, roll, stack
+from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.errors import FileFormatError, KeyMismatchError
 from inspan.fhe.evaluator import Evaluator
+from inspan.fhe.integers import EncryptedIntegers, maximum, minimum, where
+from inspan.fhe.joining import concatenate, roll, stack
 from inspan.fhe.keys import CloudKey, SecretKey, keygen
 from inspan.fhe.loading import load
 from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, LOW_FAILURE, Parameters
@@ -16,8 +19,10 @@ __all__ = [
     "DEFAULT",
     "INSECURE_FOR_TESTS",
     "LOW_FAILURE",
+    "Circuit",
     "CloudKey",
     "EncryptedBits",
+    "EncryptedIntegers",
     "Evaluator",
     "FileFormatError",
     "KeyMismatchError",
@@ -26,6 +31,9 @@ __all__ = [
     "concatenate",
     "keygen",
     "load",
+    "maximum",
+    "minimum",
     "roll",
     "stack",
+    "where",
 ]

@@ -14,12 +14,18 @@ Destination = str | os.PathLike[str] | BinaryIO
 _PRIVATE, _SHARED = 0o600, 0o666  # before the umask
 
 
-def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) -> None:
-    target = Path(os.path.realpath(path))  # a link stays a link
+def check_place(path: Path) -> None:
+    folder = Path(os.path.realpath(path)).parent
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file. Give a file's name, or an open file.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+    if not folder.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(folder))
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(errno.EACCES, "This folder cannot be written to", str(folder))
+
+
+def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) -> None:
+    target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".inspan-{secrets.token_hex(8)}.part")
     mode = _PRIVATE if private else _SHARED
     try:

@@ -1,7 +1,7 @@
-"""One gate over a flat batch, and how one member computes its share of that."""
+"""Flat batches of gates, and how one member computes its share of one."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,7 +20,32 @@ from inspan.fhe.rows import PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_byt
 _WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
 
 
-class Batch(NamedTuple):
+class Batch(Protocol):
+    @property
+    def parameters(self) -> Parameters: ...
+
+    @property
+    def gates(self) -> int: ...
+
+    @property
+    def terms(self) -> int:
+        """The rotations of each gate."""
+
+    @property
+    def bootstrapped(self) -> bool:
+        """If not, the one term of a gate is its result."""
+
+    @property
+    def rows_per_gate(self) -> int:
+        """Of memory, while the sums are made."""
+
+    def sums(self, piece: slice, device: torch.device) -> Tensor:
+        """The linear step, as samples [term, gate, word]."""
+
+
+class GateBatch(NamedTuple):
+    """One kind of gate throughout."""
+
     parameters: Parameters
     gates: int
     recipe: Recipe
@@ -31,8 +56,15 @@ class Batch(NamedTuple):
     def terms(self) -> int:
         return int(self.recipe.weights.shape[1])
 
+    @property
+    def bootstrapped(self) -> bool:
+        return self.recipe.bootstrapped
+
+    @property
+    def rows_per_gate(self) -> int:
+        return 2 * len(self.operands) + self.terms
+
     def sums(self, piece: slice, device: torch.device) -> Tensor:
-        """The linear step, as samples [term, gate, word]."""
         shape = self.terms, piece.stop - piece.start, self.parameters.sample_words
         result = torch.zeros(shape, dtype=torch.int32, device=device)
         operands = [rows.read(numbers[piece], device) for rows, numbers in self.operands]
@@ -87,7 +119,7 @@ def _evaluate(batch: Batch, piece: slice, device: torch.device, backend: Backend
 
 
 def _piece_size(batch: Batch, count: int, device: torch.device, backend: Backend | None) -> int:
-    each = size_in_bytes(batch.parameters, 2 * len(batch.operands) + batch.terms)
+    each = size_in_bytes(batch.parameters, batch.rows_per_gate)
     size = min(count, PIECE_ROWS)
     if backend:
         each += batch.terms * backend.bytes_per_rotation

@@ -27,7 +27,12 @@ class Pace(NamedTuple):
 
 def shares(gates: int, rotations_each: int, paces: Sequence[Pace]) -> list[int]:
     """How many gates each member takes, so that all finish together."""
-    rotations = gates * rotations_each
+    chosen, _ = quickest(gates * rotations_each, paces)
+    return apportion(gates, [pace.rate * (rank in chosen) for rank, pace in enumerate(paces)])
+
+
+def quickest(rotations: int, paces: Sequence[Pace]) -> tuple[list[int], float]:
+    """The ranks that are worth using, and the seconds that they take together."""
 
     def seconds(ranks: list[int]) -> float:
         rate = sum(paces[rank].rate for rank in ranks)
@@ -37,7 +42,7 @@ def shares(gates: int, rotations_each: int, paces: Sequence[Pace]) -> list[int]:
     teams = [order[: size + 1] for size in range(len(order))]
     best = min(map(seconds, teams))
     chosen = next(team for team in teams if _WORTHWHILE * seconds(team) <= best)
-    return apportion(gates, [pace.rate * (rank in chosen) for rank, pace in enumerate(paces)])
+    return chosen, seconds(chosen)
 
 
 def apportion(count: int, weights: Sequence[float]) -> list[int]:

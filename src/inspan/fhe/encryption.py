@@ -46,6 +46,13 @@ def unclaimed(parameters: Parameters, count: int, device: torch.device) -> Rows:
     return Rows(Identity(parameters, None), [samples])
 
 
+def unmasked(parameters: Parameters) -> Rows:
+    """Row 0 is false and row 1 is true, for any key."""
+    words = np.zeros((2, parameters.sample_words), np.int32)
+    words[:, -1] = -EIGHTH, EIGHTH
+    return Rows(Identity(parameters, None), [torch.from_numpy(words)])
+
+
 def phases(lwe_key: np.ndarray, rows: Rows, numbers: np.ndarray) -> np.ndarray:
     """Each bit's ±1/8 plus its noise, as a signed word."""
     result, key = np.empty(len(numbers), np.uint32), lwe_key.astype(np.uint32)

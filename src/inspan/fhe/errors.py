@@ -4,7 +4,7 @@ from inspan.core.errors import InspanError
 
 
 class FileFormatError(InspanError, ValueError):
-    """A file is damaged, too new, or not of the kind that was expected."""
+    """A file is damaged, malformed, too new, or not of the kind that was expected."""
 
 
 class KeyMismatchError(InspanError, ValueError):

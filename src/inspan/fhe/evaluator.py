@@ -1,20 +1,28 @@
-"""Gates on encrypted bits, as users call them."""
+"""Gates and circuits on encrypted values, as users call them."""
 
 import math
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from inspan.core.devices import DeviceNames
+from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
 from inspan.fhe.backends import BackendName, select_backend
-from inspan.fhe.batch import Batch
-from inspan.fhe.bits import EncryptedBits, Operand, evaluators
+from inspan.fhe.batch import GateBatch
+from inspan.fhe.bits import EncryptedBits, Operand
+from inspan.fhe.circuits import operands as circuit_operands
+from inspan.fhe.circuits.circuit import Circuit, output_type
+from inspan.fhe.circuits.execution import execute
+from inspan.fhe.circuits.planning import Design
+from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
 from inspan.fhe.plaintext import as_bits
 from inspan.fhe.rows import Rows, check_count, require_host_memory
+from inspan.fhe.scope import evaluators
 from inspan.fhe.solo import quickest_team
 from inspan.fhe.splitting import Splitter
 
@@ -22,11 +30,12 @@ _INDEX_BYTES = 8
 
 
 class Evaluator:
-    """Computes gates on encrypted bits, with no way to read them.
+    """Computes on encrypted values, with no way to read them.
 
-    Operands broadcast as in NumPy, and any of them may be plain bits. A gate costs one bootstrap if
-    its result still depends on two or three encrypted bits, and otherwise none. A `mux` of three
-    encrypted operands costs two.
+    Inside `with evaluator:`, the operators of encrypted arrays use it. Its methods are `run`, and
+    gates on bits. Operands broadcast as in NumPy, and any of them may be plain. A gate costs one
+    bootstrap if its result still depends on two or three encrypted bits, and otherwise none. A
+    `mux` of three encrypted operands costs two.
 
     Args:
         cloud_key: From `keygen` or `load`.
@@ -125,7 +134,25 @@ class Evaluator:
         """True where one or all three are: a full adder's sum."""
         return self._apply("xor3", a, b, c)
 
+    def run(self, circuit: Circuit, *values: Number) -> tuple[Any, ...]:
+        """The circuit's outputs. Any of its inputs may be plain, which can make it smaller."""
+        if not isinstance(circuit, Circuit):
+            raise TypeError(
+                f"Expected a circuit from Circuit.load, but got {type(circuit).__name__}."
+            )
+        operands, widths = circuit._operands(values), circuit.output_widths
+        outputs, shape = self._compute(circuit._listing, operands, widths, "the circuit")
+        return tuple(
+            array_of(rows, (*shape, width) if dtype.kind == "b" else shape, dtype)
+            for rows, width, dtype in zip(outputs, widths, map(output_type, widths), strict=True)
+        )
+
     def _apply(self, gate: str, *operands: Operand) -> EncryptedBits:
+        if any(isinstance(each, EncryptedIntegers) for each in operands):
+            raise TypeError(
+                f"The gate {gate} takes bits, but got encrypted integers. Use their operators, or "
+                "fhe.where, inside `with evaluator:`."
+            )
         checked = [each if isinstance(each, EncryptedBits) else as_bits(each) for each in operands]
         encrypted = [each for each in checked if isinstance(each, EncryptedBits)]
         for each in encrypted:
@@ -143,11 +170,29 @@ class Evaluator:
             combinations = bits if combinations is None else 2 * combinations + bits
         kinds = tuple(isinstance(each, EncryptedBits) for each in checked)
         sources = [(each._rows, _flattened(each._numbers, shape)) for each in encrypted]
-        batch = Batch(
+        batch = GateBatch(
             parameters, count, gates.recipe(gate, kinds, parameters), sources, combinations
         )
-        shards = self._splitter.run(batch, f"Computing {count:,} {gate.upper()} gates")
-        return EncryptedBits._of(Rows(self._identity, shards), shape)
+        with counting(f"Computing {count:,} {gate.upper()} gates", count) as advance:
+            return EncryptedBits._of(
+                Rows(self._identity, self._splitter.run(batch, advance)), shape
+            )
+
+    def _compute(
+        self,
+        design: Design,
+        operands: Sequence[circuit_operands.Operand],
+        widths: Sequence[int],
+        what: str,
+    ) -> tuple[list[Rows], tuple[int, ...]]:
+        for each in operands:
+            if isinstance(each, circuit_operands.Secret):
+                self._identity.joined(each.rows.identity, "this evaluator's cloud key")
+        shape = circuit_operands.batch_shape(operands, what)
+        activity = f"Computing {what} on {math.prod(shape):,} elements"
+        return execute(
+            design, operands, shape, widths, self._identity, self._splitter, activity
+        ), shape
 
 
 def _common_shape(gate: str, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:

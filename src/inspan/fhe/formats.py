@@ -12,19 +12,21 @@ import numpy as np
 
 from inspan.core.devices import HOST
 from inspan.fhe import container
-from inspan.fhe.atomic import Destination, write_to_path, write_to_stream
+from inspan.fhe.atomic import Destination, check_place, write_to_path, write_to_stream
 from inspan.fhe.container import Layout, damaged
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.key_material import KeyMaterial, bootstrap_shape, key_switch_shape
 from inspan.fhe.parameters import SETS, Parameters
+from inspan.fhe.plaintext import width_of
 from inspan.fhe.randomness import SEED_BYTES
 from inspan.fhe.rows import MAX_BITS, Rows, require_host_memory, size_in_bytes
 
-Kind = Literal["secret key", "cloud key", "encrypted bits"]
+Kind = Literal["secret key", "cloud key", "encrypted bits", "encrypted integers"]
 
 _MAX_DIMENSIONS = 64  # NumPy's
 _FIELDS = {"version", "kind", "parameters", "key_id", "seed", "shape", "checksum"}
+_INTEGER_TYPES = [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)]
 
 
 class Description(NamedTuple):
@@ -32,9 +34,10 @@ class Description(NamedTuple):
     identity: Identity
     seed: bytes | None = None
     shape: tuple[int, ...] = ()
+    dtype: np.dtype = np.dtype(bool)
 
     def layout(self) -> Layout:
-        parameters, count = self.identity.parameters, math.prod(self.shape)
+        parameters, count = self.identity.parameters, math.prod(self.shape) * width_of(self.dtype)
         if self.kind == "secret key":
             glwe_shape = parameters.glwe_dimension, parameters.polynomial_size
             return {"lwe_key": ("U8", (parameters.lwe_dimension,)), "glwe_key": ("U8", glwe_shape)}
@@ -54,18 +57,23 @@ class Description(NamedTuple):
             "key_id": self.identity.key_id,
             "seed": self.seed.hex() if self.seed else None,
             "shape": self.shape,
-        }
+        } | ({"dtype": self.dtype.name} if self.kind == "encrypted integers" else {})
 
 
 def parse(fields: dict[str, Any], name: str) -> Description:
     kind, key_id, seed, shape = map(fields.get, ("kind", "key_id", "seed", "shape"))
-    if kind not in get_args(Kind) or fields.keys() - _FIELDS:
+    has_type = kind == "encrypted integers" and fields.get("dtype") in _INTEGER_TYPES
+    is_known = kind in get_args(Kind) and has_type == (kind == "encrypted integers")
+    if not is_known or fields.keys() - _FIELDS - ({"dtype"} if has_type else set()):
         raise FileFormatError(f"{name} is damaged, or holds a kind of data from a newer Inspan.")
+    dtype = np.dtype(fields["dtype"] if has_type else bool)
     stated = fields.get("parameters")
     parameters = next((p for p in SETS.values() if _parameters_as_json(p) == stated), None)
     if parameters is None:
         raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
-    if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and kind == "encrypted bits")):
+    if not (
+        _is_hex(key_id, KEY_ID_BYTES) or (key_id is None and str(kind).startswith("encrypted"))
+    ):
         raise damaged(name, "it has no valid key id")
     if not (_is_hex(seed, SEED_BYTES) or (seed is None and kind != "cloud key")):
         raise damaged(name, "it has no valid seed")
@@ -73,10 +81,12 @@ def parse(fields: dict[str, Any], name: str) -> Description:
         isinstance(shape, list) and len(shape) <= _MAX_DIMENSIONS and all(map(_is_size, shape))
     ):
         raise damaged(name, "it has no valid shape")
-    if math.prod(max(size, 1) for size in shape) > MAX_BITS:
+    if math.prod(max(size, 1) for size in shape) * width_of(dtype) > MAX_BITS:
         raise damaged(name, f"it claims more bits than the limit of {MAX_BITS:,}")
     identity = Identity(parameters, key_id)
-    return Description(cast(Kind, kind), identity, seed and bytes.fromhex(seed), tuple(shape))
+    return Description(
+        cast(Kind, kind), identity, seed and bytes.fromhex(seed), tuple(shape), dtype
+    )
 
 
 def save_secret_key(
@@ -98,9 +108,12 @@ def save_cloud_key(file: Destination, identity: Identity, material: KeyMaterial)
     _save(file, Description("cloud key", identity, material.seed), bodies)
 
 
-def save_bits(file: Destination, rows: Rows, numbers: np.ndarray) -> None:
-    flat = numbers.ravel()
-    description = Description("encrypted bits", rows.identity, rows.seed_of(flat), numbers.shape)
+def save_array(
+    file: Destination, rows: Rows, flat: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
+) -> None:
+    """`flat` has the numbers of its rows."""
+    kind: Kind = "encrypted bits" if dtype.kind == "b" else "encrypted integers"
+    description = Description(kind, rows.identity, rows.seed_of(flat), shape, dtype)
     if not description.seed:
         size = size_in_bytes(rows.identity.parameters, len(flat))
         require_host_memory(3 * size, f"While they are saved, {len(flat):,} encrypted bits")
@@ -118,13 +131,19 @@ def _save(
     )
     if not isinstance(file, str | os.PathLike):
         write_to_stream(file, content, private)
-    elif os.fspath(file).endswith(os.sep):
-        raise IsADirectoryError(errno.EISDIR, "Expected a file's name", os.fspath(file))
-    elif not private and _holds_secret_key(Path(file)):
-        advice = "This file holds a secret key. Choose another name, or delete it first"
-        raise FileExistsError(errno.EEXIST, advice, os.fspath(file))
     else:
+        check_destination(file, private)
         write_to_path(Path(file), content, private, overwrite)
+
+
+def check_destination(path: str | os.PathLike[str], for_secret_key: bool = False) -> None:
+    """Raises what saving to `path` is sure to."""
+    if os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, "Expected a file's name", os.fspath(path))
+    if not for_secret_key and kind_at(Path(path)) == "secret key":
+        advice = "This file holds a secret key. Choose another name, or delete it first"
+        raise FileExistsError(errno.EEXIST, advice, os.fspath(path))
+    check_place(Path(path))
 
 
 def _parameters_as_json(parameters: Parameters) -> dict[str, Any]:
@@ -141,12 +160,13 @@ def _parameters_as_json(parameters: Parameters) -> dict[str, Any]:
     }
 
 
-def _holds_secret_key(path: Path) -> bool:
+def kind_at(path: Path) -> object:
+    """What a file says that it holds, if it is one of ours."""
     if path.is_file():
         with suppress(FileFormatError), path.open("rb") as file:
             header = container.read_header(file, str(path), any_version=True)
-            return header.description.get("kind") == "secret key"
-    return False
+            return header.description.get("kind")
+    return None
 
 
 def _is_hex(text: object, size: int) -> bool:

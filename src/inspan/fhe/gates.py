@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.fhe import noise
-from inspan.fhe.parameters import LOW_FAILURE, Parameters
+from inspan.fhe.parameters import Parameters
 
 GATES: dict[str, Callable[..., int]] = {
     "copy": lambda a: a,
@@ -31,7 +31,6 @@ GATES: dict[str, Callable[..., int]] = {
     "majority": lambda a, b, c: a + b + c >= 2,
     "xor3": lambda a, b, c: (a + b + c) % 2,
 }
-_MAX_FAILURE_LOG2, _LOW_FAILURE_LOG2 = -128, -165
 
 _Table = tuple[bool, ...]
 
@@ -45,10 +44,13 @@ class Sum(NamedTuple):
         terms = (w if bit else -w for w, bit in zip(self.weights, bits, strict=True))
         return (sum(terms) + self.eighths + 4) % 8 - 4
 
-    def failure_log2(self, parameters: Parameters) -> float:
+    @property
+    def margin(self) -> float:
         distances = (abs(self.phase(bits)) for bits in _cases(len(self.weights)))
-        margin = min(min(distance, 4 - distance) for distance in distances) / 8
-        return noise.failure_log2(parameters, self.weights, margin)
+        return min(min(distance, 4 - distance) for distance in distances) / 8
+
+    def failure_log2(self, parameters: Parameters) -> float:
+        return noise.failure_log2(parameters, self.weights, self.margin)
 
 
 class Formula(NamedTuple):
@@ -94,8 +96,11 @@ def formulas(arity: int, parameters: Parameters) -> dict[_Table, Formula]:
     def risk(formula: Formula) -> float:
         return max(each.failure_log2(parameters) for each in formula.sums)
 
-    bound = _LOW_FAILURE_LOG2 if parameters == LOW_FAILURE else _MAX_FAILURE_LOG2
-    safe = [formula for formula in _candidates(arity) if risk(formula) < bound]
+    safe = [
+        formula
+        for formula in _candidates(arity)
+        if all(noise.is_safe(parameters, each.weights, each.margin) for each in formula.sums)
+    ]
     found: dict[_Table, Formula] = {}
     for formula in sorted(safe, key=lambda each: (each.bootstrapped * len(each.sums), risk(each))):
         table = tuple(any(s.phase(bits) > 0 for s in formula.sums) for bits in _cases(arity))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,15 +11,22 @@ from numpy.typing import ArrayLike
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.progress import working
 from inspan.fhe import encryption, formats, key_material
+from inspan.fhe.arrays import EncryptedArray
 from inspan.fhe.atomic import Destination
 from inspan.fhe.backends import Backend
-from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.identity import KEY_ID_BYTES, Identity
+from inspan.fhe.integers import array_of
 from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
-from inspan.fhe.plaintext import as_booleans
+from inspan.fhe.plaintext import (
+    as_integers_or_booleans,
+    bits_of,
+    common_type,
+    integers_of,
+    width_of,
+)
 from inspan.fhe.randomness import Entropy, secret_bits, system_entropy
-from inspan.fhe.rows import settle
+from inspan.fhe.rows import check_count, require_host_memory, settle, size_in_bytes
 from inspan.fhe.saveable import Saveable
 
 
@@ -53,31 +60,37 @@ class SecretKey(_Key):
         self._lwe_key = lwe_key
         self._glwe_key = glwe_key
 
-    def encrypt(self, values: ArrayLike) -> EncryptedBits:
-        """Encrypts a boolean, or an array of them of any shape."""
-        return self._encrypt(as_booleans(values), system_entropy)
+    def encrypt(self, values: ArrayLike) -> Any:
+        """Booleans become `EncryptedBits`, and integers `EncryptedIntegers` of NumPy's type."""
+        return self._encrypt(as_integers_or_booleans(values), system_entropy)
 
-    def decrypt(self, bits: EncryptedBits) -> np.ndarray:
-        """A NumPy array of booleans, of the same shape."""
-        if not isinstance(bits, EncryptedBits):
-            raise TypeError(f"Expected encrypted bits, but got {type(bits).__name__}.")
+    def decrypt(self, bits: EncryptedArray) -> np.ndarray:
+        """A NumPy array of the same shape and type."""
+        if not isinstance(bits, EncryptedArray):
+            raise TypeError(f"Expected encrypted bits or integers, but got {type(bits).__name__}.")
         self._identity.joined(bits._rows.identity, "this secret key")
-        phases = encryption.phases(self._lwe_key, bits._rows, bits._numbers.ravel())
+        phases = encryption.phases(self._lwe_key, bits._rows, bits._row_numbers())
         # Half the distance to the other value is over 40 deviations of any honest result's noise.
         if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
             raise ValueError(
-                f"{damaged:,} of these {bits.size:,} bits decrypt to neither true nor false. They "
-                "were damaged, or computed wrongly. Run `inspan doctor` where they were made."
+                f"{damaged:,} of these {len(phases):,} bits decrypt to neither true nor false. "
+                "They were damaged, or computed wrongly. Run `inspan doctor` where they were made."
             )
-        return (phases > 0).reshape(bits.shape)
+        by_element = (phases > 0).reshape(bits.size, width_of(bits.dtype))
+        return integers_of(by_element, bits.dtype).reshape(bits.shape)
 
     def save(self, file: Destination, *, overwrite: bool = False) -> None:
         """Writes a file that only its owner can read, and replaces none unless `overwrite`."""
         formats.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
 
-    def _encrypt(self, bits: np.ndarray, entropy: Entropy) -> EncryptedBits:
-        rows = encryption.encrypt(self._identity, self._lwe_key, bits.ravel(), entropy)
-        return EncryptedBits._of(rows, bits.shape)
+    def _encrypt(self, values: np.ndarray, entropy: Entropy) -> Any:
+        dtype = common_type(values.dtype)
+        count = values.size * width_of(dtype)
+        check_count(count)
+        require_host_memory(size_in_bytes(self.parameters, count), f"{count:,} encrypted bits")
+        bits = bits_of(values.ravel(), width_of(dtype)).ravel()
+        rows = encryption.encrypt(self._identity, self._lwe_key, bits, entropy)
+        return array_of(rows, values.shape, dtype)
 
 
 class CloudKey(_Key):

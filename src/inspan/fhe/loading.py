@@ -13,19 +13,21 @@ from inspan.fhe import container, encryption, formats
 from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.formats import Description, Kind
+from inspan.fhe.integers import EncryptedIntegers, array_of
 from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
 from inspan.fhe.rows import Rows, room_for
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
-Loaded = SecretKey | CloudKey | EncryptedBits
+Loaded = SecretKey | CloudKey | EncryptedBits | EncryptedIntegers
 Expected = TypeVar("Expected", bound=Loaded)
 
 _KINDS: dict[type, Kind] = {
     SecretKey: "secret key",
     CloudKey: "cloud key",
     EncryptedBits: "encrypted bits",
+    EncryptedIntegers: "encrypted integers",
 }
 
 
@@ -38,10 +40,12 @@ def load(file: Origin, expected: type | None = None) -> Loaded:
 
     Args:
         file: A path, the bytes themselves, or an open binary file, which is left just after them.
-        expected: `SecretKey`, `CloudKey` or `EncryptedBits`, to refuse the others.
+        expected: The class of a key or of an encrypted array, to refuse the others.
     """
     if expected is not None and expected not in _KINDS:
-        raise TypeError(f"Expected SecretKey, CloudKey or EncryptedBits, but got {expected!r}.")
+        raise TypeError(
+            f"Expected one of {', '.join(c.__name__ for c in _KINDS)}, but got {expected!r}."
+        )
     kind = _KINDS[expected] if expected else None
     if isinstance(file, bytes | bytearray | memoryview):
         return _load(io.BytesIO(file), "The data", kind, memoryview(file).nbytes)
@@ -71,7 +75,7 @@ def _load(file: BinaryIO, name: str, kind: Kind | None, size: int | None) -> Loa
 
 
 def _build(description: Description, tensors: list[np.ndarray], name: str) -> Loaded:
-    kind, identity, seed, shape = description
+    kind, identity, seed, shape, dtype = description
     if kind == "secret key":
         if any(tensor.max() > 1 for tensor in tensors):
             raise container.damaged(name, "its key is not binary")
@@ -81,7 +85,10 @@ def _build(description: Description, tensors: list[np.ndarray], name: str) -> Lo
     if seed is None:
         samples = room_for(identity.parameters, len(tensors[0]), HOST)
         samples.numpy().view(np.uint32)[:] = tensors[0]
-        return EncryptedBits._of(Rows(identity, [samples]), shape)
-    if kind == "cloud key":
+        rows = Rows(identity, [samples])
+    elif kind == "cloud key":
         return CloudKey(identity, KeyMaterial(identity.parameters, seed, *tensors))
-    return EncryptedBits._of(encryption.expand(identity, seed, *tensors), shape)
+    else:
+        rows = encryption.expand(identity, seed, *tensors)
+    array: Loaded = array_of(rows, shape, dtype)
+    return array

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from inspan.fhe.parameters import Gadget, Parameters
+from inspan.fhe.parameters import LOW_FAILURE, Gadget, Parameters
 
+_MAX_FAILURE_LOG2, _LOW_FAILURE_LOG2 = -128, -165
 _ASYMPTOTIC = 20.0  # erfc underflows soon after this, and its first term is then within 0.2%
 
 
@@ -43,6 +44,12 @@ def failure_log2(parameters: Parameters, weights: Iterable[int], margin: float) 
     if distance < _ASYMPTOTIC:
         return math.log2(min(math.erfc(distance), 1.0))
     return -(distance**2) / math.log(2) - math.log2(distance * math.sqrt(math.pi))
+
+
+def is_safe(parameters: Parameters, weights: Iterable[int], margin: float) -> bool:
+    """Whether a bootstrap of such a sum fails rarely enough to be used."""
+    bound = _LOW_FAILURE_LOG2 if parameters == LOW_FAILURE else _MAX_FAILURE_LOG2
+    return failure_log2(parameters, weights, margin) < bound
 
 
 def _digits_power(gadget: Gadget) -> float:

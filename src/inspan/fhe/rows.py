@@ -62,6 +62,16 @@ class Rows:
                 put(shard, local, source.read(its_numbers[piece][places], shard.device))
                 settle(shard.device)
 
+    def gathered(self, numbers: np.ndarray) -> "Rows":
+        """A copy of these rows, on the device of the first."""
+        shards = []
+        if len(numbers):
+            shards.append(room_for(self.identity.parameters, len(numbers), self.home_of(numbers)))
+            for piece in pieces(len(numbers)):
+                put(shards[0], piece, self.read(numbers[piece], shards[0].device))
+            settle(shards[0].device)
+        return Rows(self.identity, shards, self.seed_of(numbers))
+
     def is_all(self, numbers: np.ndarray) -> bool:
         return np.array_equal(numbers, np.arange(len(self)))
 

@@ -8,7 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from inspan.core.progress import counting
+from inspan.core.devices import HOST
+from inspan.core.memory import memory_of
 from inspan.core.team import Group, Team
 from inspan.fhe import dealing
 from inspan.fhe.backends import Backend
@@ -31,20 +32,38 @@ class Splitter:
         self._backend_on = backend_on
         self._paces: list[Pace] = []
         self._unwatched_seconds = 0.0
+        self._home: torch.device | None = None
 
-    def run(self, batch: Batch, activity: str) -> list[Tensor]:
+    def run(self, batch: Batch, advance: Callable[[int], None]) -> list[Tensor]:
         """The results, in shards."""
         ends = [0, *accumulate(self._shares(batch))]
-        with counting(activity, batch.gates) as advance:
-            outcomes = self._team.run(partial(self._attend, batch, ends, advance))
-        if self._paces and batch.recipe.bootstrapped:
+        outcomes = self._team.run(partial(self._attend, batch, ends, advance))
+        if self._paces and batch.bootstrapped:
             self._learn(batch.terms, outcomes)
         return [outcome[0] for outcome in outcomes if outcome]
+
+    def seconds(self, rotations: int, parameters: Parameters) -> float:
+        """About how long the team takes for a batch."""
+        self._paces = self._paces or self._team.run(partial(self._measure, parameters))
+        return dealing.quickest(rotations, self._paces)[1]
+
+    def home(self) -> torch.device:
+        """Where a circuit's wires live: on the first GPU, if there is one."""
+        if self._home is None:
+            # A tensor comes back on the device that this process has for its member.
+            probes = self._team.run(lambda group: torch.empty(1, device=group.device))
+            self._home = next((probe.device for probe in probes if not probe.is_cpu), HOST)
+        return self._home
+
+    def free_at_home(self) -> int:
+        """The least of any process, so that all cut their work alike."""
+        home = self.home()
+        return min(self._team.run(lambda group: memory_of(home).free))
 
     def _shares(self, batch: Batch) -> list[int]:
         """Free gates are dealt like the others, so that results stay where their operands are."""
         is_due = not self._paces or self._unwatched_seconds > _PATIENCE_SECONDS
-        if is_due and self._team.size > 1 and batch.recipe.bootstrapped:
+        if is_due and self._team.size > 1 and batch.bootstrapped:
             self._paces = self._team.run(partial(self._measure, batch.parameters))
             self._unwatched_seconds = 0
         if not self._paces:
@@ -68,7 +87,7 @@ class Splitter:
         if group.device.type == "cpu":  # members allocate at the same time, each seeing all as free
             size = size_in_bytes(batch.parameters, batch.gates)
             require_host_memory(size, f"{batch.gates:,} encrypted bits")
-        backend = self._backend_on(group.device) if batch.recipe.bootstrapped else None
+        backend = self._backend_on(group.device) if batch.bootstrapped else None
         start = time.perf_counter()
         results = compute(batch, share, group.device, backend, advance)
         settle(group.device)

@@ -1,0 +1,218 @@
+"""`inspan fhe`: a client and a server that exchange only files.
+
+The engine is imported by each command, since its extra may be missing.
+"""
+
+import errno
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from inspan.cli.numbers import formatted, parse_number, words_of
+from inspan.cli.reporting import reporting
+
+_MAX_BITS = 1 << 20
+_PLAIN = "plain:"
+
+app = typer.Typer(no_args_is_help=True, help="Compute on encrypted values, through files.")
+
+SecretPath = Annotated[Path, typer.Option("--secret", help="The secret key's file.")]
+CloudPath = Annotated[Path, typer.Option("--cloud", help="The cloud key's file.")]
+_SECRET, _CLOUD = Path("secret.safetensors"), Path("cloud.safetensors")
+
+
+class ParameterSet(StrEnum):
+    DEFAULT = "default"
+    LOW_FAILURE = "low-failure"
+
+
+ParameterOption = Annotated[ParameterSet, typer.Option(case_sensitive=False)]
+
+
+@app.command()
+def keygen(
+    secret: SecretPath = _SECRET,
+    cloud: CloudPath = _CLOUD,
+    parameters: ParameterOption = ParameterSet.DEFAULT,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
+) -> None:
+    """Make a secret key to keep, and a cloud key to give to the server."""
+    with reporting():
+        from inspan import fhe
+        from inspan.fhe.formats import check_destination
+        from inspan.fhe.parameters import SETS
+
+        _check_distinct([secret, cloud])
+        for path in secret, cloud:
+            if path.exists() and not overwrite:
+                advice = "This file exists. Choose another name, or pass --overwrite"
+                raise FileExistsError(errno.EEXIST, advice, str(path))
+            check_destination(path, for_secret_key=path is secret)
+        secret_key, cloud_key = fhe.keygen(SETS[parameters])
+        cloud_key.save(cloud)  # first, so that a failure here costs no earlier secret key
+        secret_key.save(secret, overwrite=overwrite)
+        typer.echo(f"Made key {secret_key.key_id}. Keep {secret}, and send {cloud}.", err=True)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})  # so that -5 is a value
+def encrypt(
+    bits: Annotated[int, typer.Option(min=1, max=_MAX_BITS, help="The width of each value.")],
+    output: Annotated[Path, typer.Option("--output", "-o")],
+    values: Annotated[
+        list[str] | None,
+        typer.Argument(help="Decimal, or hex after 0x. By default, those on standard input."),
+    ] = None,
+    signed: Annotated[bool, typer.Option("--signed", help="For 8, 16, 32 or 64 bits.")] = False,
+    secret: SecretPath = _SECRET,
+) -> None:
+    """Encrypt a value, or a batch of them, into one file."""
+    with reporting():
+        from inspan import fhe
+        from inspan.fhe.circuits.circuit import output_type
+        from inspan.fhe.plaintext import bits_of
+
+        is_integer = output_type(bits).kind == "u"
+        if signed and not is_integer:
+            raise typer.BadParameter("--signed needs 8, 16, 32 or 64 bits.")
+        if unknown := [word for word in values or () if word.startswith("--")]:
+            raise typer.BadParameter(f"No such option: {unknown[0].partition('=')[0]}")
+        _check_output(output)
+        key = fhe.load(secret, fhe.SecretKey)
+        if not values and sys.stdin.isatty():
+            typer.echo("Type the values, and then Ctrl-D.", err=True)
+        numbers = _fitting(values or words_of(sys.stdin.buffer.read()), bits, signed)
+        plain = numbers.astype(f"{'i' if signed else 'u'}{bits // 8}") if is_integer else None
+        key.encrypt(bits_of(numbers, bits) if plain is None else plain).save(output)
+
+
+@app.command()
+def run(
+    circuit: Annotated[Path, typer.Argument(help="In Bristol Fashion, or old Bristol.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help=f"A file for each input, or {_PLAIN}VALUE for a plain one.")
+    ],
+    outputs: Annotated[list[Path], typer.Option("--output", "-o", help="Once for each output.")],
+    cloud: CloudPath = _CLOUD,
+    devices: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0,cuda:1.")] = None,
+) -> None:
+    """Compute a circuit on encrypted values. This needs no secret."""
+    with reporting():
+        from inspan import fhe
+
+        loaded = fhe.Circuit.load(circuit)
+        ends = ("inputs", inputs, loaded.input_widths), ("outputs", outputs, loaded.output_widths)
+        for name, given, widths in ends:
+            if len(given) != len(widths):
+                raise typer.BadParameter(
+                    f"The circuit's {name} have {_listed(widths)} bits, so expected "
+                    f"{len(widths)}, but got {len(given)}."
+                )
+        _check_distinct(outputs, kept=[circuit])
+        for path in outputs:
+            _check_output(path)
+        values = [
+            parse_number(each.removeprefix(_PLAIN), f"Input {number}")
+            if each.startswith(_PLAIN)
+            else _load_array(Path(each))
+            for number, each in enumerate(inputs, 1)
+        ]
+        evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)
+        for path, result in zip(outputs, evaluator.run(loaded, *values), strict=True):
+            result.save(path)
+
+
+@app.command()
+def decrypt(
+    file: Path,
+    secret: SecretPath = _SECRET,
+    as_hex: Annotated[bool, typer.Option("--hex", help="Print hex, not decimal.")] = False,
+    signed: Annotated[bool, typer.Option("--signed", help="Read the top bit as a sign.")] = False,
+) -> None:
+    """Print a file's values, one to a line. Bits on the last axis are one value."""
+    with reporting():
+        from inspan import fhe
+
+        plain = fhe.load(secret, fhe.SecretKey).decrypt(_load_array(file))
+        if plain.dtype.kind == "b":
+            width = plain.shape[-1] if plain.ndim else 1
+            rows = np.packbits(plain.reshape(plain.size // max(width, 1), width), -1, "little")
+            numbers = [int.from_bytes(row.tobytes(), "little") for row in rows]
+        else:
+            width, numbers = 8 * plain.itemsize, plain.ravel().tolist()
+        if signed:
+            numbers = [each - (1 << width) if each >= 1 << width - 1 else each for each in numbers]
+        for line in formatted(numbers, width, as_hex):
+            print(line)
+
+
+@app.command()
+def inspect(file: Path, parameters: ParameterOption = ParameterSet.DEFAULT) -> None:
+    """Check and describe a key, encrypted values or a circuit. This shows no secret."""
+    with reporting():
+        from inspan import fhe
+        from inspan.fhe.parameters import SETS
+
+        with file.open("rb") as opened:
+            is_text = opened.peek(9)[8:9] != b"{"  # where a safetensors header begins
+            found: Any = fhe.Circuit.load(opened) if is_text else fhe.load(opened)
+        facts: dict[str, object] = {"kind": type(found).__name__}
+        if isinstance(found, fhe.Circuit):
+            facts |= {
+                "inputs": _listed(found.input_widths),
+                "outputs": _listed(found.output_widths),
+            }
+            facts |= found.cost(SETS[parameters])._asdict()
+        else:
+            facts |= {"parameters": found.parameters.name, "key": found.key_id or "none"}
+            if isinstance(found, fhe.EncryptedBits | fhe.EncryptedIntegers):
+                facts |= {"type": found.dtype, "shape": list(found.shape)}
+        for name, value in facts.items():
+            print(f"{name}: {value}")
+
+
+def _fitting(words: list[str], bits: int, signed: bool) -> np.ndarray:
+    """One value has no axis, so that it goes with a batch of any size."""
+    if not words:
+        raise typer.BadParameter("Expected at least one value, as arguments or on standard input.")
+    numbers = [parse_number(word, f"Value {place}") for place, word in enumerate(words, 1)]
+    lowest = -(1 << bits - 1) if signed else 0
+    for place, number in enumerate(numbers, 1):
+        if not lowest <= number < lowest + (1 << bits):
+            kind = "signed" if signed else "unsigned"
+            raise typer.BadParameter(f"Value {place} does not fit {bits} {kind} bits.")
+    return np.array(numbers if numbers[1:] else numbers[0], object)
+
+
+def _load_array(path: Path) -> Any:
+    from inspan import fhe
+
+    if isinstance(found := fhe.load(path), fhe.SecretKey | fhe.CloudKey):
+        raise fhe.FileFormatError(f"{str(path)!r} holds a key, but encrypted values were expected.")
+    return found
+
+
+def _check_output(path: Path) -> None:
+    """Before the work, and so that a slip of the hand costs no key."""
+    from inspan.fhe.formats import check_destination, kind_at
+
+    check_destination(path)
+    if kind_at(path) == "cloud key":
+        advice = "This file holds a cloud key. Choose another name, or delete it first"
+        raise FileExistsError(errno.EEXIST, advice, str(path))
+
+
+def _check_distinct(written: list[Path], kept: list[Path] | None = None) -> None:
+    seen = {os.path.realpath(path) for path in kept or ()}
+    for path in written:
+        if os.path.realpath(path) in seen:
+            raise typer.BadParameter(f"{str(path)!r} is named twice, and would be overwritten.")
+        seen.add(os.path.realpath(path))
+
+
+def _listed(widths: tuple[int, ...]) -> str:
+    return ", ".join(map(str, widths))

@@ -1,0 +1,168 @@
+"""Integer arithmetic as gates, in two's complement. Operands are of one width."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
+
+
+def resized(word: Word, width: int, signed: bool) -> Word:
+    return word[:width] + [word[-1] if signed else FALSE] * (width - len(word))
+
+
+def inverted(word: Word) -> Word:
+    return [bit ^ 1 for bit in word]
+
+
+class Arithmetic:
+    """With `shallow`, carries take a logarithmic depth, and about three times the gates."""
+
+    def __init__(self, netlist: Netlist, shallow: bool) -> None:
+        self.gates = netlist
+        self._shallow = shallow
+
+    def add(self, a: Word, b: Word, carry: int = FALSE) -> Word:
+        return self._sum_bits(a, b, self._carries(a, b, carry))
+
+    def subtract(self, a: Word, b: Word) -> Word:
+        return self.add(a, inverted(b), TRUE)
+
+    def negate_if(self, condition: int, a: Word) -> Word:
+        """Negation flips every bit above the lowest 1."""
+        above = self._carries(a, [TRUE] * len(a), FALSE)
+        flips = (self.gates.and_(condition, any_below) for any_below in above)
+        return [self.gates.xor(bit, flip) for bit, flip in zip(a, flips, strict=False)]
+
+    def less(self, a: Word, b: Word, signed: bool) -> int:
+        a, b = ([*word[:-1], word[-1] ^ signed] for word in (a, b))
+        return self._carries(inverted(a), b, FALSE)[-1]
+
+    def any(self, bits: Word) -> int:
+        while len(bits) > 1:
+            bits = [
+                self.gates.or_(*pair)
+                for pair in zip_longest(bits[::2], bits[1::2], fillvalue=FALSE)
+            ]
+        return bits[0] if bits else FALSE
+
+    def choose(self, condition: int, a: Word, b: Word) -> Word:
+        return [self.gates.mux(condition, *pair) for pair in zip(a, b, strict=True)]
+
+    def shift(self, a: Word, count: Word, left: bool, signed: bool) -> Word:
+        """A count that is negative, or not below the width, shifts all bits out."""
+        fill, stages = a[-1] if signed and not left else FALSE, (len(a) - 1).bit_length()
+        a = a[::-1] if left else a
+        for stage, bit in enumerate(count[:stages]):
+            a = self.choose(bit, a[1 << stage :] + [fill] * (1 << stage), a)
+        a = self.choose(self.any(count[stages:]), [fill] * len(a), a)
+        return a[::-1] if left else a
+
+    def multiply(self, a: Word, b: Word) -> Word:
+        return self._add_columns(
+            [
+                [self.gates.and_(a[i], b[place - i]) for i in range(place + 1)]
+                for place in range(len(a))
+            ]
+        )
+
+    def total(self, words: Sequence[Word], width: int, signed: bool) -> Word:
+        """Signed words are summed with an offset, which spares extending their signs."""
+        offset = -len(words) << len(words[0]) - 1 if signed else 0
+        words = [[*word[:-1], word[-1] ^ signed] for word in words]
+        return self._add_columns(
+            [
+                [offset >> place & 1, *(w[place] for w in words if place < len(w))]
+                for place in range(width)
+            ]
+        )
+
+    def divide(self, a: Word, b: Word, signed: bool) -> tuple[Word, Word]:
+        """The floor of the quotient, and the remainder with the sign of `b`. Both 0 if `b` is."""
+        if all(bit in (FALSE, TRUE) for bit in b) and sum(b) == 1 and not (signed and b[-1]):
+            power = b.index(TRUE)
+            return resized(a[power:], len(a), signed), a[:power] + [FALSE] * (len(a) - power)
+        if not signed:
+            return self._divide_naturals(a, b)
+        divisor = self.negate_if(b[-1], b)
+        *dividend, negative = self.negate_if(b[-1], resized(a, len(a) + 1, signed))
+        negative = self.gates.and_(negative, self.any(b))
+
+        # With ~x for -x - 1: x // d = ~(~x // d), and x % d = d + ~(~x % d).
+        def flipped(word: Word) -> Word:
+            return [self.gates.xor(bit, negative) for bit in word]
+
+        quotient, remainder = map(flipped, self._divide_naturals(flipped(dividend), divisor))
+        remainder = self.add(remainder, [self.gates.and_(bit, negative) for bit in divisor])
+        return quotient, self.negate_if(b[-1], remainder)
+
+    def _divide_naturals(self, a: Word, b: Word) -> tuple[Word, Word]:
+        """Long division. The remainder has only as many bits as have been brought down."""
+        width = max((place + 1 for place, bit in enumerate(b) if bit != FALSE), default=0)
+        # For each place, whether b has a 1 there or above.
+        reaches = self._carries(b[::-1], [TRUE] * len(b), FALSE)[::-1]
+        quotient: Word = []
+        remainder: Word = []
+        for bit in reversed(a):
+            remainder = [self.gates.and_(bit, reaches[0]), *remainder]
+            negated = inverted(resized(b, len(remainder), signed=False))
+            carries = self._carries(remainder, negated, TRUE)
+            small_enough = self.gates.and_(reaches[0], reaches[len(remainder)] ^ 1)
+            fits = self.gates.and_(carries[-1], small_enough)
+            remainder = self.choose(fits, self._sum_bits(remainder, negated, carries), remainder)
+            quotient, remainder = [fits, *quotient], remainder[:width]
+        return quotient, remainder + [FALSE] * (len(a) - len(remainder))
+
+    def _sum_bits(self, a: Word, b: Word, carries: Iterable[int]) -> Word:
+        return [
+            self.gates.xor(self.gates.xor(x, y), c) for x, y, c in zip(a, b, carries, strict=False)
+        ]
+
+    def _carries(self, a: Word, b: Word, carry: int) -> Word:
+        """Into each place, and out of the last.
+
+        A run of places acts on a carry c as majority(x, y, c). Two runs join by two majorities,
+        since majority(x, y, majority(u, v, c)) = majority(majority(x, y, u), majority(x, y, v), c).
+        """
+        majority, runs = self.gates.majority, [(carry, carry), *zip(a, b, strict=True)]
+
+        def join(upper: int, lower: int) -> None:
+            u, v = runs[lower]
+            runs[upper] = majority(*runs[upper], u), majority(*runs[upper], v)
+
+        if self._shallow:  # Sklansky's tree
+            for level in range(len(a).bit_length()):
+                for place in (place for place in range(len(runs)) if place >> level & 1):
+                    join(place, (place >> level << level) - 1)
+        else:
+            for place in range(1, len(runs)):
+                join(place, place - 1)
+        return [x for x, _ in runs]
+
+    def _add_columns(self, columns: Sequence[Word]) -> Word:
+        """Full adders take the earliest three bits of a column, until two rows are left."""
+        rows = []
+        carried: list[tuple[int, int]] = []  # (depth, literal)
+        for column in columns:
+            bits, carried = _without_pairs([*((0, bit) for bit in column), *carried])
+            if self._shallow and len(bits) % 2:  # a half adder first, or else carries would ripple
+                heapq.heappush(bits, (0, FALSE))
+            while len(bits) > 2:
+                (_, x), (_, y), (depth, z) = (heapq.heappop(bits) for _ in range(3))
+                heapq.heappush(bits, (depth + 1, self.gates.xor(self.gates.xor(x, y), z)))
+                carried.append((depth + 1, self.gates.majority(x, y, z)))
+            rows.append([*(bit for _, bit in bits), FALSE, FALSE])
+        return self.add([row[0] for row in rows], [row[1] for row in rows])
+
+
+def _without_pairs(
+    bits: list[tuple[int, int]],
+) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """A bit that is there twice, as in a square, moves to the next column. The rest are a heap."""
+    single: set[tuple[int, int]] = set()
+    doubled = []
+    for bit in (bit for bit in bits if bit[1] != FALSE):
+        if bit in single:
+            doubled.append(bit)
+        single ^= {bit}
+    return sorted(single), doubled

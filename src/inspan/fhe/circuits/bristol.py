@@ -1,0 +1,189 @@
+"""Reading Bristol Fashion and the old Bristol format, as docs/fhe-circuits.md gives them."""
+
+import codecs
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import IO, Any, NamedTuple
+
+from inspan.core.progress import counting
+from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
+from inspan.fhe.errors import FileFormatError
+
+MAX_FILE_BYTES = 1 << 28
+MAX_WIRES = 1 << 23
+MAX_END_BITS = 1 << 20  # of all inputs, and of all outputs
+
+_MAX_DIGITS = 20
+_PROGRESS_GATES = 1 << 14
+# By a gate's name, its inputs for each output.
+_ARITIES = {"XOR": 2, "AND": 2, "MAND": 2, "INV": 1, "NOT": 1, "EQ": 1, "EQW": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """A file's gates. Values count the two constants, the inputs, and then each gate's result."""
+
+    input_widths: tuple[int, ...]
+    output_widths: tuple[int, ...]
+    gates: Sequence[tuple[bool, int, int]]  # whether it is an AND or an XOR, and of which values
+    outputs: Sequence[int]
+    has_shallow_form = False
+
+    def build(self, netlist: Netlist, operands: Sequence[Word], shallow: bool) -> Word:
+        values = [FALSE, TRUE, *chain.from_iterable(operands)]
+        for is_and, a, b in self.gates:
+            values.append((netlist.and_ if is_and else netlist.xor)(values[a], values[b]))
+        return [values[value] for value in self.outputs]
+
+
+class _Line(NamedTuple):
+    number: int
+    words: list[str]
+
+
+def read(file: IO[Any], name: str) -> Listing:
+    """`name` says in errors which file this is."""
+    content = bytearray()
+    while len(content) <= MAX_FILE_BYTES and (part := file.read(1 << 20)):
+        content += part.encode(errors="replace") if isinstance(part, str) else part
+    return parse(bytes(content), name)
+
+
+def parse(content: bytes, name: str) -> Listing:
+    check_size(len(content), name)
+    return _Parser(_lines(content), name).parse()
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise FileFormatError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+
+
+def _lines(content: bytes) -> Iterator[_Line]:
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig", "replace")
+    for number, line in enumerate(text, 1):
+        if words := line.split():
+            yield _Line(number, words)
+
+
+class _Parser:
+    def __init__(self, lines: Iterator[_Line], name: str) -> None:
+        self._lines = lines
+        self._name = name
+        self._wires = self._input_bits = 0
+        self._written: dict[int, int] = {}  # the value of each wire that a gate has written
+        self._gates: list[tuple[bool, int, int]] = []
+
+    def parse(self) -> Listing:
+        header = self._next_line(None, "the numbers of gates and wires")
+        gate_count, self._wires = self._numbers(header, "the numbers of gates and wires", 2)
+        if max(gate_count, self._wires) > MAX_WIRES:
+            raise self._error(header, f"a circuit has at most {MAX_WIRES:,} gates and wires")
+        inputs, outputs, output_line = self._widths(header)
+        self._input_bits, found = sum(inputs), 0
+        with counting(f"Reading {self._name}", gate_count) as advance:
+            for found, line in enumerate(self._lines, 1):
+                if found > gate_count:
+                    raise self._error(line, f"the header announces only {gate_count:,} gates")
+                self._read_gate(line)
+                if not found % _PROGRESS_GATES:
+                    advance(_PROGRESS_GATES)
+        if found < gate_count:
+            raise self._error(header, f"it announces {gate_count:,} gates, but has {found:,}")
+        last_wires = range(self._wires - sum(outputs), self._wires)
+        values = [
+            self._value(output_line, wire, "is an output, but is never") for wire in last_wires
+        ]
+        return Listing(inputs, outputs, self._gates, values)
+
+    def _widths(self, header: _Line) -> tuple[tuple[int, ...], tuple[int, ...], _Line]:
+        """Of the inputs and of the outputs, and the line of the latter."""
+        first = self._next_line(header, "the widths of the inputs")
+        second = next(self._lines, None)
+        if second is None or not second.words[-1].isdecimal():  # the old format
+            self._lines = chain([second] if second else [], self._lines)
+            *inputs, output = self._numbers(first, "two input widths and an output width", 3)
+            present = [width for width in inputs if width]
+            return self._checked(first, present), self._checked(first, [output]), first
+        return self._counted(first, "inputs"), self._counted(second, "outputs"), second
+
+    def _counted(self, line: _Line, what: str) -> tuple[int, ...]:
+        count, *widths = self._numbers(line, f"the number of {what}, and their widths")
+        if count != len(widths):
+            raise self._error(
+                line, f"it announces {count:,} {what}, but has {len(widths):,} widths"
+            )
+        return self._checked(line, widths)
+
+    def _checked(self, line: _Line, widths: list[int]) -> tuple[int, ...]:
+        if not (widths and all(widths)):
+            raise self._error(line, "a circuit needs inputs and outputs, each of at least one bit")
+        if sum(widths) > self._wires:
+            raise self._error(line, f"{sum(widths):,} bits do not fit on {self._wires:,} wires")
+        if sum(widths) > MAX_END_BITS:
+            raise self._error(line, f"inputs have at most {MAX_END_BITS:,} bits, as do outputs")
+        return tuple(widths)
+
+    def _read_gate(self, line: _Line) -> None:
+        name = line.words[-1].upper()
+        if (arity := _ARITIES.get(name)) is None:
+            known = ", ".join(_ARITIES)
+            raise self._error(line, f"expected a gate ({known}), but got {_shown(line.words[-1:])}")
+        numbers = self._numbers(_Line(line.number, line.words[:-1]), "numbers before the gate")
+        count = max(numbers[1], 1) if name == "MAND" and numbers[1:] else 1
+        if numbers[:2] != [arity * count, count] or len(numbers) != 2 + (arity + 1) * count:
+            form = f"{arity * count} {count}, then {(arity + 1) * count} wires"
+            raise self._error(line, f"{name} takes {form}, but got {_shown(line.words)}")
+        if name == "EQ":
+            if numbers[2] > 1:
+                raise self._error(line, f"EQ takes the constant 0 or 1, but got {numbers[2]}")
+            sources = numbers[2:3]
+        else:
+            sources = [
+                self._value(line, wire, "is read before it is") for wire in numbers[2:-count]
+            ]
+        if arity == 1:
+            sources.append(TRUE if name in ("INV", "NOT") else FALSE)
+        for position, wire in enumerate(numbers[-count:]):
+            self._check_exists(line, wire)
+            if wire < self._input_bits or wire in self._written:
+                raise self._error(line, f"wire {wire} already has a value")
+            self._written[wire] = 2 + self._input_bits + len(self._gates)
+            self._gates.append((name.endswith("AND"), sources[position], sources[count + position]))
+
+    def _value(self, line: _Line, wire: int, complaint: str) -> int:
+        if wire < self._input_bits:
+            return 2 + wire
+        if wire not in self._written:
+            self._check_exists(line, wire)
+            raise self._error(line, f"wire {wire} {complaint} written")
+        return self._written[wire]
+
+    def _check_exists(self, line: _Line, wire: int) -> None:
+        if wire >= self._wires:
+            raise self._error(line, f"there is no wire {wire} among the header's {self._wires:,}")
+
+    def _next_line(self, previous: _Line | None, what: str) -> _Line:
+        if (line := next(self._lines, None)) is None:
+            end = _Line(previous.number + 1 if previous else 1, [])
+            raise self._error(end, f"expected {what}, but the file ends")
+        return line
+
+    def _numbers(self, line: _Line, what: str, count: int | None = None) -> list[int]:
+        words = line.words
+        digits = "".join(words)
+        is_valid = digits.isascii() and digits.isdecimal() and count in (None, len(words))
+        if not is_valid or max(map(len, words)) > _MAX_DIGITS:
+            raise self._error(line, f"expected {what}, but got {_shown(words)}")
+        return list(map(int, words))
+
+    def _error(self, line: _Line, problem: str) -> FileFormatError:
+        return FileFormatError(f"{self._name}, line {line.number}: {problem}.")
+
+
+def _shown(words: list[str]) -> str:
+    text = " ".join(words[:20])
+    return repr(text if len(text) <= 40 else text[:40] + "…")

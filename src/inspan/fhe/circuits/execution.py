@@ -1,0 +1,170 @@
+"""Running a plan on encrypted bits.
+
+The live wires of as many elements as fit stay on one device. Each step is one batch, which the
+splitter deals to the team like any batch of gates.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inspan.core.progress import counting
+from inspan.fhe.circuits.operands import Operand, Secret, elements_of, signature_of
+from inspan.fhe.circuits.plan import Action, Plan, Step
+from inspan.fhe.circuits.planning import Bit, Design, quickest_plan
+from inspan.fhe.encryption import unmasked
+from inspan.fhe.identity import Identity
+from inspan.fhe.parameters import EIGHTH, Parameters
+from inspan.fhe.rows import SMALL_BYTES, Rows, check_count, pieces, room_for, size_in_bytes
+from inspan.fhe.splitting import Splitter
+
+# With this many elements, a level of one gate still fills a large GPU several times.
+_MAX_ELEMENTS = 1 << 13
+
+
+def execute(
+    design: Design,
+    operands: Sequence[Operand],
+    shape: tuple[int, ...],
+    widths: Sequence[int],
+    identity: Identity,
+    splitter: Splitter,
+    activity: str,
+) -> list[Rows]:
+    """For each of the outputs' `widths`, rows [element, bit]."""
+    parameters, count = identity.parameters, math.prod(shape)
+    check_count(count * sum(widths))
+    if not count:
+        return [Rows(identity, []) for _ in widths]
+    home = splitter.home()
+    results = [Rows(identity, [room_for(parameters, count * width, home)]) for width in widths]
+
+    def seconds(gates: int) -> float:
+        return splitter.seconds(gates * count, parameters)
+
+    signature = signature_of(operands)
+    plan = quickest_plan(design, signature, parameters, seconds)
+    are_inputs = [np.frombuffer(bits, np.uint8) >= Bit.PUBLIC for bits in signature]
+    size = _chunk_size(plan, count, parameters, splitter)
+    wires = _Wires(identity, plan.wires, size, home)
+    with counting(activity, count * (plan.cost.bootstraps or sum(widths))) as advance:
+        for elements in pieces(count, size):
+            pairs = zip(operands, are_inputs, strict=True)
+            wires.load(
+                plan, [(each, elements_of(each, shape, elements)[bits]) for each, bits in pairs]
+            )
+            for step in plan.steps:
+                counted = step.action is Action.BOOTSTRAP
+                wires.store(
+                    step.targets, wires.compute(step, splitter, advance if counted else _ignore)
+                )
+            outputs = wires.compute(plan.outputs, splitter, _ignore if plan.widths else advance)
+            _deliver(outputs, results, widths, elements)
+    return results
+
+
+def _chunk_size(plan: Plan, count: int, parameters: Parameters, splitter: Splitter) -> int:
+    """Of equal chunks, which take at most half of the free memory with the results of a step."""
+    widest = max(len(step.targets) for step in (*plan.steps, plan.outputs))
+    each, most = size_in_bytes(parameters, plan.wires + widest), min(count, _MAX_ELEMENTS)
+    if each * most > SMALL_BYTES:
+        most = max(min(most, splitter.free_at_home() // 2 // each), 1)
+    return -(-count // -(-count // most))
+
+
+def _deliver(
+    outputs: Rows, results: Sequence[Rows], widths: Sequence[int], elements: slice
+) -> None:
+    """From [bit of any output, element] to each output's [element, bit]."""
+    sources = np.arange(len(outputs)).reshape(sum(widths), -1)
+    for rows, own in zip(results, np.split(sources, np.cumsum(widths)[:-1]), strict=True):
+        targets = np.arange(elements.start * len(own), elements.stop * len(own))
+        rows.write(targets, outputs, own.T.ravel())
+
+
+def _ignore(steps: int) -> None:
+    pass
+
+
+class _Wires:
+    """Row wire × elements + element holds that wire of that element."""
+
+    def __init__(self, identity: Identity, wires: int, size: int, device: torch.device) -> None:
+        self._identity = identity
+        self._rows = Rows(identity, [room_for(identity.parameters, wires * size, device)])
+        self._elements = size
+
+    def load(self, plan: Plan, inputs: Sequence[tuple[Operand, np.ndarray]]) -> None:
+        """Each operand comes with [bit, element] of those of its bits that are inputs."""
+        self._elements = inputs[0][1].shape[1]
+        self._store_plain(np.zeros(1, int), np.zeros((1, self._elements), bool))
+        ends = np.cumsum([len(array) for _, array in inputs])
+        for (operand, array), wires in zip(inputs, np.split(plan.inputs, ends[:-1]), strict=True):
+            read = wires > 0
+            if isinstance(operand, Secret):
+                self._rows.write(self._numbers(wires[read]), operand.rows, array[read].ravel())
+            else:
+                self._store_plain(wires[read], array[read])
+
+    def compute(self, step: Step, splitter: Splitter, advance: Callable[[int], None]) -> Rows:
+        batch = _Level(self._identity.parameters, step, self._rows, self._elements)
+        return Rows(self._identity, splitter.run(batch, advance))
+
+    def store(self, wires: np.ndarray, results: Rows) -> None:
+        self._rows.write(self._numbers(wires), results, np.arange(len(results)))
+
+    def _store_plain(self, wires: np.ndarray, bits: np.ndarray) -> None:
+        self._rows.write(
+            self._numbers(wires), unmasked(self._identity.parameters), bits.ravel().astype(int)
+        )
+
+    def _numbers(self, wires: np.ndarray) -> np.ndarray:
+        return np.ravel(wires[:, None] * self._elements + np.arange(self._elements))
+
+
+class _Level(NamedTuple):
+    """A step as a batch, in which gate g of element e is number g × elements + e."""
+
+    parameters: Parameters
+    step: Step
+    wires: Rows
+    elements: int
+
+    @property
+    def gates(self) -> int:
+        return len(self.step.targets) * self.elements
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+    @property
+    def bootstrapped(self) -> bool:
+        return self.step.action is Action.BOOTSTRAP
+
+    @property
+    def rows_per_gate(self) -> int:
+        return 7 if self.step.action is Action.SELECT else 3
+
+    def sums(self, piece: slice, device: torch.device) -> Tensor:
+        gates, elements = np.divmod(np.arange(piece.start, piece.stop), self.elements)
+        numbers = self.step.sources[gates].T * self.elements + elements
+        table = np.vstack([self.step.weights[gates].T, self.step.eighths[gates] * EIGHTH])
+        *weights, constants = torch.from_numpy(table).to(device)
+        if self.step.action is Action.SELECT:
+            pairs = zip(numbers, weights, strict=True)
+            condition, a, b = (self.wires.read(rows, device) * w[:, None] for rows, w in pairs)
+            return torch.where(condition[:, -1:] > 0, a, b)[None]
+        total = torch.zeros(
+            (len(gates), self.parameters.sample_words), dtype=torch.int32, device=device
+        )
+        total[:, -1] = constants
+        # The gates that have a given source are the first ones.
+        for rows, weight, count in zip(numbers, weights, np.count_nonzero(table, 1), strict=False):
+            if count:
+                total[:count].addcmul_(self.wires.read(rows[:count], device), weight[:count, None])
+        return total[None]

@@ -1,0 +1,130 @@
+"""Circuits as graphs that simplify as they are built.
+
+A literal is twice a node's number, plus 1 if it is negated, so NOT is `literal ^ 1`. Node 0 is
+false. AND and OR are majorities with a constant. Constants fold, and equal gates are made once.
+"""
+
+from enum import IntEnum
+
+FALSE, TRUE = 0, 1
+
+Word = list[int]  # literals, the lowest bit first
+
+
+class Kind(IntEnum):
+    INPUT = 0
+    XOR = 1
+    MAJORITY = 2
+    SELECT = 3  # on a public condition, which takes no bootstrap
+
+
+Node = tuple[Kind, int, int, int]
+
+
+class Netlist:
+    """Nodes come after their operands. A public node is one whose value the server knows."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = [(Kind.INPUT, 0, 0, 0)]
+        self._public = [True]
+        self._literals: dict[Node, int] = {}
+
+    def input(self, public: bool = False) -> int:
+        return self._node((Kind.INPUT, len(self.nodes), 0, 0), public)
+
+    def and_(self, a: int, b: int) -> int:
+        if a & b & 1 and (carry := self._carry(a ^ 1, b ^ 1, exclusive=False)) is not None:
+            return carry ^ 1
+        return self.majority(FALSE, a, b)
+
+    def or_(self, a: int, b: int) -> int:
+        return self.and_(a ^ 1, b ^ 1) ^ 1
+
+    def xor(self, a: int, b: int) -> int:
+        flip = (a ^ b) & 1
+        a, b = (a & ~1, b & ~1) if a < b else (b & ~1, a & ~1)
+        if a in (FALSE, b):
+            return a ^ b ^ flip
+        if self._public[a >> 1] or self._public[b >> 1]:
+            a, b = (a, b) if self._public[a >> 1] else (b, a)
+            return self._select(a, b ^ 1, b) ^ flip
+        if Kind.MAJORITY in (self.nodes[a >> 1][0], self.nodes[b >> 1][0]):
+            carry = self._carry(a, b, exclusive=True) or self._toggle(a, b) or self._toggle(b, a)
+            if carry is not None:
+                return carry ^ flip
+        return self._node((Kind.XOR, a, b, FALSE)) ^ flip
+
+    def majority(self, a: int, b: int, c: int) -> int:
+        a, b, c = sorted((a, b, c))
+        if a >> 1 == b >> 1:
+            return a if a == b else c
+        if b >> 1 == c >> 1:
+            return b if b == c else a
+        public = self._public
+        for x, y, z in (a, b, c), (a, c, b), (b, c, a):
+            if public[x >> 1] and public[y >> 1]:
+                return self._select(y, self._select(x, TRUE, z), self._select(x, z, FALSE))
+        flip = a & 1
+        return self._node((Kind.MAJORITY, a ^ flip, b ^ flip, c ^ flip)) ^ flip
+
+    def mux(self, condition: int, a: int, b: int) -> int:
+        if self._public[condition >> 1]:
+            return self._select(condition, a, b)
+        if a in (FALSE, TRUE):
+            return self.or_(condition, b) if a else self.and_(condition ^ 1, b)
+        if b in (FALSE, TRUE):
+            return self.or_(condition ^ 1, a) if b else self.and_(condition, a)
+        return self.xor(b, self.and_(condition, self.xor(a, b)))
+
+    def _select(self, condition: int, a: int, b: int) -> int:
+        if condition & 1:
+            condition, a, b = condition ^ 1, b, a
+        if condition == FALSE or a == b:
+            return b
+        if a in (FALSE, TRUE) and b == a ^ 1:
+            return condition ^ b
+        public = self._public[a >> 1] and self._public[b >> 1]
+        return self._node((Kind.SELECT, condition, a, b), public)
+
+    def _node(self, node: Node, public: bool = False) -> int:
+        literal = self._literals.setdefault(node, 2 * len(self.nodes))
+        if literal == 2 * len(self.nodes):
+            self.nodes.append(node)
+            self._public.append(public)
+        return literal
+
+    # Files spell a full adder's carry with two-input gates. The methods below know its usual forms.
+
+    def _toggle(self, x: int, product: int) -> int | None:
+        """x ⊕ ((x ⊕ a) ∧ (x ⊕ b)), or x ⊕ ((x ⊕ a) ∧ (a ⊕ b)) with a negation, as a majority."""
+        if (factors := self._factors(product)) is None:
+            return None
+        for p, q in factors, factors[::-1]:
+            if (a := self._other_addend(p, x)) is None:
+                continue
+            if (b := self._other_addend(q, x)) is not None:
+                return self.majority(x, a, b)
+            if (b := self._other_addend(q, a)) is not None:
+                return self.majority(x, a, b ^ 1)
+        return None
+
+    def _carry(self, left: int, right: int, exclusive: bool) -> int | None:
+        """(a ∧ b) ∨ (c ∧ (a ⊕ b)) as a majority. Unless that ∨ is exclusive, a ∨ b will do too."""
+        first, second = self._factors(left), self._factors(right)
+        if first is None or second is None:
+            return None
+        for (a, b), pair in (first, second), (second, first):
+            for c, either in pair, pair[::-1]:
+                is_or = not exclusive and self._factors(either ^ 1) == (a ^ 1, b ^ 1)
+                if is_or or self._other_addend(either, a) == b:
+                    return self.majority(a, b, c)
+        return None
+
+    def _factors(self, literal: int) -> tuple[int, int] | None:
+        kind, constant, a, b = self.nodes[literal >> 1]
+        return (a, b) if kind == Kind.MAJORITY and constant == FALSE and not literal & 1 else None
+
+    def _other_addend(self, total: int, addend: int) -> int | None:
+        """total ⊕ addend, if `total` is a sum with that addend."""
+        kind, a, b, _ = self.nodes[total >> 1]
+        return a ^ b ^ addend ^ (total & 1) if kind == Kind.XOR and addend & ~1 in (a, b) else None

@@ -1,0 +1,63 @@
+"""NumPy's rules for the types of an operation's operands and of its result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inspan.fhe.arrays import EncryptedArray
+from inspan.fhe.circuits.operands import Operand, Plain, Secret
+from inspan.fhe.circuits.operations import COMPARISONS, Operation
+from inspan.fhe.plaintext import as_integers_or_booleans, bits_of, common_type, width_of
+
+# A Python integer has no type of its own.
+_Value = EncryptedArray | np.ndarray | int
+
+_BEYOND_ALL_TYPES = 1 << 64
+
+
+class Call(NamedTuple):
+    operation: Operation
+    operands: list[Operand]
+    dtype: np.dtype  # of the result
+
+
+def call_of(name: str, given: Sequence[Any]) -> Call:
+    values = [_checked(value) for value in given]
+    if name in COMPARISONS:  # these are exact, whatever the types
+        arguments = [_compared(value) for value in values]
+        signed = any(is_signed for _, is_signed in arguments)
+        width = max(each.array.shape[-1] + (signed and not own) for each, own in arguments)
+        dtype = np.dtype(bool)
+    else:
+        typed = values[1:] if name == "where" else values
+        dtype = common_type(*(each if isinstance(each, int) else each.dtype for each in typed))
+        arguments = [_argument(np.array(v, dtype) if isinstance(v, int) else v) for v in values]
+        signed, width = dtype.kind == "i", width_of(dtype)
+    # An array that is given twice is one operand, so that x * x shares its gates.
+    distinct = {id(value): operand for value, (operand, _) in zip(values, arguments, strict=True)}
+    places = (list(distinct).index(id(value)) for value in values)
+    own_signs = (is_signed for _, is_signed in arguments)
+    operation = Operation(name, width, signed, tuple(zip(places, own_signs, strict=True)))
+    return Call(operation, list(distinct.values()), dtype)
+
+
+def _checked(value: Any) -> _Value:
+    if isinstance(value, EncryptedArray) or type(value) is int:
+        return value
+    return as_integers_or_booleans(value)
+
+
+def _argument(value: EncryptedArray | np.ndarray) -> tuple[Operand, bool]:
+    """With whether it is signed."""
+    if isinstance(value, EncryptedArray):
+        return Secret(value._rows, value._bit_numbers()), value.dtype.kind == "i"
+    return Plain(bits_of(value, width_of(common_type(value.dtype)))), value.dtype.kind == "i"
+
+
+def _compared(value: _Value) -> tuple[Operand, bool]:
+    if not isinstance(value, int):
+        return _argument(value)
+    value = min(max(value, -_BEYOND_ALL_TYPES), _BEYOND_ALL_TYPES)
+    width = max(value.bit_length() + (value < 0), 1)
+    return Plain(bits_of(np.array(value, object), width)), value < 0

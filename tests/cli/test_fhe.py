@@ -1,0 +1,132 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from inspan import fhe
+from inspan.cli import app
+from tests.fhe.circuits.listings import adder
+from tests.fhe.pairs import pair
+
+
+def inspan(command, status=0, stdin=None):
+    result = CliRunner().invoke(app, ["fhe", *command.split()], stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return " ".join((result.stderr if status else result.stdout).replace("│", "").split())
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INSPAN_DEVICES", "cpu")
+    for width in (8, 70):
+        Path(f"add{width}.txt").write_text(adder(width))
+    return tmp_path
+
+
+@pytest.fixture
+def keys(folder):
+    for key, name in zip(pair(), ("secret", "cloud"), strict=True):
+        key.save(f"{name}.safetensors")
+    pair()[0].encrypt(np.uint8([200, 7])).save("a")
+
+
+def test_a_client_and_a_server_that_has_no_secret(folder):
+    inspan("keygen --secret mine")
+    inspan("encrypt --secret mine --bits 8 200 0x07 -o a")
+    inspan("encrypt --secret mine --bits 8 -o b", stdin="100\n")
+    secret = Path("mine").read_bytes()
+    assert Path("mine").stat().st_mode & 0o777 == 0o600
+    Path("mine").unlink()
+    inspan("run add8.txt a b -o sum --devices cpu")
+    Path("mine").write_bytes(secret)
+    assert inspan("decrypt --secret mine sum") == "44 107"
+    key_id = fhe.load("mine").key_id
+    assert inspan("inspect mine") == f"kind: SecretKey parameters: default key: {key_id}"
+    assert inspan("inspect sum").endswith(f"key: {key_id} type: uint8 shape: [2]")
+
+
+@pytest.mark.usefixtures("keys")
+class TestWithKeys:
+    def test_signs_hex_and_plain_inputs(self):
+        inspan("encrypt --bits 8 --signed -128 -0x05 +1_0 -o x")
+        assert inspan("decrypt x") == inspan("decrypt x --signed") == "-128 -5 10"
+        inspan("run add8.txt x plain:-1 -o x")
+        assert inspan("decrypt x --signed") == "127 -6 9"
+        assert inspan("decrypt x --hex") == "0x7f 0xfa 0x09"
+
+    def test_other_widths(self):
+        inspan(f"encrypt --bits 70 {2**69} 0X3FFFFFFFFFFFFFFFFF -o x")
+        inspan("run add70.txt plain:0x11 x -o y")
+        assert inspan("decrypt y") == f"{2**69 + 17} 16"
+        assert inspan("decrypt y --hex") == "0x200000000000000011 0x000000000000000010"
+
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+    def test_values_as_people_save_them(self, encoding):
+        inspan("encrypt --bits 16 -o x", stdin="\r\n 010\t0xFF \r\n\r\n7".encode(encoding))
+        assert inspan("decrypt x") == "10 255 7"
+
+    def test_the_cost_of_a_circuit(self):
+        assert (
+            inspan("inspect add8.txt")
+            == "kind: Circuit inputs: 8, 8 outputs: 8 bootstraps: 15 depth: 8"
+        )
+
+    @pytest.mark.parametrize(
+        ("command", "status", "message"),
+        [
+            ("keygen", 1, "pass --overwrite"),
+            ("keygen --secret new", 1, "'cloud.safetensors': This file exists"),
+            ("keygen --secret new --cloud ./new", 2, "named twice"),
+            ("keygen --secret new --cloud secret.safetensors --overwrite", 1, "holds a secret key"),
+            ("keygen --secret nowhere/new --cloud new", 1, "No such folder"),
+            ("encrypt --bits 8 1 256 -o new", 2, "Value 2 does not fit 8 unsigned bits"),
+            ("encrypt --bits 8 -1 -o new", 2, "Value 1 does not fit"),
+            ("encrypt --bits 8 --signed 128 -o new", 2, "does not fit 8 signed bits"),
+            ("encrypt --bits 9 --signed 1 -o new", 2, "--signed needs"),
+            ("encrypt --bits 16 1,000 -o new", 2, "Value 1 is not an integer"),
+            ("encrypt --bits 8 ff -o new", 2, "hex after 0x"),
+            ("encrypt --bits 8 --sined 1 -o new", 2, "No such option: --sined"),
+            ("encrypt --bits 8 -o new", 2, "at least one value"),
+            ("encrypt --bits 8 1 -o secret.safetensors", 1, "holds a secret key"),
+            ("encrypt --bits 8 1 -o cloud.safetensors", 1, "holds a cloud key"),
+            ("encrypt --bits 8 1 -o new --secret cloud.safetensors", 1, "wrong kind"),
+            ("run add8.txt a -o new", 2, "expected 2, but got 1"),
+            ("run add8.txt a a -o new -o other", 2, "expected 1, but got 2"),
+            ("run add8.txt a plain:256 -o new", 1, "Input 2 has 8 bits, but got a value too wide"),
+            ("run add70.txt a a -o new", 1, "Input 1 has 70 bits, but got encrypted uint8"),
+            ("run add8.txt a missing -o new", 1, "'missing': No such file"),
+            ("run add8.txt a cloud.safetensors -o new", 1, "holds a key"),
+            ("run add8.txt a a -o add8.txt", 2, "named twice"),
+            ("run add8.txt a a -o nowhere/new", 1, "No such folder"),
+            ("run add8.txt a a -o new --devices tpu", 1, "Unknown device"),
+            ("run a a a -o new", 1, "'a', line 1"),
+            ("decrypt add8.txt", 1, "'add8.txt'"),
+            ("inspect .", 1, "Is a directory"),
+        ],
+    )
+    def test_a_failure_names_its_cause_and_changes_no_file(self, command, status, message):
+        before = {path: path.read_bytes() for path in Path().iterdir()}
+        assert message in inspan(command, status, stdin="")
+        assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+    @pytest.mark.parametrize(
+        ("number", "during"),
+        [(signal.SIGINT, "execution._Wires.store"), (signal.SIGTERM, "os.fsync")],
+    )
+    def test_an_interrupted_run_leaves_no_file(self, number, during):
+        program = f"""
+import os, signal, time
+from inspan.cli import app
+from inspan.fhe.circuits import execution
+signal.signal(signal.SIGINT, signal.default_int_handler)
+{during} = lambda *_: (os.kill(os.getpid(), {number}), time.sleep(60))
+app("fhe run add8.txt a a -o sum".split())
+"""
+        before = set(Path().iterdir())
+        assert subprocess.run([sys.executable, "-c", program]).returncode == 128 + number
+        assert set(Path().iterdir()) == before

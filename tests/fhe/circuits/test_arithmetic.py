@@ -1,0 +1,138 @@
+"""The circuits of integer operations, evaluated without encryption, against NumPy."""
+
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inspan import fhe
+from inspan.fhe.circuits.operations import COMPARISONS, Operation
+from inspan.fhe.circuits.planning import Bit, plan_of
+from inspan.fhe.plaintext import bits_of, integers_of
+
+BINARY = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+}
+UNARY = {"negative": np.negative, "abs": np.abs, "~": np.invert}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+
+
+def plan_for(name, dtype, signature, shallow=False):
+    signed, width = np.dtype(dtype).kind == "i", 8 * np.dtype(dtype).itemsize
+    operation = Operation(name, width, signed, tuple((k, signed) for k in range(len(signature))))
+    return plan_of(operation, signature, fhe.DEFAULT, shallow)
+
+
+def assert_agrees(name, operands, kinds, shallow):
+    """Each operand is an array that is secret or public, or a constant scalar."""
+    dtype, width = operands[0].dtype, 8 * operands[0].itemsize
+    bits = [bits_of(np.atleast_1d(operand), width).T for operand in operands]
+    signature = tuple(
+        bytes([kind]) * width if kind else own.tobytes()
+        for own, kind in zip(bits, kinds, strict=True)
+    )
+    inputs = np.vstack([own for own, kind in zip(bits, kinds, strict=True) if kind])
+    found = plan_for(name, dtype, signature, shallow).evaluate(inputs).T
+    found = found[:, 0] if name in COMPARISONS else integers_of(found, dtype)
+    np.testing.assert_array_equal(found, (BINARY | UNARY)[name](*operands), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("name", BINARY | UNARY)
+def test_every_value_of_eight_bits(name, dtype):
+    operands = list(np.indices((256, 256)).reshape(2, -1).astype(dtype))[: 1 + (name in BINARY)]
+    secret, public = Bit.SECRET, Bit.PUBLIC
+    for kinds, shallow in [
+        ((secret, secret), False),
+        ((secret, secret), True),
+        ((secret, public), True),
+        ((public, secret), False),
+    ]:
+        assert_agrees(name, operands, kinds[: len(operands)], shallow)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("name", BINARY)
+def test_constants_on_either_side(name, dtype):
+    values = np.arange(256).astype(dtype)
+    for number, constant in enumerate(values[[0, 1, 2, 3, 7, 8, 10, 64, 127, 128, 129, 254, 255]]):
+        assert_agrees(name, [values, constant], (Bit.SECRET, None), number % 2)
+        assert_agrees(name, [constant, values], (None, Bit.SECRET), number % 2)
+
+
+def numbers(dtype):
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    edges = [n for n in (low, low + 1, -2, -1, 0, 1, 2, 15, 16, 63, 64, high - 1, high) if n >= low]
+    return st.sampled_from(edges) | st.integers(low, high)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64])
+@settings(max_examples=4)
+@given(data=st.data())
+def test_wider_values(dtype, data):
+    pairs = data.draw(st.lists(st.tuples(numbers(dtype), numbers(dtype)), min_size=40, max_size=40))
+    rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
+    scattered = rng.integers(0, 2**64, (2, 200), np.uint64).astype(dtype)
+    scattered >>= rng.integers(0, 8 * scattered.itemsize, scattered.shape).astype(dtype)
+    a, b = np.hstack([np.array(pairs, dtype).T, scattered])
+    for name in BINARY | UNARY:
+        operands = [a, b][: 1 + (name in BINARY)]
+        for shallow in (False, True):
+            assert_agrees(name, operands, [Bit.SECRET] * len(operands), shallow)
+
+
+SECRET = bytes([Bit.SECRET]) * 64
+
+
+@pytest.mark.parametrize(
+    ("name", "bootstraps", "shallow_depth"),
+    [("+", 127, 7), ("<", 64, 7), ("minimum", 192, 8), ("*", 6020, 20), ("//", 6400, 470)],
+)
+def test_costs_at_64_bits(name, bootstraps, shallow_depth):
+    assert plan_for(name, np.uint64, (SECRET, SECRET)).cost.bootstraps <= bootstraps
+    assert plan_for(name, np.uint64, (SECRET, SECRET), shallow=True).cost.depth <= shallow_depth
+
+
+@pytest.mark.parametrize(
+    ("name", "constant", "bootstraps"),
+    [
+        ("&", 0xF0F, 0),
+        ("<<", 5, 0),
+        ("*", 8, 0),
+        ("//", 16, 0),
+        ("%", 16, 0),
+        ("+", 1 << 60, 5),
+        ("*", 10, 125),
+        ("==", 7, 63),
+        ("//", 10, 500),
+    ],
+)
+def test_a_constant_makes_the_circuit_smaller(name, constant, bootstraps):
+    signature = SECRET, bits_of(np.array(constant), 64).tobytes()
+    assert plan_for(name, np.uint64, signature).cost.bootstraps <= bootstraps
+
+
+@pytest.mark.parametrize(("name", "bootstraps"), [("^", 0), ("|", 0), (">>", 0), ("*", 4000)])
+def test_so_do_plain_values_that_differ(name, bootstraps):
+    signature = SECRET, bytes([Bit.PUBLIC]) * 64
+    assert plan_for(name, np.int64, signature).cost.bootstraps <= bootstraps

@@ -1,0 +1,38 @@
+"""An evaluator whose bootstrap is only the sign, so that thousands of circuits can run quickly.
+
+Its ciphertexts are those of the tests' key, and all but the rotation is the product's own code.
+"""
+
+import torch
+
+from inspan import fhe
+from inspan.fhe.dealing import Pace
+from inspan.fhe.parameters import EIGHTH
+from inspan.fhe.solo import Solo
+from tests.fhe.pairs import pair
+
+
+class Signs:
+    bytes_per_rotation = 0
+
+    def __init__(self):
+        self.batches = []
+
+    def wave(self):
+        return 1 << 14
+
+    def bootstrap(self, samples):
+        self.batches.append(samples.shape[1])
+        key = torch.from_numpy(pair()[0]._lwe_key).int()
+        phases = samples[..., -1] - (samples[..., :-1] * key).sum(-1, dtype=torch.int32)
+        results = torch.zeros_like(samples[0])
+        results[:, -1] = torch.where((phases > 0).any(0), EIGHTH, -EIGHTH)
+        return results
+
+
+def clear_evaluator(shallow=False):
+    """With its back end. `shallow` gives it the latency that makes it choose such circuits."""
+    evaluator, backend = fhe.Evaluator(pair()[1], Solo(torch.device("cpu"))), Signs()
+    evaluator._splitter._backend_on = lambda device: backend
+    evaluator._splitter._paces = [Pace(latency=1e9 * shallow, rate=1, wave=1 << 62)]
+    return evaluator, backend
