@@ -1,5 +1,7 @@
 """Mid-circuit measurements. The oracle defers them, on `default.qubit`."""
 
+import tracemalloc
+
 import numpy as np
 import pennylane as qml
 import pytest
@@ -9,6 +11,7 @@ from pennylane.exceptions import DeviceError
 
 from inspan.core.memory import Memory
 from inspan.quantum import evolution
+from inspan.quantum.branching import BATCH_BYTES
 from tests.quantum.circuits import KINDS, apply_kind, entangle, random_angles, random_unitary
 from tests.quantum.oracle import assert_close, assert_matches_oracle
 from tests.quantum.statistics import assert_drawn_from, assert_mean_within_noise
@@ -273,3 +276,54 @@ def test_little_memory_changes_no_result(states, restarts, shots, backend, monke
     for pair in zip(node(circuit, "tree-traversal", shots, **backend)(x), expected, strict=True):
         assert_close(*pair)
     assert (sum(starts) > 2) == restarts
+
+
+@pytest.mark.parametrize(
+    ("method", "shots"), [("deferred", None), ("tree-traversal", None), ("one-shot", 5)]
+)
+def test_comparisons_add_up_and_conditions_nest(method, shots):
+    def circuit():
+        qml.BasisState(np.array([1, 1, 0]), range(3))
+        a, b, zero = map(qml.measure, range(3))
+        qml.cond((a == 1) + (b == 1) == 2, qml.X)(3)
+        qml.cond(a, qml.cond(b, qml.X))(4)
+        qml.cond(a, qml.cond(zero, qml.X))(5)
+        qml.cond(zero, qml.cond(a, qml.X))(6)
+        return qml.expval((a == 1) + (b == 1) - (zero == 0)), qml.probs(range(3, 7))
+
+    total, probabilities = node(circuit, method, shots)()
+    assert_close([total, probabilities[0b1100]], [1, 1])
+
+
+def test_the_devices_own_derivatives_go_through_postselection(backend):
+    def tape(x):
+        operations = [qml.RY(x, 0), qml.CRX(0.9, [0, 1]), qml.Projector([0], 1)]
+        operations.append(qml.QubitUnitary(np.array([[1, 0.2], [0, 0.8]]), 0))  # not normalised
+        return qml.tape.QuantumScript(operations, [qml.expval(qml.Z(0))], trainable_params=[0])
+
+    above, below = qml.execute([tape(0.7 + 1e-6), tape(0.7 - 1e-6)], qml.device("default.qubit"))
+    device, ours = qml.device("inspan.qubit", **backend), tape(0.7)
+    found = (
+        device.compute_derivatives(ours),
+        device.compute_jvp(ours, (1.0,)),
+        *device.compute_vjp(ours, 1.0),
+    )
+    assert_close(found, [(above - below) / 2e-6] * 3, 1e-8)
+
+
+def test_branches_share_the_tables_of_gates_without_a_condition():
+    def circuit():
+        for _ in range(12):
+            qml.Hadamard(0)
+            outcome = qml.measure(0)
+        qml.cond(outcome, qml.RX)(0.3, 1)
+        qml.StronglyEntanglingLayers(random_angles((100, 3, 3)), range(3))
+        return qml.expval(qml.Z(1))
+
+    qnode = node(circuit, "one-shot", 4000, devices="cpu")
+    qnode()
+    tracemalloc.start()
+    qnode()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * BATCH_BYTES

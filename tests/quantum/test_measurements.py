@@ -134,7 +134,7 @@ def test_every_measurement_on_a_bare_tape_and_a_batch(backend):
         qml.measurements.VarianceMP(eigvals=np.array([0.0, 1, 5, 2]), wires=[2, 1]),
         Peak(),
     ]
-    operations = [qml.RY(random_angles(3), 0), qml.CRX(0.7, [0, 1]), qml.IsingXX(0.5, [1, 2])]
+    operations = [qml.RY(random_angles(3), 0), qml.CRX(0.7, [0, 1]), qml.ECR([1, 2])]
     tape = qml.tape.QuantumScript(operations, measurements)
     expected = qml.execute([tape], qml.device("default.qubit"))[0]
     for ours, theirs in zip(

@@ -224,3 +224,13 @@ def test_trainable_entries_and_complex_coefficients(interface):
     )
     ours = qml.QNode(circuit, qml.device("inspan.qubit"))
     assert_same_derivatives(ours, by_hand, arguments, interface)
+
+
+def test_tracing_does_not_change_the_variance_of_what_is_not_hermitian():
+    @qml.qnode(qml.device("inspan.qubit"))
+    def circuit(weights):
+        entangle(random_angles(2), [0])
+        return qml.var(qml.dot(weights, [qml.X(0) @ qml.Z(0), qml.Z(0)]))
+
+    weights = torch.tensor([0.5, 0.7], dtype=torch.float64, requires_grad=True)
+    assert_close(circuit(weights).item(), circuit(weights.detach()).item())

@@ -154,6 +154,9 @@ OBSERVABLES = {
     "vector Projector": lambda: qml.Projector(np.array([0.6, 0.8j]), 2),
     "commuting sum": lambda: qml.X(0) @ qml.Y(1) + 0.3 * qml.Y(1) @ qml.Z(2) + 0.1 * qml.X(0),
     "other sum": lambda: qml.X(0) @ qml.Z(1) + 0.5 * qml.Z(0),
+    "a commutator": lambda: 1j * (qml.Hadamard(0) @ qml.X(0) - qml.X(0) @ qml.Hadamard(0)),
+    "an imaginary factor": lambda: 1j * qml.X(0) @ qml.Z(0) @ qml.Hadamard(1),
+    "a square": lambda: (hermitian(0) + qml.X(0)) @ (hermitian(0) + qml.X(0)),
     "sum with a matrix": lambda: 0.5 * hermitian(2) @ qml.X(0) - qml.Y(3),
 }
 
@@ -172,6 +175,19 @@ def test_every_observable_from_one_state(backend):
             p_value(counts, np.bincount(level_of, np.abs(basis.conj().T @ state) ** 2))
             > SIGNIFICANCE
         )
+
+
+@pytest.mark.parametrize("name", OBSERVABLES)
+def test_the_mean_of_every_observable(name):
+    state, matrix = exact(scramble, qml.state, wires=4), qml.matrix(OBSERVABLES[name](), range(4))
+    mean = run(scramble, lambda: qml.expval(OBSERVABLES[name]()), 100_000)
+    assert_mean_within_noise(
+        mean, (state.conj() @ matrix @ state).real, 4 * np.linalg.norm(matrix, 2) ** 2, 100_000
+    )
+
+
+def test_amplitudes_typed_to_four_digits():
+    assert 400 < run(lambda: qml.StatePrep([0.7071, 0.7071], 0), qml.sample, 1000).sum() < 600
 
 
 @pytest.mark.parametrize("terms", [3, 150])

@@ -29,8 +29,6 @@ _MAX_CONDITION = {torch.complex128: 1e5, torch.complex64: 1e2}
 
 
 class _Postselected(NamedTuple):
-    """The scales count as constants. Dividing the results by <ψ|ψ> then makes gradients right."""
-
     step: PostselectStep
     scales: np.ndarray
     before: torch.Tensor | None  # since a projection cannot be undone
@@ -118,9 +116,10 @@ class FinalStates:
                 evolution.reflect(applied, adjoints)
             case _Postselected(step, scales, before):
                 assert before is not None
-                self.state.copy_(before)
                 for row in adjoints:
+                    evolution.hold_norm(self.state, row)
                     evolution.project(self.backend, step, scales, row)
+                self.state.copy_(before)
 
     def _undo_matrix(
         self, bound: BoundMatrix, adjoints: torch.Tensor, gradients: Gradients

@@ -21,6 +21,11 @@ def combinations_of(vectors: Sequence[int]) -> np.ndarray:
     return table
 
 
+def packed(bits: np.ndarray) -> np.ndarray:
+    """The numbers that the last axis spells, with its first bit the most significant."""
+    return np.asarray(bits @ (1 << np.arange(bits.shape[-1]))[::-1])
+
+
 class Span:
     """A subspace. Each basis vector's top bit, its pivot, is set in no other basis vector."""
 

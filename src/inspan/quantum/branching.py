@@ -18,6 +18,7 @@ from inspan.core.progress import counting
 from inspan.quantum import evolution
 from inspan.quantum.backends import Backend
 from inspan.quantum.circuit import MEASURE, Job
+from inspan.quantum.demands import table_bytes
 from inspan.quantum.indexing import to_host
 from inspan.quantum.opening import ProductState
 from inspan.quantum.program import program_of
@@ -28,6 +29,7 @@ from inspan.quantum.switches import SwitchedInputs
 BATCH_BYTES = 32 << 20
 # Chances below this many rounding errors are taken as 0.
 _NOISE = 16
+_SWITCHED_BYTES = 8 << 10
 _PROGRESS_STEPS = 1000
 
 
@@ -88,6 +90,8 @@ class Walk:
         self._room = room
         self._program = program_of(job.circuit)
         self._numbers = SwitchedInputs(job.inputs, job.switches)
+        # Tables live for one sweep. Branches share them, but for a few switched blocks or a batch.
+        self._table_bytes = table_bytes(job.circuit) if job.inputs.samples > 1 else _SWITCHED_BYTES
         self._waiting: list[_Waiting] = []
 
     def run(self) -> None:
@@ -152,7 +156,8 @@ class Walk:
             self._backend.apply(step.projector, parameters, parents)
             return parents
 
-        width = max(min(BATCH_BYTES, self._room // 8) // state[0].nbytes, len(children) // 2, 1)
+        each = state[0].nbytes + self._table_bytes
+        width = max(min(BATCH_BYTES, self._room // 8) // each, len(children) // 2, 1)
         if len(children) > width:
             later, others = party.select(party.branches >= width), children[width:]
             later.branches -= width

@@ -3,7 +3,8 @@
 from math import prod
 
 from inspan.quantum.backends import MAX_PADDING_BITS
-from inspan.quantum.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Job
+from inspan.quantum.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Circuit, Job
+from inspan.quantum.composites import GROVER
 from inspan.quantum.dealing import Demand
 from inspan.quantum.indexing import CHUNK_BITS
 from inspan.quantum.measurements import (
@@ -17,6 +18,7 @@ from inspan.quantum.measurements import (
     is_complex,
     shape_of,
 )
+from inspan.quantum.program import MIN_REFLECTED_WIRES
 
 _TERMS_PER_BLOCK = 4  # in cost: terms that share a flip share most of their work
 _TABLE_BYTES = 128  # of matrices and overlaps that go with a state, for each gate or angle
@@ -36,12 +38,18 @@ def demand_of(job: Job, rows: int, amplitude_bytes: int) -> Demand:
         spare_bytes += state_bytes * circuit.counts[POSTSELECT]
     if job.draws:
         spare_bytes += _WALKER_BYTES * job.draws.shots
-    state_bytes += _TABLE_BYTES * (len(circuit) + circuit.angle_count)
+    if GROVER in circuit.counts:
+        spare_bytes += state_bytes >> MIN_REFLECTED_WIRES  # for the means
+    state_bytes += table_bytes(circuit)
     for gate in circuit.gates[:1]:
         if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
             state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1
     circuit_work = amplitudes * (len(circuit) + 1)
     return Demand(state_bytes, job.inputs.samples, rows, circuit_work, observable_work, spare_bytes)
+
+
+def table_bytes(circuit: Circuit) -> int:
+    return _TABLE_BYTES * (len(circuit) + circuit.angle_count)
 
 
 def result_bytes(job: Job, amplitude_bytes: int) -> int:
@@ -60,7 +68,7 @@ def _spare_bytes(
         wires = max((len(factor.wires) for factor in term.factors), default=0)
         chunks = _CHUNK_COPIES * amplitude_bytes << wires if wires > CHUNK_BITS else 0
         entries = sum(_entries(factor.matrix) for factor in term.factors)
-        return (len(term.factors) > 1) * 2 * state_bytes + chunks + 3 * amplitude_bytes * entries
+        return (len(term.factors) > 1) * state_bytes + chunks + 3 * amplitude_bytes * entries
 
     match measurement:
         case Expectation():

@@ -8,7 +8,7 @@ import torch
 from inspan.core.member import checkpoint
 from inspan.quantum.backends import Backend
 from inspan.quantum.circuit import Numbers
-from inspan.quantum.indexing import Subsystem, to_host
+from inspan.quantum.indexing import Subsystem, real_overlaps, to_host
 from inspan.quantum.opening import ProductState
 from inspan.quantum.steps import (
     DenseStep,
@@ -63,7 +63,7 @@ def reflect(step: ReflectionStep, states: torch.Tensor) -> None:
     checkpoint()
     shape, averaged = step.axes()
     grid = states.view(shape)
-    torch.sub(2 * grid.mean(averaged, keepdim=True), grid, out=grid)
+    torch.sub(grid.mean(averaged, keepdim=True).mul_(2), grid, out=grid)
 
 
 def postselect(backend: Backend, step: PostselectStep, state: torch.Tensor) -> np.ndarray:
@@ -72,7 +72,15 @@ def postselect(backend: Backend, step: PostselectStep, state: torch.Tensor) -> n
     norms = norms_of(state)
     norms[norms <= _MIN_NORM[state.dtype]] = 0
     project(backend, step, reciprocals(norms), state)
+    if step.coupled:
+        half = 1 << step.projector.bits - 1
+        hold_norm(state[:, :half], state[:, half : 2 * half])
     return norms
+
+
+def hold_norm(state: torch.Tensor, change: torch.Tensor) -> None:
+    """Takes out of a tangent or an adjoint the part that only stretches a normalised state."""
+    change.addcmul_(state, real_overlaps(state, change)[:, None].to(state.dtype), value=-1)
 
 
 def project(

@@ -7,6 +7,7 @@ import torch
 from scipy.sparse import csr_array
 
 from inspan.quantum.backends import Backend
+from inspan.quantum.bits import packed
 from inspan.quantum.branching import BATCH_BYTES, Party, Walk
 from inspan.quantum.circuit import DRAW, MEASURE, Job
 from inspan.quantum.measurements import Measurement, Records, is_complex, shape_of
@@ -16,8 +17,8 @@ from inspan.quantum.readout import Readout
 from inspan.quantum.sampling import Sampler
 from inspan.quantum.steps import DrawStep
 
-# How far a sampled state's probabilities may be from summing to 1. default.qubit has the first.
-_MAX_TOTAL_ERROR = {torch.complex128: 1e-6, torch.complex64: 1e-2}
+# How far a sampled state's probabilities may be from summing to 1, as typed digits leave them.
+_MAX_TOTAL_ERROR = {torch.complex128: 1e-3, torch.complex64: 1e-2}
 
 
 class Drawn(NamedTuple):
@@ -134,8 +135,7 @@ class _Paths:
         np.add.at(self._totals, party.samples, party.weights)
         for measurement, sums in zip(self._job.measurements, self._sums, strict=True):
             if isinstance(measurement, Records):
-                bits = party.records[:, list(measurement.measurements)]
-                outcomes = bits @ (1 << np.arange(bits.shape[1]))[::-1]
+                outcomes = packed(party.records[:, list(measurement.measurements)])
                 np.add.at(sums, (party.samples, outcomes), party.weights)
             else:
                 self._add_mean(party, state, measurement, sums)

@@ -33,6 +33,13 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def real_overlaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Re <left|right> along the last axis, with no temporary as large as a state."""
+    size = max((1 << CHUNK_BITS) * left.shape[-1] // left.numel(), 1)
+    pairs = zip(left.split(size, -1), right.split(size, -1), strict=True)
+    return torch.stack([torch.linalg.vecdot(a, b).real for a, b in pairs]).sum(0)
+
+
 class Subsystem:
     """Some wires of a state, in the part of it where `controls` have their values."""
 

@@ -26,7 +26,8 @@ from inspan.quantum.turns import Factor, Runs
 # Gradients stop at the first trainable step. Fewer fixed blocks than this do not repay a step.
 _MIN_FIXED_BLOCKS = 8
 # A narrower Grover operator is cheaper as gates, which share their passes with others.
-_MIN_REFLECTED_WIRES = 6
+MIN_REFLECTED_WIRES = 6
+_MAX_SWITCHED_BLOCKS = 16
 _OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
 
 
@@ -66,6 +67,7 @@ class _Lowering:
         lowest_first = [*prepared, *self._opening][::-1]
         self._frame = MovingFrame([lowest_first.index(wire) for wire in range(self._bits)])
         self._fuser = Fuser()
+        self._is_switched = False  # whether the open sweep has a switched gate
         self._steps: list[Step] = []
         self._counts: Counter[str] = Counter()
         self._seen_trainable = self._opening_trainable
@@ -100,7 +102,7 @@ class _Lowering:
 
     def _add_composite(self, gate: Gate) -> None:
         plain = gate.name == GROVER and not (gate.controls or gate.switched)
-        wide = len(gate.wires) >= _MIN_REFLECTED_WIRES
+        wide = len(gate.wires) >= MIN_REFLECTED_WIRES
         if plain and wide and (step := ReflectionStep.of(self._frame, gate.wires)):
             self._lone.difference_update(gate.wires)
             self._close_sweep()
@@ -142,13 +144,17 @@ class _Lowering:
         if gate.name == MATRIX:
             return DenseStep(gate, frame)
         if gate.name == POSTSELECT:
-            return PostselectStep.of(frame, gate.controls)
+            return PostselectStep.of(frame, gate)
         if gate.name == MEASURE:
             return MeasureStep.of(frame, gate, self._counts[MEASURE])
         self._lone.clear()
         return DrawStep(self._counts[DRAW], frame)
 
     def _add_turns(self, gate: Gate) -> None:
+        # One switched gate gives each branch its own numbers for a whole sweep.
+        if (gate.switched or self._is_switched) and len(self._fuser) >= _MAX_SWITCHED_BLOCKS:
+            self._close_sweep()
+        self._is_switched |= gate.switched
         frame, wire_at = self._frame, gate.wires.__getitem__
         controls = [frame.read([wire], value) for wire, value in gate.controls]
         for turn, factor in _factors(gate):
@@ -159,7 +165,7 @@ class _Lowering:
     def _close_sweep(self) -> None:
         if len(self._fuser):
             self._steps.append(self._fuser.finish(self._bits))
-            self._fuser = Fuser()
+            self._fuser, self._is_switched = Fuser(), False
 
 
 def _factors(gate: Gate) -> Iterator[tuple[Turn, Factor]]:

@@ -8,7 +8,7 @@ import numpy as np
 from inspan.quantum.bits import Span
 from inspan.quantum.circuit import Gate
 from inspan.quantum.frame import Frame
-from inspan.quantum.measurements import Controls, Wires
+from inspan.quantum.measurements import Wires
 from inspan.quantum.paulis import PauliSum
 from inspan.quantum.sweep import PARAMETERS_PER_PAIR, PairBlock, Sweep
 from inspan.quantum.turns import AngleMap, Runs
@@ -50,11 +50,12 @@ class ReflectionStep:
 class PostselectStep:
     projector: Sweep  # a block for each wire
     values: tuple[int, ...]
+    coupled: bool  # whether the upper half of the state is a tangent
 
     @classmethod
-    def of(cls, frame: Frame, controls: Controls) -> "PostselectStep":
-        wires, values = zip(*controls, strict=True)
-        return cls(_one_block_each(frame, wires), values)
+    def of(cls, frame: Frame, gate: Gate) -> "PostselectStep":
+        wires, values = zip(*gate.controls, strict=True)
+        return cls(_one_block_each(frame, wires), values, gate.coupled)
 
 
 @dataclass(frozen=True)

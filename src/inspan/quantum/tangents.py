@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends import Backend
-from inspan.quantum.circuit import MATRIX, PREPARE, Circuit, Gate, Inputs, Job
+from inspan.quantum.circuit import MATRIX, POSTSELECT, PREPARE, Circuit, Gate, Inputs, Job
 from inspan.quantum.composites import with_a_wire
 from inspan.quantum.evolution import empty_states, norms_of
 from inspan.quantum.frame import Frame
@@ -84,7 +84,7 @@ def _coupled_circuit(circuit: Circuit, ground_state: int) -> Circuit:
     for gate in map(with_a_wire, circuit.gates):
         if gate.name == PREPARE or (gate.name == MATRIX and gate.trainable):
             gate = gate._replace(wires=(new, *gate.wires), inverse=False)
-        elif gate.trainable:
+        elif gate.trainable or gate.name == POSTSELECT:
             inputs = (*gate.inputs, *(circuit.angle_count + row for row in gate.inputs))
             gate = gate._replace(wires=(*gate.wires, new), inputs=inputs, coupled=True)
         gates.append(gate._replace(trainable=False))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from inspan.quantum.frame import Frame
-from inspan.quantum.indexing import Action, Subsystem, like
+from inspan.quantum.indexing import Action, Subsystem, like, real_overlaps
 from inspan.quantum.measurements import Factor, Matrix, Outer, Term
 
 
@@ -39,7 +39,7 @@ def _expect_product(
     product = state * scales
     for wires, matrix in reversed(factors):
         Subsystem(frame, wires).transform(product, _action(matrix, state))
-    value: torch.Tensor = torch.linalg.vecdot(state, product).real
+    value = real_overlaps(state, product)
     if image is not None:
         image.add_(product, alpha=0.5)
         torch.mul(state, scales.conj(), out=product)

@@ -68,6 +68,23 @@ def test_the_tracker_counts_as_on_default_qubit(diff_method, shots):
     assert totals("inspan.qubit") == totals("default.qubit")
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: qml.X(0) + qml.Z(0),
+        lambda: 2 * qml.X(0) @ qml.Z(1),
+        lambda: qml.Hamiltonian([1.0], [qml.Z(0)]),
+    ],
+)
+def test_the_tracker_names_observables_as_on_default_qubit(make):
+    def resources(name):
+        with qml.Tracker(device := qml.device(name)) as tracker:
+            qml.QNode(lambda: qml.expval(make()), device)()
+        return tracker.history["resources"]
+
+    assert resources("inspan.qubit") == resources("default.qubit")
+
+
 @pytest.mark.parametrize("wires", [None, 4])
 def test_snapshots(wires, backend):
     def circuit(x):
@@ -125,7 +142,7 @@ def test_a_torch_layer_in_a_network(place, backend):
         qml.AngleEmbedding(inputs, range(3))
         qml.BasicEntanglerLayers(weights, range(3))
         qml.RY(phase, 0)
-        return qml.expval(qml.Z(0)), qml.var(qml.X(1) + qml.Z(2)), qml.purity(2)
+        return [qml.expval(qml.Z(0)), qml.var(qml.X(1) + qml.Z(2)), qml.purity(2)]
 
     def gradients(device, place):
         torch.manual_seed(0)

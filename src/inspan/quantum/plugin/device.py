@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -16,12 +17,13 @@ from pennylane.tape import QuantumScript
 from inspan.core.devices import DeviceNames
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.plugin import dynamic, options, preprocess, routes
+from inspan.quantum.plugin import dynamic, options, preprocess, routes, shifts
 from inspan.quantum.plugin.derivatives import Derivatives
+from inspan.quantum.plugin.native import NotNativeError
 from inspan.quantum.plugin.recording import recording_of
 from inspan.quantum.plugin.shots import SampledTape
 from inspan.quantum.plugin.snapshots import take_snapshots
-from inspan.quantum.plugin.tapes import ParsedTape, is_native
+from inspan.quantum.plugin.tapes import ParsedTape
 from inspan.quantum.simulator import Simulator
 
 _ADJOINT_METHODS = ("adjoint", "best", "device")
@@ -101,9 +103,11 @@ class QubitDevice(Device):
         config = config or ExecutionConfig()
         if config.gradient_method in _ADJOINT_METHODS:
             config = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
-        elif circuit is not None:
-            dynamic.warn_of_biased_shifts(config, circuit)
-        return replace(config, mcm_config=dynamic.resolve_method(config, circuit))
+        method, mcm = (
+            shifts.guarded(config.gradient_method),
+            dynamic.resolve_method(config, circuit),
+        )
+        return replace(config, gradient_method=method, mcm_config=mcm)
 
     def preprocess_transforms(
         self, execution_config: ExecutionConfig | None = None
@@ -122,9 +126,9 @@ class QubitDevice(Device):
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
         config = execution_config or ExecutionConfig()
-        if all(c.shots or all(map(is_native, c.measurements)) for c in circuits):
+        with suppress(NotNativeError):
             return self._execute(circuits, config)
-        # Bare tapes, which Lightning measures without preprocessing too.
+        # Bare tapes, which Lightning runs without preprocessing too.
         circuits, finish = preprocess.pipeline(self.wires, ExecutionConfig())(circuits)
         return tuple(finish(self._execute(circuits, config)))
 

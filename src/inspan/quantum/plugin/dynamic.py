@@ -1,24 +1,29 @@
-"""Choosing how mid-circuit measurements are simulated and differentiated."""
+"""How mid-circuit measurements are to be simulated and differentiated."""
 
-import warnings
 from dataclasses import replace
 
 import pennylane as qml
 from pennylane.devices import ExecutionConfig, MCMConfig
 from pennylane.exceptions import DeviceError
-from pennylane.ops import MidMeasure
+from pennylane.measurements import ExpectationMP, ProbabilityMP, VarianceMP
+from pennylane.operation import Operator
+from pennylane.ops import Conditional, MidMeasure
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.plugin.routes import traced_numbers
+from inspan.quantum.plugin.values import traced_numbers
 
 _BRANCHING = ("tree-traversal", "device")
-_SHIFT_RULES = (qml.gradients.param_shift, qml.gradients.hadamard_grad)
+_SHIFTABLE = (ExpectationMP, VarianceMP, ProbabilityMP)
 
 
 def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> bool:
     """Adjoint gradients defer measurements, which takes the memory that a tree was to save."""
-    measures = any(type(op) is MidMeasure for op in tape.operations)
-    return config.mcm_config.mcm_method in _BRANCHING and measures and not postselects(tape)
+    return (
+        config.mcm_config.mcm_method in _BRANCHING
+        and any(type(op) is MidMeasure for op in tape.operations)
+        and all(type(measurement) in _SHIFTABLE for measurement in tape.measurements)
+        and not postselects(tape)
+    )
 
 
 def postselects(tape: QuantumScript) -> bool:
@@ -46,11 +51,11 @@ def resolve_method(config: ExecutionConfig, tape: QuantumScript | None) -> MCMCo
     return replace(config.mcm_config, mcm_method=method)
 
 
-def warn_of_biased_shifts(config: ExecutionConfig, tape: QuantumScript) -> None:
-    shifts = any(config.gradient_method is rule for rule in _SHIFT_RULES)
-    if shifts and postselects(tape) and traced_numbers(tape):
-        warnings.warn(
-            "Postselection divides by a probability, so shift rules give wrong gradients for the "
-            "gates that change it. Use diff_method='adjoint' without shots, or 'finite-diff'.",
-            stacklevel=2,
-        )
+def with_one_condition(op: Operator) -> Operator:
+    """PennyLane's deferral takes no condition within another, and no subclass of its own."""
+    if not isinstance(op, Conditional):
+        return op
+    condition, base = op.meas_val, op.base
+    while isinstance(base, Conditional):
+        condition, base = condition & base.meas_val, base.base
+    return Conditional(condition, base)

@@ -22,7 +22,7 @@ from pennylane.wires import Wires
 
 from inspan.quantum.circuit import Job
 from inspan.quantum.measurements import is_complex, shape_of
-from inspan.quantum.plugin.routes import second_derivative_error
+from inspan.quantum.plugin.second_order import second_derivative_error
 from inspan.quantum.plugin.sources import with_values
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, bare_if_single
 from inspan.quantum.plugin.values import to_array

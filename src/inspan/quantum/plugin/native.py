@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pennylane as qml
+import torch
+from autograd.tracer import isbox
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure
@@ -12,6 +14,7 @@ from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.composites import FOURIER, GROVER
 from inspan.quantum.gates import FIXED_WIDTH
+from inspan.quantum.plugin.dynamic import with_one_condition
 from inspan.quantum.plugin.exponentials import (
     commuting_rotations,
     exponential_matrix,
@@ -28,6 +31,10 @@ _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubi
 
 MAX_FUSED_MATRIX_WIRES = 3
 MAX_MATRIX_WIRES = 12  # 256 MiB
+
+
+class NotNativeError(DeviceError):
+    """A tape has not been through the device's preprocessing."""
 
 
 class Core(NamedTuple):
@@ -84,14 +91,15 @@ def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
         core.op is op or type(core.op) is not qml.QubitUnitary
     ):
         yield op
-    elif type(op) is Conditional:
-        yield from (Conditional(op.meas_val, part) for part in _reduce(op.base, keep_arrays))
+    elif isinstance(op, Conditional):
+        parts = _reduce(op.base, keep_arrays)
+        yield from (with_one_condition(Conditional(op.meas_val, part)) for part in parts)
     elif core.op is op:
         for part in _expand(op, keep_arrays):
             yield from to_native(part, False, keep_arrays)
     else:
-        parts = list(_reduce(core.op, keep_arrays))
-        for part in map(Adjoint, reversed(parts)) if core.inverse else parts:
+        inner = list(_reduce(core.op, keep_arrays))
+        for part in map(Adjoint, reversed(inner)) if core.inverse else inner:
             yield Controlled(part, *zip(*core.controls, strict=True)) if core.controls else part
 
 
@@ -113,6 +121,7 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
             f"{op.name} is not supported on inspan.qubit under a control, a condition or an "
             "adjoint, nor in any basis but the computational one."
         )
+    _refuse_lost_gradient(op)
     if type(op) is qml.TrotterProduct and (whole := trotter_rotations(op)):
         return [whole]
     has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
@@ -139,6 +148,18 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
         f"Operator {op.name} on wires {op.wires.tolist()} is not supported on inspan.qubit: it has "
         f"no decomposition, and no matrix on at most {MAX_MATRIX_WIRES} wires."
     )
+
+
+def _refuse_lost_gradient(op: Operator) -> None:
+    if type(op) is qml.BlockEncode:  # its constructor copies a tensor, and only its norm is traced
+        norm = op.hyperparameters["norm"]
+        if isinstance(norm, torch.Tensor) and is_traced(norm):
+            raise DeviceError(
+                "Under torch, PennyLane's BlockEncode loses the gradient of its matrix. Detach "
+                "it, or build the unitary yourself for a QubitUnitary."
+            )
+    if type(op) is qml.SpecialUnitary and isbox(op.data[0]):
+        raise DeviceError("autograd cannot differentiate a SpecialUnitary. Use torch or JAX.")
 
 
 def _decompose(op: Operator) -> list[Operator]:

@@ -34,11 +34,16 @@ class Constant(Operator):
         super().__init__(wires=base.wires)
         self.hyperparameters["squared"] = self.squared = squared
         self.hyperparameters["base"] = self.base = base
-        self._name = base.name
+        self._name, self.num_wires = base.name, len(base.wires)
         self.reading: tuple[Mapping[Hashable, int], Expectation] | None = None
 
     def __repr__(self) -> str:
         return f"({self.base!r})**2" if self.squared else repr(self.base)
+
+    @property
+    def operands(self) -> Any:
+        """qml.Tracker counts these for anything with the name of a sum or a product."""
+        return self.base.operands
 
     @property
     def hash(self) -> int:

@@ -22,14 +22,15 @@ from inspan.quantum.circuit import (
     Switch,
 )
 from inspan.quantum.interning import interned
+from inspan.quantum.plugin.mid_circuit import MidMeasurements
 from inspan.quantum.plugin.native import (
     ANGLE_GATES,
     MAX_FUSED_MATRIX_WIRES,
     MAX_MATRIX_WIRES,
+    NotNativeError,
     core_of,
     native_wires,
 )
-from inspan.quantum.plugin.outcomes import Outcomes
 from inspan.quantum.plugin.sources import Source, real_angles
 from inspan.quantum.plugin.templates import dimensions_of
 from inspan.quantum.plugin.values import to_array
@@ -47,7 +48,7 @@ class OperationReader:
         self.sources: list[Source] = []
         self.parameter_count = 0
         self.batch_size: int | None = None
-        self.outcomes = Outcomes()
+        self.outcomes = MidMeasurements()
         self._positions = positions
         self._trainable = trainable
         self._read_value = read_value
@@ -89,10 +90,10 @@ class OperationReader:
             self._read_measurement(op, wires)
         elif type(op) is BasisStateProjector:
             self._read_projector(op, wires)
-        elif type(op) is Conditional:
+        elif isinstance(op, Conditional) and not isinstance(op.base, Conditional):
             self._read_switched(op.base, self.outcomes.reader(op.meas_val))
         elif type(core) is not qml.Identity:
-            raise DeviceError(
+            raise NotNativeError(
                 f"{op.name} is not a native gate of inspan.qubit. Run the tape with qml.execute, "
                 "or apply the device's preprocess_transforms() to it first."
             )
@@ -125,8 +126,6 @@ class OperationReader:
         first_gate, unit, first_array = len(self._gates), len(self._angles), len(self._arrays)
         self._angles.append(1.0)
         self.read(op)
-        if self._switches and self._switches[-1].angles.start > unit:
-            raise DeviceError("inspan.qubit cannot nest conditions. Join them with & instead.")
         self._gates[first_gate:] = [
             gate._replace(inputs=(*gate.inputs, unit), switched=True)
             for gate in self._gates[first_gate:]

@@ -5,25 +5,26 @@ from operator import is_, itemgetter
 from typing import Any
 
 import pennylane as qml
+import torch
 from autograd.tracer import isbox
 from pennylane.allocation import Allocate
 from pennylane.devices import ExecutionConfig
 from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ExpectationMP, ProbabilityMP, StateMP
+from pennylane.measurements import ProbabilityMP
 from pennylane.operation import Operator
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
-from inspan.quantum.plugin import routes
-from inspan.quantum.plugin.dynamic import postselects
+from inspan.quantum.plugin import routes, second_order
+from inspan.quantum.plugin.dynamic import with_one_condition
+from inspan.quantum.plugin.exact_results import joined, reading_of
 from inspan.quantum.plugin.native import to_native
-from inspan.quantum.plugin.readings import joined, reading_of
 from inspan.quantum.plugin.recording import Recording, with_recording
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
-from inspan.quantum.plugin.values import has_traced_entries, is_trainable
+from inspan.quantum.plugin.values import has_traced_entries, is_trainable, traced_numbers
 from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
 
 _first = itemgetter(0)
@@ -36,15 +37,14 @@ def pipeline(device_wires: Wires | None, config: ExecutionConfig) -> qml.Compile
     transforms = qml.CompilePipeline()
     transforms.add_transform(settle_wires, device_wires, defers)
     recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
-    if config.gradient_method is not None and not recorded:
+    may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
+    if config.gradient_method is not None and may_record and not recorded:
         transforms.add_transform(refuse_lost_gradients, config.interface)
     if defers:
         transforms.add_transform(defer_measurements)
     transforms.add_transform(rotate_probabilities)
     transforms.add_transform(reduce_measurements, adjoint)
     transforms.add_transform(decompose, keep_arrays)
-    if recorded:
-        transforms.add_transform(normalise_postselected)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
     # Last, so that its guard stands between the device and all that is done to the results.
@@ -68,7 +68,7 @@ def settle_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) 
 
 @qml.transform
 def refuse_lost_gradients(tape: QuantumScript, interface: Interface) -> Transformed:
-    unseen = interface is Interface.NUMPY and any(map(isbox, routes.traced_numbers(tape)))
+    unseen = interface is Interface.NUMPY and any(map(isbox, traced_numbers(tape)))
     if unseen or routes.hides_gradients(tape):
         raise DeviceError(
             "The circuit has trainable numbers that PennyLane does not treat as such, so their "
@@ -82,23 +82,26 @@ def defer_measurements(tape: QuantumScript) -> Transformed:
     """Spares other circuits the cost of PennyLane's transform."""
     if not any(type(op) is MidMeasure for op in tape.operations):
         return [tape], _first
-    transformed: Transformed = qml.defer_measurements(tape)
+    with qml.QueuingManager.stop_recording():
+        operations = list(map(with_one_condition, tape.operations))
+    joined_tape = QuantumScript(operations, tape.measurements, tape.shots, tape.trainable_params)
+    transformed: Transformed = qml.defer_measurements(joined_tape)
     return transformed
 
 
 @qml.transform
 def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
-    traced = routes.traced_numbers(tape)
+    traced = traced_numbers(tape)
     if not (traced and tape.measurements) or tape.shots:
         return [tape], _first
-    routes.refuse_nested_tracing(traced)
+    second_order.refuse_nested_tracing(traced)
     recording = Recording()
     recorded = with_recording(tape, recording)
 
     def finish(results: Sequence[Any]) -> Any:
         if recording.tape is None:  # PennyLane answered from its cache
             recording.tape = ParsedTape(recorded, device_wires, set(recorded.trainable_params))
-        return routes.guard_results(results[0])
+        return second_order.guard_results(results[0])
 
     return [recorded], finish
 
@@ -166,26 +169,6 @@ def decompose(tape: QuantumScript, keep_arrays: bool) -> Transformed:
         return [tape], _first
     indices = [index for index, flag in enumerate(flags) if flag]
     return [QuantumScript(operations, tape.measurements, tape.shots, indices)], _first
-
-
-@qml.transform
-def normalise_postselected(tape: QuantumScript) -> Transformed:
-    """Divides by a norm that is 1, but whose derivative the engine leaves to the framework."""
-    if tape.shots or not (postselects(tape) and tape.measurements and routes.traced_numbers(tape)):
-        return [tape], _first
-    with qml.QueuingManager.stop_recording():
-        measurements = [*tape.measurements, ExpectationMP(qml.Identity(tape.wires[0]))]
-
-    def divide(results: Sequence[Any]) -> Any:
-        *values, total = as_tuple(results[0], len(measurements))
-        quotients = []
-        for measurement, value in zip(tape.measurements, values, strict=True):
-            axes = (1,) * (qml.math.ndim(value) - qml.math.ndim(total))
-            divisor = qml.math.reshape(total, (*qml.math.shape(total), *axes))
-            quotients.append(value / divisor ** (0.5 if type(measurement) is StateMP else 1))
-        return bare_if_single(quotients)
-
-    return [QuantumScript(tape.operations, measurements, None, tape.trainable_params)], divide
 
 
 @qml.transform

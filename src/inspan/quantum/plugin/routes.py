@@ -10,22 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from autograd.extend import defvjp, primitive
-from autograd.tracer import getval, isbox
 from pennylane.devices import ExecutionConfig
-from pennylane.exceptions import QuantumFunctionError
 from pennylane.math import Interface, get_interface
 from pennylane.measurements import ExpectationMP
 from pennylane.tape import QuantumScript
 
 from inspan.quantum.plugin.native import ANGLE_GATES, core_of
+from inspan.quantum.plugin.second_order import second_derivative_error
 from inspan.quantum.plugin.values import (
     has_history,
     has_traced_entries,
-    is_traced,
     is_trainable,
     numbers_of,
+    traced_numbers,
 )
 
 # From this size on, a sweep for each observable costs more than the VJP route's host time.
@@ -88,10 +85,6 @@ def wants_vjp_route(tape: QuantumScript) -> bool:
     )
 
 
-def traced_numbers(tape: QuantumScript) -> list[Any]:
-    return [value for op in tape.operations for value in numbers_of(op) if is_traced(value)]
-
-
 def hides_gradients(tape: QuantumScript) -> bool:
     """PennyLane differentiates only `op.data`, and picks the interface from that."""
     return any(
@@ -114,58 +107,3 @@ class _MixedShapes(tuple[Any, ...]):
 
     def squeeze(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.empty(len(self))
-
-
-def second_derivative_error() -> QuantumFunctionError:
-    return QuantumFunctionError(
-        "Adjoint differentiation on inspan.qubit gives first derivatives only. For higher ones, "
-        "create the QNode with diff_method='parameter-shift' and max_diff=2."
-    )
-
-
-def refuse_nested_tracing(traced: Sequence[Any]) -> None:
-    """A device sees plain numbers, so every derivative after the first would be a silent zero."""
-    boxes = [value for value in traced if isbox(value)]
-    if len({box._trace for box in boxes}) > 1 or any(isbox(box._value) for box in boxes):
-        raise second_derivative_error()
-
-
-def guard_results(results: Any) -> Any:
-    """The same results, but an error if their backward pass is itself being recorded."""
-    if isbox(results):
-        values = getval(results)
-        if isinstance(values, tuple) and len({(v.shape, v.dtype) for v in values}) == 1:
-            # Backward through an entry of a tuple takes autograd time in the tuple's length.
-            stacked = _guarded_stack(results)
-            return tuple(stacked[index] for index in range(len(values)))
-        return _guarded(results)
-    if isinstance(results, tuple):
-        return tuple(map(guard_results, results))
-    if isinstance(results, torch.Tensor) and results.requires_grad:
-        results.register_hook(_refuse_create_graph)
-    return results
-
-
-def _refuse_create_graph(gradient: torch.Tensor) -> None:
-    if torch.is_grad_enabled():
-        raise second_derivative_error()
-
-
-@primitive
-def _guarded(results: Any) -> Any:
-    return results
-
-
-@primitive
-def _guarded_stack(results: Any) -> Any:
-    return np.stack(results)
-
-
-def _untraced(cotangent: Any) -> Any:
-    if any(map(isbox, cotangent if isinstance(cotangent, tuple) else [cotangent])):
-        raise second_derivative_error()
-    return cotangent
-
-
-defvjp(_guarded, lambda output, results: _untraced)
-defvjp(_guarded_stack, lambda output, results: lambda cotangent: tuple(_untraced(cotangent)))

@@ -21,12 +21,13 @@ from pennylane.ops import MeasurementValue
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
+from inspan.quantum.bits import packed
 from inspan.quantum.budget import check_host_room
 from inspan.quantum.fates import Drawn
 from inspan.quantum.measurements import Draws
 from inspan.quantum.plugin.bases import Bases
-from inspan.quantum.plugin.observations import observer_of, packed, spectrum_of
 from inspan.quantum.plugin.operations import OperationReader
+from inspan.quantum.plugin.shot_values import observer_of, spectrum_of
 from inspan.quantum.plugin.tapes import bare_if_single
 from inspan.quantum.plugin.wires import positions_of
 

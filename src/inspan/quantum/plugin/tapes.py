@@ -25,9 +25,10 @@ from inspan.quantum.measurements import (
     is_complex,
     shape_of,
 )
+from inspan.quantum.plugin.mid_circuit import MidMeasurements, measured_in
+from inspan.quantum.plugin.native import NotNativeError
 from inspan.quantum.plugin.observables import read_expectation
 from inspan.quantum.plugin.operations import OperationReader
-from inspan.quantum.plugin.outcomes import Outcomes, measured_in
 from inspan.quantum.plugin.sources import with_values
 from inspan.quantum.plugin.values import to_array
 from inspan.quantum.plugin.wires import positions_of
@@ -132,10 +133,10 @@ def is_native(measurement: MeasurementProcess) -> bool:
 
 
 def _read_measurement(
-    measurement: MeasurementProcess, positions: Mapping[Hashable, int], outcomes: Outcomes
+    measurement: MeasurementProcess, positions: Mapping[Hashable, int], outcomes: MidMeasurements
 ) -> Measurement:
     if not is_native(measurement):
-        raise DeviceError(f"{measurement} needs the device's preprocess_transforms() first.")
+        raise NotNativeError(f"{measurement} needs the device's preprocess_transforms() first.")
     if isinstance(measurement, ExpectationMP):
         return read_expectation(measurement.obs, positions)
     wires = tuple(positions[label] for label in measurement.wires.labels or positions)

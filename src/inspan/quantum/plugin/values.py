@@ -14,13 +14,14 @@ from pennylane.exceptions import QuantumFunctionError
 from pennylane.operation import Operator
 from pennylane.ops import Conditional, LinearCombination, Prod, SProd, Sum
 from pennylane.pauli import PauliSentence
+from pennylane.tape import QuantumScript
 
 _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.complex128})
 
 
 def numbers_of(op: Operator) -> Sequence[Any]:
     """Unlike `op.data`, with those of inner operators, and the entries of arrays of objects."""
-    if type(op) is Conditional:
+    if isinstance(op, Conditional):
         return numbers_of(op.base)
     leaves = qml.pytrees.flatten(op)[0] if _holds_operators(op) else op.data
     return [
@@ -46,6 +47,10 @@ def is_trainable(value: Any) -> bool:
     return bool(isbox(value) or qml.math.requires_grad(value))
 
 
+def traced_numbers(tape: QuantumScript) -> list[Any]:
+    return [value for op in tape.operations for value in numbers_of(op) if is_traced(value)]
+
+
 def has_history(value: Any) -> bool:
     """Unlike `is_traced`, this also holds while torch has recording turned off."""
     if isinstance(value, torch.Tensor):
@@ -68,6 +73,11 @@ def is_traced(value: Any) -> bool:
             )
         return value.requires_grad and torch.is_grad_enabled()
     return not isinstance(value, np.ndarray) and is_trainable(value)
+
+
+def is_differentiated(value: Any) -> bool:
+    """As `is_traced`, but not for what `jax.jit` or `jax.vmap` trace for their own ends."""
+    return is_traced(value) and type(value).__name__ not in ("DynamicJaxprTracer", "BatchTracer")
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -95,6 +105,17 @@ def has_traced_entries(observable: Operator) -> bool:
         return False
     factors = (factor for _, factors in linear_terms(observable) for factor in factors)
     return any(is_traced(value) for factor in factors for value in numbers_of(factor))
+
+
+def is_plainly_hermitian(coefficient: Any, factors: Sequence[Operator]) -> bool:
+    """Whether a term of `linear_terms` is real times Hermitian factors on different wires."""
+    wires = [wire for factor in factors for wire in factor.wires]
+    is_real = not has_complex_type(coefficient) or not (
+        is_traced(coefficient) or to_array(coefficient).imag
+    )
+    return (
+        is_real and len(set(wires)) == len(wires) and all(f.is_verified_hermitian for f in factors)
+    )
 
 
 def linear_terms(observable: Operator) -> Iterator[tuple[Any, list[Operator]]]:

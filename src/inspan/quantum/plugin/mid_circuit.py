@@ -7,8 +7,10 @@ from pennylane.exceptions import DeviceError
 from pennylane.measurements import MeasurementProcess
 from pennylane.ops import MeasurementValue, MidMeasure
 
+from inspan.quantum.bits import packed
 
-class Outcomes:
+
+class MidMeasurements:
     """A tape's mid-circuit measurements, numbered in the order in which they act."""
 
     def __init__(self) -> None:
@@ -39,8 +41,12 @@ class Outcomes:
 
 def evaluate(value: MeasurementValue, bits: np.ndarray) -> np.ndarray:
     """`bits` is [..., one for each of the value's measurements]."""
-    columns = np.moveaxis(bits.astype(np.int64), -1, 0)
-    return np.broadcast_to(value.processing_fn(*columns), bits.shape[:-1])
+    # One row of Python's integers at a time: on NumPy's booleans, + would be an OR.
+    rows = bits.reshape(-1, bits.shape[-1]).astype(np.uint8)
+    keys = packed(rows) if rows.shape[1] < 63 else np.packbits(rows, axis=1)
+    _, firsts, which = np.unique(keys, return_index=True, return_inverse=True, axis=0)
+    values = np.array([value.processing_fn(*row) for row in rows[firsts].tolist()])
+    return np.asarray(values[which].reshape(bits.shape[:-1]))
 
 
 def measured_in(measurement: MeasurementProcess) -> list[MidMeasure]:

@@ -16,25 +16,33 @@ from pennylane.measurements import (
 from pennylane.operation import Operator
 from pennylane.ops import MeasurementValue
 from pennylane.ops.qubit.observables import BasisStateProjector
-from pennylane.wires import Wires
 
+from inspan.quantum.bits import packed
 from inspan.quantum.budget import check_host_room
 from inspan.quantum.fates import Drawn
 from inspan.quantum.measurements import Expectation
 from inspan.quantum.plugin.bases import Bases
-from inspan.quantum.plugin.matrices import projected_bits
+from inspan.quantum.plugin.matrices import dense_matrix, projected_bits
+from inspan.quantum.plugin.mid_circuit import MidMeasurements, evaluate, measured_in
 from inspan.quantum.plugin.observables import Constant, read_observable
-from inspan.quantum.plugin.outcomes import Outcomes, evaluate, measured_in
-from inspan.quantum.plugin.values import linear_terms, plain_sentence, to_array
+from inspan.quantum.plugin.values import (
+    is_plainly_hermitian,
+    linear_terms,
+    plain_sentence,
+    to_array,
+)
 
 # Gives values [sample, shot], or bits [sample, shot, wire].
 Observer = Callable[[Drawn], np.ndarray]
 
 # With more words than this to a draw, it pays to work on its distinct outcomes only.
 _FEW_WORDS = 16
+_BYTES_PER_MATRIX_ENTRY = 64  # with the copies that diagonalising makes
 
 
-def observer_of(measurement: MeasurementProcess, bases: Bases, outcomes: Outcomes) -> Observer:
+def observer_of(
+    measurement: MeasurementProcess, bases: Bases, outcomes: MidMeasurements
+) -> Observer:
     has_values = type(measurement) in (SampleMP, CountsMP, ExpectationMP, VarianceMP)
     if (value := measurement.mv) is not None:
         bits = _outcome_bits(measurement, bases, outcomes)
@@ -58,15 +66,14 @@ def spectrum_of(measurement: MeasurementProcess) -> np.ndarray:
         return np.array([coefficient, -coefficient] if word else [coefficient], complex).real
     if type(measurement.obs) is BasisStateProjector:
         return np.array([0.0, 1.0])
-    return _eigenvalues(measurement)
+    return _eigenvalues(
+        measurement if measurement.obs is None else _diagonalizable(measurement.obs)
+    )
 
 
-def packed(bits: np.ndarray) -> np.ndarray:
-    """The first bit is the most significant."""
-    return np.asarray(bits @ (1 << np.arange(bits.shape[-1]))[::-1])
-
-
-def _outcome_bits(measurement: MeasurementProcess, bases: Bases, outcomes: Outcomes) -> Observer:
+def _outcome_bits(
+    measurement: MeasurementProcess, bases: Bases, outcomes: MidMeasurements
+) -> Observer:
     ops = measured_in(measurement)
     if not outcomes:  # they were deferred, so each is on a wire of its own
         return _wire_bits([op.wires[0] for op in ops], bases)
@@ -88,28 +95,56 @@ def _wire_bits(wires: Sequence[Hashable], bases: Bases, gates: Sequence[Operator
 def _values(observable: Operator, bases: Bases, termwise: bool) -> Observer:
     """`termwise` lets terms come from different draws, which is right for their mean alone."""
     if plain_sentence(observable) is not None:
+        if observer := _pauli_values(read_observable(observable, bases.positions), bases, termwise):
+            return observer
+    elif termwise and not _has_plain_terms(observable):
         reading = read_observable(observable, bases.positions)
-        x, z = reading.words.x, reading.words.z
-        all_x, all_z = (int(np.bitwise_or.reduce(masks)) for masks in (x, z))
-        if not (((x ^ all_x) | (z ^ all_z)) & (x | z)).any():
-            return _word_values(reading, {bases.for_word(all_x, all_z): list(range(len(x)))})
-        if termwise:
-            groups = defaultdict(list)
-            for k in np.argsort(-np.bitwise_count(x | z).astype(int), kind="stable").tolist():
-                groups[bases.for_word(int(x[k]), int(z[k]))].append(k)
-            return _word_values(reading, groups)
-    if termwise and observable.arithmetic_depth:
+        if not reading.terms and (observer := _pauli_values(reading, bases, termwise)):
+            return observer
+    elif termwise and observable.arithmetic_depth:
         terms = [
             (to_array(coefficient).real, _values(_product(factors), bases, termwise=False))
             for coefficient, factors in linear_terms(observable)
         ]
         return lambda drawn: np.asarray(sum(c * observe(drawn) for c, observe in terms))
+    observable = _diagonalizable(observable)
     bits = _wire_bits(observable.wires, bases, _diagonalizing_gates(observable))
     if type(observable) is BasisStateProjector:
         wanted = [bit for _, bit in projected_bits(observable)]
         return lambda drawn: (bits(drawn) == wanted).all(axis=-1) + 0.0
     spectrum = _eigenvalues(observable)
     return lambda drawn: spectrum[packed(bits(drawn))]
+
+
+def _pauli_values(reading: Expectation, bases: Bases, termwise: bool) -> Observer | None:
+    """None if the words need one draw, but disagree on a wire."""
+    x, z = reading.words.x, reading.words.z
+    all_x, all_z = (int(np.bitwise_or.reduce(masks)) for masks in (x, z))
+    if not (((x ^ all_x) | (z ^ all_z)) & (x | z)).any():
+        return _word_values(reading, {bases.for_word(all_x, all_z): list(range(len(x)))})
+    if not termwise:
+        return None
+    groups = defaultdict(list)
+    for k in np.argsort(-np.bitwise_count(x | z).astype(int), kind="stable").tolist():
+        groups[bases.for_word(int(x[k]), int(z[k]))].append(k)
+    return _word_values(reading, groups)
+
+
+def _has_plain_terms(observable: Operator) -> bool:
+    return all(is_plainly_hermitian(*term) for term in linear_terms(observable))
+
+
+def _diagonalizable(observable: Operator) -> Operator:
+    """PennyLane's eigenbases are right only where each term is Hermitian by itself."""
+    if _has_plain_terms(observable) or not observable.has_diagonalizing_gates:
+        return observable
+    _check_room_to_diagonalize(len(observable.wires))
+    matrix = dense_matrix(observable)
+    return qml.Hermitian((matrix + matrix.conj().T) / 2, observable.wires)
+
+
+def _check_room_to_diagonalize(wires: int) -> None:
+    check_host_room(_BYTES_PER_MATRIX_ENTRY << 2 * wires)
 
 
 def _word_values(reading: Expectation, groups: dict[int, list[int]]) -> Observer:
@@ -144,15 +179,9 @@ def _diagonalizing_gates(observable: Operator) -> list[Operator]:
             f"{observable.name} is not supported on inspan.qubit with shots, since it has no "
             "diagonalizing gates. Write it as a sum of Pauli words, or leave the shots out."
         )
-    if getattr(observable, "has_overlapping_wires", False):  # PennyLane diagonalises its matrix
-        check_host_room(
-            64
-            << 2
-            * max(
-                len(Wires.all_wires([o.wires for o in group]))
-                for group in observable.overlapping_ops
-            )
-        )
+    if getattr(observable, "has_overlapping_wires", False):
+        for group in observable.overlapping_ops:  # PennyLane diagonalises the matrix of each
+            _check_room_to_diagonalize(len({wire for op in group for wire in op.wires}))
     return list(observable.diagonalizing_gates())
 
 

@@ -3,13 +3,14 @@
 The functions use `qml.math`, so the user's framework differentiates them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pennylane as qml
+import torch
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import (
     DensityMatrixMP,
@@ -30,11 +31,12 @@ from pennylane.wires import Wires
 
 from inspan.quantum.budget import check_host_room
 from inspan.quantum.plugin.exponentials import exponential_matrix
+from inspan.quantum.plugin.mid_circuit import evaluate
 from inspan.quantum.plugin.observables import Constant
-from inspan.quantum.plugin.outcomes import evaluate
 from inspan.quantum.plugin.tapes import is_native
 from inspan.quantum.plugin.values import (
     has_complex_type,
+    is_plainly_hermitian,
     is_traced,
     linear_terms,
     numbers_of,
@@ -64,7 +66,7 @@ def reading_of(measurement: MeasurementProcess, tape: QuantumScript, adjoint: bo
     kind, observable = type(measurement), measurement.obs
     if kind is ExpectationMP and observable is not None:
         if adjoint and _is_traced(observable):
-            return _traced_expectation(observable)
+            return _traced_expectation(linear_terms(observable))
         return Reading([_hidden(measurement)])
     if is_native(measurement):
         return Reading([measurement])
@@ -106,15 +108,27 @@ def _is_traced(observable: Operator) -> bool:
 
 def _variance(observable: Operator, traced: bool) -> Reading:
     if traced:
-        parts = [_traced_expectation(o) for o in (qml.prod(observable, observable), observable)]
+        terms = list(_hermitian_terms(observable))
+        square = [(_times(a, b), left + right) for (a, left), (b, right) in product(terms, terms)]
+        parts = [_traced_expectation(square), _traced_expectation(terms)]
     else:
         parts = [Reading([ExpectationMP(Constant(observable, s))]) for s in (True, False)]
     return joined(parts, lambda square, mean: square - mean**2)
 
 
-def _traced_expectation(observable: Operator) -> Reading:
-    terms = [_traced_term(*term) for term in linear_terms(observable)]
-    return joined(terms, lambda *values: sum(values))
+def _hermitian_terms(observable: Operator) -> Iterator[tuple[Any, list[Operator]]]:
+    """Those of its Hermitian part."""
+    for coefficient, factors in linear_terms(observable):
+        if is_plainly_hermitian(coefficient, factors):
+            yield coefficient, factors
+        else:
+            yield coefficient / 2, factors
+            daggers = [f if f.is_verified_hermitian else qml.adjoint(f) for f in reversed(factors)]
+            yield qml.math.conj(coefficient) / 2, daggers
+
+
+def _traced_expectation(terms: Iterable[tuple[Any, list[Operator]]]) -> Reading:
+    return joined([_traced_term(*term) for term in terms], lambda *values: sum(values))
 
 
 def _traced_term(coefficient: Any, factors: list[Operator]) -> Reading:
@@ -187,6 +201,8 @@ def _real_sum(matrices: Any) -> Any:
 
 def _times(left: Any, right: Any) -> Any:
     """Even if only one of them belongs to the framework, or to its device."""
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        return left.to(right.device) * right
     if isinstance(left, np.ndarray):
         left, right = right, left
     return left * (qml.math.convert_like(right, left) if isinstance(right, np.ndarray) else right)
