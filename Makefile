@@ -9,7 +9,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
 	@# Apart, since oneCCL brings Intel's MPI, whose files have the names of MPICH's.
 	$(BIN)/pip install --quiet --no-warn-script-location --prefix .venv/ccl "$(ONECCL)"
 	touch $@

@@ -36,6 +36,8 @@ new structure in each call, so that planning counts too.
 
 
 def section(method: str, records: list[dict[str, Any]]) -> str:
+    if not any(record["host"] for record in records):
+        method += "\nNot measured on a GPU.\n"
     descriptions = {row["name"]: row["description"] for r in records for row in r["workloads"]}
     workloads = [f"| {name} | {description} |" for name, description in descriptions.items()]
     return "\n".join(

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from inspan import fhe
 from inspan.cli import app
-from tests.fhe.circuits.listings import adder
+from inspan.cli.files import check_output
+from tests.fhe.circuits.listings import adder, listing
 from tests.fhe.pairs import pair
 
 
@@ -54,6 +56,7 @@ def test_a_client_and_a_server_that_has_no_secret(folder):
 class TestWithKeys:
     def test_signs_hex_and_plain_inputs(self):
         inspan("encrypt --bits 8 --signed -128 -0x05 +1_0 -o x")
+        assert inspan("decrypt x --hex") == "-0x80 -0x05 0x0a"
         assert inspan("decrypt x") == inspan("decrypt x --signed") == "-128 -5 10"
         inspan("run add8.txt x plain:-1 -o x")
         assert inspan("decrypt x --signed") == "127 -6 9"
@@ -64,6 +67,24 @@ class TestWithKeys:
         inspan("run add70.txt plain:0x11 x -o y")
         assert inspan("decrypt y") == f"{2**69 + 17} 16"
         assert inspan("decrypt y --hex") == "0x200000000000000011 0x000000000000000010"
+        inspan("encrypt --bits 70 --signed -3 -o x")
+        assert inspan("decrypt x --signed") == "-3"
+
+    def test_the_plain_values_are_not_overwritten(self, monkeypatch):
+        Path("values").write_text("1 2")
+        with Path("values").open() as values, pytest.raises(typer.BadParameter, match="input"):
+            monkeypatch.setattr(sys, "stdin", values) or check_output(Path("values"))
+        assert "at least one value" in inspan("encrypt --bits 8 -o new", 2, stdin="")
+
+    @pytest.mark.parametrize("command", ["keygen --overwrite", "run two.txt a -o a -o b"])
+    def test_several_files_change_together_or_not_at_all(self, command, monkeypatch):
+        Path("two.txt").write_text(listing([8], [1, 1], [("INV", 0), ("INV", 1)]))
+        before, turns = {path: path.read_bytes() for path in Path().iterdir()}, iter([True, False])
+        monkeypatch.setattr(
+            "os.fsync", lambda _: next(turns) or signal.default_int_handler(2, None)
+        )
+        inspan(command, 130)
+        assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
     @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
     def test_values_as_people_save_them(self, encoding):
@@ -87,11 +108,12 @@ class TestWithKeys:
             ("encrypt --bits 8 1 256 -o new", 2, "Value 2 does not fit 8 unsigned bits"),
             ("encrypt --bits 8 -1 -o new", 2, "Value 1 does not fit"),
             ("encrypt --bits 8 --signed 128 -o new", 2, "does not fit 8 signed bits"),
-            ("encrypt --bits 9 --signed 1 -o new", 2, "--signed needs"),
+            ("encrypt --bits 8 -o new 5 -0o17", 2, "Value 2 is not an integer"),
+            ("encrypt --bits 8 1 -o -", 2, "standard output"),
+            ("encrypt --bits 16 -o new", 2, "Value 1 is not an integer"),
             ("encrypt --bits 16 1,000 -o new", 2, "Value 1 is not an integer"),
             ("encrypt --bits 8 ff -o new", 2, "hex after 0x"),
             ("encrypt --bits 8 --sined 1 -o new", 2, "No such option: --sined"),
-            ("encrypt --bits 8 -o new", 2, "at least one value"),
             ("encrypt --bits 8 1 -o secret.safetensors", 1, "holds a secret key"),
             ("encrypt --bits 8 1 -o cloud.safetensors", 1, "holds a cloud key"),
             ("encrypt --bits 8 1 -o new --secret cloud.safetensors", 1, "wrong kind"),
@@ -111,7 +133,7 @@ class TestWithKeys:
     )
     def test_a_failure_names_its_cause_and_changes_no_file(self, command, status, message):
         before = {path: path.read_bytes() for path in Path().iterdir()}
-        assert message in inspan(command, status, stdin="")
+        assert message in inspan(command, status, stdin="1\u202f000")
         assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
     @pytest.mark.parametrize(

@@ -13,10 +13,13 @@ def test_only_long_work_on_a_terminal_gets_a_bar(
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
     for _ in range(2):  # the first must let go of the terminal
-        with progress.counting("Adding up", 4) as advance:
+        with progress.counting("Adding [/up]", 4) as advance:
             advance(1)
         captured = capsys.readouterr()
-        assert ("Adding up" in captured.err and "25%" in captured.err, captured.out) == (shown, "")
+        assert (
+            "Adding [/up]" in captured.err and "25%" in captured.err if shown else not captured.err
+        )
+        assert not captured.out
 
 
 def test_what_is_printed_meanwhile_stays_on_stdout(capsys, monkeypatch):

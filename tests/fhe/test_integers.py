@@ -111,6 +111,25 @@ def test_comparisons_are_exact_across_all_types():
         for number in (-(2**70), -(2**63), 2**64 - 1, 2**64, 2**200):
             assert_holds(encrypt(b) >= number, b >= number)
             assert_holds(number != encrypt(a), number != a)
+        assert_holds(
+            encrypt([0, 2**64 - 1]) < [[2**70], [-1], [2**63]],
+            np.array([[1, 1], [0, 0], [1, 0]], bool),
+        )
+
+
+def test_arithmetic_on_bits():
+    a, b = np.array([[False], [True]]), np.array([False, True])
+    with clear_evaluator()[0]:
+        for compute in (
+            lambda a, b: a * 5 - b,
+            lambda a, b: a + b,
+            lambda a, b: a * b,
+            lambda a, b: np.int8(3) - a,
+            lambda a, b: sum([a, b, b]),
+        ):
+            assert_holds(compute(encrypt(a), encrypt(b)), compute(a, b))
+        with pytest.raises(TypeError, match="cannot be subtracted"):
+            encrypt(a) - b
 
 
 @pytest.mark.parametrize("source", [*TYPES, np.dtype(bool)], ids=str)

@@ -4,7 +4,7 @@ The engine is imported by each command, since its extra may be missing.
 """
 
 import errno
-import os
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from typer.core import TyperCommand
 
+from inspan.cli.files import check_distinct, check_output, load_array, save_together
 from inspan.cli.numbers import formatted, parse_number, words_of
 from inspan.cli.reporting import reporting
 
@@ -47,19 +49,24 @@ def keygen(
         from inspan.fhe.formats import check_destination
         from inspan.fhe.parameters import SETS
 
-        _check_distinct([secret, cloud])
+        check_distinct([secret, cloud])
         for path in secret, cloud:
             if path.exists() and not overwrite:
                 advice = "This file exists. Choose another name, or pass --overwrite"
                 raise FileExistsError(errno.EEXIST, advice, str(path))
             check_destination(path, for_secret_key=path is secret)
         secret_key, cloud_key = fhe.keygen(SETS[parameters])
-        cloud_key.save(cloud)  # first, so that a failure here costs no earlier secret key
-        secret_key.save(secret, overwrite=overwrite)
+        save_together({cloud: cloud_key, secret: secret_key}, overwrite)
         typer.echo(f"Made key {secret_key.key_id}. Keep {secret}, and send {cloud}.", err=True)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})  # so that -5 is a value
+class _TakesNegativeNumbers(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """With a space before it, -5 no longer looks like an option."""
+        return super().parse_args(ctx, [re.sub(r"^-(?=\d)", " -", each) for each in args])
+
+
+@app.command(cls=_TakesNegativeNumbers)
 def encrypt(
     bits: Annotated[int, typer.Option(min=1, max=_MAX_BITS, help="The width of each value.")],
     output: Annotated[Path, typer.Option("--output", "-o")],
@@ -67,7 +74,7 @@ def encrypt(
         list[str] | None,
         typer.Argument(help="Decimal, or hex after 0x. By default, those on standard input."),
     ] = None,
-    signed: Annotated[bool, typer.Option("--signed", help="For 8, 16, 32 or 64 bits.")] = False,
+    signed: Annotated[bool, typer.Option("--signed", help="Use two's complement.")] = False,
     secret: SecretPath = _SECRET,
 ) -> None:
     """Encrypt a value, or a batch of them, into one file."""
@@ -77,11 +84,8 @@ def encrypt(
         from inspan.fhe.plaintext import bits_of
 
         is_integer = output_type(bits).kind == "u"
-        if signed and not is_integer:
-            raise typer.BadParameter("--signed needs 8, 16, 32 or 64 bits.")
-        if unknown := [word for word in values or () if word.startswith("--")]:
-            raise typer.BadParameter(f"No such option: {unknown[0].partition('=')[0]}")
-        _check_output(output)
+        check_distinct([output])
+        check_output(output)
         key = fhe.load(secret, fhe.SecretKey)
         if not values and sys.stdin.isatty():
             typer.echo("Type the values, and then Ctrl-D.", err=True)
@@ -112,18 +116,17 @@ def run(
                     f"The circuit's {name} have {_listed(widths)} bits, so expected "
                     f"{len(widths)}, but got {len(given)}."
                 )
-        _check_distinct(outputs, kept=[circuit])
+        check_distinct(outputs, kept=[circuit])
         for path in outputs:
-            _check_output(path)
+            check_output(path)
         values = [
             parse_number(each.removeprefix(_PLAIN), f"Input {number}")
             if each.startswith(_PLAIN)
-            else _load_array(Path(each))
+            else load_array(Path(each))
             for number, each in enumerate(inputs, 1)
         ]
         evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)
-        for path, result in zip(outputs, evaluator.run(loaded, *values), strict=True):
-            result.save(path)
+        save_together(dict(zip(outputs, evaluator.run(loaded, *values), strict=True)))
 
 
 @app.command()
@@ -137,7 +140,7 @@ def decrypt(
     with reporting():
         from inspan import fhe
 
-        plain = fhe.load(secret, fhe.SecretKey).decrypt(_load_array(file))
+        plain = fhe.load(secret, fhe.SecretKey).decrypt(load_array(file))
         if plain.dtype.kind == "b":
             width = plain.shape[-1] if plain.ndim else 1
             rows = np.packbits(plain.reshape(plain.size // max(width, 1), width), -1, "little")
@@ -186,32 +189,6 @@ def _fitting(words: list[str], bits: int, signed: bool) -> np.ndarray:
             kind = "signed" if signed else "unsigned"
             raise typer.BadParameter(f"Value {place} does not fit {bits} {kind} bits.")
     return np.array(numbers if numbers[1:] else numbers[0], object)
-
-
-def _load_array(path: Path) -> Any:
-    from inspan import fhe
-
-    if isinstance(found := fhe.load(path), fhe.SecretKey | fhe.CloudKey):
-        raise fhe.FileFormatError(f"{str(path)!r} holds a key, but encrypted values were expected.")
-    return found
-
-
-def _check_output(path: Path) -> None:
-    """Before the work, and so that a slip of the hand costs no key."""
-    from inspan.fhe.formats import check_destination, kind_at
-
-    check_destination(path)
-    if kind_at(path) == "cloud key":
-        advice = "This file holds a cloud key. Choose another name, or delete it first"
-        raise FileExistsError(errno.EEXIST, advice, str(path))
-
-
-def _check_distinct(written: list[Path], kept: list[Path] | None = None) -> None:
-    seen = {os.path.realpath(path) for path in kept or ()}
-    for path in written:
-        if os.path.realpath(path) in seen:
-            raise typer.BadParameter(f"{str(path)!r} is named twice, and would be overwritten.")
-        seen.add(os.path.realpath(path))
 
 
 def _listed(widths: tuple[int, ...]) -> str:

@@ -1,10 +1,11 @@
 """Integers as people type them, and as the command prints them."""
 
-import codecs
 import re
 from collections.abc import Iterable
 
 import typer
+
+from inspan.core.text import encoding_of
 
 _NUMBER = re.compile(r"([+-]?)(?:0x([0-9a-f][0-9a-f_]*)|([0-9][0-9_]*))", re.ASCII | re.IGNORECASE)
 
@@ -21,15 +22,14 @@ def parse_number(text: str, name: str) -> int:
 
 
 def words_of(content: bytes) -> list[str]:
-    """Only white space parts them: a comma could as well group the digits of one number."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").split()
+    """Not parted by commas or no-break spaces, which could group the digits of one number."""
+    return re.findall(r"\S+", content.decode(encoding_of(content), "replace"), re.ASCII)
 
 
 def formatted(values: Iterable[int], width: int, as_hex: bool) -> list[str]:
-    """Hex shows all `width` bits, so a negative value comes in two's complement."""
+    """Hex has as many digits as `width` bits take."""
     if as_hex:
-        return [f"0x{value % (1 << width):0{-(-width // 4)}x}" for value in values]
+        return [f"{'-' * (value < 0)}0x{abs(value):0{-(-width // 4)}x}" for value in values]
     try:
         return list(map(str, values))
     except ValueError:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
+from rich.markup import escape
 from rich.progress import Progress
 from rich.spinner import Spinner
 from rich.text import Text
@@ -66,5 +67,5 @@ class _Bar:
         console = Console(stderr=True)
         if console.is_terminal and _spinner.acquire(blocking=False):
             self._shown = Progress(console=console, transient=True, redirect_stdout=False)
-            self._shown.add_task(self._activity, total=self._total, completed=self._done)
+            self._shown.add_task(escape(self._activity), total=self._total, completed=self._done)
             self._shown.start()

@@ -5,7 +5,9 @@ import io
 import os
 import secrets
 import stat
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,25 +27,45 @@ def check_place(path: Path) -> None:
 
 
 def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) -> None:
+    with drafted(path, content, private, overwrite) as put_in_place:
+        put_in_place()
+
+
+@contextmanager
+def drafted(
+    path: Path, content: bytes, private: bool, overwrite: bool
+) -> Iterator[Callable[[], None]]:
+    """Writes a draft, which goes when the block ends, and gives the step that puts it in place."""
     target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".inspan-{secrets.token_hex(8)}.part")
     mode = _PRIVATE if private else _SHARED
+
+    def put_in_place() -> None:
+        with _naming(path):
+            if not overwrite:
+                return _place_if_new(draft, target)
+            if not private and target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            draft.replace(target)
+        return None
+
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with _naming(path), open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if not overwrite:
-            _place_if_new(draft, target)
-            return
-        if not private and target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
-    except OSError as error:  # the draft's name would only puzzle
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        yield put_in_place
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:  # the draft's name would only puzzle
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def write_to_stream(file: BinaryIO, content: bytes, private: bool) -> None:

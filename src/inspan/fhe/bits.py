@@ -40,6 +40,20 @@ class EncryptedBits(EncryptedArray):
 
         return summed(self, axis, dtype, keepdims)
 
+    def __add__(self, other: Any) -> Any:
+        return _arithmetic("+", self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return _arithmetic("*", self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return _arithmetic("-", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic("-", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
     def __invert__(self) -> "EncryptedBits":
         return current_evaluator("~")._apply("not", self)
 
@@ -80,3 +94,9 @@ class EncryptedBits(EncryptedArray):
             np.array_equal(self._rows.read(ours[p], HOST), other._rows.read(theirs[p], HOST))
             for p in pieces(self.size)
         )
+
+
+def _arithmetic(name: str, *operands: Any) -> Any:
+    from inspan.fhe.integers import computed
+
+    return computed(name, *operands)[0]

@@ -11,6 +11,7 @@ from inspan.core.devices import DeviceNames
 from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
+from inspan.fhe.agreement import Agreement
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.batch import GateBatch
 from inspan.fhe.bits import EncryptedBits, Operand
@@ -20,8 +21,8 @@ from inspan.fhe.circuits.execution import execute
 from inspan.fhe.circuits.planning import Design
 from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
-from inspan.fhe.plaintext import as_bits
-from inspan.fhe.rows import Rows, check_count, require_host_memory
+from inspan.fhe.plaintext import as_bits, common_shape
+from inspan.fhe.rows import Rows, require_host_memory
 from inspan.fhe.scope import evaluators
 from inspan.fhe.solo import quickest_team
 from inspan.fhe.splitting import Splitter
@@ -60,6 +61,7 @@ class Evaluator:
             raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
         self._identity = cloud_key._identity
         self._team = quickest_team(devices)
+        self._agreement = Agreement(self._team)
         self._splitter = Splitter(
             self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
         )
@@ -157,13 +159,14 @@ class Evaluator:
         encrypted = [each for each in checked if isinstance(each, EncryptedBits)]
         for each in encrypted:
             self._identity.joined(each._rows.identity, "this evaluator's cloud key")
-        shape = _common_shape(gate, [each.shape for each in checked])
+        shape = common_shape([each.shape for each in checked], gate)
         count, parameters = math.prod(shape), self._identity.parameters
-        check_count(count)
         if not count:
             return EncryptedBits._of(Rows(self._identity, []), shape)
         require_host_memory(count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates")
 
+        contents = (e if isinstance(e, np.ndarray) else (e._rows, e._numbers) for e in checked)
+        self._agreement.check((self._identity, gate), contents)
         combinations = None
         for plain in (each for each in checked if isinstance(each, np.ndarray)):
             bits = _flattened(plain, shape).astype(np.uint8)
@@ -189,18 +192,12 @@ class Evaluator:
             if isinstance(each, circuit_operands.Secret):
                 self._identity.joined(each.rows.identity, "this evaluator's cloud key")
         shape = circuit_operands.batch_shape(operands, what)
+        contents = (e if isinstance(e, circuit_operands.Secret) else e.array for e in operands)
+        self._agreement.check((self._identity, design), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
             design, operands, shape, widths, self._identity, self._splitter, activity
         ), shape
-
-
-def _common_shape(gate: str, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ValueError(f"The operands of {gate} do not broadcast: {listed}.") from None
 
 
 def _flattened(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

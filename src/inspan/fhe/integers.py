@@ -26,10 +26,10 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
     """The plain, the reflected and the in-place method."""
 
     def forward(self: "EncryptedIntegers", other: Number) -> Any:
-        return _computed(name, self, other)[0]
+        return computed(name, self, other)[0]
 
     def reflected(self: "EncryptedIntegers", other: Number) -> Any:
-        return _computed(name, other, self)[0]
+        return computed(name, other, self)[0]
 
     def in_place(self: "EncryptedIntegers", other: Number) -> "EncryptedIntegers":
         call = call_of(name, (self, other))
@@ -46,7 +46,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
 
 
 def _comparison(name: str) -> Callable[["EncryptedIntegers", Any], Any]:
-    return lambda self, other: _computed(name, self, other)[0]
+    return lambda self, other: computed(name, self, other)[0]
 
 
 class EncryptedIntegers(EncryptedArray):
@@ -83,22 +83,22 @@ class EncryptedIntegers(EncryptedArray):
     __gt__, __ge__, __ne__ = _comparison(">"), _comparison(">="), _comparison("!=")
 
     def __divmod__(self, other: Number) -> tuple[Any, ...]:
-        return _computed("divmod", self, other)
+        return computed("divmod", self, other)
 
     def __rdivmod__(self, other: Number) -> tuple[Any, ...]:
-        return _computed("divmod", other, self)
+        return computed("divmod", other, self)
 
     def __neg__(self) -> Any:
-        return _computed("negative", self)[0]
+        return computed("negative", self)[0]
 
     def __pos__(self) -> "EncryptedIntegers":
         return self.copy()
 
     def __abs__(self) -> Any:
-        return _computed("abs", self)[0]
+        return computed("abs", self)[0]
 
     def __invert__(self) -> Any:
-        return _computed("~", self)[0]
+        return computed("~", self)[0]
 
     def __truediv__(self, other: Number) -> NoReturn:
         raise TypeError("Encrypted integers have no true division, which gives floats. Use //.")
@@ -112,17 +112,17 @@ def where(condition: Number, x: Number, y: Number) -> Any:
         condition = condition != 0
     elif not isinstance(condition, EncryptedBits):
         condition = np.asarray(as_integers_or_booleans(condition) != 0)
-    return _computed("where", condition, x, y)[0]
+    return computed("where", condition, x, y)[0]
 
 
 def minimum(x: Number, y: Number) -> Any:
     """As `numpy.minimum`. Either may be plain."""
-    return _computed("minimum", x, y)[0]
+    return computed("minimum", x, y)[0]
 
 
 def maximum(x: Number, y: Number) -> Any:
     """As `numpy.maximum`. Either may be plain."""
-    return _computed("maximum", x, y)[0]
+    return computed("maximum", x, y)[0]
 
 
 def array_of(rows: Rows, shape: tuple[int, ...], dtype: np.dtype) -> Any:
@@ -134,10 +134,10 @@ def converted(array: EncryptedArray, dtype: DTypeLike) -> Any:
     if dtype == array.dtype:
         return array.copy()
     if dtype.kind == "b":
-        return _computed("!=", array, 0)[0]
+        return computed("!=", array, 0)[0]
     check_count(array.size * width_of(dtype))
     word = Secret(array._rows, array._bit_numbers())
-    rows = totals.resized(word, width_of(dtype), array.dtype.kind == "i")
+    rows = totals.with_width(word, width_of(dtype), array.dtype.kind == "i")
     return array_of(rows, array.shape, dtype)
 
 
@@ -157,10 +157,10 @@ def summed(
     )
     shape = [1 if each in axes else size for each, size in enumerate(array.shape)]
     shape = shape if keepdims else [shape[each] for each in kept]
-    return EncryptedIntegers._of(totals.resized(total, width, signed), tuple(shape), dtype)
+    return EncryptedIntegers._of(totals.with_width(total, width, signed), tuple(shape), dtype)
 
 
-def _computed(name: str, *values: Any) -> tuple[Any, ...]:
+def computed(name: str, *values: Any) -> tuple[Any, ...]:
     if not any(isinstance(value, EncryptedArray) for value in values):
         raise TypeError(f"fhe.{name} needs an encrypted operand. For plain ones, use NumPy's.")
     operation, operands, dtype = call_of(name, values)

@@ -11,7 +11,7 @@ from inspan.fhe.plaintext import common_type, width_of
 from inspan.fhe.rows import Rows
 
 Array = TypeVar("Array", bound=EncryptedArray)
-Axes = int | Sequence[int]
+_Places = int | Sequence[int]
 
 
 def concatenate(arrays: Iterable[Array], axis: int | None = 0) -> Array:
@@ -24,7 +24,7 @@ def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
     return _joined(list(arrays), lambda numbers: np.stack(numbers, axis))
 
 
-def roll(bits: Array, shift: Axes, axis: Axes | None = None) -> Array:
+def roll(bits: Array, shift: _Places, axis: _Places | None = None) -> Array:
     """As `numpy.roll`."""
     return _joined([bits], lambda numbers: np.roll(numbers[0], shift, axis))
 

@@ -1,4 +1,6 @@
-"""Checking the plain values that users give, and turning integers into bits and back."""
+"""Plain values: checking them, their shapes and types, and the bits of integers."""
+
+import math
 
 import numpy as np
 import torch
@@ -25,7 +27,8 @@ def as_integers_or_booleans(values: ArrayLike) -> np.ndarray:
     if array.dtype == object or (array.dtype.kind == "f" and isinstance(values, list | tuple)):
         objects = np.array(values, object)
         if all(isinstance(each, int | np.integer) for each in objects.flat):
-            return objects
+            fits = objects.size and 0 <= objects.min() <= objects.max() < 1 << 64
+            return objects.astype(np.uint64) if fits else objects
     raise TypeError(f"Expected booleans or integers, but got {_describe(values)}.")
 
 
@@ -56,6 +59,16 @@ def common_type(*types: np.dtype | int) -> np.dtype:
         f"NumPy's common type for {' and '.join(map(str, types))} is {dtype}, which cannot be "
         "encrypted. Convert one of them with astype."
     )
+
+
+def common_shape(shapes: list[tuple[int, ...]], what: str) -> tuple[int, ...]:
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValueError(f"The operands of {what} do not broadcast: {listed}.") from None
+    check_count(math.prod(shape))
+    return shape
 
 
 def width_of(dtype: np.dtype) -> int:

@@ -32,6 +32,12 @@ def call_of(name: str, given: Sequence[Any]) -> Call:
     else:
         typed = values[1:] if name == "where" else values
         dtype = common_type(*(each if isinstance(each, int) else each.dtype for each in typed))
+        if dtype.kind == "b" and name in ("+", "-", "*"):
+            if name == "-":
+                raise TypeError(
+                    "As in NumPy, bits cannot be subtracted from bits. Use ^ or astype."
+                )
+            name = "|" if name == "+" else "&"
         arguments = [_argument(np.array(v, dtype) if isinstance(v, int) else v) for v in values]
         signed, width = dtype.kind == "i", width_of(dtype)
     # An array that is given twice is one operand, so that x * x shares its gates.
@@ -56,8 +62,13 @@ def _argument(value: EncryptedArray | np.ndarray) -> tuple[Operand, bool]:
 
 
 def _compared(value: _Value) -> tuple[Operand, bool]:
-    if not isinstance(value, int):
+    if isinstance(value, EncryptedArray) or (
+        isinstance(value, np.ndarray) and value.dtype != object
+    ):
         return _argument(value)
-    value = min(max(value, -_BEYOND_ALL_TYPES), _BEYOND_ALL_TYPES)
-    width = max(value.bit_length() + (value < 0), 1)
-    return Plain(bits_of(np.array(value, object), width)), value < 0
+    numbers = np.array(
+        np.clip(np.array(value, object), -_BEYOND_ALL_TYPES, _BEYOND_ALL_TYPES), object
+    )
+    signed = numbers.min() < 0
+    width = max(int(each).bit_length() for each in numbers.flat) + signed
+    return Plain(bits_of(numbers, max(width, 1))), bool(signed)

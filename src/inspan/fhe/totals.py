@@ -34,7 +34,7 @@ def total_of(words: Secret, signed: bool, most_bits: int) -> Secret:
     return Secret(rows, numbers[:, 0])
 
 
-def resized(word: Secret, width: int, signed: bool) -> Rows:
+def with_width(word: Secret, width: int, signed: bool) -> Rows:
     """New rows [element, bit], cut off or extended. This takes no gate."""
     rows, false = with_false(word.rows)
     numbers = word.array[..., :width]

@@ -84,6 +84,7 @@ def test_the_old_format(text, widths, values, expected):
         ("5 10", "5 9", "line 9: there is no wire 9"),
         ("2 2 2", "3 2 2", "line 2: it announces 3 inputs, but has 2 widths"),
         ("2 2 2", "2 2 0", "line 2: .*at least one bit"),
+        ("2 4 1\n", "2 4 1x\n", "line 3: expected the number of outputs"),
         ("2 4 1\n", "0\n", "line 3: a circuit needs inputs and outputs"),
         ("2 4 1\n", "1 11\n", "line 3: 11 bits do not fit on 10 wires"),
         ("XOR", "NAND", "line 5: expected a gate .*but got 'NAND'"),

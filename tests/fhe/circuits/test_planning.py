@@ -1,5 +1,7 @@
 """Simplifying, fusing and scheduling never change what a circuit computes, or make it unsafe."""
 
+import gc
+import weakref
 from itertools import product
 
 import numpy as np
@@ -34,12 +36,23 @@ def test_any_circuit_with_anything_known(seed, kinds):
     np.testing.assert_array_equal(found, plain_wires(gates, bits)[-30:])
 
 
+# Wires 9 and 12 are 0, as only fusion finds. Their AND then joins a sum of five bits.
+HIDDEN_CONSTANTS = [("XOR", 0, 1), ("XOR", 7, 0), ("XOR", 8, 1), ("XOR", 0, 2), ("XOR", 10, 0)]
+HIDDEN_CONSTANTS += [("XOR", 11, 2), ("AND", 9, 12), *(("XOR", 2 + k, 13 + k) for k in range(5))]
+
+
 @pytest.mark.parametrize("parameters", SECURE)
 def test_every_sum_is_within_the_noise_bound_and_the_widest_is_near_it(parameters):
-    gates = random_gates(np.random.default_rng(0), 200, 3000)
+    circuits = [circuit_of(200, 300, random_gates(np.random.default_rng(0), 200, 3000))]
+    circuits += [circuit_of(6, 8, random_gates(np.random.default_rng(s), 6, 60)) for s in range(50)]
+    plans = [each._plan(parameters) for each in (*circuits, circuit_of(7, 1, HIDDEN_CONSTANTS))]
+    for name, shallow in product(["*", "//", "minimum", ">>"], [False, True]):
+        operation = Operation(name, 8, True, ((0, True), (1, True)))
+        plans.append(plan_of(operation, (bytes([Bit.SECRET]) * 8,) * 2, parameters, shallow))
     sums = {
         (tuple(weights[weights != 0].tolist()), int(eighths))
-        for step in circuit_of(200, 300, gates)._plan(parameters).steps
+        for plan in plans
+        for step in plan.steps
         for weights, eighths in zip(step.weights, step.eighths, strict=True)
     }
     bound, risks = -165 if parameters == fhe.LOW_FAILURE else -128, []
@@ -103,6 +116,15 @@ def test_constant_shared_and_dead_gates_cost_nothing():
     ]  # the last is dead
     gates += [("XOR", 5, 6), ("XOR", 8, 2), ("AND", 5, 6)]
     assert circuit_of(3, 2, gates).cost() == (1, 1)
+
+
+def test_plans_go_with_their_circuit():
+    circuit = fhe.Circuit.load(adder(8).encode())
+    assert circuit._plan(fhe.DEFAULT) is circuit._plan(fhe.DEFAULT)
+    table = weakref.ref(circuit._plan(fhe.DEFAULT).inputs)
+    del circuit
+    gc.collect()
+    assert table() is None
 
 
 def test_dead_wires_are_used_again():

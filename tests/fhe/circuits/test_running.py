@@ -8,9 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, fhe
+from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
 from inspan.fhe.dealing import Pace
 from inspan.fhe.plaintext import bits_of
+from inspan.fhe.splitting import Splitter
+from tests.distributed import jobs
 from tests.fhe.circuits.listings import adder, listing, plain_wires, random_gates
 from tests.fhe.clear import clear_evaluator
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
@@ -55,10 +58,36 @@ def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
     assert_runs_the_random_circuit(fhe.Evaluator(cloud, **where), secret, coins, encrypted)
 
 
-def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins):
-    vm = fhe.Evaluator(cloud, devices)
+def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins, monkeypatch):
+    vm, ranks, attend = fhe.Evaluator(cloud, devices), set(), Splitter._attend
+
+    def spy(self, batch, ends, advance, group):
+        if (outcome := attend(self, batch, ends, advance, group)) and batch.bootstrapped:
+            ranks.add(group.rank)
+        return outcome
+
+    monkeypatch.setattr(Splitter, "_attend", spy)
     vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that every member works
     assert_runs_the_random_circuit(vm, secret, coins, (True, False, True))
+    assert len(ranks) == len(devices)
+
+
+def test_ranks_share_a_call_and_notice_different_operands():
+    program = """
+import warnings, numpy as np, pytest, inspan.distributed as dist
+from inspan import fhe
+warnings.simplefilter("ignore")
+path = "tests/fhe/version_1/insecure-for-tests.{}.safetensors".format
+secret, cloud, x = (fhe.load(path(name)) for name in ("secret", "cloud", "fresh-integers"))
+with fhe.Evaluator(cloud, world := dist.init(timeout=60)):
+    assert secret.decrypt(x * x[::-1] + 1).tolist() == [-2099] * 2
+    own = secret.encrypt([True, False])
+    for call in (lambda: x + x[world.rank], lambda: x + world.rank, lambda: own & own):
+        with pytest.raises(ValueError, match="Rank 1 has another"):
+            call()
+print("done")
+"""
+    assert jobs.output_of(["-c", program], 2).count("done") == 2
 
 
 @pytest.mark.parametrize(("room", "chunks"), [(1, 6), (5, 3), (8, 2), (12, 1)])
@@ -67,9 +96,10 @@ def test_a_batch_is_cut_to_fit(room, chunks, secret, coins, monkeypatch):
     plan = RANDOM._plan(secret.parameters)
     each = (plan.wires + 87) * 4 * secret.parameters.sample_words
     monkeypatch.setattr(execution, "SMALL_BYTES", 0)
-    monkeypatch.setattr(vm._splitter, "free_at_home", lambda: room * each)
+    each, results = each + 24 * 24, 6 * 87 * 4 * secret.parameters.sample_words
+    monkeypatch.setattr(vm._splitter, "free_at_home", lambda: results + room * each)
     assert_runs_the_random_circuit(vm, secret, coins)
-    assert backend.batches == [width * 6 // chunks for width in plan.widths] * chunks
+    assert backend.batches == [width * 6 // chunks for width in plan.batch_sizes] * chunks
 
 
 def test_what_cannot_fit_is_refused(secret, vm):
@@ -77,6 +107,15 @@ def test_what_cannot_fit_is_refused(secret, vm):
     for operand in (many, many[: 1 << 30]):
         with pytest.raises(OutOfMemoryError):
             vm.run(circuit, secret.encrypt(np.uint8(1)), operand)
+
+
+def test_outputs_that_fit_only_one_at_a_time_are_refused(secret, vm, monkeypatch):
+    x = secret.encrypt(np.zeros(100, np.uint8))
+    free = 3 * x._rows.shards[0].nbytes // 2
+    monkeypatch.setattr("inspan.fhe.rows.SMALL_BYTES", 0)
+    monkeypatch.setattr("inspan.fhe.rows.memory_of", lambda device: Memory(free, free))
+    with vm, pytest.raises(OutOfMemoryError, match="1,600 encrypted bits"):
+        divmod(x, 4)
 
 
 def test_an_empty_batch(secret, vm):

@@ -59,6 +59,9 @@ class Arithmetic:
         return a[::-1] if left else a
 
     def multiply(self, a: Word, b: Word) -> Word:
+        for word, other in (a, b), (b, a):
+            if (factor := _constant(other)) is not None:
+                return self._scale(word, factor)
         return self._add_columns(
             [
                 [self.gates.and_(a[i], b[place - i]) for i in range(place + 1)]
@@ -79,7 +82,7 @@ class Arithmetic:
 
     def divide(self, a: Word, b: Word, signed: bool) -> tuple[Word, Word]:
         """The floor of the quotient, and the remainder with the sign of `b`. Both 0 if `b` is."""
-        if all(bit in (FALSE, TRUE) for bit in b) and sum(b) == 1 and not (signed and b[-1]):
+        if (_constant(b) or 0).bit_count() == 1 and not (signed and b[-1]):
             power = b.index(TRUE)
             return resized(a[power:], len(a), signed), a[:power] + [FALSE] * (len(a) - power)
         if not signed:
@@ -95,6 +98,20 @@ class Arithmetic:
         quotient, remainder = map(flipped, self._divide_naturals(flipped(dividend), divisor))
         remainder = self.add(remainder, [self.gates.and_(bit, negative) for bit in divisor])
         return quotient, self.negate_if(b[-1], remainder)
+
+    def _scale(self, a: Word, factor: int) -> Word:
+        """A run of ones in the factor is one addition and one subtraction."""
+        columns: list[Word] = [[] for _ in a]
+        for place in range(len(a)):
+            digit = 2 - (factor & 3) if factor & 1 else 0
+            factor = factor - digit >> 1
+            if digit:
+                for column, bit in zip(
+                    columns[place:], a if digit > 0 else inverted(a), strict=False
+                ):
+                    column.append(bit)
+                columns[place].append(TRUE if digit < 0 else FALSE)
+        return self._add_columns(columns)
 
     def _divide_naturals(self, a: Word, b: Word) -> tuple[Word, Word]:
         """Long division. The remainder has only as many bits as have been brought down."""
@@ -153,6 +170,11 @@ class Arithmetic:
                 carried.append((depth + 1, self.gates.majority(x, y, z)))
             rows.append([*(bit for _, bit in bits), FALSE, FALSE])
         return self.add([row[0] for row in rows], [row[1] for row in rows])
+
+
+def _constant(word: Word) -> int | None:
+    is_constant = all(bit in (FALSE, TRUE) for bit in word)
+    return sum(bit << place for place, bit in enumerate(word)) if is_constant else None
 
 
 def _without_pairs(

@@ -1,6 +1,5 @@
 """Reading Bristol Fashion and the old Bristol format, as docs/fhe-circuits.md gives them."""
 
-import codecs
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from inspan.core.progress import counting
+from inspan.core.text import encoding_of
 from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
 from inspan.fhe.errors import FileFormatError
 
@@ -62,8 +62,7 @@ def check_size(size: int, name: str) -> None:
 
 
 def _lines(content: bytes) -> Iterator[_Line]:
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig", "replace")
+    text = io.TextIOWrapper(io.BytesIO(content), encoding_of(content), "replace")
     for number, line in enumerate(text, 1):
         if words := line.split():
             yield _Line(number, words)
@@ -103,7 +102,9 @@ class _Parser:
         """Of the inputs and of the outputs, and the line of the latter."""
         first = self._next_line(header, "the widths of the inputs")
         second = next(self._lines, None)
-        if second is None or not second.words[-1].isdecimal():  # the old format
+        if second is None or (
+            second.words[-1].isalpha() and second.words[3:]
+        ):  # a gate: the old format
             self._lines = chain([second] if second else [], self._lines)
             *inputs, output = self._numbers(first, "two input widths and an output width", 3)
             present = [width for width in inputs if width]

@@ -77,7 +77,7 @@ class Circuit:
         plan, count = self._plan(DEFAULT), int(np.prod(shape))
         require_host_memory(count * sum(self.output_widths), f"The outputs of {count:,} elements")
         bits = np.empty((count, sum(self.output_widths)), bool)
-        for elements in pieces(count, max(_PLAIN_BYTES // plan.wires, 1)):
+        for elements in pieces(count, max(_PLAIN_BYTES // (plan.wires + len(plan.inputs)), 1)):
             inputs = [elements_of(operand, shape, elements) for operand in operands]
             bits[elements] = plan.evaluate(np.vstack(inputs)).T
         outputs = np.split(

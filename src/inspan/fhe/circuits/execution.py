@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inspan.core.devices import HOST
 from inspan.core.progress import counting
 from inspan.fhe.circuits.operands import Operand, Secret, elements_of, signature_of
 from inspan.fhe.circuits.plan import Action, Plan, Step
@@ -19,11 +20,20 @@ from inspan.fhe.circuits.planning import Bit, Design, quickest_plan
 from inspan.fhe.encryption import unmasked
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.rows import SMALL_BYTES, Rows, check_count, pieces, room_for, size_in_bytes
+from inspan.fhe.rows import (
+    SMALL_BYTES,
+    Rows,
+    check_count,
+    pieces,
+    require_host_memory,
+    room_for,
+    size_in_bytes,
+)
 from inspan.fhe.splitting import Splitter
 
 # With this many elements, a level of one gate still fills a large GPU several times.
 _MAX_ELEMENTS = 1 << 13
+_INDEX_BYTES = 24  # for each input bit, whether or not it is read
 
 
 def execute(
@@ -42,6 +52,9 @@ def execute(
         return [Rows(identity, []) for _ in widths]
     home = splitter.home()
     results = [Rows(identity, [room_for(parameters, count * width, home)]) for width in widths]
+    # The host counts memory as free until it is written, so it is asked for all results at once.
+    promised = sum(rows.shards[0].nbytes for rows in results if rows.shards[0].is_cpu)
+    require_host_memory(promised, f"{count * sum(widths):,} encrypted bits")
 
     def seconds(gates: int) -> float:
         return splitter.seconds(gates * count, parameters)
@@ -49,7 +62,7 @@ def execute(
     signature = signature_of(operands)
     plan = quickest_plan(design, signature, parameters, seconds)
     are_inputs = [np.frombuffer(bits, np.uint8) >= Bit.PUBLIC for bits in signature]
-    size = _chunk_size(plan, count, parameters, splitter)
+    size = _chunk_size(plan, count, parameters, splitter, promised if home == HOST else 0)
     wires = _Wires(identity, plan.wires, size, home)
     with counting(activity, count * (plan.cost.bootstraps or sum(widths))) as advance:
         for elements in pieces(count, size):
@@ -62,17 +75,25 @@ def execute(
                 wires.store(
                     step.targets, wires.compute(step, splitter, advance if counted else _ignore)
                 )
-            outputs = wires.compute(plan.outputs, splitter, _ignore if plan.widths else advance)
+            outputs = wires.compute(
+                plan.outputs, splitter, _ignore if plan.batch_sizes else advance
+            )
             _deliver(outputs, results, widths, elements)
     return results
 
 
-def _chunk_size(plan: Plan, count: int, parameters: Parameters, splitter: Splitter) -> int:
+def _chunk_size(
+    plan: Plan, count: int, parameters: Parameters, splitter: Splitter, promised: int
+) -> int:
     """Of equal chunks, which take at most half of the free memory with the results of a step."""
     widest = max(len(step.targets) for step in (*plan.steps, plan.outputs))
-    each, most = size_in_bytes(parameters, plan.wires + widest), min(count, _MAX_ELEMENTS)
+    each = size_in_bytes(parameters, plan.wires + widest) + _INDEX_BYTES * len(plan.inputs)
+    most = min(count, _MAX_ELEMENTS)
     if each * most > SMALL_BYTES:
-        most = max(min(most, splitter.free_at_home() // 2 // each), 1)
+        most = min(most, (splitter.free_at_home() - promised) // 2 // each)
+        if most < 1:  # one element at a time, and on the host if it must be
+            require_host_memory(promised + each, "The results and the live wires of one element")
+            most = 1
     return -(-count // -(-count // most))
 
 

@@ -10,8 +10,8 @@ from functools import cache
 from typing import NamedTuple
 
 from inspan.fhe import noise
-from inspan.fhe.circuits.netlist import FALSE, Kind, Netlist, Word
-from inspan.fhe.parameters import Parameters
+from inspan.fhe.circuits.netlist import FALSE, Kind, Netlist, Word, decided_majority
+from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, Parameters
 
 _MAX_ADDENDS = 12  # wider sums save next to nothing
 
@@ -37,6 +37,8 @@ class Fused(NamedTuple):
 @cache
 def max_addends(parameters: Parameters, voters: int) -> int:
     """How many bits a bootstrap can XOR onto the majority of this many, safely."""
+    if parameters == INSECURE_FOR_TESTS:  # so that tests run the plans that users get
+        parameters = DEFAULT
     margin = 1 / 8 if voters else 1 / 4
     counts = range(1, _MAX_ADDENDS + 1)
     return sum(noise.is_safe(parameters, [1] * voters + [2] * count, margin) for count in counts)
@@ -66,6 +68,11 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             continue
         if kind != Kind.XOR:
             operands = resolved(a), resolved(b), resolved(c)
+            # Sums that cancel can leave a majority that is none, and whose margin would be wrong.
+            if kind == Kind.MAJORITY and (winner := decided_majority(*operands)) is not None:
+                aliases[node] = winner
+                held[winner >> 1] |= held[node]
+                continue
             for literal in operands:
                 held[literal >> 1] = True
             gates[node] = Gate(operands, selects=kind == Kind.SELECT)

@@ -21,6 +21,14 @@ class Kind(IntEnum):
 Node = tuple[Kind, int, int, int]
 
 
+def decided_majority(a: int, b: int, c: int) -> int | None:
+    """The literal that wins, if two of them are equal or opposite."""
+    for x, y, other in (a, b, c), (a, c, b), (b, c, a):
+        if x >> 1 == y >> 1:
+            return x if x == y else other
+    return None
+
+
 class Netlist:
     """Nodes come after their operands. A public node is one whose value the server knows."""
 
@@ -55,11 +63,9 @@ class Netlist:
         return self._node((Kind.XOR, a, b, FALSE)) ^ flip
 
     def majority(self, a: int, b: int, c: int) -> int:
+        if (winner := decided_majority(a, b, c)) is not None:
+            return winner
         a, b, c = sorted((a, b, c))
-        if a >> 1 == b >> 1:
-            return a if a == b else c
-        if b >> 1 == c >> 1:
-            return b if b == c else a
         public = self._public
         for x, y, z in (a, b, c), (a, c, b), (b, c, a):
             if public[x >> 1] and public[y >> 1]:

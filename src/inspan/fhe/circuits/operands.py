@@ -1,13 +1,13 @@
 """A circuit's operands: bits on a last axis, encrypted or plain, broadcast over a batch."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from inspan.fhe.circuits.planning import Bit, Signature
-from inspan.fhe.rows import Rows, check_count
+from inspan.fhe.plaintext import common_shape
+from inspan.fhe.rows import Rows
 
 
 class Secret(NamedTuple):
@@ -23,14 +23,7 @@ Operand = Secret | Plain
 
 
 def batch_shape(operands: Sequence[Operand], what: str) -> tuple[int, ...]:
-    shapes = [operand.array.shape[:-1] for operand in operands]
-    try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ValueError(f"The operands of {what} do not broadcast: {listed}.") from None
-    check_count(math.prod(shape))
-    return shape
+    return common_shape([operand.array.shape[:-1] for operand in operands], what)
 
 
 def signature_of(operands: Sequence[Operand]) -> Signature:

@@ -44,18 +44,18 @@ class Plan(NamedTuple):
     outputs: Step  # its targets count the outputs
 
     @property
-    def widths(self) -> list[int]:
-        """Of the batches of bootstraps."""
+    def batch_sizes(self) -> list[int]:
+        """The bootstraps at each depth."""
         return [len(step.targets) for step in self.steps if step.action is Action.BOOTSTRAP]
 
     @property
     def cost(self) -> Cost:
-        return Cost(sum(self.widths), len(self.widths))
+        return Cost(sum(self.batch_sizes), len(self.batch_sizes))
 
     def evaluate(self, bits: np.ndarray) -> np.ndarray:
         """[input, element] → [output, element], by the same sums without encryption."""
         wires = np.empty((self.wires, bits.shape[1]), np.int8)
-        wires[self.inputs], wires[0] = np.where(bits, 1, -1), -1
+        wires[self.inputs], wires[0] = 2 * bits.astype(np.int8) - 1, -1
         for step in self.steps:
             wires[step.targets] = _plain_results(step, wires)
         return _plain_results(self.outputs, wires) > 0

@@ -1,0 +1,60 @@
+"""The files of `inspan fhe`, guarded so that a slip of the hand loses nothing."""
+
+import errno
+import io
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+
+
+def load_array(path: Path) -> Any:
+    from inspan import fhe
+
+    if isinstance(found := fhe.load(path), fhe.SecretKey | fhe.CloudKey):
+        raise fhe.FileFormatError(f"{str(path)!r} holds a key, but encrypted values were expected.")
+    return found
+
+
+def check_output(path: Path) -> None:
+    """For encrypted values, before the work that makes them."""
+    from inspan.fhe.formats import check_destination, kind_at
+
+    check_destination(path)
+    if kind_at(path) == "cloud key":
+        advice = "This file holds a cloud key. Choose another name, or delete it first"
+        raise FileExistsError(errno.EEXIST, advice, str(path))
+    with suppress(OSError):  # either may be no file
+        if os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno())):
+            raise typer.BadParameter(f"{str(path)!r} is standard input, and would be overwritten.")
+
+
+def check_distinct(written: Sequence[Path], kept: Sequence[Path] = ()) -> None:
+    seen = {os.path.realpath(path) for path in kept}
+    for path in written:
+        if str(path) == "-":
+            raise typer.BadParameter(
+                "Expected a file's name: nothing is written to standard output."
+            )
+        if os.path.realpath(path) in seen:
+            raise typer.BadParameter(f"{str(path)!r} is named twice, and would be overwritten.")
+        seen.add(os.path.realpath(path))
+
+
+def save_together(things: Mapping[Path, Any], overwrite: bool = True) -> None:
+    """No file changes until all are on the disk."""
+    from inspan.fhe import SecretKey
+    from inspan.fhe.atomic import drafted
+
+    with ExitStack() as drafts:
+        placings = []
+        for path, thing in things.items():
+            thing.save(content := io.BytesIO())
+            draft = drafted(path, content.getvalue(), isinstance(thing, SecretKey), overwrite)
+            placings.append(drafts.enter_context(draft))
+        for put_in_place in placings:
+            put_in_place()
