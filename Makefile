@@ -25,5 +25,7 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@# Threads that spin would take the cores from the other test processes.
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	@# Threads that spin would take the cores from the other test processes, and without cached
+	@# bytecode each of those would compile torch anew.
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -40,9 +40,14 @@ class Case:
         self.values = real + 1j * imaginary if dtype.is_complex else real
 
     def ops(self):
+        """All of them where a view changes values. Views that only change places take turns."""
         if self.is_exact:
-            return [name for name in FOLDS if name != "AVG"]
-        return ["SUM", "AVG", "PRODUCT", *["MIN", "MAX"] * (not self.dtype.is_complex)]
+            names = [name for name in FOLDS if name != "AVG"]
+        else:
+            names = ["SUM", "AVG", "PRODUCT", *["MIN", "MAX"] * (not self.dtype.is_complex)]
+        if self.view in ("plain", "conj", "neg"):
+            return names
+        return [names[(VIEWS.index(self.view) + DTYPES.index(self.dtype)) % len(names)]]
 
     def tensor(self, values):
         """A view with these values, in the midst of other memory."""
