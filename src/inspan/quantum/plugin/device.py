@@ -22,11 +22,8 @@ from inspan.quantum.plugin.derivatives import Derivatives
 from inspan.quantum.plugin.native import NotNativeError
 from inspan.quantum.plugin.recording import recording_of
 from inspan.quantum.plugin.shots import SampledTape
-from inspan.quantum.plugin.snapshots import take_snapshots
 from inspan.quantum.plugin.tapes import ParsedTape
 from inspan.quantum.simulator import Simulator
-
-_ADJOINT_METHODS = ("adjoint", "best", "device")
 
 
 @simulator_tracking
@@ -92,7 +89,7 @@ class QubitDevice(Device):
             if circuit is not None and dynamic.prefers_parameter_shift(execution_config, circuit):
                 return False
             return bool(execution_config.derivative_order == 1)
-        return execution_config.gradient_method in _ADJOINT_METHODS
+        return execution_config.gradient_method in routes.ADJOINT_METHODS
 
     supports_vjp = supports_jvp = supports_derivatives
 
@@ -101,21 +98,19 @@ class QubitDevice(Device):
     ) -> ExecutionConfig:
         """PennyLane calls this twice, so it must leave its own result as it is."""
         config = config or ExecutionConfig()
-        if config.gradient_method in _ADJOINT_METHODS:
-            config = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
-        method, mcm = (
-            shifts.guarded(config.gradient_method),
-            dynamic.resolve_method(config, circuit),
-        )
-        return replace(config, gradient_method=method, mcm_config=mcm)
+        if config.gradient_method in routes.ADJOINT_METHODS:
+            changes = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
+        else:
+            changes = {"gradient_method": shifts.guarded(config.gradient_method)}
+        if (mcm_config := dynamic.resolve_method(config, circuit)) is not config.mcm_config:
+            changes["mcm_config"] = mcm_config
+        return replace(config, **changes) if changes else config
 
     def preprocess_transforms(
         self, execution_config: ExecutionConfig | None = None
     ) -> CompilePipeline:
-        config, transforms = execution_config or ExecutionConfig(), CompilePipeline()
-        if self._debugger:
-            transforms.add_transform(take_snapshots, self.wires, self._debugger)
-        transforms += preprocess.pipeline(self.wires, config)
+        config = execution_config or ExecutionConfig()
+        transforms = preprocess.pipeline(self.wires, config, self._debugger)
         if routes.uses_jax(config):
             from inspan.quantum.plugin.jax_route import run_under_jax
 

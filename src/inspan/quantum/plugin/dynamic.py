@@ -6,10 +6,10 @@ import pennylane as qml
 from pennylane.devices import ExecutionConfig, MCMConfig
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import ExpectationMP, ProbabilityMP, VarianceMP
-from pennylane.operation import Operator
-from pennylane.ops import Conditional, MidMeasure
+from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 
+from inspan.quantum.plugin.routes import ADJOINT_METHODS
 from inspan.quantum.plugin.values import traced_numbers
 
 _BRANCHING = ("tree-traversal", "device")
@@ -39,7 +39,7 @@ def resolve_method(config: ExecutionConfig, tape: QuantumScript | None) -> MCMCo
     if method is None:
         method = "one-shot" if has_shots and mode != "fill-shots" else "deferred"
     elif method in _BRANCHING:
-        needs_adjoint = config.gradient_method == "adjoint" and tape and traced_numbers(tape)
+        needs_adjoint = config.gradient_method in ADJOINT_METHODS and tape and traced_numbers(tape)
         method = "deferred" if needs_adjoint else "tree-traversal"
     elif method not in ("one-shot", "deferred"):
         raise DeviceError(
@@ -48,14 +48,5 @@ def resolve_method(config: ExecutionConfig, tape: QuantumScript | None) -> MCMCo
         )
     if mode == "fill-shots" and has_shots and method != "deferred":
         raise DeviceError("postselect_mode='fill-shots' needs mcm_method='deferred'.")
-    return replace(config.mcm_config, mcm_method=method)
-
-
-def with_one_condition(op: Operator) -> Operator:
-    """PennyLane's deferral takes no condition within another, and no subclass of its own."""
-    if not isinstance(op, Conditional):
-        return op
-    condition, base = op.meas_val, op.base
-    while isinstance(base, Conditional):
-        condition, base = condition & base.meas_val, base.base
-    return Conditional(condition, base)
+    is_new = method != config.mcm_config.mcm_method
+    return replace(config.mcm_config, mcm_method=method) if is_new else config.mcm_config

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import MeasurementProcess
-from pennylane.ops import MeasurementValue, MidMeasure
+from pennylane.operation import Operator
+from pennylane.ops import Conditional, MeasurementValue, MidMeasure
 
 from inspan.quantum.bits import packed
 
@@ -52,3 +53,13 @@ def evaluate(value: MeasurementValue, bits: np.ndarray) -> np.ndarray:
 def measured_in(measurement: MeasurementProcess) -> list[MidMeasure]:
     values = [measurement.mv] if isinstance(measurement.mv, MeasurementValue) else measurement.mv
     return [op for value in values for op in value.measurements]
+
+
+def with_one_condition(op: Operator) -> Operator:
+    """PennyLane's deferral takes no condition within another, and no subclass of its own."""
+    if not isinstance(op, Conditional):
+        return op
+    condition, base = op.meas_val, op.base
+    while isinstance(base, Conditional):
+        condition, base = condition & base.meas_val, base.base
+    return Conditional(condition, base)

@@ -14,12 +14,12 @@ from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.composites import FOURIER, GROVER
 from inspan.quantum.gates import FIXED_WIDTH
-from inspan.quantum.plugin.dynamic import with_one_condition
 from inspan.quantum.plugin.exponentials import (
     commuting_rotations,
     exponential_matrix,
     trotter_rotations,
 )
+from inspan.quantum.plugin.mid_circuit import with_one_condition
 from inspan.quantum.plugin.templates import dimensions_of
 from inspan.quantum.plugin.values import is_traced, is_trainable, numbers_of
 

@@ -19,10 +19,11 @@ from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
 from inspan.quantum.plugin import routes, second_order
-from inspan.quantum.plugin.dynamic import with_one_condition
 from inspan.quantum.plugin.exact_results import joined, reading_of
+from inspan.quantum.plugin.mid_circuit import with_one_condition
 from inspan.quantum.plugin.native import to_native
 from inspan.quantum.plugin.recording import Recording, with_recording
+from inspan.quantum.plugin.snapshots import take_snapshots
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.values import has_traced_entries, is_trainable, traced_numbers
 from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
@@ -30,18 +31,20 @@ from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wir
 _first = itemgetter(0)
 
 
-def pipeline(device_wires: Wires | None, config: ExecutionConfig) -> qml.CompilePipeline:
+def pipeline(
+    device_wires: Wires | None, config: ExecutionConfig, debugger: Any = None
+) -> qml.CompilePipeline:
     adjoint = config.gradient_method == "adjoint"
     keep_arrays = bool(config.use_device_jacobian_product) or not adjoint
     defers = config.mcm_config.mcm_method == "deferred"
     transforms = qml.CompilePipeline()
+    if debugger:
+        transforms.add_transform(take_snapshots, device_wires, debugger)
     transforms.add_transform(settle_wires, device_wires, defers)
     recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not recorded:
         transforms.add_transform(refuse_lost_gradients, config.interface)
-    if defers:
-        transforms.add_transform(defer_measurements)
     transforms.add_transform(rotate_probabilities)
     transforms.add_transform(reduce_measurements, adjoint)
     transforms.add_transform(decompose, keep_arrays)
@@ -55,15 +58,22 @@ def pipeline(device_wires: Wires | None, config: ExecutionConfig) -> qml.Compile
 
 @qml.transform
 def settle_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) -> Transformed:
-    """Fixes the order of `state` and of all-wire `probs` before a decomposition can change it."""
-    if any(type(op) is Allocate for op in tape.operations):
+    """Fixes the order of all-wire results before deferral or a decomposition can change it."""
+    kinds = set(map(type, tape.operations))
+    if Allocate in kinds:
         (tape,), _ = device_resolve_dynamic_wires(tape, device_wires, allow_resets=not defers)
     check_on_device(tape, device_wires)
-    if not any(map(spans_all_wires, tape.measurements)):
+    if any(map(spans_all_wires, tape.measurements)):
+        order = Wires(wire_order(tape, device_wires))
+        measurements = [on_wires(measurement, order) for measurement in tape.measurements]
+        tape = QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
+    if not (defers and MidMeasure in kinds):
         return [tape], _first
-    order = Wires(wire_order(tape, device_wires))
-    measurements = [on_wires(measurement, order) for measurement in tape.measurements]
-    return [QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)], _first
+    with qml.QueuingManager.stop_recording():
+        operations = list(map(with_one_condition, tape.operations))
+    tape = QuantumScript(operations, tape.measurements, tape.shots, tape.trainable_params)
+    deferred: Transformed = qml.defer_measurements(tape)
+    return deferred
 
 
 @qml.transform
@@ -75,18 +85,6 @@ def refuse_lost_gradients(tape: QuantumScript, interface: Interface) -> Transfor
             "gradient would be lost. Pass diff_method='adjoint', and name the interface."
         )
     return [tape], _first
-
-
-@qml.transform
-def defer_measurements(tape: QuantumScript) -> Transformed:
-    """Spares other circuits the cost of PennyLane's transform."""
-    if not any(type(op) is MidMeasure for op in tape.operations):
-        return [tape], _first
-    with qml.QueuingManager.stop_recording():
-        operations = list(map(with_one_condition, tape.operations))
-    joined_tape = QuantumScript(operations, tape.measurements, tape.shots, tape.trainable_params)
-    transformed: Transformed = qml.defer_measurements(joined_tape)
-    return transformed
 
 
 @qml.transform

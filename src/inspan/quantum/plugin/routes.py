@@ -6,7 +6,6 @@ gets the cotangents, and one sweep serves any number of measurements.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,13 +28,16 @@ from inspan.quantum.plugin.values import (
 _MIN_WIRES_FOR_ONE_SWEEP = 12
 _JAX_OPTION = "jax_route"
 
+ADJOINT_METHODS = ("adjoint", "best", "device")
+
 
 def choose_route(
     config: ExecutionConfig, tape: QuantumScript | None, takes_snapshots: bool
-) -> ExecutionConfig:
+) -> dict[str, Any]:
+    """The fields of `config` to change."""
     decided = config.use_device_gradient and config.grad_on_execution is not None
     if decided and config.gradient_method == "adjoint":
-        return config
+        return {}
     if config.derivative_order > 1:
         raise second_derivative_error()
     vjp_route = bool(config.use_device_jacobian_product) or takes_snapshots
@@ -46,17 +48,17 @@ def choose_route(
         on_execution = bool(traced) if on_execution is None else on_execution
         if interface is Interface.NUMPY and traced and hides_gradients(tape):
             interface = Interface(get_interface(*traced))
+    options = config.device_options
     if interface in (Interface.JAX, Interface.JAX_JIT):  # jax_route.py takes PennyLane's place
-        config = replace(config, device_options={**config.device_options, _JAX_OPTION: True})
-        interface, vjp_route = Interface.NUMPY, True
-    return replace(
-        config,
-        interface=interface,
-        gradient_method="adjoint",
-        use_device_gradient=True,
-        use_device_jacobian_product=vjp_route,
-        grad_on_execution=bool(on_execution),
-    )
+        interface, vjp_route, options = Interface.NUMPY, True, {**options, _JAX_OPTION: True}
+    return {
+        "device_options": options,
+        "interface": interface,
+        "gradient_method": "adjoint",
+        "use_device_gradient": True,
+        "use_device_jacobian_product": vjp_route,
+        "grad_on_execution": bool(on_execution),
+    }
 
 
 def uses_jax(config: ExecutionConfig) -> bool:

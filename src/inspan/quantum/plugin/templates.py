@@ -56,6 +56,7 @@ def dimensions_of(op: Operator) -> int | None:
     if type(op) is qml.UCCSD:  # one layer or several, and never a batch
         return int(array.ndim)
     # Some templates accept a batch without declaring it, which only their decomposition reveals.
-    declared = array.ndim == _TEMPLATES[type(op)] + (op.batch_size is not None)
+    extra = array.ndim - _TEMPLATES[type(op)]
+    declared = extra == 0 or (extra == 1 and op.batch_size is not None)
     parts = [value for value in op.hyperparameters.values() if callable(value)]
     return _TEMPLATES[type(op)] if declared and all(part in _PARTS for part in parts) else None
