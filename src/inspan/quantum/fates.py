@@ -111,7 +111,7 @@ class _Paths:
         ]
 
     def results(self) -> list[np.ndarray]:
-        dtype = np.dtype(f"c{self._backend.dtype.itemsize}")
+        dtype = np.dtype(f"c{self._backend.empty((0,)).itemsize}")
         with np.errstate(invalid="ignore"):
             means = [(sums.T / self._totals).T for sums in self._sums]
         return [m.astype(dtype if np.iscomplexobj(m) else np.finfo(dtype).dtype) for m in means]

@@ -21,7 +21,6 @@ class Backend(Protocol):
     """
 
     device: torch.device
-    dtype: torch.dtype
     min_bits: int  # smaller states are padded with zeros
     footprint: int  # the memory that it needs, in multiples of its states'
 

@@ -20,10 +20,10 @@ class ReferenceBackend:
         if device.type == "mps" and dtype == torch.complex128:
             raise DeviceError("MPS has no float64. Pass c_dtype=numpy.complex64, or use the CPU.")
         self.device = device
-        self.dtype = dtype
+        self._dtype = dtype
 
     def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
         product = like(state, upper)[:, :, None] * like(state, lower)[:, None, :]

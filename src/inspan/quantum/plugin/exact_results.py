@@ -41,6 +41,7 @@ from inspan.quantum.plugin.values import (
     linear_terms,
     numbers_of,
     plain_sentence,
+    product_of,
 )
 
 
@@ -138,7 +139,7 @@ def _traced_term(coefficient: Any, factors: list[Operator]) -> Reading:
         matrix = reduce(qml.math.dot, (_traced_matrix(factor, wires) for factor in factors))
         weights = _times(coefficient, qml.math.transpose(matrix))
         return Reading([DensityMatrixMP(wires)], lambda rho: _real_sum(_times(weights, rho)))
-    term = qml.prod(*factors) if factors[1:] else factors[0]
+    term = product_of(factors)
     if not has_complex_type(coefficient):
         return Reading([ExpectationMP(Constant(term))], lambda value: _times(coefficient, value))
     real, imaginary = qml.math.real(coefficient), qml.math.imag(coefficient)

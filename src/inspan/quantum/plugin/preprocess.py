@@ -1,7 +1,7 @@
 """The transforms that bring a tape into the form that the device reads."""
 
 from collections.abc import Sequence
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import pennylane as qml
@@ -25,7 +25,7 @@ from inspan.quantum.plugin.native import to_native
 from inspan.quantum.plugin.recording import Recording, with_recording
 from inspan.quantum.plugin.snapshots import take_snapshots
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
-from inspan.quantum.plugin.values import has_traced_entries, is_trainable, traced_numbers
+from inspan.quantum.plugin.values import are_same, has_traced_entries, is_trainable, traced_numbers
 from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
 
 _first = itemgetter(0)
@@ -140,7 +140,7 @@ def reduce_measurements(tape: QuantumScript, adjoint: bool) -> Transformed:
         readings = [reading_of(measurement, tape, adjoint) for measurement in tape.measurements]
     natives, finish = joined(readings, lambda *answers: bare_if_single(answers))
     is_direct = not any(reading.finish for reading in readings)
-    if is_direct and _same(natives, tape.measurements):
+    if is_direct and are_same(natives, tape.measurements):
         return [tape], _first
     of_gates = sum(len(op.data) for op in tape.operations)
     trainable = [index for index in tape.trainable_params if index < of_gates]
@@ -160,10 +160,12 @@ def decompose(tape: QuantumScript, keep_arrays: bool) -> Transformed:
         for position, op in enumerate(tape.operations):
             own = [seen + index in trainable for index in range(len(op.data))]
             parts = to_native(op, position == 0, keep_arrays)
-            flags += own if _same(parts, [op]) else [any(own) for part in parts for _ in part.data]
+            flags += (
+                own if are_same(parts, [op]) else [any(own) for part in parts for _ in part.data]
+            )
             operations += parts
             seen += len(own)
-    if _same(operations, tape.operations):
+    if are_same(operations, tape.operations):
         return [tape], _first
     indices = [index for index, flag in enumerate(flags) if flag]
     return [QuantumScript(operations, tape.measurements, tape.shots, indices)], _first
@@ -177,7 +179,3 @@ def expand_trainable_batch(tape: QuantumScript) -> Transformed:
             transformed: Transformed = qml.transforms.broadcast_expand(tape)
             return transformed
     return [tape], _first
-
-
-def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    return len(left) == len(right) and all(map(is_, left, right))

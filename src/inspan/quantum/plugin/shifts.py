@@ -7,7 +7,6 @@ back to finite differences under the noise of shots. Here such circuits are rewr
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from operator import is_
 from typing import Any
 
 import pennylane as qml
@@ -28,7 +27,13 @@ from inspan.quantum.plugin.dynamic import postselects
 from inspan.quantum.plugin.exact_results import Reading, joined
 from inspan.quantum.plugin.exponentials import commuting_rotations
 from inspan.quantum.plugin.tapes import Transformed, as_tuple, bare_if_single
-from inspan.quantum.plugin.values import is_differentiated, is_trainable, numbers_of, plain_sentence
+from inspan.quantum.plugin.values import (
+    are_same,
+    is_differentiated,
+    is_trainable,
+    numbers_of,
+    plain_sentence,
+)
 
 _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
 _ADVICE = "Use diff_method='adjoint', without shots."
@@ -79,9 +84,8 @@ def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:
     operations = [part for op in tape.operations for part in _shiftable(op)]
     readings = [_linear(m) if by_rule else Reading([m]) for m in tape.measurements]
     is_direct = not any(reading.finish for reading in readings)
-    same = len(operations) == len(tape.operations) and all(map(is_, operations, tape.operations))
     natives, finish = joined(readings, lambda *answers: bare_if_single(answers))
-    if not (is_direct and same):
+    if not (is_direct and are_same(operations, tape.operations)):
         tape = QuantumScript(operations, natives, tape.shots)
         tape.trainable_params = qml.math.get_trainable_indices(tape.get_parameters(False))
     if is_direct or finish is None:

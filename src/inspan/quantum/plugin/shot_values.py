@@ -29,6 +29,7 @@ from inspan.quantum.plugin.values import (
     is_plainly_hermitian,
     linear_terms,
     plain_sentence,
+    product_of,
     to_array,
 )
 
@@ -103,7 +104,7 @@ def _values(observable: Operator, bases: Bases, termwise: bool) -> Observer:
             return observer
     elif termwise and observable.arithmetic_depth:
         terms = [
-            (to_array(coefficient).real, _values(_product(factors), bases, termwise=False))
+            (to_array(coefficient).real, _values(product_of(factors), bases, termwise=False))
             for coefficient, factors in linear_terms(observable)
         ]
         return lambda drawn: np.asarray(sum(c * observe(drawn) for c, observe in terms))
@@ -167,10 +168,6 @@ def _word_values(reading: Expectation, groups: dict[int, list[int]]) -> Observer
         return values
 
     return observe
-
-
-def _product(factors: list[Operator]) -> Operator:
-    return qml.prod(*factors) if factors[1:] else factors[0]
 
 
 def _diagonalizing_gates(observable: Operator) -> list[Operator]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,15 @@ def has_traced_entries(observable: Operator) -> bool:
         return False
     factors = (factor for _, factors in linear_terms(observable) for factor in factors)
     return any(is_traced(value) for factor in factors for value in numbers_of(factor))
+
+
+def product_of(factors: Sequence[Operator]) -> Operator:
+    return qml.prod(*factors) if factors[1:] else factors[0]
+
+
+def are_same(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """By identity, since comparing operators is slow."""
+    return len(left) == len(right) and all(map(is_, left, right))
 
 
 def is_plainly_hermitian(coefficient: Any, factors: Sequence[Operator]) -> bool:

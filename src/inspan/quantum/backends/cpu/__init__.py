@@ -42,7 +42,6 @@ class CpuBackend:
     footprint = 1
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
         self._complex = np.dtype(np.complex128 if dtype == torch.complex128 else np.complex64)
         self._real = np.dtype(f"f{dtype.itemsize // 2}")
         self._lane_bits = bits_of(VECTOR_BYTES // self._real.itemsize)

@@ -53,7 +53,7 @@ class CudaBackend:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self._dtype = dtype
         self._layout = layout_of(dtype)
         self._plans: WeakKeyDictionary[Sweep | PauliSum, _Plan] = WeakKeyDictionary()
         self._apply, self._undo, self._observe, self._expand, self._contract = (
@@ -71,7 +71,7 @@ class CudaBackend:
             self._tile_bits -= 1
 
     def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
         halves, _owner = _halves(upper, lower, state)
