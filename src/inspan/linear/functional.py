@@ -50,7 +50,7 @@ def layer(
 ) -> Tensor:
     """`linear`, perhaps with the weight quantised already."""
     check_options(activation, precision)
-    plain = _are_plain(x, weight, bias)
+    plain = are_plain(x, weight, bias)
     if not plain:
         if _are_proxies(x, weight, bias):
             arguments = x, weight, bias, activation, precision
@@ -60,7 +60,7 @@ def layer(
         x, weight, bias = _autocast(x, weight, bias)
     check_operands(x, weight, bias, precision)
 
-    fused = plain and x.dtype in HALF_DTYPES and not _is_traced()
+    fused = plain and x.dtype in HALF_DTYPES and not is_traced()
     if not fused and precision == "fp8" and (x.is_nested or _is_transformed()):
         raise NotImplementedError(
             "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
@@ -83,7 +83,7 @@ def two_layers(
 ) -> Tensor:
     """Two (weight, bias) in a row. In training, the derivative between them is fused too."""
     operands: list[Any] = [x, *first, *second]
-    if activation and _are_plain(*operands) and _needs_gradient(*operands) and not _is_traced():
+    if activation and are_plain(*operands) and needs_gradient(*operands) and not is_traced():
         if torch._C._is_any_autocast_enabled():
             operands = _autocast(*operands)
         x, first, second = operands[0], (operands[1], operands[2]), (operands[3], operands[4])
@@ -96,7 +96,7 @@ def two_layers(
             check_operands(x, *first, precision)
             check_operands(first[0].T, *second, precision)  # which ends like the hidden layer
             run = operators.MLP if _needs_operators() else MlpFunction.apply
-            y: Tensor = run(_rows(x), *first, *second, activation, precision)[0]
+            y: Tensor = run(as_rows(x), *first, *second, activation, precision)[0]
             return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
     return linear(linear(x, *first, activation, precision), *second, None, precision)
 
@@ -113,7 +113,7 @@ def _flat_layer(
     if not fused and precision != "fp8":
         return ACTIVATIONS[activation].apply(affine(x, weight, bias))
     directly = fused and not _needs_operators()
-    recorded = _needs_gradient(x, weight, bias)
+    recorded = needs_gradient(x, weight, bias)
     if directly and not recorded:
         backend = select_backend(x.device, x.dtype)
         return backend.forward(x, weight, bias, activation, precision, False, snapshot)[0]
@@ -129,13 +129,13 @@ def _flatten(
     """The result's shape, and operands with no batch dimension or one."""
     columns, inner = weight.shape[-2:]
     if weight.dim() == 2:
-        return (*x.shape[:-1], columns), _rows(x), weight, bias
+        return (*x.shape[:-1], columns), as_rows(x), weight, bias
     batch = batch_shape(x, weight)
     shape = *batch, *x.shape[-2:-1], columns
     count, rows = math.prod(batch), x.shape[-2] if x.dim() > 1 else 1
     if math.prod(weight.shape[:-2]) == 1:  # one tall product is faster than many
         flat_bias = None if bias is None else bias.reshape(columns)
-        return shape, _rows(x), weight.reshape(columns, inner), flat_bias
+        return shape, as_rows(x), weight.reshape(columns, inner), flat_bias
     x = x.expand(*batch, rows, inner).reshape(count, rows, inner)
     weight = weight.expand(*batch, columns, inner).reshape(count, columns, inner)
     if bias is not None and bias.dim() > 1:
@@ -143,7 +143,7 @@ def _flatten(
     return shape, x, weight, bias
 
 
-def _rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
 
 
@@ -163,7 +163,7 @@ def _autocast(*operands: Tensor | None) -> list[Any]:
     ]
 
 
-def _are_plain(x: Any, *parameters: Any) -> bool:
+def are_plain(x: Any, *parameters: Any) -> bool:
     """Subclasses, such as DTensor, and other layouts know `F.linear`, but not our kernels."""
     if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
         return False
@@ -180,7 +180,7 @@ def _are_proxies(*operands: Any) -> bool:
     return any(not isinstance(o, Tensor) and has_torch_function((o,)) for o in operands)
 
 
-def _needs_gradient(*operands: Tensor | None) -> bool:
+def needs_gradient(*operands: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for operand in operands:
             if operand is not None and operand.requires_grad:
@@ -192,7 +192,7 @@ def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether a transform or an exporter needs torch's own operations."""
     if torch.compiler.is_compiling():
         # Compiled by torch 2.11, `is_exporting()` is always true.

@@ -30,7 +30,7 @@ class LinearFunction(torch.autograd.Function):
         of_z, sums = _through_activation(of_y, of_z if ctx.keep else None, z, ctx.activation)
         if ctx.bias_is_batched:
             sums = of_z.sum(-2) if of_z is not None else None
-        return *_through_layer(of_z, sums, x, weight, *ctx.needs_input_grad[:3]), *(None,) * 5
+        return *through_layer(of_z, sums, x, weight, *ctx.needs_input_grad[:3]), *(None,) * 5
 
 
 class MlpFunction(torch.autograd.Function):
@@ -46,7 +46,7 @@ class MlpFunction(torch.autograd.Function):
         of_y, of_hidden, of_z = gradients
         first, second = ctx.needs_input_grad[:3], ctx.needs_input_grad[3:5]
         of_z, sums = of_z if needs_z(ctx.activation) else None, None
-        _, *of_second = _through_layer(of_y, None, hidden, weight2, False, *second)
+        _, *of_second = through_layer(of_y, None, hidden, weight2, False, *second)
         if not any(first):
             of_z = None
         elif of_y is not None and of_hidden is None and of_z is None and _may_fuse():
@@ -54,7 +54,7 @@ class MlpFunction(torch.autograd.Function):
         else:
             of_hidden = _add(None if of_y is None else of_y @ weight2, of_hidden)
             of_z, sums = _through_activation(of_hidden, of_z, z, ctx.activation)
-        return *_through_layer(of_z, sums, x, weight1, *first), *of_second, None, None
+        return *through_layer(of_z, sums, x, weight1, *first), *of_second, None, None
 
 
 def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -115,7 +115,7 @@ def _through_activation(
     return _add(ACTIVATIONS[activation].derive(of_y, z), of_z), None
 
 
-def _through_layer(
+def through_layer(
     of_z: Tensor | None,
     sums: Tensor | None,
     x: Tensor,

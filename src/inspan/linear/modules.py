@@ -6,11 +6,17 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from inspan.core.devices import DeviceNames
+from inspan.core.pool import as_team
+from inspan.core.team import Team
 from inspan.linear.activations import ACTIVATIONS, Activation
 from inspan.linear.arguments import check_options
 from inspan.linear.backends import select_backend
 from inspan.linear.functional import layer, two_layers
 from inspan.linear.inspection import is_bare
+from inspan.linear.parallel.members import Members
+from inspan.linear.parallel.mlp import split_forward, split_layers
+from inspan.linear.parallel.parts import SplitLinear
 from inspan.linear.precisions import Precision, Quantized
 
 
@@ -108,7 +114,10 @@ class Linear(nn.Linear):
 
 
 class MLP(nn.Module):
-    """`fc2(activation(fc1(x)))`. It trains faster than two `Linear` layers in a row."""
+    """`fc2(activation(fc1(x)))`. It trains faster than two `Linear` layers in a row.
+
+    With `devices`, it is initialised as without them, and then `split`.
+    """
 
     def __init__(
         self,
@@ -121,6 +130,7 @@ class MLP(nn.Module):
         *,
         activation: Activation = "gelu",
         precision: Precision = "full",
+        devices: Team | DeviceNames | None = None,
     ) -> None:
         check_options(activation, precision)
         super().__init__()
@@ -129,9 +139,13 @@ class MLP(nn.Module):
         self.activation = activation
         self.fc1 = Linear(in_features, hidden_features, bias, device, dtype, precision=precision)
         self.fc2 = Linear(hidden_features, out_features, bias, device, dtype, precision=precision)
+        if devices is not None:
+            self.split(devices)
 
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
+        if isinstance(fc1, SplitLinear):
+            return split_forward(input, fc1, self.activation, fc2)
         if not _is_affine(fc1):
             hidden = ACTIVATIONS[self.activation].apply(fc1(input))
         elif _is_affine(fc2) and _train_together(fc1, fc2):
@@ -147,8 +161,39 @@ class MLP(nn.Module):
 
     def quantize(self) -> Self:
         """`Linear.quantize` for both layers."""
+        if isinstance(self.fc1, SplitLinear):
+            raise NotImplementedError(
+                "A split MLP keeps no fp8 snapshot. Make it with precision='fp8', which quantises "
+                "the weights in each call."
+            )
         self.fc1.quantize()
         self.fc2.quantize()
+        return self
+
+    def split(self, devices: Team | DeviceNames | None = None) -> Self:
+        """Shares the hidden layer out over `devices`, in place. Make the optimiser afterwards.
+
+        Each member keeps only its part of the weights, which on ranks are those of rank 0.
+        `state_dict` and `load_state_dict` go on giving and taking whole tensors.
+
+        Args:
+            devices: Names, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU, else
+                the CPU.
+        """
+        members = Members(as_team(devices))
+        with members.failing_together():
+            if isinstance(self.fc1, SplitLinear):
+                raise RuntimeError(
+                    "This MLP is split already. Load its state_dict() into one on the new devices."
+                )
+            if not (_is_affine(self.fc1) and _is_affine(self.fc2)):
+                raise RuntimeError(
+                    "Expected fc1 and fc2 to be the MLP's own layers, but one is replaced or has a "
+                    "hook, an adapter or a parametrization. Merge or remove that before you split."
+                )
+        fc1, fc2 = split_layers(self.fc1, self.fc2, members)
+        self.add_module("fc1", fc1)
+        self.add_module("fc2", fc2)
         return self
 
 

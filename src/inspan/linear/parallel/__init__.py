@@ -1,0 +1,1 @@
+"""An MLP whose hidden layer is shared out over a team."""

@@ -1,0 +1,120 @@
+"""Splitting two layers, and checking a call of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from inspan.core.errors import DeviceError
+from inspan.core.views import describe
+from inspan.linear.activations import Activation
+from inspan.linear.arguments import check_options
+from inspan.linear.functional import are_plain, as_rows, autocasts, is_traced, needs_gradient
+from inspan.linear.inspection import is_bare
+from inspan.linear.parallel.members import Members
+from inspan.linear.parallel.parts import SplitLinear, part_widths
+from inspan.linear.parallel.passes import Job, SplitMlpFunction
+from inspan.linear.parallel.whole_gradients import mark_gradient
+
+
+def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, SplitLinear]:
+    """Each member gets some hidden features: those rows of `fc1`, and those columns of `fc2`."""
+    parameters = [*fc1.parameters(), *fc2.parameters()]
+    with members.failing_together():
+        widths = part_widths(len(fc1.weight), members.size)
+        for each in parameters:
+            if each.is_meta or not (are_plain(each) and each.is_floating_point()):
+                raise TypeError(
+                    "Expected plain floating-point parameters with values to split, but got a "
+                    f"{type(each).__name__} of {describe(each)} on {each.device}."
+                )
+    members.agree(f"split() of {', '.join(map(describe, parameters))}")
+    return (
+        SplitLinear(fc1, fc1.precision, members, widths, axis=0),
+        SplitLinear(fc2, fc2.precision, members, widths, axis=1),
+    )
+
+
+def split_forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
+    if torch.compiler.is_compiling():  # as a decorator, this would load the compiler on import
+        eager = torch.compiler.disable(_forward, reason="A split MLP runs on its own devices.")
+        return eager(x, fc1, activation, fc2)  # type: ignore[no-any-return]
+    return _forward(x, fc1, activation, fc2)
+
+
+def _forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
+    members = fc1.members
+    with members.failing_together():
+        _check_layers(fc1, activation, fc2)
+        _check_input(x, fc1.in_features)
+        kinds = fc1.parts("weight"), fc1.parts("bias"), fc2.parts("weight")
+        _check_places(members, *kinds, fc2.parts("bias"))
+        parts = [kind.get(rank) for rank in members.devices for kind in kinds]
+        operands = _in_one_dtype(as_rows(x), fc2.parts("bias").get(members.first), *parts)
+    job = Job(members, activation, (fc1.precision, fc2.precision), needs_gradient(*operands))
+    if job.is_recorded and members.has_processes:
+        for part in parts:
+            if part is not None:
+                mark_gradient(part, members)
+    y: Tensor = SplitMlpFunction.apply(job, *operands)  # type: ignore[no-untyped-call]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], fc2.out_features)
+
+
+def _check_layers(fc1: SplitLinear, activation: Activation, fc2: nn.Module) -> None:
+    is_pair = isinstance(fc2, SplitLinear) and fc2.members is fc1.members
+    if not (is_pair and is_bare(fc1) and is_bare(fc2)):
+        raise RuntimeError(
+            "The layers of a split MLP cannot be replaced or have hooks, since the whole hidden "
+            "layer exists nowhere. Put the hook on the MLP, or use a plain one."
+        )
+    for layer in fc1, fc2:
+        check_options(activation, layer.precision)
+        if getattr(layer, "_is_fsdp_managed_module", False):
+            raise RuntimeError("FSDP cannot shard an MLP that is split. Give it a plain MLP.")
+    ddp = DistributedDataParallel._active_ddp_module
+    if ddp and fc1.members.has_processes and fc1 in ddp.modules():
+        raise RuntimeError(
+            "DistributedDataParallel cannot wrap an MLP that is split over ranks: it takes their "
+            "parts for copies, and overwrites them with rank 0's. Build the model again, with a "
+            "plain MLP or without DistributedDataParallel."
+        )
+
+
+def _check_input(x: Tensor, in_features: int) -> None:
+    if not are_plain(x) or is_traced():
+        raise TypeError(
+            "A split MLP expects a plain, dense tensor, outside torch.func, forward-mode "
+            f"derivatives, tracing and export, but got a {type(x).__name__}. Load its state_dict() "
+            "into a plain MLP for those."
+        )
+    if x.shape[-1:] != (in_features,):
+        raise ValueError(f"Expected x of shape (..., {in_features}), but got {tuple(x.shape)}.")
+
+
+def _check_places(members: Members, *kinds: dict[int, Tensor]) -> None:
+    for rank, part in (item for kind in kinds for item in kind.items()):
+        if part.device != members.devices[rank]:
+            raise DeviceError(
+                f"Expected part {rank} of a split MLP on {members.devices[rank]}, but it is on "
+                f"{part.device}. Leave the parameters where split() puts them."
+            )
+
+
+def _in_one_dtype(x: Tensor, *parameters: Tensor | None) -> list[Any]:
+    """Autocast on one member's kind of device counts for all, since their results are added."""
+    operands: list[Any] = [x, *parameters]
+    if leader := [each for each in operands if each is not None and autocasts(each)][:1]:
+        dtype = torch.get_autocast_dtype(leader[0].device.type)
+        operands = [each.to(dtype) if _is_castable(each) else each for each in operands]
+    for each in operands[1:]:
+        if each is not None and (each.dtype != operands[0].dtype or not each.is_floating_point()):
+            raise TypeError(
+                f"Expected one floating-point dtype, but x is {x.dtype} and a parameter is "
+                f"{each.dtype}. Convert one of them, or use torch.autocast."
+            )
+    return operands
+
+
+def _is_castable(operand: Tensor | None) -> bool:
+    return operand is not None and operand.is_floating_point() and operand.dtype != torch.float64

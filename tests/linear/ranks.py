@@ -1,0 +1,171 @@
+"""Linear layers on the ranks of a job: the checks of any team, and those that only ranks need."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from inspan.linear import MLP, Linear, operators
+from tests.distributed.jobs import checks_of
+from tests.linear import splitting
+from tests.linear.oracle import relative_error
+from tests.linear.splitting import Stock, assert_close, assert_equal, inputs, nested, pair
+
+
+def _on_ranks(check, world):
+    check(world, world.device)
+
+
+globals().update({n: partial(_on_ranks, getattr(splitting, n)) for n in checks_of(splitting)})
+
+
+def is_last(world):
+    return world.rank == world.size - 1
+
+
+def check_different_seeds_give_the_weights_of_rank_0(world):
+    torch.manual_seed(world.rank)
+    ours = MLP(6, 37, 5, devices=world)
+    torch.manual_seed(0)
+    assert_equal(ours.state_dict(), Stock((6, 37, 5), True, "gelu").state_dict())
+
+
+def check_ranks_that_differ_all_fail(world):
+    ours, stock = pair(world, world.device)
+    other, _ = pair(world, world.device)
+    x, odd = inputs(world.device, 200, 6), is_last(world)
+    one_row = x.detach().clone()
+    one_row[17] *= -1
+    state = {key: value + odd for key, value in stock.state_dict().items()}
+    values, calls = f"rank {world.size - 1} has others than rank 0.*", "same calls(?s:.*)"
+    for words, call in [
+        (values + "forward", lambda: ours(one_row.requires_grad_() if odd else x)),
+        (values + "forward", lambda: ours(x.flip(0) if odd else x)),
+        (values + "backward", lambda: (ours(x).sum() * (1 + odd)).backward()),
+        (values + "load_state_dict", lambda: ours.load_state_dict(state)),
+        (calls + r"\[199, 6\]", lambda: ours(x[odd:])),
+        (calls + "only parameter", lambda: ours(x.detach() if odd else x)),
+        (calls + "state_dict", lambda: ours.state_dict() if odd else ours(x)),
+        (calls + "forward", lambda: (other if odd else ours)(x)),
+        (calls + r"\[38, 6\]", lambda: MLP(6, 37 + odd, devices=world)),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+    assert_close(ours(x), stock(x))
+
+
+def check_inputs_may_differ_by_rounding(world):
+    ours, stock = pair(world, world.device, dtype=torch.bfloat16)
+    x = inputs(world.device, 200, 6, dtype=torch.bfloat16)
+    rounded_up = x * (1 + 2**-7 * is_last(world))
+    assert relative_error(ours(rounded_up), stock.double()(x.double())) < 0.02
+
+
+def check_an_error_on_one_rank_reaches_all(world):
+    ours, stock = pair(world, world.device)
+    x, odd = inputs(world.device), is_last(world)
+    with pytest.raises(ValueError if odd else RuntimeError, match="Expected x of shape"):
+        ours(x[:, odd:])
+
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    y = ours(x)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("linear", "BACKPROPAGATE") * odd:
+            patch.setattr(operators, name, exhausted)
+        for call in lambda: ours(x), y.sum().backward:
+            with pytest.raises(RuntimeError, match="no room"):
+                call()
+    assert_close(ours(x), stock(x))
+
+
+def check_an_overflow_in_one_part_skips_the_step_on_all(world):
+    ours, stock = pair(world, world.device, dtype=torch.float32)
+    optimizer = torch.optim.SGD(ours.parameters(), lr=1)
+    scaler = torch.amp.GradScaler(world.device.type, 4.0)
+    scaler.scale(ours(inputs(world.device, dtype=torch.float32)).sum()).backward()
+    if is_last(world):
+        next(ours.parameters()).grad[0, 0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2
+    assert_equal(ours.state_dict(), stock.state_dict())
+
+
+def check_gradients_copy_as_plain_tensors(world):
+    ours, _ = pair(world, world.device)
+    ours(inputs(world.device)).sum().backward()
+    gradient = next(ours.parameters()).grad
+    for duplicate in copy.deepcopy(gradient), copy.copy(gradient), gradient.clone():
+        assert type(duplicate) is torch.Tensor
+        assert torch.equal(duplicate, gradient)
+
+
+def check_ddp_and_fsdp_refuse_an_mlp_on_ranks(world):
+    for name, wrap in (
+        ("DistributedDataParallel", DistributedDataParallel),
+        ("FSDP", sharded(world)),
+    ):
+        model = nested(pair(world, world.device, (6, 16 * world.size, 5))[0], world.device)
+        with pytest.raises(RuntimeError, match=f"{name} cannot"):
+            wrap(model)(inputs(world.device, 4, 3))
+
+
+def check_ddp_over_an_mlp_on_each_ranks_own_pool(world):
+    ours, stock = pair([world.device] * 2, world.device)
+    x = inputs(world.device, 4 * world.size, 6)
+    wrapped = DistributedDataParallel(ours)
+    wrapped(x[world.rank :: world.size]).square().mean().backward()
+    stock(x).square().mean().backward()
+    assert_close(splitting.whole_gradients(ours), splitting.whole_gradients(stock))
+
+
+def sharded(world, **options):
+    def wrap(model):
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        fully_shard(model[0], mesh=mesh, **options)
+        return fully_shard(model, mesh=mesh, **options)
+
+    return wrap
+
+
+def assert_trains_data_parallel(world, wrap, tolerance, dtype=torch.float64, autocast=False):
+    """Compares how far the weights move with stock PyTorch's, on the whole batch in float64."""
+    torch.manual_seed(0)
+    ours = nn.Sequential(Linear(16, 24, activation="silu"), MLP(24, 40, 16)).to(world.device, dtype)
+    first = nn.Linear(16, 24)
+    first.register_forward_hook(lambda module, x, z: nn.functional.silu(z))
+    stock = nn.Sequential(first, Stock((24, 40, 16), True, "gelu")).to(world.device, torch.float64)
+    stock.load_state_dict(ours.state_dict())
+    before = copy.deepcopy(stock.state_dict())
+    batches = torch.randn(3, 16 * world.size, 16).to(world.device, dtype)
+    shares = batches[:, world.rank :: world.size]
+    for model, its_batches in (wrap(ours), shares), (stock, batches.double()):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for x in its_batches:
+            optimizer.zero_grad()
+            with torch.autocast(world.device.type, torch.bfloat16, enabled=autocast):
+                y = model(x)
+            (y - x).square().mean().backward()
+            optimizer.step()
+    for key, value in ours.state_dict().items():
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        moved = stock.state_dict()[key] - before[key]
+        assert relative_error(whole - before[key], moved) < tolerance, key
+
+
+def check_linear_under_ddp(world):
+    assert_trains_data_parallel(world, DistributedDataParallel, 1e-10)
+    assert_trains_data_parallel(world, DistributedDataParallel, 0.02, torch.float32, autocast=True)
+
+
+def check_linear_under_fsdp(world):
+    assert_trains_data_parallel(world, sharded(world), 1e-10)
+    fused = sharded(world, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    assert_trains_data_parallel(world, fused, 0.02, torch.float32)

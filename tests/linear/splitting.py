@@ -1,0 +1,291 @@
+"""What must hold for a split MLP on any team. Pools and ranks run these same checks."""
+
+import copy
+import io
+from collections import OrderedDict
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from inspan import DeviceError
+from inspan.linear import MLP, fuse
+from tests.linear.oracle import (
+    ACTIVATIONS,
+    FUNCTIONS,
+    assert_as_accurate,
+    relative_error,
+)
+
+assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
+assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11, check_device=False)
+
+
+class Stock(nn.Module):
+    def __init__(self, sizes, bias, activation):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(*sizes[:2], bias), nn.Linear(*sizes[1:], bias)
+        self.activation = activation
+
+    def forward(self, x):
+        return self.fc2(FUNCTIONS[self.activation](self.fc1(x)))
+
+
+def pair(team, device, sizes=(6, 37, 5), bias=True, activation="gelu", dtype=torch.float64, **more):
+    """A split MLP, and stock PyTorch's with the same weights on one device."""
+    torch.manual_seed(0)
+    stock = Stock(sizes, bias, activation).to(device, dtype)
+    ours = MLP(*sizes, bias, dtype=dtype, activation=activation, devices=team, **more)
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+def inputs(device, *shape, dtype=torch.float64):
+    return torch.randn(shape or (7, 6), dtype=dtype).to(device).requires_grad_()
+
+
+def nested(mlp, device, dtype=torch.float64):
+    torch.manual_seed(1)
+    before, after = (nn.Linear(*sizes).to(device, dtype) for sizes in [(3, 6), (5, 2)])
+    return nn.Sequential(OrderedDict(before=before, mlp=mlp, after=after))
+
+
+def whole_gradients(model):
+    """Through the state of a copy whose parameters are the gradients."""
+    holder = copy.deepcopy(model)
+    for target, source in zip(holder.parameters(), model.parameters(), strict=True):
+        target.data = torch.zeros_like(source) if source.grad is None else source.grad.clone()
+    return holder.state_dict()
+
+
+def results(model, x, run=lambda model, x: model(x)):
+    """The output and every gradient, for a cotangent that is exact in every dtype."""
+    model.zero_grad()
+    x = x.detach().requires_grad_(x.requires_grad)
+    y = run(model, x)
+    generator = torch.Generator().manual_seed(2)
+    y.backward(torch.randn(y.shape, generator=generator).bfloat16().to(y))
+    gradients = {key: value.to(x.device) for key, value in whole_gradients(model).items()}
+    return {"y": y.detach(), "x": x.grad, **gradients}
+
+
+def train(model, device, optimizer, before_step=lambda model: None):
+    optimizer, generator = optimizer(model.parameters()), torch.Generator().manual_seed(3)
+    seen = []
+    for _ in range(3):
+        x = torch.randn(8, 3, dtype=torch.float64, generator=generator).to(device)
+        optimizer.zero_grad()
+        loss = (model(x) - x[:, :2]).square().sum()
+        loss.backward()
+        seen += [loss.detach(), before_step(model)]
+        optimizer.step()
+    return seen, model.state_dict()
+
+
+def check_values_and_gradients(team, device):
+    for index, activation in enumerate(ACTIVATIONS):
+        ours, stock = pair(team, device, bias=index % 2 == 0, activation=activation)
+        x = inputs(device)
+        assert_close(results(ours, x), results(stock, x))
+
+
+def check_shapes(team, device):
+    ours, stock = pair(team, device, sizes=(6, team.size, 1))
+    strided = inputs(device, 6, 9).T[::2]
+    for x in inputs(device, 6), inputs(device, 2, 3, 6), inputs(device, 0, 6), strided:
+        assert_close(results(ours, x), results(stock, x))
+
+
+def check_accuracy(team, device):
+    for dtype in torch.bfloat16, torch.float16, torch.float32:
+        ours, stock = pair(team, device, (64, 267, 72), dtype=dtype)
+        x = inputs(device, 48, 64, dtype=dtype)
+        found, eager = results(ours, x), results(stock, x)
+        for key, exact in results(stock.double(), x.double()).items():
+            assert_as_accurate(found[key], eager[key], exact)
+
+
+def check_partial_sums_are_rounded_once(team, device):
+    """In bf16, 256 + 1 is 256. So ones that come to it one at a time are lost."""
+    ours, stock = pair(team, device, (1, team.size, 8), False, "relu", torch.bfloat16)
+    nn.init.ones_(stock.fc1.weight)
+    nn.init.ones_(stock.fc2.weight).data[:, 0] = 256
+    ours.load_state_dict(stock.state_dict())
+    x = torch.ones(4, 1, dtype=torch.bfloat16, device=device)
+    assert_equal(ours(x), torch.full((4, 8), 255 + team.size).bfloat16())
+
+
+def check_training(team, device):
+    for optimizer in partial(torch.optim.SGD, lr=0.02, momentum=0.9), torch.optim.AdamW:
+        ours, stock = (nested(mlp, device) for mlp in pair(team, device))
+        assert_close(train(ours, device, optimizer), train(stock, device, optimizer))
+
+
+def check_clipping(team, device):
+    for options in {}, {"norm_type": torch.inf}, {"norm_type": 1, "foreach": True}:
+
+        def clip(model, options=options):
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01, **options)
+            assert norm > 0.01
+            return norm
+
+        ours, stock = (nested(mlp, device) for mlp in pair(team, device))
+        descent = partial(torch.optim.SGD, lr=1)
+        assert_close(train(ours, device, descent, clip), train(stock, device, descent, clip))
+
+
+def check_each_member_holds_only_its_part(team, device):
+    ours, _ = pair(team, device, (6, 16 * team.size, 5))
+    sizes = {name: p.untyped_storage().nbytes() // 8 for name, p in ours.named_parameters()}
+    part = {"fc1.part{}_weight": 16 * 6, "fc1.part{}_bias": 16, "fc2.part{}_weight": 5 * 16}
+    ranks = [team.rank] if hasattr(team, "rank") else range(team.size)
+    expected = {name.format(rank): size for rank in ranks for name, size in part.items()}
+    assert sizes == expected | {"fc2.bias": 5}
+
+
+def check_state_dicts(team, device):
+    ours, stock = (nested(mlp, device) for mlp in pair(team, device))
+    state = ours.state_dict()
+    assert list(state) == list(stock.state_dict())
+    assert_equal(state, stock.state_dict())
+    torch.save(state, file := io.BytesIO())
+    plain = nested(MLP(6, 37, 5, device=device, dtype=torch.float64), device)
+    plain.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    x = inputs(device, 7, 3)
+    for assign in False, True:
+        fresh = nested(MLP(6, 37, 5, dtype=torch.float64, devices=team), device)
+        fresh.load_state_dict(plain.state_dict(), assign=assign)
+        assert_close(results(fresh, x), results(stock, x))
+
+
+def check_states_that_do_not_fit(team, device):
+    ours, stock = pair(team, device)
+    state = stock.state_dict()
+    state["fc2.other"] = state.pop("fc1.weight")
+    assert tuple(ours.load_state_dict(state, strict=False)) == (["fc1.weight"], ["fc2.other"])
+    with pytest.raises(RuntimeError, match=r"fc2.weight to be whole.*\(5, 37\).*\[5, 36\]"):
+        ours.load_state_dict(stock.state_dict() | {"fc2.weight": torch.ones(5, 36)})
+    assert_equal(ours.state_dict(), stock.state_dict())
+
+
+def check_splitting_an_existing_mlp(team, device):
+    torch.manual_seed(4)
+    plain = MLP(6, 37, 5, dtype=torch.float64).eval()
+    torch.manual_seed(4)
+    assert_equal(MLP(6, 37, 5, dtype=torch.float64, devices=team).state_dict(), plain.state_dict())
+    plain.to(device).fc1.weight.requires_grad_(False)
+    ours, x = copy.deepcopy(plain).split(team), inputs(device)
+    assert_close(results(ours, x), results(plain, x))
+    assert not any(module.training for module in ours.modules())
+
+
+def check_frozen_parameters(team, device):
+    for frozen, needs_x in ("fc1", False), ("weight", False), ("bias", True), ("fc", True):
+        ours, stock = pair(team, device)
+        for name, parameter in *ours.named_parameters(), *stock.named_parameters():
+            parameter.requires_grad_(frozen not in name)
+        x = inputs(device).requires_grad_(needs_x)
+        assert_close(results(ours, x), results(stock, x))
+        assert all((p.grad is not None) == p.requires_grad for p in ours.parameters())
+
+
+def check_modes_without_gradients(team, device):
+    ours, stock = pair(team, device)
+    for mode in torch.inference_mode, torch.no_grad:
+        with mode():
+            y = ours(x := inputs(device))
+            assert_close(y, stock(x))
+            assert_equal(ours.state_dict(), stock.state_dict())
+        assert not y.requires_grad
+
+
+def check_graphs_that_are_used_in_other_ways(team, device):
+    def two_forwards(model, x):
+        return model(x) * model(2 * x).relu_()
+
+    def two_backwards(model, x):
+        (y := model(x)).sum().backward(retain_graph=True)
+        return y
+
+    def checkpointed(model, x, reentrant):
+        return checkpoint(lambda x: model(x).sin(), x, use_reentrant=reentrant)
+
+    ours, stock = pair(team, device)
+    x = inputs(device)
+    checkpoints = (partial(checkpointed, reentrant=each) for each in (False, True))
+    for run in two_forwards, two_backwards, *checkpoints:
+        assert_close(results(ours, x, run), results(stock, x, run))
+
+
+def check_autocast(team, device):
+    def under_autocast(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return model(x)
+
+    ours, stock = pair(team, device, (64, 267, 72), dtype=torch.float32)
+    x = inputs(device, 48, 64, dtype=torch.float32)
+    found, eager = results(ours, x, under_autocast), results(stock, x, under_autocast)
+    for key, exact in results(stock.double(), x.double()).items():
+        assert_as_accurate(found[key], eager[key], exact)
+
+
+def check_fp8(team, device):
+    ours, stock = pair(team, device, (64, 256, 64), dtype=torch.bfloat16, precision="fp8")
+    x = inputs(device, 32, 64, dtype=torch.bfloat16)
+    assert 0.02 < relative_error(ours(x), stock.double()(x.double())) < 0.06
+
+
+def check_conversions_and_copies(team, device):
+    ours, stock = pair(team, device, dtype=torch.float32)
+    x = inputs(device)
+    results(ours, x.float())
+    duplicate = copy.deepcopy(ours.half().double())
+    for parameter in ours.parameters():
+        nn.init.zeros_(parameter)
+    fused = fuse(nn.Sequential(duplicate, nn.ReLU()), report=None)
+    assert_close(results(fused, x), results(nn.Sequential(stock.half().double(), nn.ReLU()), x))
+
+
+def check_refusals(team, device):
+    ours, stock = pair(team, device)
+    x = inputs(device)
+    hooked, plain = copy.deepcopy(ours), MLP(6, 37)
+    for mlp in hooked, plain:
+        mlp.fc2.register_forward_hook(lambda *_: None)
+    batch = torch.ones(2, 7, 5).to(x)
+    gradient = partial(torch.autograd.grad, inputs=x)
+    for error, words, call in [
+        (ValueError, r"\(\.\.\., 6\), but got \(7, 5\)", lambda: ours(x[:, :5])),
+        (TypeError, "x is torch.float32 and a parameter is torch.float64", lambda: ours(x.float())),
+        (TypeError, "but got a list", lambda: ours([1.0] * 6)),
+        (TypeError, "torch.func", lambda: torch.func.vmap(ours)(x)),
+        (NotImplementedError, "second", lambda: gradient(ours(x).sum(), create_graph=True)),
+        (
+            NotImplementedError,
+            "batched",
+            lambda: gradient(ours(x), grad_outputs=batch, is_grads_batched=True),
+        ),
+        (NotImplementedError, "precision='fp8'", ours.quantize),
+        (DeviceError, "stays on its devices", lambda: ours.to("meta")),
+        (ValueError, "keep_vars", lambda: ours.state_dict(keep_vars=True)),
+        (AttributeError, "no whole weight", lambda: ours.fc1.weight),
+        (RuntimeError, "cannot run alone", lambda: ours.fc1(x)),
+        (RuntimeError, "have hooks", lambda: hooked(x)),
+        (RuntimeError, "has a hook", lambda: plain.split(team)),
+        (RuntimeError, "split already", lambda: ours.split(team)),
+        (ValueError, "fewer devices", lambda: MLP(6, team.size - 1, devices=team)),
+        (TypeError, "on meta", lambda: MLP(6, 37, device="meta", devices=team)),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert_close(ours(x), stock(x))
+
+
+def check_a_weight_that_changes_before_backward(team, device):
+    ours, _ = pair(team, device)
+    y = ours(inputs(device))
+    nn.init.zeros_(next(ours.parameters()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

@@ -1,0 +1,118 @@
+"""An MLP over several devices, on pools and on real processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from inspan import Pool
+from inspan.linear import MLP, operators
+from inspan.linear.parallel.parts import part_widths
+from tests.distributed import jobs
+from tests.linear import ranks, splitting
+from tests.linear.oracle import assert_as_accurate
+from tests.linear.splitting import assert_close, inputs, nested, pair, results
+
+GPU = "cuda:0"
+
+
+def cases(*values):
+    marks = {False: [], True: [pytest.mark.gpu]}
+    return [pytest.param(v, id="-".join(map(str, v)), marks=marks[GPU in v]) for v in values]
+
+
+POOLS = cases(["cpu"] * 2, ["cpu"] * 4, [GPU] * 2, [GPU] * 4, [GPU, "cpu"])
+JOBS = cases(
+    ("gloo", 2, "cpu"), ("gloo", 4, "cpu"), ("mpi", 2, "cpu"), ("gloo", 2, GPU), ("gloo", 4, GPU)
+)
+
+
+@pytest.mark.parametrize("check", jobs.checks_of(splitting))
+@pytest.mark.parametrize("names", POOLS)
+def test_on_a_pool(names, check):
+    getattr(splitting, check)(Pool(names), names[0])
+
+
+@pytest.mark.parametrize("check", jobs.checks_of(ranks))
+@pytest.mark.parametrize("job", JOBS)
+def test_on_ranks(job, check):
+    jobs.assert_passed(ranks, check, *job)
+
+
+def test_parts_are_nearly_equal_and_aligned():
+    assert part_widths(3072, 4) == [768] * 4
+    assert part_widths(37, 2) == [16, 21]
+    for hidden, members in product(range(8, 100), range(1, 9)):
+        widths = part_widths(hidden, members)
+        assert (len(widths), sum(widths)) == (members, hidden)
+        assert 0 < min(widths) >= max(widths) - 8
+        assert hidden < 8 * members or not any(width % 8 for width in widths[:-1])
+
+
+def test_devices_are_named_as_for_any_engine(devices, monkeypatch):
+    monkeypatch.setenv("INSPAN_DEVICES", ",".join(devices))
+    for ours in MLP(6, 37, devices=",".join(devices)), MLP(6, 37).split():
+        assert [str(part.device) for part in ours.fc2.parameters()][:-1] == devices
+
+
+def test_the_input_may_be_on_any_device(devices):
+    for device in {"cpu", *devices}:
+        ours, stock = pair(devices, device)
+        x = inputs(device)
+        assert ours(x).device == x.device
+        assert_close(results(ours, x), results(stock, x))
+
+
+def test_each_part_runs_the_fused_kernels(monkeypatch):
+    calls = []
+
+    def spy(name, real, *arguments):
+        calls.append((name, tuple(arguments[1].shape), arguments[3]))
+        return real(*arguments)
+
+    for name in "linear", "BACKPROPAGATE":
+        monkeypatch.setattr(operators, name, partial(spy, name, getattr(operators, name)))
+    ours = MLP(6, 32, 5, dtype=torch.bfloat16, devices=["cpu"] * 2)
+    ours(inputs("cpu", dtype=torch.bfloat16)).sum().backward()
+    part = [("linear", (16, 6), "gelu"), ("linear", (5, 16), None)]
+    part += [("BACKPROPAGATE", (5, 16), "gelu")]
+    assert sorted(calls) == sorted(part * 2)
+
+
+def test_compiled_models_run_it_between_their_graphs():
+    ours, stock = (nested(mlp, "cpu") for mlp in pair(["cpu"] * 2, "cpu"))
+    x = inputs("cpu", 7, 3)
+    compiled = torch.compile(lambda model, x: model(x), backend="aot_eager")
+    assert_close(results(ours, x, compiled), results(stock, x))
+
+
+def test_threads_share_one_mlp():
+    ours, stock = pair(["cpu"] * 2, "cpu")
+    batches = [inputs("cpu") for _ in range(8)]
+
+    def gradient(model, x):
+        return torch.autograd.grad(model(x).square().sum(), x)
+
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(gradient, [ours] * 8, batches))
+    assert_close(found, [gradient(stock, x) for x in batches])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("members", [2, 4])
+def test_large_layers_follow_the_callers_stream(members):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ours, stock = pair([GPU] * members, GPU, (1024, 4096, 1024), dtype=torch.bfloat16)
+        x = inputs(GPU, 2048, 1024, dtype=torch.bfloat16)
+
+        def late(model, x):
+            torch.cuda._sleep(50_000_000)
+            return model(x * 2)
+
+        eager = results(stock, x, late)
+        exact = results(stock.double(), x.double(), late)
+        for _ in range(2):  # the first call waits for the GPU as it chooses kernels
+            for key, found in results(ours, x, late).items():
+                assert_as_accurate(found, eager[key], exact[key])
