@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten
 from torch.utils.checkpoint import checkpoint
 
 from inspan import DeviceError
@@ -19,8 +20,18 @@ from tests.linear.oracle import (
     relative_error,
 )
 
-assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
-assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-11, check_device=False)
+
+def assert_close(found, expected, tolerance=1e-10):
+    """For nested results, on any devices. `torch.testing` takes seconds to load in each process."""
+    (ours, structure), (theirs, expected_structure) = map(tree_flatten, (found, expected))
+    assert structure == expected_structure, f"{structure}, against {expected_structure}"
+    for place, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+        if one is not None or other is not None:
+            assert (one.shape, one.dtype) == (other.shape, other.dtype), (place, one, other)
+            assert torch.allclose(one.cpu(), other.cpu(), tolerance, tolerance), (place, one, other)
+
+
+assert_equal = partial(assert_close, tolerance=0)
 
 
 class Stock(nn.Module):
@@ -31,6 +42,21 @@ class Stock(nn.Module):
 
     def forward(self, x):
         return self.fc2(FUNCTIONS[self.activation](self.fc1(x)))
+
+
+class Descent:
+    """SGD, without the seconds that `torch.optim` takes to load in each process."""
+
+    def __init__(self, parameters):
+        self.parameters = list(parameters)
+
+    def zero_grad(self):
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self):
+        for parameter in self.parameters:
+            parameter.detach().sub_(parameter.grad)
 
 
 def pair(team, device, sizes=(6, 37, 5), bias=True, activation="gelu", dtype=torch.float64, **more):
@@ -66,7 +92,7 @@ def results(model, x, run=lambda model, x: model(x)):
     x = x.detach().requires_grad_(x.requires_grad)
     y = run(model, x)
     generator = torch.Generator().manual_seed(2)
-    y.backward(torch.randn(y.shape, generator=generator).bfloat16().to(y))
+    (y * torch.randn(y.shape, generator=generator).bfloat16().to(y)).sum().backward()
     gradients = {key: value.to(x.device) for key, value in whole_gradients(model).items()}
     return {"y": y.detach(), "x": x.grad, **gradients}
 
@@ -98,8 +124,8 @@ def check_shapes(team, device):
         assert_close(results(ours, x), results(stock, x))
 
 
-def check_accuracy(team, device):
-    for dtype in torch.bfloat16, torch.float16, torch.float32:
+def check_accuracy(team, device, dtypes=(torch.bfloat16, torch.float16, torch.float32)):
+    for dtype in dtypes:
         ours, stock = pair(team, device, (64, 267, 72), dtype=dtype)
         x = inputs(device, 48, 64, dtype=dtype)
         found, eager = results(ours, x), results(stock, x)
@@ -123,17 +149,17 @@ def check_training(team, device):
         assert_close(train(ours, device, optimizer), train(stock, device, optimizer))
 
 
-def check_clipping(team, device):
-    for options in {}, {"norm_type": torch.inf}, {"norm_type": 1, "foreach": True}:
+def check_training_with_clipping(team, device, orders=(2, 1, torch.inf)):
+    for order in orders:
 
-        def clip(model, options=options):
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01, **options)
+        def clip(model, order=order):
+            foreach = True if order == 1 else None  # each takes other functions of torch
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01, order, foreach=foreach)
             assert norm > 0.01
             return norm
 
         ours, stock = (nested(mlp, device) for mlp in pair(team, device))
-        descent = partial(torch.optim.SGD, lr=1)
-        assert_close(train(ours, device, descent, clip), train(stock, device, descent, clip))
+        assert_close(train(ours, device, Descent, clip), train(stock, device, Descent, clip))
 
 
 def check_each_member_holds_only_its_part(team, device):
@@ -260,7 +286,7 @@ def check_refusals(team, device):
         (ValueError, r"\(\.\.\., 6\), but got \(7, 5\)", lambda: ours(x[:, :5])),
         (TypeError, "x is torch.float32 and a parameter is torch.float64", lambda: ours(x.float())),
         (TypeError, "but got a list", lambda: ours([1.0] * 6)),
-        (TypeError, "torch.func", lambda: torch.func.vmap(ours)(x)),
+        (NotImplementedError, "torch.func", lambda: torch.func.vmap(ours)(x)),
         (NotImplementedError, "second", lambda: gradient(ours(x).sum(), create_graph=True)),
         (
             NotImplementedError,
@@ -271,6 +297,7 @@ def check_refusals(team, device):
         (DeviceError, "stays on its devices", lambda: ours.to("meta")),
         (ValueError, "keep_vars", lambda: ours.state_dict(keep_vars=True)),
         (AttributeError, "no whole weight", lambda: ours.fc1.weight),
+        (AttributeError, "no whole weight", lambda: setattr(ours.fc2, "weight", stock.fc2.weight)),
         (RuntimeError, "cannot run alone", lambda: ours.fc1(x)),
         (RuntimeError, "have hooks", lambda: hooked(x)),
         (RuntimeError, "has a hook", lambda: plain.split(team)),

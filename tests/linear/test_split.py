@@ -1,5 +1,7 @@
 """An MLP over several devices, on pools and on real processes."""
 
+import re
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -11,34 +13,43 @@ from inspan import Pool
 from inspan.linear import MLP, operators
 from inspan.linear.parallel.parts import part_widths
 from tests.distributed import jobs
-from tests.linear import ranks, splitting
+from tests.linear import splitting
 from tests.linear.oracle import assert_as_accurate
+from tests.linear.ranks import brief, data_parallel, everything, split
 from tests.linear.splitting import assert_close, inputs, nested, pair, results
 
 GPU = "cuda:0"
+POOLS = [["cpu"] * 2, ["cpu"] * 4, [GPU] * 2, [GPU] * 4, [GPU, "cpu"]]
+SUITES = {
+    everything: [("gloo", 2, "cpu")],
+    brief: [("gloo", 4, "cpu"), ("mpi", 2, "cpu")],
+    split: [("gloo", 2, GPU), ("gloo", 4, GPU)],
+    data_parallel: [("nccl", 1, GPU)],  # FSDP2 takes NCCL, whose ranks cannot share a GPU
+}
 
 
-def cases(*values):
-    marks = {False: [], True: [pytest.mark.gpu]}
-    return [pytest.param(v, id="-".join(map(str, v)), marks=marks[GPU in v]) for v in values]
-
-
-POOLS = cases(["cpu"] * 2, ["cpu"] * 4, [GPU] * 2, [GPU] * 4, [GPU, "cpu"])
-JOBS = cases(
-    ("gloo", 2, "cpu"), ("gloo", 4, "cpu"), ("mpi", 2, "cpu"), ("gloo", 2, GPU), ("gloo", 4, GPU)
-)
+def case(place, *more):
+    marks = [pytest.mark.gpu] if GPU in place else []
+    return pytest.param(place, *more, id="-".join(map(str, [*place, *more[-1:]])), marks=marks)
 
 
 @pytest.mark.parametrize("check", jobs.checks_of(splitting))
-@pytest.mark.parametrize("names", POOLS)
+@pytest.mark.parametrize("names", [case(names) for names in POOLS])
 def test_on_a_pool(names, check):
     getattr(splitting, check)(Pool(names), names[0])
 
 
-@pytest.mark.parametrize("check", jobs.checks_of(ranks))
-@pytest.mark.parametrize("job", JOBS)
-def test_on_ranks(job, check):
-    jobs.assert_passed(ranks, check, *job)
+@pytest.mark.parametrize(
+    ("job", "suite", "check"),
+    [
+        case(job, suite, check)
+        for suite, its_jobs in SUITES.items()
+        for job in its_jobs
+        for check in jobs.checks_of(suite)
+    ],
+)
+def test_on_ranks(job, suite, check):
+    jobs.assert_passed(suite, check, *job)
 
 
 def test_parts_are_nearly_equal_and_aligned():
@@ -81,11 +92,37 @@ def test_each_part_runs_the_fused_kernels(monkeypatch):
     assert sorted(calls) == sorted(part * 2)
 
 
+def test_a_failing_member_leaves_the_mlp_usable(monkeypatch):
+    ours, stock = pair(["cpu"] * 2, "cpu")
+    x, real = inputs("cpu"), operators.BACKPROPAGATE
+
+    def exhausted_on_the_wider_part(gradient, weight, *rest):
+        if weight.shape[1] == 21:
+            raise torch.OutOfMemoryError("no room")
+        return real(gradient, weight, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(operators, "BACKPROPAGATE", exhausted_on_the_wider_part)
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            results(ours, x)
+    assert_close(results(ours, x), results(stock, x))
+
+
 def test_compiled_models_run_it_between_their_graphs():
     ours, stock = (nested(mlp, "cpu") for mlp in pair(["cpu"] * 2, "cpu"))
     x = inputs("cpu", 7, 3)
     compiled = torch.compile(lambda model, x: model(x), backend="aot_eager")
     assert_close(results(ours, x, compiled), results(stock, x))
+    with pytest.raises(RuntimeError, match="A split MLP runs between graphs"):
+        torch.compile(lambda x: ours(x), backend="eager", fullgraph=True)(x)
+
+
+def test_the_example_in_the_manual_runs(tmp_path):
+    page = (jobs.ROOT / "docs" / "linear.md").read_text(encoding="utf-8")
+    (code,) = (block for block in re.findall(r"(?s)```python\n(.*?)```", page) if "split" in block)
+    (script := tmp_path / "example.py").write_text(code)
+    names = runpy.run_path(str(script))
+    assert_close(names["plain"](names["x"]), names["mlp"](names["x"]))
 
 
 def test_threads_share_one_mlp():

@@ -1,7 +1,7 @@
 """A team as one process sees it: which members are here, and how tensors get to and from them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
@@ -113,6 +113,7 @@ class Members:
                 shares.update(enumerate(gathered))
 
         self.team.run(attend)
+        take_over(shares.values())
         for rank, target in enumerate(total.view(-1).split(length)):
             transfer.copy(target, shares[rank][: len(target)])
         return total
@@ -153,6 +154,14 @@ class Members:
         if matrix is None:
             return f"{self._name}, {call}", None
         return f"{self._name}, {call}, given {describe(matrix)}", likeness.sketch(matrix)
+
+
+def take_over(tensors: Iterable[Tensor | None]) -> None:
+    """Keeps the members that made these from reusing their memory while our streams read it."""
+    for tensor in tensors:
+        if tensor is not None and transfer.has_streams(tensor.device):
+            module = torch.get_device_module(tensor.device)
+            tensor.record_stream(module.current_stream(tensor.device))
 
 
 def _check_calls(calls: Sequence[str]) -> None:

@@ -37,9 +37,9 @@ def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, Spl
 
 
 def split_forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
-    if torch.compiler.is_compiling():  # as a decorator, this would load the compiler on import
-        eager = torch.compiler.disable(_forward, reason="A split MLP runs on its own devices.")
-        return eager(x, fc1, activation, fc2)  # type: ignore[no-any-return]
+    if torch.compiler.is_dynamo_compiling():  # a decorator would load the compiler on import
+        torch._dynamo.graph_break(msg="A split MLP runs between graphs. Leave out fullgraph=True.")
+        return torch.compiler.disable(_forward)(x, fc1, activation, fc2)  # type: ignore[no-any-return]
     return _forward(x, fc1, activation, fc2)
 
 
@@ -82,12 +82,13 @@ def _check_layers(fc1: SplitLinear, activation: Activation, fc2: nn.Module) -> N
 
 
 def _check_input(x: Tensor, in_features: int) -> None:
-    if not are_plain(x) or is_traced():
-        raise TypeError(
-            "A split MLP expects a plain, dense tensor, outside torch.func, forward-mode "
-            f"derivatives, tracing and export, but got a {type(x).__name__}. Load its state_dict() "
-            "into a plain MLP for those."
+    if is_traced():
+        raise NotImplementedError(
+            "A split MLP does not support torch.func, forward-mode derivatives, tracing or export. "
+            "Load its state_dict() into a plain MLP for those."
         )
+    if not are_plain(x):
+        raise TypeError(f"A split MLP expects a plain, dense tensor, but got a {type(x).__name__}.")
     if x.shape[-1:] != (in_features,):
         raise ValueError(f"Expected x of shape (..., {in_features}), but got {tuple(x.shape)}.")
 

@@ -65,12 +65,19 @@ class SplitLinear(nn.Module):
         )
 
     def __getattr__(self, name: str) -> Any:
+        self._refuse_whole(name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_whole(name)  # the members would go on using their parts
+        super().__setattr__(name, value)
+
+    def _refuse_whole(self, name: str) -> None:
         if name in ("weight", "bias") and name not in self._parameters:
             raise AttributeError(
                 f"A layer of a split MLP has no whole {name}. Use state_dict() and "
                 "load_state_dict(), or parameters() for the parts."
             )
-        return super().__getattr__(name)
 
     def _is_cut(self, name: str) -> bool:
         return name == "weight" or self._axis == 0

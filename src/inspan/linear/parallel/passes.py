@@ -13,7 +13,7 @@ from torch import Tensor
 from inspan.linear import operators
 from inspan.linear.activations import Activation, needs_z
 from inspan.linear.gradients import Gradients, through_layer
-from inspan.linear.parallel.members import Members
+from inspan.linear.parallel.members import Members, take_over
 from inspan.linear.precisions import Precision
 
 
@@ -81,8 +81,10 @@ class SplitMlpFunction(torch.autograd.Function):
         results = members.compute("backward", of_y, work)
         terms = {rank: result[0] for rank, result in results.items()}
         of_x = members.add_up(terms, of_y.device) if needs_x else None
-        of_parts = (each for rank in members.devices for each in results[rank][2:])
-        return None, of_x, results[members.first][1], *of_parts
+        of_parameters = [results[members.first][1]]
+        of_parameters += [each for rank in members.devices for each in results[rank][2:]]
+        take_over(of_parameters)
+        return None, of_x, *of_parameters
 
 
 def _by_rank(members: Members, flat: Sequence[Any]) -> dict[int, Sequence[Any]]:

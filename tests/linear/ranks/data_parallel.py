@@ -1,0 +1,65 @@
+"""`Linear` and `MLP` under DDP and FSDP2."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from inspan.linear import MLP, Linear
+from tests.linear.oracle import relative_error
+from tests.linear.splitting import Stock, inputs, nested, pair
+
+
+def sharded(world, **options):
+    def wrap(model):
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        fully_shard(model[0], mesh=mesh, **options)
+        return fully_shard(model, mesh=mesh, **options)
+
+    return wrap
+
+
+def assert_trains_data_parallel(world, wrap, tolerance, dtype=torch.float64, autocast=False):
+    """Compares how far the weights move with stock PyTorch's, on the whole batch in float64."""
+    torch.manual_seed(0)
+    ours = nn.Sequential(Linear(16, 24, activation="silu"), MLP(24, 40, 16)).to(world.device, dtype)
+    first = nn.Linear(16, 24)
+    first.register_forward_hook(lambda module, x, z: nn.functional.silu(z))
+    stock = nn.Sequential(first, Stock((24, 40, 16), True, "gelu")).to(world.device, torch.float64)
+    stock.load_state_dict(ours.state_dict())
+    before = copy.deepcopy(stock.state_dict())
+    batches = torch.randn(3, 16 * world.size, 16).to(world.device, dtype)
+    shares = batches[:, world.rank :: world.size]
+    for model, its_batches in (wrap(ours), shares), (stock, batches.double()):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for x in its_batches:
+            optimizer.zero_grad()
+            with torch.autocast(world.device.type, torch.bfloat16, enabled=autocast):
+                y = model(x)
+            (y - x).square().mean().backward()
+            optimizer.step()
+    for key, value in ours.state_dict().items():
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        moved = stock.state_dict()[key] - before[key]
+        assert relative_error(whole - before[key], moved) < tolerance, key
+
+
+def check_linear_under_ddp(world):
+    assert_trains_data_parallel(world, DistributedDataParallel, 1e-10)
+    assert_trains_data_parallel(world, DistributedDataParallel, 0.02, torch.float32, autocast=True)
+
+
+def check_linear_under_fsdp(world):
+    assert_trains_data_parallel(world, sharded(world), 1e-10)
+    fused = sharded(world, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    assert_trains_data_parallel(world, fused, 0.02, torch.float32)
+
+
+def check_fsdp_refuses_a_split_mlp(world):
+    model = nested(pair(world, world.device, (6, 16 * world.size, 5))[0], world.device)
+    with pytest.raises(RuntimeError, match="FSDP cannot"):
+        sharded(world)(model)(inputs(world.device, 4, 3))
