@@ -124,6 +124,20 @@ def test_input_and_output_may_share_memory(devices):
         np.testing.assert_array_equal(gathered, values[0])
 
 
+@pytest.mark.parametrize("in_place", [{0, 1, 2}, {0}], ids=["all", "one"])
+def test_an_all_to_all_in_place_goes_through_a_small_buffer(devices, in_place, monkeypatch):
+    size = len(devices)
+    values = np.random.default_rng(0).random((size, size, 1001))
+    monkeypatch.setattr(transfer, "MIN_EXCHANGE_BYTES", 256)
+
+    def swap(group):
+        sent = on(group, values[group.rank], torch.float64)
+        group.all_to_all(received := sent if group.rank in in_place else sent.clone(), sent)
+        return host(received)
+
+    np.testing.assert_array_equal(inspan.Pool(devices).run(swap), values.swapaxes(0, 1))
+
+
 def test_large_unsigned_integers_keep_their_order():
     def extremes(group):
         tensors = [torch.tensor([[1, 2**63 + 5][group.rank]], dtype=torch.uint64) for _ in range(3)]

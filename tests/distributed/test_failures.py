@@ -21,6 +21,13 @@ def seconds_in(output):
     return [float(each) for each in re.findall(r"after ([0-9.]+) s", output)]
 
 
+def assert_ended(output):
+    ranks = [int(each) for each in re.findall(r"process ([0-9]+);", output)]
+    assert len(ranks) == 2, output
+    left = [p for p in psutil.process_iter() if p.pid in ranks and p.status() != "zombie"]
+    assert psutil.wait_procs(left, 5)[1] == []
+
+
 @pytest.mark.parametrize("check", [True, False])
 def test_a_killed_rank_is_an_error_on_all_others(check):
     program = f"""{PREAMBLE}
@@ -79,7 +86,40 @@ if world.rank == 1:
 dist.all_reduce(torch.ones(1))
 """
     ((status, output),) = jobs.run(["-c", program], 2, launcher, seconds=40)
-    ranks = [int(each) for each in re.findall(r"process ([0-9]+);", output)]
-    assert (status != 0, len(ranks)) == (True, 2), output
-    left = [p for p in psutil.process_iter() if p.pid in ranks and p.status() != "zombie"]
-    assert psutil.wait_procs(left, 5)[1] == []
+    assert status != 0, output
+    assert_ended(output)
+
+
+KILLED_IN_MID_RUN = {
+    "sharded": """
+from inspan.quantum.backends.cpu import CpuBackend
+from tests.quantum import programs
+with failing_member(1, [CpuBackend], "undo", 1, die):
+    programs.energy(programs.qml.device("inspan.qubit", mpi=True))
+""",
+    "encrypted": """
+from tests.distributed.ranks.engines import backends, evaluator, fhe, np
+secret, vm = evaluator(world)
+x = fhe.share(secret and secret.encrypt(np.uint8([200, 7])), world)
+with vm, failing_member(1, [backends.select_backend(world.device)], "bootstrap", 2, die):
+    x * x
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("work", "launcher", "backend"),
+    [("sharded", "spawn", "gloo"), ("sharded", "mpiexec", "mpi"), ("encrypted", "spawn", "gloo")],
+)
+def test_a_rank_that_is_killed_at_work_ends_the_job(work, launcher, backend):
+    program = f"""{PREAMBLE}
+from tests.failures import failing_member
+world, die = dist.init({backend!r}, timeout=600), lambda: os.kill(os.getpid(), 9)
+print(f"process {{os.getpid()}};", flush=True)
+{KILLED_IN_MID_RUN[work]}
+"""
+    ends = jobs.run(["-c", program], 2, launcher, seconds=200)
+    output = "".join(text for _, text in ends)
+    assert all(status for status, _ in ends), output
+    assert re.search("CommunicationError: .*may have died|signaled with Killed", output), output
+    assert_ended(output)

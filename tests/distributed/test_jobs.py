@@ -3,16 +3,18 @@
 import pytest
 
 from tests.distributed import jobs
-from tests.distributed.ranks import behaviour, gradients, matrix, training
+from tests.distributed.ranks import behaviour, engines, gradients, matrix, training
 
 gpu = pytest.mark.gpu
 GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"), ("ccl", 2, "cpu")
 NCCL, STAGED = ("nccl", 1, "cuda:0"), ("gloo", 2, "cuda:0")
+FOUR, FOUR_STAGED = ("gloo", 4, "cpu"), ("gloo", 4, "cuda:0")
 SUITES = {
     matrix: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
     behaviour: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
     gradients: [THREE, NCCL, STAGED],
     training: [GLOO, MPI, NCCL],
+    engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
 CASES = [
     pytest.param(

@@ -15,6 +15,7 @@ from inspan.core.memory import Memory
 from inspan.fhe import batch, dealing, rows, splitting
 from inspan.fhe.backends import select_backend
 from inspan.fhe.dealing import Pace
+from tests.failures import failing_member
 from tests.fhe import oracle
 from tests.fhe.pairs import TUNED
 
@@ -99,9 +100,45 @@ def test_free_gates_load_no_key():
 def test_a_member_that_sits_out_is_timed_again(secret, cloud, monkeypatch):
     vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 5000)
     monkeypatch.setattr(splitting, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(splitting.Splitter, "_measure", lambda *_: Pace(0, 1, 1 << 30))
+    monkeypatch.setattr(splitting, "ask_each", lambda *_: [Pace(0, 1, 1 << 30)] * 2)
     vm._splitter._paces = [GPU, CPU._replace(rate=1)]
     assert [len(homes(vm.or_(bits, bits))) for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("calls_before", [0, 1], ids=["from the start", "in mid-run"])
+def test_the_others_take_over_from_a_member_that_fails(devices, calls_before, secret, cloud, coins):
+    if len(devices) == 1:
+        pytest.skip("has no others")
+    vm, plain = fhe.Evaluator(cloud, devices), coins(2, 200)
+    a, b = secret.encrypt(plain)
+    kinds = {select_backend(torch.device(device)) for device in devices}
+    with failing_member(0, kinds, "bootstrap", calls_before) as failures:
+        if calls_before:
+            vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that it works
+        with pytest.warns(RuntimeWarning, match=f"{devices[0]} failed with .*it broke"):
+            result = vm.xor(vm.and_(a, a), b)
+        known = len(failures)
+        result = vm.nand(result, b)
+        assert len(failures) == known, "it sits out from then on"
+    assert_array_equal(secret.decrypt(result), ~((plain[0] ^ plain[1]) & plain[1]))
+
+
+def test_when_every_member_fails_the_error_is_raised(secret, cloud):
+    vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 200)
+    vm.and_(bits, bits)
+    with failing_member(None, [select_backend(torch.device("cpu"))], "bootstrap"):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="it broke"):
+                vm.and_(bits, bits)
+    assert secret.decrypt(vm.and_(bits, bits)).all()
+
+
+def test_sharing_in_one_process_changes_nothing(secret, cloud):
+    assert fhe.share(cloud, Pool("cpu,cpu")) is cloud
+    with pytest.raises(TypeError, match="never sent"):
+        fhe.share(secret, Pool("cpu"))
+    with pytest.raises(TypeError, match="Expected a team"):
+        fhe.share(cloud, "cpu")
 
 
 def test_threads_may_share_an_evaluator(devices, secret, cloud, coins):

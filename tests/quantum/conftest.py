@@ -1,4 +1,8 @@
+import threading
+
 import pytest
+
+from inspan.core.memory import Memory
 
 
 @pytest.fixture(
@@ -27,4 +31,23 @@ def interface(request):
 def deal_small_jobs(monkeypatch):
     """Cuts jobs that are small enough for the oracle as if they were large."""
     monkeypatch.setattr("inspan.quantum.dealing.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.simulator.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.dispatch.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.dispatch.GPU_SPEED", 1)
+
+
+@pytest.fixture
+def limit_memory(monkeypatch):
+    """Leaves room for so many bytes of states: for all members, or for each on its own."""
+
+    def limit(state_bytes, table_bytes=0, apart=False):
+        free = int(state_bytes * 8 / 7) + 8  # an eighth is held in reserve
+        monkeypatch.setattr("inspan.quantum.dispatch.SMALL_BYTES", 0)
+        monkeypatch.setattr("inspan.quantum.demands._TABLE_BYTES", table_bytes)
+        monkeypatch.setattr("inspan.quantum.budget.memory_of", lambda _: Memory(free, free))
+        if apart:
+            monkeypatch.setattr(
+                "inspan.quantum.budget.memory_name", lambda _: threading.get_ident()
+            )
+        return free
+
+    return limit

@@ -268,7 +268,7 @@ def test_little_memory_changes_no_result(states, restarts, shots, backend, monke
     expected = node(circuit, "tree-traversal", shots, **backend)(x)
     starts, start = [], evolution.start
     monkeypatch.setattr(evolution, "start", lambda *given: starts.append(given[2]) or start(*given))
-    monkeypatch.setattr("inspan.quantum.simulator.SMALL_BYTES", 0)
+    monkeypatch.setattr("inspan.quantum.dispatch.SMALL_BYTES", 0)
     for name in ("_TABLE_BYTES", "_WALKER_BYTES"):
         monkeypatch.setattr(f"inspan.quantum.demands.{name}", 0)
     free = int(states * (16 << 10) * 8 / 7 + 8) * (6 if "backend" in backend else 1)

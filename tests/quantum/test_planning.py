@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from inspan.quantum.bits import ONE, Span, combinations_of, parity
 from inspan.quantum.circuit import Circuit, Gate
-from inspan.quantum.dealing import MIN_WORK, Demand, deal
+from inspan.quantum.dealing import MIN_WORK, Demand, assign, deal
 from inspan.quantum.program import program_of
 from inspan.quantum.sweep import PairBlock, PhaseBlock
 from inspan.quantum.tables import AXES, MAX_AXES, SKIP, KernelShape, sweep_tables, swizzle
@@ -114,3 +114,9 @@ def test_pieces_cover_a_job_once_within_the_budget(
             assert isinstance(batch_obs, bool) or held * held_rows <= batch_obs
             covered[piece.samples, piece.rows if rows else 0] += 1 / piece.share.parts
     assert covered == pytest.approx(1)
+
+
+def test_a_slow_member_gets_only_what_it_can_finish_in_time():
+    speeds = {0: 1, 1: 64, 2: 64}
+    assert set(assign([1] * 100, speeds)) == {1, 2}
+    assert np.bincount(assign([1] * 1290, speeds)).tolist() == [10, 640, 640]

@@ -11,6 +11,7 @@ from pennylane.exceptions import DeviceError
 import inspan
 from inspan.quantum import sampling
 from inspan.quantum.frame import MovingFrame
+from inspan.quantum.worker import Worker
 from tests.quantum.circuits import (
     entangle,
     hermitian,
@@ -93,7 +94,9 @@ def test_the_extreme_random_numbers_never_draw_an_empty_amplitude(rows):
     owners = np.repeat(np.arange(len(rows)), 2)
     uniforms = np.tile([[0.0, 0.0], [1 - 2**-53] * 2], (len(rows), 1))
     for shots in (0, 100):  # with blocks, and without
-        drawn = sampling.Sampler(state, MovingFrame([0, 1, 2]), shots).draw(owners, uniforms)
+        frame = MovingFrame([0, 1, 2])
+        blocks = sampling.blocks_of(Worker(None), state, frame, shots)
+        drawn = sampling.Sampler(blocks, frame).draw(owners, uniforms)
         assert (np.array(rows)[owners, drawn] > 0.1).all()
 
 

@@ -9,22 +9,23 @@ import pytest
 import torch
 
 import inspan
-from inspan.core.memory import Memory
+from inspan.core.faults import share_out
 from inspan.quantum.adjoint import FinalStates
 from tests.quantum.circuits import entangle, random_angles, random_gates, random_hamiltonian
 from tests.quantum.oracle import assert_close, assert_matches_oracle
 
 
-class CountingPool(inspan.Pool):
-    """Records how many items each `map` dealt out."""
+@pytest.fixture
+def hands(monkeypatch):
+    """How many hands each call dealt out."""
+    counts = []
 
-    def __init__(self, devices):
-        super().__init__(devices)
-        self.hands = []
+    def spy(team, fn, items, *others):
+        counts.append(len(items))
+        return share_out(team, fn, items, *others)
 
-    def map(self, fn, items):
-        self.hands.append(len(items))
-        return super().map(fn, items)
+    monkeypatch.setattr("inspan.quantum.dispatch.share_out", spy)
+    return counts
 
 
 def observables_circuit(angles):
@@ -74,33 +75,31 @@ class TestDealing:
             (energies_circuit, [12], True),
         ],
     )
-    def test_samples_and_terms(self, devices, circuit, shapes, device_vjp):
-        pool = CountingPool(devices)
+    def test_samples_and_terms(self, devices, circuit, shapes, device_vjp, hands):
         arguments = map(random_angles, shapes)
-        assert_matches_oracle(circuit, *arguments, devices=pool, device_vjp=device_vjp)
-        assert min(pool.hands) >= pool.size
+        assert_matches_oracle(circuit, *arguments, devices=devices, device_vjp=device_vjp)
+        assert min(hands) >= len(devices)
 
-    def test_tapes(self, devices):
-        pool = CountingPool(devices)
+    def test_tapes(self, devices, hands):
         tapes = [
             qml.tape.make_qscript(observables_circuit)(random_angles(12, seed)) for seed in range(5)
         ]
-        results = qml.execute(tapes, qml.device("inspan.qubit", devices=pool))
+        results = qml.execute(tapes, qml.device("inspan.qubit", devices=devices))
         assert_close(results, qml.execute(tapes, qml.device("default.qubit")))
-        assert pool.hands == [5]
+        assert hands == [5]
 
     @pytest.mark.parametrize(
-        ("batch_obs", "hands", "most_rows"), [(True, 4, 2), (False, 1, 8), (1, 8, 1)]
+        ("batch_obs", "count", "most_rows"), [(True, 4, 2), (False, 1, 8), (1, 8, 1)]
     )
-    def test_batch_obs(self, batch_obs, hands, most_rows, monkeypatch):
+    def test_batch_obs(self, batch_obs, count, most_rows, hands, monkeypatch):
         def circuit(angles):
             entangle(angles, range(4))
             return [qml.expval(pauli(wire)) for wire in range(4) for pauli in (qml.X, qml.Z)]
 
         held = spy_on_rows(monkeypatch)
-        pool = CountingPool(["cpu", "cpu"])
+        pool = inspan.Pool(["cpu", "cpu"])
         assert_matches_oracle(circuit, random_angles(8), devices=pool, batch_obs=batch_obs)
-        assert (pool.hands, max(held)) == ([hands], most_rows)
+        assert (hands, max(held)) == ([count], most_rows)
 
     @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
     def test_a_run_repeats_exactly(self, name):
@@ -128,25 +127,18 @@ def spy_on_rows(monkeypatch):
     return held
 
 
-def test_a_small_job_stays_on_one_member():
-    pool = CountingPool(["cpu", "cpu"])
+def test_a_small_job_stays_on_one_member(hands):
+    pool = inspan.Pool(["cpu", "cpu"])
     assert_matches_oracle(batch_circuit, random_angles((7, 3)), random_angles(6), devices=pool)
-    assert set(pool.hands) == {1}
+    assert set(hands) == {1}
 
 
 class TestMemory:
     STATE = 16 << 10
 
     @pytest.fixture
-    def limit(self, monkeypatch):
-        def set_limit(states, table_bytes=0):
-            free = int(states * self.STATE * 8 / 7) + 8  # an eighth is held in reserve
-            monkeypatch.setattr("inspan.quantum.simulator.SMALL_BYTES", 0)
-            monkeypatch.setattr("inspan.quantum.demands._TABLE_BYTES", table_bytes)
-            monkeypatch.setattr("inspan.quantum.budget.memory_of", lambda _: Memory(free, free))
-            return free
-
-        return set_limit
+    def limit(self, limit_memory):
+        return lambda states, **options: limit_memory(states * self.STATE, **options)
 
     @staticmethod
     def circuit(angles):
@@ -160,15 +152,15 @@ class TestMemory:
         assert_matches_oracle(self.circuit, random_angles(20), devices=["cpu"] * members)
         assert (sum(held), max(held)) == (7, most_rows)
 
-    def test_samples_are_cut_to_fit(self, limit):
+    def test_samples_are_cut_to_fit(self, limit, hands):
         def circuit(features):
             qml.AngleEmbedding(features, range(10))
             return qml.expval(qml.Z(0) @ qml.Y(9))
 
         limit(8)
-        pool = CountingPool("cpu")
+        pool = inspan.Pool("cpu")
         assert_matches_oracle(circuit, random_angles((9, 10)), devices=pool)
-        assert pool.hands == [1, 1]  # small, so one hand of several pieces
+        assert hands == [1, 1]  # small, so one hand of several pieces
 
     def test_a_gradient_is_refused_where_the_state_alone_fits(self, limit):
         free = limit(1.5)

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import torch
 
 from inspan.core import transfer
-from inspan.core.member import Cancelled
+from inspan.core.member import Cancelled, checkpoint
 from inspan.core.reductions import check_reduction, reduce_in_order
-from inspan.core.views import describe, flat_input, flat_output
+from inspan.core.views import describe, flat_input, flat_output, is_same_plain, write
 
 
 class _Offer(NamedTuple):
     call: str
     tensor: torch.Tensor
     ready: transfer.Event
+    is_output: bool = False  # whether its owner wants the result in the same memory
 
 
 class Meeting:
@@ -60,7 +61,10 @@ class Meeting:
 
 
 class ThreadGroup:
-    """The `Group` of a pool. Each member reads the others' tensors, and writes only its own."""
+    """The `Group` of a pool. Each member reads the others' tensors, and writes only its own.
+
+    The exception is an exchange in place, where each of two members swaps half of what they trade.
+    """
 
     def __init__(self, meeting: Meeting, rank: int, device: torch.device) -> None:
         self._meeting = meeting
@@ -108,12 +112,28 @@ class ThreadGroup:
     def all_to_all(self, output: torch.Tensor, input: torch.Tensor) -> None:
         _check_sizes("all_to_all", output, input, self._part_size("all_to_all", input) * self.size)
         call = f"all_to_all({describe(input)})"
-        with (
-            self._sharing(call, flat_input(input, input.device, [output])) as offers,
-            flat_output(output, output.device) as flat,
-        ):
-            for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
-                transfer.copy(part, self._my_share(offer), offer.ready)
+        is_output = is_same_plain(output, input)
+        source = flat_input(input, input.device, [] if is_output else [output])
+        with self._sharing(call, source, is_output) as offers:
+            if all(offer.is_output for offer in offers):
+                return self._swap_shares(offers)
+            received = torch.empty_like(source) if is_output else output
+            with flat_output(received, output.device) as flat:
+                for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
+                    transfer.copy(part, self._my_share(offer), offer.ready)
+        return write(output, received) if is_output else None
+
+    def _swap_shares(self, offers: list[_Offer]) -> None:
+        own = offers[self.rank].tensor
+        size = transfer.MIN_EXCHANGE_BYTES if own.is_cpu else transfer.exchange_bytes(own)
+        buffer = own.new_empty(max(min(size // own.itemsize, len(own)), 1))
+        # Each member begins with another partner, so that all links are busy.
+        for peer in ((self.rank + step) % self.size for step in range(1, self.size)):
+            checkpoint()
+            theirs, half = self._my_share(offers[peer]), int(self.rank > peer)
+            transfer.wait(offers[peer].ready, theirs.device)
+            mine = own.tensor_split(self.size)[peer]
+            transfer.swap(mine.tensor_split(2)[half], theirs.tensor_split(2)[half], buffer)
 
     def _reduce_share(self, call: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
         with self._sharing(call, tensor.reshape(-1)) as offers:
@@ -132,10 +152,12 @@ class ThreadGroup:
         return input.numel() // self.size
 
     @contextmanager
-    def _sharing(self, call: str, tensor: torch.Tensor) -> Iterator[list[_Offer]]:
+    def _sharing(
+        self, call: str, tensor: torch.Tensor, is_output: bool = False
+    ) -> Iterator[list[_Offer]]:
         """Lends `tensor` to the other members, and borrows theirs, for the length of the block."""
         offers = self._meeting.exchange(
-            self.rank, _Offer(call, tensor, transfer.mark(tensor.device))
+            self.rank, _Offer(call, tensor, transfer.mark(tensor.device), is_output)
         )
         if any(offer.call != call for offer in offers):
             calls = "".join(f"\n  rank {rank}: {offer.call}" for rank, offer in enumerate(offers))

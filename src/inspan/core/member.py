@@ -16,13 +16,14 @@ class Cancelled(BaseException):
     """Unwinds a member whose call has failed elsewhere, or was interrupted."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Duty:
     """What code deep inside a member's task needs to know of the call that it serves."""
 
     member: "Member"
     cancelled: threading.Event
     cores: int
+    is_excused: bool = False  # a failure of the device is known, and need not fail the call
 
 
 class _Current(threading.local):
@@ -65,7 +66,7 @@ class Member:
         _current.duty = duty
         try:
             if transfer.has_streams(self.device):
-                with self._on_stream(after):
+                with self._on_stream(duty, after):
                     yield
             else:
                 yield
@@ -73,17 +74,27 @@ class Member:
             _current.duty = None
 
     @contextmanager
-    def _on_stream(self, after: transfer.Event) -> Iterator[None]:
-        if self._stream is None:
-            module = torch.get_device_module(self.device)
-            module.set_device(self.device)
-            self._stream = module.Stream(self.device)
-            module.set_stream(self._stream)
-        transfer.wait(after, self.device)
+    def _on_stream(self, duty: Duty, after: transfer.Event) -> Iterator[None]:
+        try:
+            if self._stream is None:
+                module = torch.get_device_module(self.device)
+                module.set_device(self.device)
+                self._stream = module.Stream(self.device)
+                module.set_stream(self._stream)
+            transfer.wait(after, self.device)
+            self._stream.query()
+        except torch.AcceleratorError:
+            # The device is lost already. A task that needs it finds out, and others go on.
+            duty.is_excused = True
         try:
             yield
         finally:
-            self._stream.synchronize()
+            try:
+                if self._stream is not None:
+                    self._stream.synchronize()
+            except torch.AcceleratorError:
+                if not duty.is_excused:
+                    raise
 
     def _serve(self) -> None:
         while task := self._tasks.get():

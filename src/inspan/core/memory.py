@@ -1,6 +1,7 @@
 """How much memory a device has, and how much of it new work may take."""
 
 import re
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,13 @@ def memory_of(device: torch.device) -> Memory:
         for kind in ("reserved", "allocated", "inactive_split")
     )
     return Memory(free + reserved - allocated - fragments, total)
+
+
+def memory_name(device: torch.device) -> str:
+    """The same for all who draw on one memory. To each rank of a job, another GPU may be cuda:0."""
+    if device.type not in ("cuda", "xpu"):
+        return socket.gethostname()
+    return str(torch.get_device_module(device).get_device_properties(device).uuid)
 
 
 def format_bytes(count: int) -> str:

@@ -150,7 +150,7 @@ class _Call:
         for member in members:
             duty = Duty(member, self._cancelled, max(cores // max(sharers, 1), 1))
             finished = threading.Event()
-            member.submit(partial(self._perform, duty, transfer.mark(member.device), finished))
+            member.submit(partial(self._perform, duty, _queued_work(member.device), finished))
             self._finished.append(finished)
             self.members.append(member)
             backlog[member.rank] += 1
@@ -189,6 +189,25 @@ class _Call:
             self.cancel()
         finally:
             finished.set()
+
+
+def _queued_work(device: torch.device) -> transfer.Event:
+    try:
+        return transfer.mark(device)
+    except torch.AcceleratorError:  # the device is lost, which its member will find too
+        return None
+
+
+def is_member_of(team: Team) -> bool:
+    """Whether the caller is one of the team's own threads, for which `run` is out of reach."""
+    return isinstance(team, Pool) and team._calling_member() is not None
+
+
+def device_types(team: Team) -> list[str]:
+    """For each rank. All processes of the team must ask at the same point."""
+    if isinstance(team, Pool):
+        return [device.type for device in team.devices]
+    return team.run(lambda group: group.device.type)
 
 
 def as_team(devices: Team | DeviceNames | None) -> Team:

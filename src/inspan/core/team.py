@@ -38,7 +38,10 @@ class Group(Protocol):
         """Fills `output` with the reduction of part `rank` of each member's `input`."""
 
     def all_to_all(self, output: torch.Tensor, input: torch.Tensor) -> None:
-        """Fills part r of `output` with part `rank` of the `input` of rank r."""
+        """Fills part r of `output` with part `rank` of the `input` of rank r.
+
+        If both are one contiguous tensor on every member, only a bounded buffer is needed.
+        """
 
 
 @runtime_checkable

@@ -11,6 +11,9 @@ Event = Any  # a torch.cuda.Event or torch.xpu.Event; None for a device without 
 STAGING_BYTES = 32 << 20
 # Below this size the driver's own staging of pageable memory is as fast as ours.
 _MIN_STAGED_BYTES = 1 << 20
+# An exchange in place holds this fraction of its tensor in a buffer, within these limits.
+_EXCHANGE_FRACTION = 8
+MIN_EXCHANGE_BYTES, MAX_EXCHANGE_BYTES = 512 << 10, 128 << 20
 
 
 def has_streams(device: torch.device) -> bool:
@@ -54,6 +57,20 @@ def copy_to(device: torch.device, source: torch.Tensor, after: Event = None) -> 
     destination = torch.empty(source.shape, dtype=source.dtype, device=device)
     copy(destination, source, after)
     return destination
+
+
+def exchange_bytes(tensor: torch.Tensor) -> int:
+    """The most that exchanging the parts of `tensor` in place may take in buffers."""
+    return min(max(tensor.nbytes // _EXCHANGE_FRACTION, MIN_EXCHANGE_BYTES), MAX_EXCHANGE_BYTES)
+
+
+def swap(own: torch.Tensor, other: torch.Tensor, buffer: torch.Tensor) -> None:
+    """Exchanges the elements of two flat tensors, as many at a time as `buffer` holds."""
+    for first, second in zip(own.split(len(buffer)), other.split(len(buffer)), strict=True):
+        held = buffer[: len(first)]
+        copy(held, second)
+        copy(second, first)
+        first.copy_(held)
 
 
 def _current_stream(device: torch.device) -> Any:

@@ -19,6 +19,12 @@ def is_plain(tensor: Tensor, device: torch.device) -> bool:
     return tensor.is_contiguous() and not is_lazy and tensor.device == device
 
 
+def is_same_plain(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of one size are the same plain memory."""
+    are_plain = is_plain(first, first.device) and is_plain(second, first.device)
+    return are_plain and first.data_ptr() == second.data_ptr()
+
+
 def flat_input(tensor: Tensor, device: torch.device, outputs: Sequence[Tensor] = ()) -> Tensor:
     """Its elements, out of the way of writes to `outputs`. It is copied only if it must be."""
     if is_plain(tensor, device) and not any(_share_memory(tensor, each) for each in outputs):

@@ -2,8 +2,9 @@
 
 import json
 import sys
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,30 +14,40 @@ from inspan.core.devices import HOST
 from inspan.core.views import flat_input
 
 _LENGTH_BYTES = 8
-_ALIGNMENT = 16
+_MIN_BULK_BYTES = 256 << 10
 
 
-def encode(value: object) -> Tensor:
-    blobs: list[bytes] = []
+class Encoded(NamedTuple):
+    message: Tensor
+    bulk: list[Tensor]  # the bytes of large arrays, which travel apart, with no copy on the host
 
-    def blob(content: bytes) -> list[int]:
-        start = sum(map(len, blobs))
-        blobs.append(content + bytes(-len(content) % _ALIGNMENT))
-        return [start, len(content)]
+
+def encode(value: object) -> Encoded:
+    blobs = bytearray()
+    bulk: list[Tensor] = []
+
+    def blob(content: Tensor) -> list[Any]:
+        if len(content) >= _MIN_BULK_BYTES:
+            bulk.append(content)
+            return [None, len(content)]
+        blobs.extend(content.numpy(force=True).data)
+        return [len(blobs) - len(content), len(content)]
 
     def tree(node: Any) -> Any:
         if node is None or type(node) in (bool, int, float, str):
             return node
         if isinstance(node, Tensor):
-            content = flat_input(node, HOST).view(torch.uint8).numpy().tobytes()
+            content = flat_input(node, node.device).view(torch.uint8)
             return ["tensor", blob(content), str(node.dtype), [*node.shape], node.is_cpu]
         if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biufc":
             is_scalar = isinstance(node, np.generic)
-            return ["array", blob(node.tobytes()), node.dtype.str, [*node.shape], is_scalar]
+            return ["array", blob(_bytes_of(node)), node.dtype.str, [*node.shape], is_scalar]
         if type(node) is bytes:
-            return ["bytes", blob(node)]
+            return ["bytes", blob(_bytes_of(np.frombuffer(node, np.uint8)))]
         if type(node) is complex:
             return ["complex", node.real, node.imag]
+        if type(node) is slice:
+            return ["slice", *map(tree, (node.start, node.stop, node.step))]
         if type(node) is dict:
             return ["dict", *([tree(key), tree(item)] for key, item in node.items())]
         if type(node) in (list, tuple):
@@ -51,23 +62,26 @@ def encode(value: object) -> Tensor:
         )
 
     text = json.dumps(tree(value)).encode()
-    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
-    content = bytearray().join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *blobs])
-    return torch.frombuffer(content, dtype=torch.uint8)
+    content = bytearray().join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, blobs])
+    return Encoded(torch.frombuffer(content, dtype=torch.uint8), bulk)
 
 
-def decode(encoded: Tensor, device: torch.device) -> Any:
-    """Tensors that were not on a CPU go to `device`."""
+def decode(encoded: Tensor, device: torch.device, receive: Callable[[Tensor], None]) -> Any:
+    """Tensors that were not on a CPU go to `device`. `receive` fills in the bulk, in order."""
     end = _LENGTH_BYTES + int.from_bytes(encoded[:_LENGTH_BYTES].numpy().tobytes(), "little")
 
-    def blob(start: int, size: int) -> Tensor:
-        return encoded[end + start : end + start + size].clone()
+    def blob(start: int | None, size: int, device: torch.device = HOST) -> Tensor:
+        content = torch.empty(size, dtype=torch.uint8, device=device)
+        if start is None:
+            receive(content)
+            return content
+        return content.copy_(encoded[end + start : end + start + size])
 
     def value(node: Any) -> Any:
         match node:
             case ["tensor", place, dtype, shape, is_cpu]:
-                tensor = blob(*place).view(getattr(torch, dtype.removeprefix("torch.")))
-                return tensor.view(shape).to(HOST if is_cpu else device)
+                content = blob(place[0], place[1], HOST if is_cpu else device)
+                return content.view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
             case ["array", place, dtype, shape, is_scalar]:
                 array = blob(*place).numpy().view(dtype).reshape(shape)
                 return array[()] if is_scalar else array
@@ -75,6 +89,8 @@ def decode(encoded: Tensor, device: torch.device) -> Any:
                 return blob(*place).numpy().tobytes()
             case ["complex", real, imaginary]:
                 return complex(real, imaginary)
+            case ["slice", *limits]:
+                return slice(*map(value, limits))
             case ["dict", *items]:
                 return {value(key): value(item) for key, item in items}
             case ["list", *items]:
@@ -88,6 +104,10 @@ def decode(encoded: Tensor, device: torch.device) -> Any:
         return node
 
     return value(json.loads(encoded[_LENGTH_BYTES:end].numpy().tobytes()))
+
+
+def _bytes_of(array: np.ndarray | np.generic) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
 
 
 def _path(kind: type) -> tuple[str, str]:

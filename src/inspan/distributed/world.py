@@ -2,18 +2,22 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
 from torch import Tensor
 
+from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.team import Group, Item, Result
+from inspan.core.views import flat_input, flat_output, is_same_plain
 from inspan.distributed import collectives, encoding
 from inspan.distributed.agreement import Claim
+from inspan.distributed.arguments import check_tensors
 from inspan.distributed.communicator import Call, Communicator
 from inspan.distributed.errors import CommunicationError, MismatchError
 
@@ -33,6 +37,10 @@ class World:
 
     def __repr__(self) -> str:
         return f"<World: rank {self.rank} of {self.size}, on {self.device}, over {self.backend}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "World":
+        """A copy of a model or a device stays in the same job."""
+        return self
 
     def map(
         self, fn: Callable[[Item, torch.device], Result], items: Iterable[Item]
@@ -61,20 +69,21 @@ class World:
     def run(self, fn: Callable[[Group], Result]) -> list[Result]:
         """Calls `fn(group)` on all ranks at once. Results are in the order of the ranks."""
         try:
-            result = fn(self)
+            with self._checking():
+                result = fn(self)
             encoded = encoding.encode((None, result))
         except CommunicationError:
             raise
         except Exception as error:
             is_secondhand = isinstance(error, MismatchError)
             failure = is_secondhand, "".join(traceback.format_exception(error))
-            outcomes = self._share(encoding.encode((failure, None)))
+            outcomes = self._share(encoding.encode((failure, None)), (failure, None))
             if is_secondhand:  # this rank may only have been waiting for one that failed
                 _raise_failure(outcomes)
             raise
-        outcomes = self._share(encoded)
+        outcomes = self._share(encoded, (None, result))
         _raise_failure(outcomes, secondhand=True)
-        return [result if rank == self.rank else each for rank, (_, each) in enumerate(outcomes)]
+        return [each for _, each in outcomes]
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
         collectives.all_reduce(tensor, op)
@@ -89,11 +98,46 @@ class World:
         collectives.reduce_scatter_single(output, input, op)
 
     def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        is_even = output.numel() == input.numel() and input.numel() % self.size == 0
+        if is_even and input.nbytes > transfer.MIN_EXCHANGE_BYTES:
+            return self._trade_in_pairs(output, input)
         flat = output.new_empty(output.numel())
         collectives.all_to_all_single(flat, input.reshape(-1))
         output.detach().copy_(flat.view(output.shape))
+        return None
 
-    def _share(self, encoded: Tensor) -> list[Any]:
+    def _trade_in_pairs(self, output: Tensor, input: Tensor) -> None:
+        """A piece at a time, so that `output` may be `input` and needs no copy of it."""
+        check_tensors([output], [input])
+        if self._communicator.check is not False:
+            claim = Claim(f"all_to_all({input.numel()} elements of {input.dtype})")
+            self._communicator.run(Call(claim, lambda over: None, is_always_checked=True), False)
+        is_output = is_same_plain(output, input)
+        sent = flat_input(input, input.device, [] if is_output else [output]).view(self.size, -1)
+        step = transfer.exchange_bytes(input) // input.itemsize
+        with flat_output(output, output.device) as flat:
+            received = flat.view(self.size, -1)
+            if not is_output:
+                received[self.rank].copy_(sent[self.rank])
+            for peer in _partners(self.rank, self.size):
+                for into, piece in zip(
+                    received[peer].split(step), sent[peer].split(step), strict=True
+                ):
+                    count = len(piece) * (peer != self.rank)
+                    sizes = [count * (rank == peer) for rank in range(self.size)]
+                    collectives.all_to_all_single(into[:count], piece[:count], sizes, sizes)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        """A rank that fails reaches the others only where they compare their calls."""
+        check, self._communicator.check = self._communicator.check, True
+        try:
+            yield
+        finally:
+            self._communicator.check = check
+
+    def _share(self, encoded: encoding.Encoded, own: Any) -> list[Any]:
+        """Every rank's value. This one's is `own`."""
         # Ranks that are still inside `fn` meet this as a mismatch, which brings them here too.
         meeting = Call(Claim("the end of run()"), lambda over: None, is_always_checked=True)
         while True:
@@ -101,10 +145,26 @@ class World:
                 self._communicator.run(meeting, False)
                 break
         sizes = torch.empty(self.size, dtype=torch.int64, device=HOST)
-        collectives.all_gather_single(sizes, torch.tensor(len(encoded), device=HOST))
-        parts = [encoded.new_empty(size) for size in sizes.tolist()]
-        collectives.all_gather(parts, encoded)
-        return [encoding.decode(part, self.device) for part in parts]
+        collectives.all_gather_single(sizes, torch.tensor(len(encoded.message), device=HOST))
+        messages = [encoded.message.new_empty(size) for size in sizes.tolist()]
+        collectives.all_gather(messages, encoded.message)
+        values = []
+        for rank, message in enumerate(messages):
+            broadcast = partial(self.broadcast, src=rank)
+            if rank != self.rank:
+                values.append(encoding.decode(message, self.device, broadcast))
+                continue
+            for content in encoded.bulk:
+                broadcast(content if content.is_cpu else content.to(self.device))
+            values.append(own)
+        return values
+
+
+def _partners(rank: int, size: int) -> list[int]:
+    """One for each round, in which ranks pair off. A rank that sits out is its own partner."""
+    if size.bit_count() == 1:
+        return [rank ^ turn for turn in range(1, size)]
+    return [(turn - rank) % size for turn in range(size)]
 
 
 def _raise_failure(outcomes: list[Any], secondhand: bool = False) -> None:

@@ -14,6 +14,7 @@ from inspan.fhe.joining import concatenate, roll, stack
 from inspan.fhe.keys import CloudKey, SecretKey, keygen
 from inspan.fhe.loading import load
 from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, LOW_FAILURE, Parameters
+from inspan.fhe.sharing import share
 
 __all__ = [
     "DEFAULT",
@@ -34,6 +35,7 @@ __all__ = [
     "maximum",
     "minimum",
     "roll",
+    "share",
     "stack",
     "where",
 ]

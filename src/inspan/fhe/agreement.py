@@ -1,44 +1,27 @@
-"""Checking that the processes of a team make the same call.
-
-Each computes a share of every batch from its own copy of the operands. If those copies differed,
-the shares would join into a result that decrypts cleanly, and is wrong.
-"""
+"""Checking that the processes of a team make the same call on the same ciphertexts."""
 
 import hashlib
-import os
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
+from inspan.core.agreement import Agreement
 from inspan.core.devices import HOST
-from inspan.core.team import Team
 from inspan.fhe.rows import Rows, pieces
 
 # Plain values, or rows and their numbers.
 Content = np.ndarray | tuple[Rows, np.ndarray]
 
-_PROCESS = os.urandom(16).hex()
 
-
-class Agreement:
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self._has_processes: bool | None = None if team.size > 1 else False
-
-    def check(self, call: object, operands: Iterable[Content]) -> None:
-        """`call` is all but the operands, by its `repr`."""
-        if self._has_processes is None:
-            self._has_processes = len(set(self._team.run(lambda _: (_PROCESS, os.getpid())))) > 1
-        if not self._has_processes:
-            return
-        digest = _digest(call, operands)
-        digests = self._team.run(lambda _: digest)
-        if differing := [rank for rank, each in enumerate(digests) if each != digests[0]]:
-            raise ValueError(
-                f"Rank {differing[0]} has another key, operation or operands than rank 0. All "
-                "ranks must load the same key and ciphertexts, and make the same calls. For data "
-                "of its own, give each rank an evaluator on its own device."
-            )
+def check_same_call(agreement: Agreement, call: object, operands: Iterable[Content]) -> None:
+    """`call` is all but the operands, by its `repr`."""
+    if rank := agreement.differing_rank(partial(_digest, call, operands)):
+        raise ValueError(
+            f"Rank {rank} has another key, operation or operands than rank 0. All ranks must make "
+            "the same calls on the same key and ciphertexts: load those from files, or get them "
+            "by fhe.share. For data of its own, give each rank an evaluator on its own device."
+        )
 
 
 def _digest(call: object, operands: Iterable[Content]) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
+from inspan.core.faults import is_out_of_memory
 from inspan.core.member import checkpoint
 from inspan.core.memory import format_bytes, memory_of
 from inspan.fhe.backends import Backend
@@ -100,7 +101,9 @@ def compute(
         try:
             piece = slice(share.start + done, share.start + done + size)
             transfer.copy(results[done : done + size], _evaluate(batch, piece, device, backend))
-        except torch.OutOfMemoryError as error:  # another program may have taken memory since
+        except (MemoryError, RuntimeError) as error:  # another program may have taken memory since
+            if not is_out_of_memory(error):
+                raise
             if size == 1:
                 raise OutOfMemoryError(f"{device} has no memory left for even one gate.") from error
             size //= 2

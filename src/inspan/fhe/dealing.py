@@ -1,6 +1,7 @@
 """Dealing a batch of rotations to members of unlike speed. All of this is pure."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 _WORTHWHILE = 0.95  # another member joins only if the batch then takes less of its time than this
@@ -23,6 +24,9 @@ class Pace(NamedTuple):
         if rotations < self.wave or abs(change) < _NOTICEABLE:
             return self
         return self._replace(rate=self.rate * (1 + _TRUST * change))
+
+
+FAILED = Pace(inf, 1, 1)  # never worth using
 
 
 def shares(gates: int, rotations_each: int, paces: Sequence[Pace]) -> list[int]:

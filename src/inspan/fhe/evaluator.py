@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inspan.core.agreement import Agreement
 from inspan.core.devices import DeviceNames
 from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
-from inspan.fhe.agreement import Agreement
+from inspan.fhe.agreement import check_same_call
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.batch import GateBatch
 from inspan.fhe.bits import EncryptedBits, Operand
@@ -166,7 +167,7 @@ class Evaluator:
         require_host_memory(count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates")
 
         contents = (e if isinstance(e, np.ndarray) else (e._rows, e._numbers) for e in checked)
-        self._agreement.check((self._identity, gate), contents)
+        check_same_call(self._agreement, (self._identity, gate), contents)
         combinations = None
         for plain in (each for each in checked if isinstance(each, np.ndarray)):
             bits = _flattened(plain, shape).astype(np.uint8)
@@ -193,7 +194,7 @@ class Evaluator:
                 self._identity.joined(each.rows.identity, "this evaluator's cloud key")
         shape = circuit_operands.batch_shape(operands, what)
         contents = (e if isinstance(e, circuit_operands.Secret) else e.array for e in operands)
-        self._agreement.check((self._identity, design), contents)
+        check_same_call(self._agreement, (self._identity, design), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
             design, operands, shape, widths, self._identity, self._splitter, activity

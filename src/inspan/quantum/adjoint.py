@@ -1,4 +1,4 @@
-"""The adjoint method on one device, written once above the back ends.
+"""The adjoint method on a state or a shard of one, written once above the back ends.
 
 Every gradient starts from an adjoint state λ, for which the output changes by 2 Re <λ|dψ>. Undoing
 the program on ψ and λ together then gives the derivative of each step in passing.
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from inspan.quantum import evolution
-from inspan.quantum.backends import Backend
 from inspan.quantum.circuit import Gradients, Inputs
 from inspan.quantum.evolution import BoundMatrix
 from inspan.quantum.indexing import to_host
@@ -21,8 +20,16 @@ from inspan.quantum.opening import ProductState
 from inspan.quantum.paulis import Share
 from inspan.quantum.program import Program
 from inspan.quantum.readout import Readout
-from inspan.quantum.steps import DrawStep, MeasureStep, PostselectStep, ReflectionStep, Step
+from inspan.quantum.steps import (
+    DrawStep,
+    ExchangeStep,
+    MeasureStep,
+    PostselectStep,
+    ReflectionStep,
+    Step,
+)
 from inspan.quantum.sweep import BoundSweep
+from inspan.quantum.worker import Worker
 
 # Undoing matrices that are not unitary multiplies rounding errors by their condition numbers.
 _MAX_CONDITION = {torch.complex128: 1e5, torch.complex64: 1e2}
@@ -34,29 +41,32 @@ class _Postselected(NamedTuple):
     before: torch.Tensor | None  # since a projection cannot be undone
 
 
-_Applied = BoundSweep | BoundMatrix | ReflectionStep | _Postselected
+_Applied = BoundSweep | BoundMatrix | ReflectionStep | ExchangeStep | _Postselected
 
 
 class FinalStates:
     """The final states of a program, for a batch of samples. A gradient uses them up."""
 
-    def __init__(
-        self, backend: Backend, program: Program, inputs: Inputs, reversible: bool
-    ) -> None:
+    def __init__(self, worker: Worker, program: Program, inputs: Inputs, reversible: bool) -> None:
         """`reversible` is whether a gradient may follow."""
-        self.backend = backend
+        self.worker = worker
         self._program = program
         self._inputs = inputs
         self._adjoints: torch.Tensor | None = None
         self._values: list[np.ndarray] = []
 
         self._product = ProductState(program.opening, inputs)
-        self.state = evolution.start(backend, self._product, inputs.samples, program.wire_count)
+        self.state = evolution.start(
+            worker.backend, self._product, inputs.samples, program.frame.local_bits
+        )
         self._steps = [
             self._apply(step, reversible and position >= program.first_trainable)
             for position, step in enumerate(program.steps)
         ]
-        self.readout = Readout(backend, program.frame, self.state)
+
+    @property
+    def readout(self) -> Readout:
+        return Readout(self.worker, self._program.frame, self.state)
 
     @property
     def nbytes(self) -> int:
@@ -66,59 +76,63 @@ class FinalStates:
     def prepare_rows(self, observables: Sequence[Expectation], share: Share) -> list[np.ndarray]:
         """Makes each observable a row of the coming gradient, and returns their values."""
         if self._adjoints is None:
-            self._adjoints = self.backend.empty((len(observables), *self.state.shape))
+            self._adjoints = self.worker.backend.empty((len(observables), *self.state.shape))
             values = [
                 self.readout.expect([observable], None, share.rotated(row), self._adjoints[row])
                 for row, observable in enumerate(observables)
             ]
-            self._values = list(to_host(torch.stack(values)))
+            self._values = list(self.worker.total(to_host(torch.stack(values))))
         return self._values
 
     def prepare_product(
         self, measurements: Sequence[Measurement], cotangents: Sequence[np.ndarray], share: Share
     ) -> None:
         """Makes Re Σ cotangent × result the one row of the coming gradient."""
-        self._adjoints = self.backend.empty((1, *self.state.shape))
+        self._adjoints = self.worker.backend.empty((1, *self.state.shape))
         self.readout.write_adjoint(measurements, cotangents, share, self._adjoints[0])
 
     def pull_back(self) -> Gradients:
         """The gradients of the rows that were prepared."""
         adjoints = self._adjoints
         assert adjoints is not None
-        gradients = Gradients(np.zeros((len(self._inputs.angles), *adjoints.shape[:2])))
+        gradients = Gradients(np.zeros((len(self._inputs.angles), *adjoints.shape[:2])), {})
         steps = self._steps[self._program.first_trainable :]
         matrices = [step.matrix for step in steps if isinstance(step, BoundMatrix)]
         _check_reversible(matrices, _MAX_CONDITION[self.state.dtype])
         for step in reversed(steps):
             self._undo(step, adjoints, gradients)
         if self._program.opening.trainable:
-            sums = self.backend.contract(self._product.upper, self._product.lower, adjoints)
+            sums = self.worker.backend.contract(self._product.upper, self._product.lower, adjoints)
             self._product.pull_back(*sums, gradients)
-        return gradients
+        arrays = {key: self.worker.total(array) for key, array in gradients.arrays.items()}
+        return Gradients(self.worker.total(gradients.angles), arrays)
 
     def _apply(self, step: Step, reversible: bool) -> _Applied:
         assert not isinstance(step, MeasureStep | DrawStep)
         if not isinstance(step, PostselectStep):
-            return evolution.advance(self.backend, step, self._inputs, self.state)
+            return evolution.advance(self.worker, step, self._inputs, self.state)
         before = self.state.clone() if reversible else None
-        norms = evolution.postselect(self.backend, step, self.state)
+        norms = evolution.postselect(self.worker, step, self.state)
         return _Postselected(step, evolution.reciprocals(norms), before)
 
     def _undo(self, applied: _Applied, adjoints: torch.Tensor, gradients: Gradients) -> None:
         match applied:
             case BoundSweep(sweep, _, parameters):
-                overlaps = self.backend.undo(sweep, parameters, self.state, adjoints)
+                overlaps = self.worker.backend.undo(sweep, parameters, self.state, adjoints)
                 applied.pull_back(overlaps, gradients.angles)
             case BoundMatrix():
                 self._undo_matrix(applied, adjoints, gradients)
             case ReflectionStep():
-                evolution.reflect(applied, self.state)
-                evolution.reflect(applied, adjoints)
+                evolution.reflect(self.worker, applied, self.state)
+                evolution.reflect(self.worker, applied, adjoints)
+            case ExchangeStep(local_bits):
+                self.worker.exchange(self.state, local_bits)
+                self.worker.exchange(adjoints, local_bits)
             case _Postselected(step, scales, before):
                 assert before is not None
                 for row in adjoints:
-                    evolution.hold_norm(self.state, row)
-                    evolution.project(self.backend, step, scales, row)
+                    evolution.hold_norm(self.worker, self.state, row)
+                    evolution.project(self.worker.backend, step, scales, row)
                 self.state.copy_(before)
 
     def _undo_matrix(

@@ -1,6 +1,6 @@
 """Linear algebra on the bits of an index, with XOR as addition."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,10 @@ ONE = 1 << 62
 
 def parity(bits: int) -> int:
     return bits.bit_count() & 1
+
+
+def set_bits(vector: int) -> Iterator[int]:
+    return (bit for bit in range(vector.bit_length()) if vector >> bit & 1)
 
 
 def combinations_of(vectors: Sequence[int]) -> np.ndarray:

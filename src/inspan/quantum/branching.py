@@ -16,14 +16,21 @@ import torch
 
 from inspan.core.progress import counting
 from inspan.quantum import evolution
-from inspan.quantum.backends import Backend
+from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.circuit import MEASURE, Job
 from inspan.quantum.demands import table_bytes
 from inspan.quantum.indexing import to_host
 from inspan.quantum.opening import ProductState
-from inspan.quantum.program import program_of
-from inspan.quantum.steps import DrawStep, MeasureStep, PostselectStep, projector_parameters
+from inspan.quantum.program import Program, program_of
+from inspan.quantum.steps import (
+    ChanceStep,
+    DrawStep,
+    MeasureStep,
+    PostselectStep,
+    projector_parameters,
+)
 from inspan.quantum.switches import SwitchedInputs
+from inspan.quantum.worker import Worker
 
 # Of branches that run together. More would only leave the cache.
 BATCH_BYTES = 32 << 20
@@ -61,16 +68,16 @@ class Party:
 
 
 class Fate(Protocol):
-    """What chance does to walkers, and what is noted of them. `position` is that of the step."""
+    """What chance does to walkers, and what is noted of them. `stream` is unique to the step."""
 
     walkers_per_sample: int
 
-    def measure(self, party: Party, position: int, number: int, chances: np.ndarray) -> Party:
+    def measure(self, party: Party, stream: int, number: int, chances: np.ndarray) -> Party:
         """Puts measurement `number` on record. `chances` is [walker, outcome]."""
 
-    def postselect(self, party: Party, position: int, chances: np.ndarray) -> Party: ...
+    def postselect(self, party: Party, stream: int, chances: np.ndarray) -> Party: ...
 
-    def draw(self, party: Party, position: int, step: DrawStep, state: torch.Tensor) -> None: ...
+    def draw(self, party: Party, stream: int, step: DrawStep, state: torch.Tensor) -> None: ...
 
     def arrive(self, party: Party, state: torch.Tensor) -> None: ...
 
@@ -82,13 +89,19 @@ class _Waiting(NamedTuple):
 
 
 class Walk:
-    def __init__(self, backend: Backend, job: Job, fate: Fate, room: int) -> None:
+    def __init__(self, worker: Worker, job: Job, fate: Fate, room: int) -> None:
         """`room` is how many bytes of states it may hold."""
-        self._backend = backend
+        self._worker, self._backend = worker, worker.backend
         self._job = job
         self._fate = fate
         self._room = room
-        self._program = program_of(job.circuit)
+        self._program = program_of(job.circuit, worker.shard)
+        positions = _chance_positions(self._program), _chance_positions(program_of(job.circuit))
+        self._streams = dict(zip(*positions, strict=True))
+        # Not the size of a state here, since shards on unlike devices must make the same choices.
+        bits = max(self._program.frame.local_bits, self._backend.min_bits)
+        bits = max(bits, MAX_PADDING_BITS) if worker.group else bits
+        self._state_bytes = self._backend.empty((0,)).itemsize << bits
         self._numbers = SwitchedInputs(job.inputs, job.switches)
         # Tables live for one sweep. Branches share them, but for a few switched blocks or a batch.
         self._table_bytes = table_bytes(job.circuit) if job.inputs.samples > 1 else _SWITCHED_BYTES
@@ -114,18 +127,20 @@ class Walk:
         if state is None:
             samples, party.branches = _renumber(party.samples)
             product = ProductState(self._program.opening, self._job.inputs.select(samples))
-            state = evolution.start(self._backend, product, len(samples), self._program.wire_count)
+            state = evolution.start(
+                self._backend, product, len(samples), self._program.frame.local_bits
+            )
         for position, step in enumerate(self._program.steps[first:], first):
             if isinstance(step, MeasureStep):
                 party, state = self._measure(party, position, step, state)
             elif isinstance(step, PostselectStep):
                 party, state = self._postselect(party, position, step, state)
             elif isinstance(step, DrawStep):
-                self._fate.draw(party, position, step, state)
+                self._fate.draw(party, self._streams[position], step, state)
             else:
                 leaders = party.leaders()
                 numbers = self._numbers.of(party.samples[leaders], party.records[leaders])
-                evolution.advance(self._backend, step, numbers, state)
+                evolution.advance(self._worker, step, numbers, state)
             if not len(party):
                 return
         self._fate.arrive(party, state)
@@ -133,9 +148,9 @@ class Walk:
     def _postselect(
         self, party: Party, position: int, step: PostselectStep, state: torch.Tensor
     ) -> tuple[Party, torch.Tensor]:
-        chances = evolution.postselect(self._backend, step, state) ** 2
+        chances = evolution.postselect(self._worker, step, state) ** 2
         if position >= party.decided:
-            party = self._fate.postselect(party, position, chances[party.branches])
+            party = self._fate.postselect(party, self._streams[position], chances[party.branches])
         survivors, party.branches = _renumber(party.branches)
         return party, self._rows(state, survivors)
 
@@ -144,7 +159,9 @@ class Walk:
     ) -> tuple[Party, torch.Tensor]:
         chances, scales = self._chances(step, state)
         if position >= party.decided:
-            party = self._fate.measure(party, position, step.number, chances[party.branches])
+            party = self._fate.measure(
+                party, self._streams[position], step.number, chances[party.branches]
+            )
             party.decided = position + 1
         if step.wanted is not None:
             party = party.select(party.records[:, step.number] == step.wanted)
@@ -156,7 +173,7 @@ class Walk:
             self._backend.apply(step.projector, parameters, parents)
             return parents
 
-        each = state[0].nbytes + self._table_bytes
+        each = self._state_bytes + self._table_bytes
         width = max(min(BATCH_BYTES, self._room // 8) // each, len(children) // 2, 1)
         if len(children) > width:
             later, others = party.select(party.branches >= width), children[width:]
@@ -172,7 +189,7 @@ class Walk:
     def _chances(self, step: MeasureStep, state: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """[branch, outcome] of the chances, and of the factors that normalise what is left."""
         sums = [self._backend.observe(w, np.ones((1, 1)), state, None) for w in (step.norm, step.z)]
-        totals, z = to_host(torch.stack(sums)).astype(float)[..., None]
+        totals, z = self._worker.total(to_host(torch.stack(sums)).astype(float))[..., None]
         rounding = torch.finfo(state.dtype).eps
         inverses = evolution.reciprocals(totals)
         chances = (1 + z * inverses * [1, -1]) / 2
@@ -190,8 +207,13 @@ class Walk:
         return torch.index_select(state, 0, torch.from_numpy(rows).to(state.device), out=copies)
 
     def _has_room(self, state: torch.Tensor, branches: int) -> bool:
-        held = sum(waiting.state.nbytes for waiting in self._waiting if waiting.state is not None)
-        return held + state.nbytes + branches * state[0].nbytes <= self._room // 2
+        held = sum(len(waiting.state) for waiting in self._waiting if waiting.state is not None)
+        return (held + len(state) + branches) * self._state_bytes <= self._room // 2
+
+
+def _chance_positions(program: Program) -> list[int]:
+    """Those in the unsharded program name the streams, so sharding changes no sample."""
+    return [at for at, step in enumerate(program.steps) if isinstance(step, ChanceStep)]
 
 
 def _renumber(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,9 +3,10 @@
 Structure is kept apart from numbers, so that plans outlive a change of angles. Wires count from 0.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -48,6 +49,11 @@ class Circuit:
         """How many gates have each name."""
         return Counter(gate.name for gate in self.gates)
 
+    @cached_property
+    def digest(self) -> bytes:
+        """The same in every process."""
+        return hashlib.blake2b(repr(self).encode()).digest()
+
 
 class Inputs(NamedTuple):
     angles: np.ndarray  # [angle, sample]
@@ -84,15 +90,14 @@ class Switch(NamedTuple):
     arrays: range
 
 
-@dataclass
-class Gradients:
+class Gradients(NamedTuple):
     """Derivatives of some real outputs, the rows, with respect to each sample's inputs.
 
     For a complex array z, an output changes by Re Σ gradient · dz.
     """
 
     angles: np.ndarray  # [angle, row, sample]
-    arrays: dict[int, np.ndarray] = field(default_factory=dict)  # each [row, sample, ...]
+    arrays: dict[int, np.ndarray]  # each [row, sample, ...]
 
     def weighted(self, weights: np.ndarray) -> "Gradients":
         """The one row Σ weights[row, sample] × row."""

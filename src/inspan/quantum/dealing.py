@@ -1,5 +1,6 @@
 """Cutting a job into pieces that fit a memory budget and keep a team busy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -48,6 +49,19 @@ class Piece(NamedTuple):
     rows: slice
     share: Share
 
+    def is_whole(self, samples: int) -> bool:
+        return self.samples == slice(0, samples) and self.share.parts == 1
+
+    def halves(self) -> list["Piece"]:
+        """Empty if it cannot be cut."""
+        if _length(self.samples) > 1:
+            return [self._replace(samples=half) for half in _halves(self.samples)]
+        return [self._replace(rows=half) for half in _halves(self.rows) if _length(self.rows) > 1]
+
+    def bytes_for(self, demand: Demand) -> int:
+        each = demand.state_bytes * (1 + _length(self.rows)) + demand.spare_bytes
+        return _length(self.samples) * each
+
 
 def deal(demand: Demand, members: int, budget: int, batch_obs: bool | int) -> list[list[Piece]]:
     """Hands: lists of pieces for one member to work through. No piece needs more than `budget`.
@@ -77,6 +91,25 @@ def deal(demand: Demand, members: int, budget: int, batch_obs: bool | int) -> li
         for some in samples
     ]
     return [[piece] for hand in hands for piece in hand] if batch_obs else hands
+
+
+def assign(works: Sequence[float], speeds: dict[int, float]) -> list[int]:
+    """For each hand, the rank that would be done with it first."""
+    loads, owners = dict.fromkeys(speeds, 0.0), []
+    for work in works:
+        _, rank = min(((loads[rank] + work) / speed, rank) for rank, speed in speeds.items())
+        loads[rank] += work
+        owners.append(rank)
+    return owners
+
+
+def _length(part: slice) -> int:
+    return int(part.stop - part.start)
+
+
+def _halves(part: slice) -> tuple[slice, slice]:
+    middle = (part.start + part.stop) // 2
+    return slice(part.start, middle), slice(middle, part.stop)
 
 
 def _cut(count: int, parts: int) -> list[slice]:

@@ -26,11 +26,13 @@ _WALKER_BYTES = 160  # of the arrays that follow a shot through the circuit
 _CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
 
 
-def demand_of(job: Job, rows: int, amplitude_bytes: int) -> Demand:
-    circuit, amplitudes = job.circuit, 1 << job.circuit.wire_count
+def demand_of(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) -> Demand:
+    """Of one member."""
+    circuit, bits = job.circuit, job.circuit.wire_count - shard_bits
+    amplitudes = 1 << bits
     words = sum(len(m.words) for m in job.measurements if isinstance(m, Expectation))
     observable_work = amplitudes * words // _TERMS_PER_BLOCK if job.only_expectations else 0
-    state_bytes = amplitude_bytes << max(circuit.wire_count, MAX_PADDING_BITS)
+    state_bytes = amplitude_bytes << max(bits, MAX_PADDING_BITS)
     spare_bytes = max(
         (_spare_bytes(m, rows, state_bytes, amplitude_bytes) for m in job.measurements), default=0
     )
@@ -43,7 +45,7 @@ def demand_of(job: Job, rows: int, amplitude_bytes: int) -> Demand:
     state_bytes += table_bytes(circuit)
     for gate in circuit.gates[:1]:
         if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
-            state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1
+            state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1 >> shard_bits
     circuit_work = amplitudes * (len(circuit) + 1)
     return Demand(state_bytes, job.inputs.samples, rows, circuit_work, observable_work, spare_bytes)
 

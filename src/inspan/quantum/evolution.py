@@ -8,16 +8,18 @@ import torch
 from inspan.core.member import checkpoint
 from inspan.quantum.backends import Backend
 from inspan.quantum.circuit import Numbers
-from inspan.quantum.indexing import Subsystem, real_overlaps, to_host
+from inspan.quantum.indexing import Subsystem, like, real_overlaps, to_host
 from inspan.quantum.opening import ProductState
 from inspan.quantum.steps import (
     DenseStep,
+    ExchangeStep,
     PostselectStep,
     ReflectionStep,
     UnitaryStep,
     projector_parameters,
 )
 from inspan.quantum.sweep import BoundSweep
+from inspan.quantum.worker import Worker
 
 # What is left of a state below this norm is rounding error. default.qubit has the first limit too.
 _MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
@@ -32,22 +34,25 @@ class BoundMatrix(NamedTuple):
         return Subsystem(self.step.frame, self.step.gate.wires, self.step.gate.controls)
 
 
-def empty_states(backend: Backend, samples: int, wire_count: int) -> torch.Tensor:
-    return backend.empty((samples, 1 << max(wire_count, backend.min_bits)))
+def empty_states(backend: Backend, samples: int, bits: int) -> torch.Tensor:
+    return backend.empty((samples, 1 << max(bits, backend.min_bits)))
 
 
-def start(backend: Backend, product: ProductState, samples: int, wire_count: int) -> torch.Tensor:
-    state = empty_states(backend, samples, wire_count)
+def start(backend: Backend, product: ProductState, samples: int, bits: int) -> torch.Tensor:
+    state = empty_states(backend, samples, bits)
     backend.expand(product.upper, product.lower, state)
     return state
 
 
 def advance(
-    backend: Backend, step: UnitaryStep, numbers: Numbers, state: torch.Tensor
-) -> BoundSweep | BoundMatrix | ReflectionStep:
+    worker: Worker, step: UnitaryStep, numbers: Numbers, state: torch.Tensor
+) -> BoundSweep | BoundMatrix | ReflectionStep | ExchangeStep:
     """Applies `step`, and returns what it takes to undo it."""
+    if isinstance(step, ExchangeStep):
+        worker.exchange(state, step.local_bits)
+        return step
     if isinstance(step, ReflectionStep):
-        reflect(step, state)
+        reflect(worker, step, state)
         return step
     if isinstance(step, DenseStep):
         matrix = numbers.array(step.gate.inputs[0])
@@ -55,32 +60,36 @@ def advance(
         dense.subsystem.multiply(state, dense.matrix)
         return dense
     bound = step.bind(numbers)
-    backend.apply(step, bound.parameters, state)
+    worker.backend.apply(step, bound.parameters, state)
     return bound
 
 
-def reflect(step: ReflectionStep, states: torch.Tensor) -> None:
+def reflect(worker: Worker, step: ReflectionStep, states: torch.Tensor) -> None:
     checkpoint()
     shape, averaged = step.axes()
     grid = states.view(shape)
-    torch.sub(grid.mean(averaged, keepdim=True).mul_(2), grid, out=grid)
+    means = grid.mean(averaged, keepdim=True)
+    if worker.group and step.spans_shards:
+        worker.group.all_reduce(means, "avg")
+    torch.sub(means.mul_(2), grid, out=grid)
 
 
-def postselect(backend: Backend, step: PostselectStep, state: torch.Tensor) -> np.ndarray:
+def postselect(worker: Worker, step: PostselectStep, state: torch.Tensor) -> np.ndarray:
     """Returns the norm that each sample had left. Where that is 0, its state becomes NaN."""
-    project(backend, step, np.ones(1), state)
-    norms = norms_of(state)
+    project(worker.backend, step, np.ones(1), state)
+    norms: np.ndarray = np.sqrt(worker.total(norms_of(state) ** 2))
     norms[norms <= _MIN_NORM[state.dtype]] = 0
-    project(backend, step, reciprocals(norms), state)
+    project(worker.backend, step, reciprocals(norms), state)
     if step.coupled:
         half = 1 << step.projector.bits - 1
-        hold_norm(state[:, :half], state[:, half : 2 * half])
+        hold_norm(worker, state[:, :half], state[:, half : 2 * half])
     return norms
 
 
-def hold_norm(state: torch.Tensor, change: torch.Tensor) -> None:
+def hold_norm(worker: Worker, state: torch.Tensor, change: torch.Tensor) -> None:
     """Takes out of a tangent or an adjoint the part that only stretches a normalised state."""
-    change.addcmul_(state, real_overlaps(state, change)[:, None].to(state.dtype), value=-1)
+    overlaps = like(state, worker.total(to_host(real_overlaps(state, change))))
+    change.addcmul_(state, overlaps[:, None].to(state.dtype), value=-1)
 
 
 def project(

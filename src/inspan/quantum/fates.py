@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from inspan.quantum.backends import Backend
 from inspan.quantum.bits import packed
 from inspan.quantum.branching import BATCH_BYTES, Party, Walk
 from inspan.quantum.circuit import DRAW, MEASURE, Job
@@ -14,8 +13,9 @@ from inspan.quantum.measurements import Measurement, Records, is_complex, shape_
 from inspan.quantum.paulis import WHOLE
 from inspan.quantum.program import program_of
 from inspan.quantum.readout import Readout
-from inspan.quantum.sampling import Sampler
+from inspan.quantum.sampling import Sampler, blocks_of
 from inspan.quantum.steps import DrawStep
+from inspan.quantum.worker import Worker
 
 # How far a sampled state's probabilities may be from summing to 1, as typed digits leave them.
 _MAX_TOTAL_ERROR = {torch.complex128: 1e-3, torch.complex64: 1e-2}
@@ -29,19 +29,20 @@ class Drawn(NamedTuple):
     kept: np.ndarray  # [sample, shot]: false where postselection discarded the shot
 
 
-def walk(backend: Backend, job: Job, samples: slice, room: int) -> list[np.ndarray]:
+def walk(worker: Worker, job: Job, samples: slice, room: int) -> list[np.ndarray]:
     """The results of some samples of a job that branches."""
     job = job._replace(inputs=job.inputs.select(samples))
-    fate = _Shots(job, samples.start) if job.draws else _Paths(backend, job)
-    Walk(backend, job, fate, room).run()
+    fate = _Shots(worker, job, samples.start) if job.draws else _Paths(worker, job)
+    Walk(worker, job, fate, room).run()
     return fate.results()
 
 
 class _Shots:
     """A shot's random numbers depend only on the seed and its number, never on how work is cut."""
 
-    def __init__(self, job: Job, first_sample: int) -> None:
+    def __init__(self, worker: Worker, job: Job, first_sample: int) -> None:
         assert job.draws
+        self._worker = worker
         self.walkers_per_sample, self._seed, self._fills = job.draws
         self._first_sample = first_sample
         samples, shots, counts = job.inputs.samples, job.draws.shots, job.circuit.counts
@@ -55,15 +56,15 @@ class _Shots:
     def results(self) -> list[np.ndarray]:
         return list(self._drawn)
 
-    def measure(self, party: Party, position: int, number: int, chances: np.ndarray) -> Party:
+    def measure(self, party: Party, stream: int, number: int, chances: np.ndarray) -> Party:
         _refuse_nan(chances)
-        party.records[:, number] = self._uniforms(party, position, 1)[:, 0] < chances[:, 1]
+        party.records[:, number] = self._uniforms(party, stream, 1)[:, 0] < chances[:, 1]
         return party
 
-    def postselect(self, party: Party, position: int, chances: np.ndarray) -> Party:
+    def postselect(self, party: Party, stream: int, chances: np.ndarray) -> Party:
         _refuse_nan(chances)
         if not self._fills:
-            return party.select(self._uniforms(party, position, 1)[:, 0] < chances)
+            return party.select(self._uniforms(party, stream, 1)[:, 0] < chances)
         if not chances.all():
             raise ValueError(
                 "A postselected outcome has the probability 0, so postselect_mode='fill-shots' "
@@ -71,8 +72,9 @@ class _Shots:
             )
         return party
 
-    def draw(self, party: Party, position: int, step: DrawStep, state: torch.Tensor) -> None:
-        sampler = Sampler(state, step.frame, self.walkers_per_sample)
+    def draw(self, party: Party, stream: int, step: DrawStep, state: torch.Tensor) -> None:
+        blocks = blocks_of(self._worker, state, step.layout, self.walkers_per_sample)
+        sampler = Sampler(blocks, step.frame)
         _refuse_nan(sampler.totals)
         worst = sampler.totals[np.abs(sampler.totals - 1).argmax()]
         if not worst or (abs(worst - 1) > _MAX_TOTAL_ERROR[state.dtype] and not self._normalises):
@@ -80,19 +82,19 @@ class _Shots:
                 "Cannot sample a state whose probabilities do not sum to 1: they sum to "
                 f"{worst:.7g}. Normalise prepared amplitudes, and make matrices unitary."
             )
-        outcomes = sampler.draw(party.branches, self._uniforms(party, position, 2))
+        outcomes = sampler.draw(party.branches, self._uniforms(party, stream, 2))
         self._drawn.outcomes[party.samples, step.number, party.shots] = outcomes
 
     def arrive(self, party: Party, state: torch.Tensor) -> None:
         self._drawn.records[party.samples, party.shots] = party.records
         self._drawn.kept[party.samples, party.shots] = True
 
-    def _uniforms(self, party: Party, position: int, each: int) -> np.ndarray:
+    def _uniforms(self, party: Party, stream: int, each: int) -> np.ndarray:
         """[walker, each], out of one stream for each step."""
         numbers = (self._first_sample + party.samples) * self.walkers_per_sample + party.shots
         first = int(numbers[0])  # walkers stay in order
-        stream = np.random.PCG64([self._seed, position]).advance(first * each)
-        uniforms = np.random.Generator(stream).random((numbers[-1] + 1 - first, each))
+        bits = np.random.PCG64([self._seed, stream]).advance(first * each)
+        uniforms = np.random.Generator(bits).random((numbers[-1] + 1 - first, each))
         return uniforms if len(uniforms) == len(numbers) else uniforms[numbers - first]
 
 
@@ -101,8 +103,8 @@ class _Paths:
 
     walkers_per_sample = 1
 
-    def __init__(self, backend: Backend, job: Job) -> None:
-        self._backend = backend
+    def __init__(self, worker: Worker, job: Job) -> None:
+        self._worker = worker
         self._job = job
         self._totals = np.zeros(job.inputs.samples)
         self._sums = [
@@ -111,12 +113,12 @@ class _Paths:
         ]
 
     def results(self) -> list[np.ndarray]:
-        dtype = np.dtype(f"c{self._backend.empty((0,)).itemsize}")
+        dtype = np.dtype(f"c{self._worker.backend.empty((0,)).itemsize}")
         with np.errstate(invalid="ignore"):
             means = [(sums.T / self._totals).T for sums in self._sums]
         return [m.astype(dtype if np.iscomplexobj(m) else np.finfo(dtype).dtype) for m in means]
 
-    def measure(self, party: Party, position: int, number: int, chances: np.ndarray) -> Party:
+    def measure(self, party: Party, stream: int, number: int, chances: np.ndarray) -> Party:
         # One path is enough to carry a NaN to the results.
         walkers, outcomes = np.nonzero((chances > 0) | (np.isnan(chances) & [True, False]))
         party = party.select(walkers)
@@ -124,11 +126,11 @@ class _Paths:
         party.weights *= chances[walkers, outcomes]
         return party
 
-    def postselect(self, party: Party, position: int, chances: np.ndarray) -> Party:
+    def postselect(self, party: Party, stream: int, chances: np.ndarray) -> Party:
         party.weights *= chances
         return party.select(chances != 0)
 
-    def draw(self, party: Party, position: int, step: DrawStep, state: torch.Tensor) -> None:
+    def draw(self, party: Party, stream: int, step: DrawStep, state: torch.Tensor) -> None:
         raise AssertionError("A job without draws has no such step.")
 
     def arrive(self, party: Party, state: torch.Tensor) -> None:
@@ -143,12 +145,15 @@ class _Paths:
     def _add_mean(
         self, party: Party, state: torch.Tensor, measurement: Measurement, sums: np.ndarray
     ) -> None:
-        shape, frame = (len(sums), len(state)), program_of(self._job.circuit).frame
+        shape, frame = (
+            (len(sums), len(state)),
+            program_of(self._job.circuit, self._worker.shard).frame,
+        )
         mix = csr_array((party.weights, (party.samples, party.branches)), shape)
         step = max(BATCH_BYTES // sums[0].nbytes, 1)
         for first in range(0, len(state), step):
             some = slice(first, first + step)
-            (result,) = Readout(self._backend, frame, state[some]).measure([measurement], WHOLE)
+            (result,) = Readout(self._worker, frame, state[some]).measure([measurement], WHOLE)
             sums += (mix[:, some] @ result.reshape(len(result), -1)).reshape(sums.shape)
 
 

@@ -7,14 +7,39 @@ measurements are translated through it.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from inspan.quantum.bits import ONE
+from inspan.quantum.bits import ONE, parity
+
+
+class Shard(NamedTuple):
+    """The amplitudes whose index has `rank` in its top `bits`. The other bits are local."""
+
+    bits: int = 0
+    rank: int = 0
+
+
+UNSHARDED = Shard()
 
 
 @dataclass(frozen=True)
 class Frame:
     flips: Sequence[int]  # XOR an index with flips[wire] to flip that wire alone
     reads: Sequence[int]  # the mask that reads a wire's value from an index
+    shard: Shard = UNSHARDED  # the part of the state that is at hand
+
+    @property
+    def local_bits(self) -> int:
+        return len(self.flips) - self.shard.bits
+
+    def is_local(self, flip: int) -> bool:
+        """Whether it leads from one amplitude of the shard to another."""
+        return not flip >> self.local_bits
+
+    def local_mask(self, mask: int) -> int:
+        """The mask that reads the same from an index within the shard."""
+        bits = self.local_bits
+        return mask & (ONE | (1 << bits) - 1) ^ ONE * parity(mask >> bits & self.shard.rank)
 
     def flip(self, wires: Iterable[int]) -> int:
         return _xor(self.flips, wires)

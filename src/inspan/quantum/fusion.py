@@ -25,8 +25,8 @@ _MAX_PHASE_CONDITIONS = 2
 
 
 @dataclass
-class _Run:
-    flip: int
+class Run:
+    flip: int  # a run of phases may have 0, which keeps it from being a pair block
     masks: tuple[int, ...]
     factors: list[Factor] = field(default_factory=list)
     trainable: bool = False
@@ -54,15 +54,15 @@ def _exclude(masks: Sequence[int], other_masks: Sequence[int]) -> bool:
 
 
 class Fuser:
-    """Takes turns in the order in which they act, and makes a sweep of them."""
+    """Takes turns in the order in which they act, and joins them into runs."""
 
     def __init__(self) -> None:
-        self._runs: list[_Run] = []
+        self.runs: list[Run] = []
         # Runs that commute with everything after them, so that a new turn may still join them.
-        self._open: dict[tuple[int, tuple[int, ...]], _Run] = {}
+        self._open: dict[tuple[int, tuple[int, ...]], Run] = {}
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self.runs)
 
     def add(self, flip: int, masks: tuple[int, ...], factor: Factor, trainable: bool) -> None:
         run = self._open.get((flip, masks))
@@ -74,42 +74,42 @@ class Fuser:
                 if commute(flip, masks, *key)
                 or (flip == other.flip and _exclude(masks, other.masks))
             }
-            run = self._open[flip, masks] = _Run(flip, masks)
-            self._runs.append(run)
+            run = self._open[flip, masks] = Run(flip, masks)
+            self.runs.append(run)
         run.factors.append(factor)
         run.trainable |= trainable
 
-    def finish(self, bits: int) -> Sweep:
-        groups = list(_gather_phases(self._runs))
-        pairs = [group for group in groups if isinstance(group, _Run)]
-        blocks: list[Block] = []
-        terms: list[list[Factor]] = []
-        pairs_placed = 0
-        for group in groups:
-            if isinstance(group, _Run):
-                at = PARAMETERS_PER_PAIR * pairs_placed, OVERLAPS_PER_RUN * pairs_placed
-                blocks.append(PairBlock(group.flip, group.masks, group.trainable, *at))
-                pairs_placed += 1
-                continue
-            expansion = _expand(group)
-            masks, trainable = tuple(expansion), any(run.trainable for run in group)
-            for first in range(0, len(masks), MAX_TERMS_PER_BLOCK):
-                term = len(terms) + first
-                at = PARAMETERS_PER_PAIR * len(pairs) + term, OVERLAPS_PER_RUN * len(pairs) + term
-                blocks.append(
-                    PhaseBlock(masks[first : first + MAX_TERMS_PER_BLOCK], trainable, *at)
-                )
-            terms += expansion.values()
-        return Sweep(bits, tuple(blocks), Runs([run.factors for run in pairs]), AngleMap(terms))
+
+def sweep_of(runs: Sequence[Run], bits: int) -> Sweep:
+    groups = list(_gather_phases(runs))
+    pairs = [group for group in groups if isinstance(group, Run)]
+    blocks: list[Block] = []
+    terms: list[list[Factor]] = []
+    pairs_placed = 0
+    for group in groups:
+        if isinstance(group, Run):
+            at = PARAMETERS_PER_PAIR * pairs_placed, OVERLAPS_PER_RUN * pairs_placed
+            blocks.append(PairBlock(group.flip, group.masks, group.trainable, *at))
+            pairs_placed += 1
+            continue
+        expansion = _expand(group)
+        masks, trainable = tuple(expansion), any(run.trainable for run in group)
+        for first in range(0, len(masks), MAX_TERMS_PER_BLOCK):
+            term = len(terms) + first
+            at = PARAMETERS_PER_PAIR * len(pairs) + term, OVERLAPS_PER_RUN * len(pairs) + term
+            blocks.append(PhaseBlock(masks[first : first + MAX_TERMS_PER_BLOCK], trainable, *at))
+        terms += expansion.values()
+    return Sweep(bits, tuple(blocks), Runs([run.factors for run in pairs]), AngleMap(terms))
 
 
-def _gather_phases(runs: Sequence[_Run]) -> Iterator[_Run | list[_Run]]:
+def _gather_phases(runs: Sequence[Run]) -> Iterator[Run | list[Run]]:
     """Holds diagonal runs back for as long as they commute with what follows, to merge them."""
-    held: list[_Run] = []
+    held: list[Run] = []
     read = Span()
 
-    def release() -> Sequence[_Run | list[_Run]]:
-        return [held] if len(held) >= _MIN_RUNS_PER_PHASE_BLOCK else held
+    def release() -> Sequence[Run | list[Run]]:
+        are_pairs = len(held) < _MIN_RUNS_PER_PHASE_BLOCK and all(run.flip for run in held)
+        return held if are_pairs else [held]
 
     for run in runs:
         if run.is_phase:
@@ -124,7 +124,7 @@ def _gather_phases(runs: Sequence[_Run]) -> Iterator[_Run | list[_Run]]:
     yield from release()
 
 
-def _expand(runs: Sequence[_Run]) -> dict[int, list[Factor]]:
+def _expand(runs: Sequence[Run]) -> dict[int, list[Factor]]:
     """The runs' phases as a sum over masks. A condition c is the projector (1 + (-1)^c) / 2."""
     terms = defaultdict(list)
     for run in runs:

@@ -14,6 +14,7 @@ from inspan.core.member import checkpoint
 from inspan.quantum.bits import Span, combinations_of
 from inspan.quantum.frame import Frame
 from inspan.quantum.measurements import Controls, Wires
+from inspan.quantum.sharding.grids import grid_within
 
 CHUNK_BITS = 21
 
@@ -41,15 +42,21 @@ def real_overlaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 class Subsystem:
-    """Some wires of a state, in the part of it where `controls` have their values."""
+    """Some wires of a state, in the part of it where `controls` have their values.
+
+    Of a shard, it gives that shard's addend of each result. Matrices need the wires' flips to be
+    local there, but probabilities and amplitudes do not.
+    """
 
     def __init__(self, frame: Frame, wires: Wires, controls: Controls = ()) -> None:
         self._size = 1 << len(wires)
-        self._origin = frame.origin ^ frame.flip(wire for wire, value in controls if value)
-        self._own = [frame.flips[wire] for wire in reversed(wires)]
+        origin = frame.origin ^ frame.flip(wire for wire, value in controls if value)
+        own = [frame.flips[wire] for wire in reversed(wires)]
         fixed = {*wires, *(wire for wire, _ in controls)}
         # Any basis of the other wires will do, and the reduced one reads memory most in order.
-        self._rest = Span(f for wire, f in enumerate(frame.flips) if wire not in fixed).basis
+        rest = Span(f for wire, f in enumerate(frame.flips) if wire not in fixed).basis
+        self._grid = grid_within(frame, origin, own, rest)
+        self._is_whole = not frame.shard.bits
 
     def multiply(self, state: torch.Tensor, matrix: np.ndarray) -> None:
         """Applies `matrix` [sample or 1, size, size] in place."""
@@ -84,8 +91,10 @@ class Subsystem:
         result = torch.zeros((len(state), self._size), dtype=state.dtype.to_real())
         for outcomes, index in self._outcomes(state):
             squares = torch.view_as_real(_gather(state, index)).square()
-            part = result[:, outcomes]
-            part += transfer.copy_to(result.device, squares.view(*part.shape, -1).sum(-1))
+            sums = squares.view(len(state), -1, min(1 << len(self._grid.rest), len(index)) * 2).sum(
+                -1
+            )
+            result[:, outcomes] += transfer.copy_to(result.device, sums)
         return result.numpy()
 
     def add_probabilities_adjoint(
@@ -97,9 +106,13 @@ class Subsystem:
             _scatter(adjoint, index, _gather(adjoint, index) + image.flatten(-2))
 
     def amplitudes(self, state: torch.Tensor) -> np.ndarray:
-        result = torch.empty((len(state), self._size), dtype=state.dtype)
+        new = torch.empty if self._is_whole else torch.zeros
+        result = new((len(state), self._size), dtype=state.dtype)
         for outcomes, index in self._outcomes(state):
-            transfer.copy(result[:, outcomes], _gather(state, index))
+            if isinstance(outcomes, slice):
+                transfer.copy(result[:, outcomes], _gather(state, index))
+            else:
+                result[:, outcomes] = transfer.copy_to(result.device, _gather(state, index))
         return result.numpy()
 
     def add_amplitudes_adjoint(self, cotangent: np.ndarray, adjoint: torch.Tensor) -> None:
@@ -112,17 +125,24 @@ class Subsystem:
 
     def _groups(self, state: torch.Tensor) -> Iterator[torch.Tensor]:
         """Indices in which our wires count fastest, in chunks of whole groups."""
-        return self._chunks(state, self._own + self._rest, len(self._own))
+        return self._chunks(state, self._grid.own + self._grid.rest, len(self._grid.own))
 
-    def _outcomes(self, state: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    def _outcomes(self, state: torch.Tensor) -> Iterator[tuple[slice | np.ndarray, torch.Tensor]]:
         """Indices in which our wires count slowest, with the values that those take in each."""
-        for chunk, index in enumerate(self._chunks(state, self._rest + self._own, 0)):
-            first = chunk * len(index) >> len(self._rest)
-            yield slice(first, first + max(len(index) >> len(self._rest), 1)), index
+        grid = self._grid
+        for chunk, index in enumerate(self._chunks(state, grid.rest + grid.own, 0)):
+            first, count = (
+                chunk * len(index) >> len(grid.rest),
+                max(len(index) >> len(grid.rest), 1),
+            )
+            outcomes = slice(first, first + count)
+            yield outcomes if self._is_whole else grid.outcomes(first, count), index
 
     def _chunks(
         self, state: torch.Tensor, vectors: list[int], min_bits: int
     ) -> Iterator[torch.Tensor]:
+        if (origin := self._grid.origin) is None:
+            return
         states = state.numel() // state.shape[-1]
         bits = min(max(CHUNK_BITS - (states - 1).bit_length(), min_bits), len(vectors))
         low, high = (
@@ -131,7 +151,7 @@ class Subsystem:
         )
         for base in combinations_of(vectors[bits:]).tolist():
             checkpoint()
-            yield ((high ^ (base ^ self._origin))[:, None] ^ low).view(-1)
+            yield ((high ^ (base ^ origin))[:, None] ^ low).view(-1)
 
 
 def _gather(state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 
 from inspan.quantum.bits import bits_of
 from inspan.quantum.circuit import Gate, Gradients, Inputs
+from inspan.quantum.frame import Shard
 from inspan.quantum.turns import Runs, overlaps_of
 
 
@@ -20,10 +21,11 @@ class Opening:
     prepared: Gate | None  # given amplitudes, on the top bits
     runs: Runs  # one for each other wire, from the top bit down
     trainable: bool
+    shard: Shard
 
 
 class ProductState:
-    """Amplitude i × len(lower) + j of a sample is upper[i] × lower[j]."""
+    """Amplitude i × len(lower) + j of a sample's shard is upper[i] × lower[j]."""
 
     def __init__(self, opening: Opening, inputs: Inputs) -> None:
         self._opening = opening
@@ -35,11 +37,21 @@ class ProductState:
         # Kernels run along `lower`, so amplitudes that are all of the state go there.
         split = len(factors) - max(min(opening.runs.count, (bits + 1) // 2), 1)
         self._halves = _Kronecker(factors[:split]), _Kronecker(factors[split:])
-        self.upper, self.lower = (half.product for half in self._halves)
+        whole = [half.product for half in self._halves]
+        self._cut = 0 if split else 1  # the half that has the top bits
+        size = whole[self._cut].shape[1] >> opening.shard.bits
+        self._own = slice(size * opening.shard.rank, size * (opening.shard.rank + 1))
+        whole[self._cut] = whole[self._cut][:, self._own]
+        self.upper, self.lower = whole
 
     def pull_back(self, upper: np.ndarray, lower: np.ndarray, gradients: Gradients) -> None:
         """`upper` [row, sample, i] is Σ_j conj(λ_ij) × self.lower[j]; `lower` is the converse."""
-        sums = self._halves[0].pull_back(upper) + self._halves[1].pull_back(lower)
+        weights = [upper, lower]
+        if self._opening.shard.bits:
+            size = self._halves[self._cut].product.shape[1]
+            margins = (0, 0), (0, 0), (self._own.start, size - self._own.stop)
+            weights[self._cut] = np.pad(weights[self._cut], margins)
+        sums = self._halves[0].pull_back(weights[0]) + self._halves[1].pull_back(weights[1])
         if prepared := self._opening.prepared:
             of_amplitudes = 2 * sums.pop(0)
             if prepared.trainable:

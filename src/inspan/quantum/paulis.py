@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.quantum.frame import Frame
-from inspan.quantum.interning import interned
 from inspan.quantum.measurements import PauliWords
 
 
@@ -43,21 +42,24 @@ class PauliSum:
     def __len__(self) -> int:
         return len(self.flips)
 
+    def select(self, which: np.ndarray) -> "PauliSum":
+        columns = self.flips, self.masks, self.imaginary, self.words, self.signs
+        return PauliSum(self.bits, *(column[which] for column in columns))
+
     def arrange(self, coefficients: np.ndarray) -> np.ndarray:
         """[sample or 1, word] → [sample or 1, term]."""
         return np.ascontiguousarray(coefficients[:, self.words] * self.signs)
 
 
-@interned()
-def pauli_sum(lists: Sequence[PauliWords], frame: Frame, share: Share) -> PauliSum:
-    """A share of the words of all `lists`, which are numbered through."""
+def sorted_terms(lists: Sequence[PauliWords], frame: Frame) -> PauliSum:
+    """The words of all `lists`, numbered through. Flips may lead out of the frame's shard."""
     x = np.concatenate([words.x for words in lists])
     z = np.concatenate([words.z for words in lists])
     flips, masks = np.zeros((2, len(x)), np.int64)
     for wire, (flip, read) in enumerate(zip(frame.flips, frame.reads, strict=True)):
         flips ^= (x >> wire & 1) * flip
-        masks ^= (z >> wire & 1) * read
+        masks ^= (z >> wire & 1) * frame.local_mask(read)
     ys = np.bitwise_count(x & z) % 4  # each Y brings a factor of -i
-    order = np.array_split(np.lexsort((ys % 2, flips)), share.parts)[share.part]
+    order = np.lexsort((ys % 2, flips))
     signs = np.array([1.0, -1.0, -1.0, 1.0])[ys[order]]
-    return PauliSum(len(frame.flips), flips[order], masks[order], ys[order] % 2, order, signs)
+    return PauliSum(frame.local_bits, flips[order], masks[order], ys[order] % 2, order, signs)

@@ -1,17 +1,19 @@
 """Lowering a circuit to a program: a product state, then sweeps and other steps."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from threading import Lock
 from weakref import WeakKeyDictionary
 
 from inspan.quantum.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate
 from inspan.quantum.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
-from inspan.quantum.frame import Frame, MovingFrame
+from inspan.quantum.frame import UNSHARDED, Frame, MovingFrame, Shard
 from inspan.quantum.fusion import MAX_RUN_LENGTH, Fuser
 from inspan.quantum.gates import Turn, turns_of
+from inspan.quantum.measurements import Wires
 from inspan.quantum.opening import Opening
+from inspan.quantum.sharding.routing import Router
 from inspan.quantum.steps import (
     DenseStep,
     DrawStep,
@@ -28,7 +30,7 @@ _MIN_FIXED_BLOCKS = 8
 # A narrower Grover operator is cheaper as gates, which share their passes with others.
 MIN_REFLECTED_WIRES = 6
 _MAX_SWITCHED_BLOCKS = 16
-_OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
+OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
 
 
 @dataclass(frozen=True)
@@ -38,24 +40,27 @@ class Program:
     frame: Frame  # after the last step
     first_trainable: int  # the earliest step that a gradient must undo
 
-    @property
-    def wire_count(self) -> int:
-        return len(self.frame.flips)
 
-
-_programs: WeakKeyDictionary[Circuit, Program] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[Circuit, dict[Shard, Program]] = WeakKeyDictionary()
 _lowering = Lock()
 
 
-def program_of(circuit: Circuit) -> Program:
+def program_of(circuit: Circuit, shard: Shard = UNSHARDED) -> Program:
+    """The programs of a state's shards have the same kinds of step, in the same order."""
     with _lowering:
-        if circuit not in _programs:
-            _programs[circuit] = _Lowering(circuit).finish()
-        return _programs[circuit]
+        programs = _programs.setdefault(circuit, {})
+        if shard not in programs:
+            programs[shard] = _Lowering(circuit, shard).finish()
+        return programs[shard]
+
+
+def moved_wires(gate: Gate) -> Wires:
+    """Of a gate that is a step of its own: those whose flips must not lead out of a shard."""
+    return tuple(wire for wire, _ in gate.controls) if gate.name == POSTSELECT else gate.wires
 
 
 class _Lowering:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(self, circuit: Circuit, shard: Shard) -> None:
         gates = mark_bonds(circuit.gates)
         self._bits = circuit.wire_count
         self._prepared = gates.pop(0) if gates and gates[0].name == PREPARE else None
@@ -66,6 +71,7 @@ class _Lowering:
         self._opening_trainable = bool(self._prepared and self._prepared.trainable)
         lowest_first = [*prepared, *self._opening][::-1]
         self._frame = MovingFrame([lowest_first.index(wire) for wire in range(self._bits)])
+        self._router = Router(self._bits, shard)
         self._fuser = Fuser()
         self._is_switched = False  # whether the open sweep has a switched gate
         self._steps: list[Step] = []
@@ -77,10 +83,10 @@ class _Lowering:
     def finish(self) -> Program:
         self._close_sweep()
         runs = Runs(list(self._opening.values()))
-        opening = Opening(self._prepared, runs, self._opening_trainable)
+        opening = Opening(self._prepared, runs, self._opening_trainable, self._router.layout.shard)
         trainable = [index for index, step in enumerate(self._steps) if is_trainable(step)]
         first = 0 if opening.trainable else min(trainable, default=len(self._steps))
-        return Program(opening, tuple(self._steps), self._frame.snapshot(), first)
+        return Program(opening, tuple(self._steps), self._router.stored(self._frame), first)
 
     def _add(self, gate: Gate) -> None:
         if gate.name in (FOURIER, GROVER):
@@ -102,8 +108,12 @@ class _Lowering:
 
     def _add_composite(self, gate: Gate) -> None:
         plain = gate.name == GROVER and not (gate.controls or gate.switched)
-        wide = len(gate.wires) >= MIN_REFLECTED_WIRES
-        if plain and wide and (step := ReflectionStep.of(self._frame, gate.wires)):
+        may_reflect = plain and len(gate.wires) >= MIN_REFLECTED_WIRES
+        if may_reflect and self._router.is_sharded:
+            self._close_sweep()  # which decides where the wires are stored
+        if may_reflect and (
+            step := ReflectionStep.of(self._router.stored(self._frame), gate.wires)
+        ):
             self._lone.difference_update(gate.wires)
             self._close_sweep()
             self._steps.append(step)
@@ -116,7 +126,7 @@ class _Lowering:
             len(gate.wires) == 1
             and not gate.controls
             and not gate.switched
-            and gate.name not in _OWN_STEPS
+            and gate.name not in OWN_STEPS
             and gate.wires[0] in self._lone
             and len(self._opening[gate.wires[0]]) < MAX_RUN_LENGTH
         )
@@ -124,8 +134,8 @@ class _Lowering:
     def _add_to_steps(self, gate: Gate) -> None:
         frame = self._frame
         match gate.name, gate.controls:
-            case name, _ if name in _OWN_STEPS:
-                self._close_sweep()
+            case name, _ if name in OWN_STEPS:
+                self._close_sweep([frame.flips[wire] for wire in moved_wires(gate)])
                 self._steps.append(self._step_of(gate))
                 self._counts[name] += 1
             case _ if gate.switched:
@@ -140,7 +150,7 @@ class _Lowering:
                 self._add_turns(gate)
 
     def _step_of(self, gate: Gate) -> Step:
-        frame = self._frame.snapshot()
+        frame = self._router.stored(self._frame)
         if gate.name == MATRIX:
             return DenseStep(gate, frame)
         if gate.name == POSTSELECT:
@@ -148,7 +158,7 @@ class _Lowering:
         if gate.name == MEASURE:
             return MeasureStep.of(frame, gate, self._counts[MEASURE])
         self._lone.clear()
-        return DrawStep(self._counts[DRAW], frame)
+        return DrawStep(self._counts[DRAW], self._frame.snapshot(), self._router.layout)
 
     def _add_turns(self, gate: Gate) -> None:
         # One switched gate gives each branch its own numbers for a whole sweep.
@@ -162,9 +172,9 @@ class _Lowering:
             masks = (frame.read(map(wire_at, turn.select)), *sorted(controls + conditions))
             self._fuser.add(frame.flip(map(wire_at, turn.flip)), masks, factor, gate.trainable)
 
-    def _close_sweep(self) -> None:
+    def _close_sweep(self, next_flips: Sequence[int] = ()) -> None:
+        self._steps += self._router.steps(self._fuser.runs, next_flips)
         if len(self._fuser):
-            self._steps.append(self._fuser.finish(self._bits))
             self._fuser, self._is_switched = Fuser(), False
 
 

@@ -1,13 +1,15 @@
 """Exact results from states, and the adjoint states from which their gradients start."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 
-from inspan.quantum.backends import Backend
-from inspan.quantum.evolution import norms_of
+from inspan.quantum.circuit import Inputs
+from inspan.quantum.evolution import advance, norms_of
 from inspan.quantum.frame import Frame
 from inspan.quantum.indexing import Subsystem, like, to_host
 from inspan.quantum.measurements import (
@@ -18,20 +20,29 @@ from inspan.quantum.measurements import (
     Probabilities,
     Square,
 )
-from inspan.quantum.paulis import WHOLE, Share, pauli_sum
+from inspan.quantum.paulis import WHOLE, Share
+from inspan.quantum.sharding.detours import Tour, detour_for, tour_of
+from inspan.quantum.steps import UnitaryStep
 from inspan.quantum.terms import expect_term
+from inspan.quantum.worker import Worker
+
+_NO_INPUTS = Inputs(np.zeros((0, 1)), ())
 
 
 class Readout:
-    def __init__(self, backend: Backend, frame: Frame, state: torch.Tensor) -> None:
-        self._backend = backend
+    """On a shard it may move the state about, but leaves it as it was."""
+
+    def __init__(self, worker: Worker, frame: Frame, state: torch.Tensor) -> None:
+        self._worker = worker
         self._frame = frame
         self._state = state
 
     def measure(self, measurements: Sequence[Measurement], share: Share) -> list[np.ndarray]:
         """A result [sample, ...] for each measurement."""
         results = [self._measure(m, share.rotated(row)) for row, m in enumerate(measurements)]
-        return [to_host(r) if isinstance(r, torch.Tensor) else r for r in results]
+        return [
+            self._worker.total(to_host(r) if isinstance(r, torch.Tensor) else r) for r in results
+        ]
 
     def expect(
         self,
@@ -40,19 +51,24 @@ class Readout:
         share: Share,
         image: torch.Tensor | None,
     ) -> torch.Tensor:
-        """<ψ|H|ψ> for a share of H = Σ weight[sample] × observable. Writes Hψ to `image`."""
+        """<ψ|H|ψ> for a share of H = Σ weight[sample] × observable. Writes Hψ to `image`.
+
+        The value is this shard's addend.
+        """
         pairs = list(zip(observables, weights or [np.ones(1)] * len(observables), strict=True))
         words = tuple(observable.words for observable in observables)
-        if words and len(terms := pauli_sum(words, self._frame, share)):
+        if any(words) and len(tour := tour_of(words, self._frame, share)):
             coefficients = np.hstack([np.outer(weight, o.coefficients) for o, weight in pairs])
-            value = self._backend.observe(terms, terms.arrange(coefficients), self._state, image)
+            value = self._observe(tour, coefficients, image)
         else:
             value = self._state.real.new_zeros(len(self._state))
             if image is not None:
                 image.zero_()
         for observable, weight in pairs:
             for term in observable.terms if share.part == 0 else ():
-                value = value + expect_term(term, weight, self._frame, self._state, image)
+                wires = {wire for factor in term.factors for wire in factor.wires}
+                with self._bringing(wires, image) as frame:
+                    value = value + expect_term(term, weight, frame, self._state, image)
         return value
 
     def write_adjoint(
@@ -76,9 +92,10 @@ class Readout:
                 case Density(wires):
                     hermitian = like(self._state, (cotangent + cotangent.conj().mT) / 2)
                     action = partial(torch.matmul, other=hermitian)
-                    Subsystem(self._frame, wires).expect(self._state, action, adjoint)
+                    with self._bringing(wires, adjoint) as frame:
+                        Subsystem(frame, wires).expect(self._state, action, adjoint)
                 case Square(observable):
-                    image = Readout(self._backend, self._frame, self._image(observable, None))
+                    image = Readout(self._worker, self._frame, self._image(observable, None))
                     adjoint += image._image(observable, [cotangent])
 
     def _measure(self, measurement: Measurement, share: Share) -> torch.Tensor | np.ndarray:
@@ -88,7 +105,8 @@ class Readout:
             case Amplitudes(wires):
                 return Subsystem(self._frame, wires).amplitudes(self._state)
             case Density(wires):
-                overlap = Subsystem(self._frame, wires).overlap(self._state[None], self._state)
+                with self._bringing(wires, None) as frame:
+                    overlap = Subsystem(frame, wires).overlap(self._state[None], self._state)
                 return np.asarray(overlap[0].conj())
             case Square(observable):
                 squares = norms_of(self._image(observable, None)) ** 2
@@ -97,6 +115,33 @@ class Readout:
         return self.expect([measurement], None, share, None)
 
     def _image(self, observable: Expectation, weights: Sequence[np.ndarray] | None) -> torch.Tensor:
-        image = self._backend.empty(tuple(self._state.shape))
+        image = self._worker.backend.empty(tuple(self._state.shape))
         self.expect([observable], weights, WHOLE, image)
         return image
+
+    def _observe(
+        self, tour: Tour, coefficients: np.ndarray, image: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Measures on the way back, so that Hψ need not make the way there."""
+        observe, values = self._worker.backend.observe, list[torch.Tensor]()
+        for detour, _ in tour.stops:
+            self._move(detour.there, self._state)
+        for detour, terms in reversed(tour.stops):
+            if len(terms):
+                adds = bool(values)
+                values.append(observe(terms, terms.arrange(coefficients), self._state, image, adds))
+            self._move(detour.back, self._state, image)
+        return sum(values[1:], values[0])
+
+    @contextmanager
+    def _bringing(self, wires: Iterable[int], image: torch.Tensor | None) -> Iterator[Frame]:
+        """The frame of the state and `image` within the block, where `wires` are local."""
+        detour = detour_for(self._frame, tuple(sorted(wires)))
+        self._move(detour.there, self._state, image)
+        yield detour.frame
+        self._move(detour.back, self._state, image)
+
+    def _move(self, steps: Sequence[UnitaryStep], *states: torch.Tensor | None) -> None:
+        for step, state in product(steps, states):
+            if state is not None:
+                advance(self._worker, step, _NO_INPUTS, state)

@@ -5,6 +5,8 @@ read once, and needs no copy. Weights become integers before they are summed: th
 in any order, so a seed repeats on a GPU too, and what has no weight is never drawn.
 """
 
+from typing import Protocol
+
 import numpy as np
 import torch
 
@@ -12,6 +14,8 @@ from inspan.core.member import checkpoint
 from inspan.quantum.bits import ONE, combinations_of
 from inspan.quantum.frame import Frame
 from inspan.quantum.indexing import to_host
+from inspan.quantum.sharding.blocks import ScatteredBlocks
+from inspan.quantum.worker import Worker
 
 _MIN_BLOCK_BITS = 3  # smaller ones do not repay the second pick
 _MAX_BLOCK_BITS = 10
@@ -20,36 +24,57 @@ _CHUNK_AMPLITUDES = 1 << 22
 _UNIFORM_BITS = 53
 
 
-class Sampler:
-    """For one round of draws from a batch of states, each of which gets at most `shots`."""
+class Blocks(Protocol):
+    """A batch of states, cut into blocks of 2^bits amplitudes."""
 
-    def __init__(self, state: torch.Tensor, frame: Frame, shots: int) -> None:
-        self._frame = frame
-        bits = len(frame.flips)
-        self._block_bits = _block_bits(bits, shots)
-        amplitudes = torch.view_as_real(state)[:, : 1 << bits]
-        self._blocks = amplitudes.unflatten(1, (-1, 1 << self._block_bits)).flatten(2)
-        self._weights = self._blocks.norm(dim=-1).square_()
-        self.totals = to_host(self._weights.sum(-1))
+    bits: int
+    weights: torch.Tensor  # [sample, block]
+
+    def squares(self, samples: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """[draw, amplitude] of the probabilities within each of these blocks."""
+
+
+class _WholeBlocks:
+    def __init__(self, state: torch.Tensor, state_bits: int, bits: int) -> None:
+        self.bits = bits
+        amplitudes = torch.view_as_real(state)[:, : 1 << state_bits]
+        self._blocks = amplitudes.unflatten(1, (-1, 1 << bits)).flatten(2)
+        self.weights = self._blocks.norm(dim=-1).square_()
+
+    def squares(self, samples: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        squares: torch.Tensor = self._blocks[samples, blocks].square_()
+        return squares[:, 0::2] + squares[:, 1::2]
+
+
+def blocks_of(worker: Worker, state: torch.Tensor, layout: Frame, shots: int) -> Blocks:
+    """For one round of draws, in which each state gets at most `shots`."""
+    bits = _block_bits(len(layout.flips), shots)
+    if worker.group:
+        return ScatteredBlocks(worker, state, layout, bits)
+    return _WholeBlocks(state, len(layout.flips), bits)
+
+
+class Sampler:
+    def __init__(self, blocks: Blocks, frame: Frame) -> None:
+        self._blocks, self._frame = blocks, frame
+        self.totals = to_host(blocks.weights.sum(-1))
 
     def draw(self, owners: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """An outcome from each owner's state, with the value of wire w in bit w.
 
         `uniforms` is [owner, 2]. No total may be 0 or NaN.
         """
-        device, block_bits = self._weights.device, self._block_bits
+        device, block_bits = self._blocks.weights.device, self._blocks.bits
         rows = torch.from_numpy(owners).to(device)
         # As integers, since not every device has float64.
         fractions = torch.from_numpy((uniforms * 2**_UNIFORM_BITS).astype(np.int64)).to(device)
-        blocks = _pick_from_rows(self._weights, rows, fractions[:, 0])
+        blocks = _pick_from_rows(self._blocks.weights, rows, fractions[:, 0])
         indices, step = blocks << block_bits, max(_CHUNK_AMPLITUDES >> block_bits, 1)
         for first in range(0, len(rows), step) if block_bits else ():
             checkpoint()
             some = slice(first, first + step)
-            squares = self._blocks[rows[some], blocks[some]].square_()
-            indices[some] += _pick_from_each(
-                squares[:, 0::2] + squares[:, 1::2], fractions[some, 1]
-            )
+            squares = self._blocks.squares(rows[some], blocks[some])
+            indices[some] += _pick_from_each(squares, fractions[some, 1])
         return _wire_values(to_host(indices), self._frame)
 
 

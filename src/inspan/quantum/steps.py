@@ -29,6 +29,7 @@ class ReflectionStep:
     """Reflects amplitudes about their mean over some bits of the index: Grover's operator."""
 
     bits: int
+    spans_shards: bool  # whether the mean is over all of them too
 
     @classmethod
     def of(cls, frame: Frame, wires: Wires) -> "ReflectionStep | None":
@@ -36,7 +37,10 @@ class ReflectionStep:
         basis = Span(frame.flips[wire] for wire in wires).basis
         if any(vector.bit_count() > 1 for vector in basis):
             return None
-        step = cls(sum(basis))
+        local = list(filter(frame.is_local, basis))
+        if not local or len(basis) - len(local) not in (0, frame.shard.bits):
+            return None
+        step = cls(sum(local), len(local) < len(basis))
         return step if len(step.axes()[0]) <= _MAX_AXES else None
 
     def axes(self) -> tuple[list[int], list[int]]:
@@ -44,6 +48,13 @@ class ReflectionStep:
         runs = [(digit, len(list(run))) for digit, run in groupby(f"{self.bits:b}")]
         averaged = [axis for axis, (digit, _) in enumerate(runs, 1) if digit == "1"]
         return [-1, *(1 << length for _, length in runs)], averaged
+
+
+@dataclass(frozen=True)
+class ExchangeStep:
+    """The members of a sharded state trade the top bits of the index for the next ones."""
+
+    local_bits: int
 
 
 @dataclass(frozen=True)
@@ -76,11 +87,13 @@ class MeasureStep:
 @dataclass(frozen=True)
 class DrawStep:
     number: int  # among the circuit's draws
-    frame: Frame
+    frame: Frame  # as if the state were whole
+    layout: Frame  # where each bit of that frame's index is stored
 
 
-UnitaryStep = Sweep | DenseStep | ReflectionStep
-Step = UnitaryStep | PostselectStep | MeasureStep | DrawStep
+UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep
+ChanceStep = PostselectStep | MeasureStep | DrawStep
+Step = UnitaryStep | ChanceStep
 
 
 def is_trainable(step: Step) -> bool:
@@ -100,12 +113,18 @@ def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def _one_block_each(frame: Frame, wires: Wires) -> Sweep:
     """A sweep whose matrices are given outright."""
     blocks = (
-        PairBlock(frame.flips[wire], (frame.reads[wire],), False, PARAMETERS_PER_PAIR * index, 0)
+        PairBlock(
+            frame.flips[wire],
+            (frame.local_mask(frame.reads[wire]),),
+            False,
+            PARAMETERS_PER_PAIR * index,
+            0,
+        )
         for index, wire in enumerate(wires)
     )
-    return Sweep(len(frame.flips), tuple(blocks), Runs([]), AngleMap([]))
+    return Sweep(frame.local_bits, tuple(blocks), Runs([]), AngleMap([]))
 
 
 def _diagonal_word(frame: Frame, mask: int) -> PauliSum:
     zero = np.zeros(1, np.int64)
-    return PauliSum(len(frame.flips), zero, zero + mask, zero, zero, np.ones(1))
+    return PauliSum(frame.local_bits, zero, zero + frame.local_mask(mask), zero, zero, np.ones(1))

@@ -21,6 +21,7 @@ from inspan.quantum.interning import interned
 from inspan.quantum.measurements import Measurement
 from inspan.quantum.paulis import Share
 from inspan.quantum.readout import Readout
+from inspan.quantum.worker import Worker
 
 _STEP = 2.0**-30
 
@@ -69,7 +70,7 @@ def measure_tangents(
     minus *= like(state, scales)[:, None]
     plus += minus
     minus.mul_(-2).add_(plus)
-    readout = Readout(backend, Frame(frame.flips[:-1], frame.reads[:-1]), halves)
+    readout = Readout(Worker(backend), Frame(frame.flips[:-1], frame.reads[:-1]), halves)
     return [
         ((result[0::2] - result[1::2]).T / (2 * scales)).T.astype(result.dtype)
         for result in readout.measure(measurements, share)

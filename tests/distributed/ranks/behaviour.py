@@ -283,14 +283,49 @@ def check_the_world_is_a_team(world):
         ]
 
 
+def check_large_results_are_shared(world):
+    def attend(group):
+        tensor = torch.arange(100_000 + group.rank, device=group.device)
+        return [
+            tensor.view(1, -1) * 1j,
+            tensor[::2].numpy(force=True),
+            slice(1, None),
+            bytes(10**6),
+        ]
+
+    for rank, (tensor, array, part, text) in enumerate(world.run(attend)):
+        expected = torch.arange(100_000 + rank, device=world.device)
+        assert torch.equal(tensor, expected[None] * 1j)
+        assert (array.tolist(), part, text) == (
+            expected[::2].tolist(),
+            slice(1, None),
+            bytes(10**6),
+        )
+
+
+def check_a_large_all_to_all_in_place_or_not(world):
+    def parts(rank):
+        return (
+            torch.arange(world.size * 150_001, device=world.device).view(world.size, -1) + 1j * rank
+        )
+
+    expected = torch.stack([parts(rank)[world.rank] for rank in range(world.size)])
+    for in_place in True, False, world.rank == 0:
+        sent = parts(world.rank)
+        world.all_to_all(received := sent if in_place else sent.T.clone().T.conj(), sent)
+        assert torch.equal(received, expected)
+
+
 def check_one_ranks_error_reaches_all(world):
     def attend(group):
         if group.rank == 0:
             raise KeyError("the cause")
         group.all_reduce(make(world, 1))
 
-    with pytest.raises((KeyError, RuntimeError), match="the cause"):
-        world.run(attend)
+    for check in False, None:  # without checks too, or the others would wait for ever
+        world._communicator.check = check
+        with pytest.raises((KeyError, RuntimeError), match="the cause"):
+            world.run(attend)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="by zero"):
         world.map(lambda item, device: 1 / item, [1, 0, 2])
     with pytest.raises(TypeError, match="but got a set"):

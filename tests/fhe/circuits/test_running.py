@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, fhe
+from inspan.core.member import current_duty
 from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
 from inspan.fhe.dealing import Pace
 from inspan.fhe.plaintext import bits_of
 from inspan.fhe.splitting import Splitter
-from tests.distributed import jobs
 from tests.fhe.circuits.listings import adder, listing, plain_wires, random_gates
 from tests.fhe.clear import clear_evaluator
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
@@ -59,35 +59,17 @@ def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
 
 
 def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins, monkeypatch):
-    vm, ranks, attend = fhe.Evaluator(cloud, devices), set(), Splitter._attend
+    vm, ranks, compute = fhe.Evaluator(cloud, devices), set(), Splitter._compute
 
-    def spy(self, batch, ends, advance, group):
-        if (outcome := attend(self, batch, ends, advance, group)) and batch.bootstrapped:
-            ranks.add(group.rank)
-        return outcome
+    def spy(self, batch, *arguments):
+        if batch.bootstrapped:
+            ranks.add(current_duty().member.rank)
+        return compute(self, batch, *arguments)
 
-    monkeypatch.setattr(Splitter, "_attend", spy)
+    monkeypatch.setattr(Splitter, "_compute", spy)
     vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that every member works
     assert_runs_the_random_circuit(vm, secret, coins, (True, False, True))
     assert len(ranks) == len(devices)
-
-
-def test_ranks_share_a_call_and_notice_different_operands():
-    program = """
-import warnings, numpy as np, pytest, inspan.distributed as dist
-from inspan import fhe
-warnings.simplefilter("ignore")
-path = "tests/fhe/version_1/insecure-for-tests.{}.safetensors".format
-secret, cloud, x = (fhe.load(path(name)) for name in ("secret", "cloud", "fresh-integers"))
-with fhe.Evaluator(cloud, world := dist.init(timeout=60)):
-    assert secret.decrypt(x * x[::-1] + 1).tolist() == [-2099] * 2
-    own = secret.encrypt([True, False])
-    for call in (lambda: x + x[world.rank], lambda: x + world.rank, lambda: own & own):
-        with pytest.raises(ValueError, match="Rank 1 has another"):
-            call()
-print("done")
-"""
-    assert jobs.output_of(["-c", program], 2).count("done") == 2
 
 
 @pytest.mark.parametrize(("room", "chunks"), [(1, 6), (5, 3), (8, 2), (12, 1)])

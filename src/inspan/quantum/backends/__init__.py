@@ -47,8 +47,9 @@ class Backend(Protocol):
         coefficients: np.ndarray,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
+        adds: bool = False,
     ) -> torch.Tensor:
-        """<ψ|H|ψ> for each sample. Writes Hψ to `adjoint`, if there is one."""
+        """<ψ|H|ψ> for each sample. Writes or adds Hψ to `adjoint`, if there is one."""
 
 
 @cache

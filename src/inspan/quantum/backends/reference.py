@@ -62,13 +62,16 @@ class ReferenceBackend:
         coefficients: np.ndarray,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
+        adds: bool = False,
     ) -> torch.Tensor:
         index = _indices(state)
         weights = like(state, coefficients * np.where(terms.imaginary, 1j, 1 + 0j))
-        image = torch.zeros_like(state) if adjoint is None else adjoint.zero_()
+        image = torch.zeros_like(state) if adjoint is None or adds else adjoint.zero_()
         for term, (flip, mask) in enumerate(zip(terms.flips, terms.masks, strict=True)):
             checkpoint()
             image += weights[:, term, None] * _signs(int(mask), index) * state[:, index ^ int(flip)]
+        if adjoint is not None and adds:
+            adjoint += image
         return (state.conj() * image).real.sum(-1)
 
 

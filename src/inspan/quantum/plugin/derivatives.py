@@ -9,12 +9,13 @@ from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
 from inspan.quantum.circuit import Gradients
+from inspan.quantum.joining import Results
 from inspan.quantum.measurements import shape_of
 from inspan.quantum.plugin.recording import Recording, recording_of
 from inspan.quantum.plugin.routes import vjp_for_interface
 from inspan.quantum.plugin.tapes import ParsedTape, as_tuple
 from inspan.quantum.plugin.values import to_array
-from inspan.quantum.simulator import Results, Simulator
+from inspan.quantum.simulator import Simulator
 
 
 class Derivatives:

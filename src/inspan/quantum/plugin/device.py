@@ -17,6 +17,7 @@ from pennylane.tape import QuantumScript
 from inspan.core.devices import DeviceNames
 from inspan.core.pool import as_team
 from inspan.core.team import Team
+from inspan.quantum.dispatch import Options
 from inspan.quantum.plugin import dynamic, options, preprocess, routes, shifts
 from inspan.quantum.plugin.derivatives import Derivatives
 from inspan.quantum.plugin.native import NotNativeError
@@ -38,6 +39,8 @@ class QubitDevice(Device):
         c_dtype: `numpy.complex128` or `numpy.complex64`.
         batch_obs: True spreads observables over the devices, and False keeps them on one. An
             integer spreads them, and caps how many adjoint states a device holds at once.
+        shard: True spreads each state over the devices, and False never does. By default that is
+            done for a state that fits no single device.
         backend: "reference" runs plain PyTorch in place of the tuned kernels.
         shots: The shots of QNodes that set none. PennyLane prefers `qml.set_shots`.
         seed: For samples: "global" to follow `numpy.random.seed`, None for fresh entropy, or
@@ -55,6 +58,7 @@ class QubitDevice(Device):
         devices: Team | DeviceNames | None = None,
         c_dtype: Any = np.complex128,
         batch_obs: bool | int = True,
+        shard: bool | None = None,
         backend: str | None = None,
         shots: Any = None,
         seed: Any = "global",
@@ -67,7 +71,9 @@ class QubitDevice(Device):
         options.check_lightning_options(lightning_options)
         super().__init__(wires=wires, shots=shots)
         dtype, batching = options.parse_dtype(c_dtype), options.parse_batch_obs(batch_obs)
-        self._simulator = Simulator(as_team(devices), dtype, batching, backend)
+        team = as_team(devices)
+        sharding = options.parse_shard(shard, team.size)
+        self._simulator = Simulator(team, Options(dtype, batching, sharding, backend))
         self._rng = options.parse_seed(seed)
 
     @property

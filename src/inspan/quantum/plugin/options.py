@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from pennylane.math import get_interface
 
+from inspan.quantum.sharding.limits import team_obstacle
+
 _DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
 # These choose how Lightning works, and have no counterpart here.
 _IGNORED = ("mcmc", "kernel_name", "num_burnin", "use_async", "mpi_buf_size", "kokkos_args")
@@ -29,6 +31,14 @@ def parse_batch_obs(batch_obs: Any) -> bool | int:
     raise ValueError(f"Expected batch_obs to be True, False or a count, but got {batch_obs!r}.")
 
 
+def parse_shard(shard: Any, members: int) -> bool | None:
+    if not isinstance(shard, bool | np.bool_ | None):
+        raise TypeError(f"Expected shard to be True, False or None, but got {shard!r}.")
+    if shard and (obstacle := team_obstacle(members)):
+        raise ValueError(f"Cannot shard states: {obstacle}.")
+    return None if shard is None else bool(shard)
+
+
 def parse_seed(seed: Any) -> np.random.Generator:
     if isinstance(seed, str) and seed == "global":
         seed = np.random.randint(2**31 - 1)  # noqa: NPY002  (that is what "global" asks for)
@@ -48,8 +58,8 @@ def parse_seed(seed: Any) -> np.random.Generator:
 def check_lightning_options(options: dict[str, Any]) -> None:
     if options.get("mpi"):
         raise ValueError(
-            "inspan.qubit takes no mpi=True. To share work between processes, pass "
-            "devices=inspan.distributed.init()."
+            "Only qml.device('inspan.qubit') takes mpi=True. To this class, pass "
+            "devices=inspan.distributed.init() and shard=True."
         )
     if unknown := [name for name in options if name not in (*_IGNORED, "mpi")]:
         raise TypeError(f"inspan.qubit got an unexpected keyword argument {unknown[0]!r}.")

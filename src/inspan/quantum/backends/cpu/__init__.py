@@ -100,6 +100,7 @@ class CpuBackend:
         coefficients: np.ndarray,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
+        adds: bool = False,
     ) -> torch.Tensor:
         if terms not in self._sums:
             self._sums[terms] = pauli_tables(terms, self._shape(state))
@@ -108,7 +109,7 @@ class CpuBackend:
         adjoints = np.empty((0, 0), self._real) if adjoint is None else self._reals(adjoint)
         values = np.zeros(len(state) * self._chunks(state))
         for passes in self._calls(tables.passes, state):
-            self._launch(kernels.observe_passes, state, passes, *shared, adjoints, values)
+            self._launch(kernels.observe_passes, state, passes, *shared, adjoints, adds, values)
         return torch.from_numpy(values.reshape(len(state), -1).sum(axis=1).astype(self._real))
 
     def _sweep_tables(self, sweep: Sweep, state: torch.Tensor) -> SweepTables:

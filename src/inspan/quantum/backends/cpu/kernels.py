@@ -110,6 +110,7 @@ def observe_passes(
     coefficients: np.ndarray,
     states: np.ndarray,
     adjoints: np.ndarray,  # empty if only the values are wanted
+    adds: bool,
     values: np.ndarray,  # [unit]
     chunks: int,
     scratch: Scratch,
@@ -132,7 +133,7 @@ def observe_passes(
                     wrap = signed_sums(terms, own[group.first :], base | ONE, lanes, table)
                     _add_group(group, table, wrap, psi, image)
                 values[unit] += _real_overlap(psi, image)
-                if len(adjoints) and tile.first == 0:
+                if len(adjoints) and tile.first == 0 and not adds:
                     store_tile(adjoints[sample], base, positions, lanes, image)
                 elif len(adjoints):
                     _add_tile(adjoints[sample], base, positions, lanes, image)

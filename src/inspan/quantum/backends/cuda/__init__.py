@@ -131,12 +131,13 @@ class CudaBackend:
         coefficients: np.ndarray,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
+        adds: bool = False,
     ) -> torch.Tensor:
         plan, table = self._plan(terms, state), like(state, coefficients)
         grid = self._grid(self._observe, state, tiles=2)
         values = torch.empty((len(state), grid.warps), dtype=torch.float64, device=self.device)
         for tile in plan.passes:
-            self._launch(self._observe, grid, tile, plan, table, state, adjoint, values)
+            self._launch(self._observe, grid, tile, plan, table, state, adjoint, int(adds), values)
         return values.sum(1).to(table.dtype)
 
     def _plan(self, work: Sweep | PauliSum, state: torch.Tensor) -> _Plan:

@@ -3,8 +3,8 @@
 // state, adjoint  [sample][amplitude]; the adjoint gets H ψ, and may be null
 // coefficients    [sample or 1][term], with a stride of 0 if the samples share them
 // values          [sample][chunk][warp], which get <ψ|H|ψ>
-// The first pass overwrites both outputs, and the others add to them. Dynamic shared memory holds the
-// tile of ψ, then that of the adjoint so far.
+// The first pass overwrites the values, and unless `adds` the adjoint; the others add to them. Dynamic
+// shared memory holds the tile of ψ, then that of the adjoint so far.
 #include "tile.cuh"
 
 __device__ inline void add_group(const Group &group, const Real (&weights)[PER_THREAD],
@@ -22,10 +22,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, TWO_TILE_BLOCKS)
     observe_pass(const __grid_constant__ Pass pass, const Group *__restrict__ groups,
                  const Mask *__restrict__ masks, const Real *__restrict__ coefficients,
                  Index coefficient_stride, const Complex *state, Index amplitudes, Index chunks,
-                 Complex *adjoint, double *values) {
+                 Complex *adjoint, Index adds, double *values) {
   const Tile psi(0), earlier(1);
   const Index sample = blockIdx.x / int(chunks);
-  const bool first_pass = pass.first == 0;
+  const bool first_pass = pass.first == 0, overwrites = first_pass && !adds;
   state += sample * amplitudes;
   if (adjoint) adjoint += sample * amplitudes;
   coefficients += sample * coefficient_stride;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, TWO_TILE_BLOCKS)
   double value = 0;
   for (TileWalk walk(pass, amplitudes, chunks); !walk.done(); walk.advance()) {
     walk.load(psi, state);
-    if (adjoint && !first_pass) walk.load(earlier, adjoint);
+    if (adjoint && !overwrites) walk.load(earlier, adjoint);
     await_copies();
     __syncthreads();
 
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, TWO_TILE_BLOCKS)
 #pragma unroll
     for (int k = 0; k < PER_THREAD; k++) {
       overlap = add_real_overlap(overlap, psi[own.slot(k)], image[k]);
-      if (adjoint) adjoint[own.index(k)] = first_pass ? image[k] : earlier[own.slot(k)] + image[k];
+      if (adjoint) adjoint[own.index(k)] = overwrites ? image[k] : earlier[own.slot(k)] + image[k];
     }
     value += overlap;
     __syncthreads();

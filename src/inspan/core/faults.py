@@ -1,0 +1,134 @@
+"""Independent work that outlives the failure of a member."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import torch
+
+from inspan.core import transfer
+from inspan.core.devices import HOST
+from inspan.core.member import checkpoint, current_duty
+from inspan.core.pool import is_member_of
+from inspan.core.team import Group, Item, Result, Team
+
+# As torch, the drivers and the allocators report them. The engines refuse bad input otherwise.
+_FAULTS = RuntimeError, MemoryError
+
+
+class Fault(NamedTuple):
+    """An error as text: that passes between ranks, and keeps no tensor alive."""
+
+    device: str
+    cause: str
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's allocator for the host raises a plain RuntimeError."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "DefaultCPUAllocator" in str(error)
+
+
+def share_out(
+    team: Team,
+    fn: Callable[[Item, torch.device], Result],
+    items: Sequence[Item],
+    owners: Sequence[int] | None = None,
+    stand_ins: Sequence[Sequence[int]] | None = None,
+    on_failure: Callable[[int], None] = lambda rank: None,
+) -> list[Result]:
+    """As `team.map`, but what a failing member leaves undone is done by others, with a warning.
+
+    `owners` gives each item's rank, in place of whichever member is free. `stand_ins` gives the
+    ranks that may take over, in tiers with the best first. If all fail, the error is raised.
+    `on_failure` hears of ranks that are known to have failed.
+    """
+    if team.size == 1 or is_member_of(team):
+        return team.map(fn, items)
+
+    def guarded(item: Item, device: torch.device) -> Result | Fault:
+        return _attempt(partial(fn, item, device), device)
+
+    results: dict[int, Any] = {}
+    failed: set[int] = set()
+
+    def run_on(ranks: dict[int, int], work: Callable[[Item, torch.device], Any]) -> None:
+        outcomes = _on_ranks(team, work, items, ranks)
+        results.update(outcomes)
+        for rank in (ranks[index] for index in outcomes if isinstance(outcomes[index], Fault)):
+            failed.add(rank)
+            on_failure(rank)
+
+    if owners is None:  # so a member's first failure does not yet tell its rank
+        results.update(enumerate(team.map(guarded, items)))
+    else:
+        run_on(dict(enumerate(owners)), guarded)
+    faults: dict[Fault, None] = {}
+    while undone := [index for index in range(len(items)) if _is_undone(results, index)]:
+        faults |= dict.fromkeys(each for each in results.values() if isinstance(each, Fault))
+        tiers = stand_ins or [range(team.size)]
+        able = next((left for tier in tiers if (left := sorted(set(tier) - failed))), None)
+        # With nobody left, one tries again unguarded, which raises its error as it is.
+        run_on(dict(zip(undone, cycle(able or tiers[0][:1]))), guarded if able else fn)
+    for fault in faults:
+        warn_of(fault, "Its work was done again by the members that still work.")
+    return [results[index] for index in range(len(items))]
+
+
+def ask_each(team: Team, question: Callable[[torch.device], Result]) -> list[Result | Fault]:
+    """Each rank's answer, or its fault. If all fail, the error is raised."""
+
+    def attend(group: Group) -> Result | Fault:
+        return _attempt(partial(question, group.device), group.device)
+
+    answers = team.run(attend) if team.size > 1 else []
+    if not all(isinstance(each, Fault) for each in answers):
+        return answers
+    return team.run(lambda group: question(group.device))
+
+
+def warn_of(fault: Fault, consequence: str) -> None:
+    warnings.warn(
+        f"A member on {fault.device} failed with {fault.cause}\n{consequence}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault:
+    """For a member: the result of `work`, or what went wrong on its device."""
+    try:
+        result = work()
+        transfer.wait(transfer.mark(device), HOST)  # a GPU tells of a failure only when asked
+    except _FAULTS as error:
+        if duty := current_duty():
+            duty.is_excused = True
+        first_line = str(error).strip().partition("\n")[0]
+        return Fault(str(device), f"{type(error).__name__}: {first_line}")
+    return result
+
+
+def _is_undone(results: dict[int, Any], index: int) -> bool:
+    return index not in results or isinstance(results[index], Fault)
+
+
+def _on_ranks(
+    team: Team,
+    fn: Callable[[Item, torch.device], Any],
+    items: Sequence[Item],
+    owners: dict[int, int],
+) -> dict[int, Any]:
+    """The results by index. A member stops at its first fault."""
+
+    def attend(group: Group) -> dict[int, Any]:
+        results = {}
+        for index in (index for index, owner in owners.items() if owner == group.rank):
+            checkpoint()
+            results[index] = fn(items[index], group.device)
+            if isinstance(results[index], Fault):
+                break
+        return results
+
+    return {index: result for own in team.run(attend) for index, result in own.items()}

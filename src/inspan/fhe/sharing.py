@@ -1,0 +1,48 @@
+"""Handing a cloud key or ciphertexts from one rank of a job to the others."""
+
+import io
+from typing import Any
+
+from inspan.core.agreement import Agreement
+from inspan.core.team import Group, Team
+from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.integers import EncryptedIntegers
+from inspan.fhe.keys import CloudKey, SecretKey
+from inspan.fhe.loading import load
+
+Public = CloudKey | EncryptedBits | EncryptedIntegers
+
+
+def share(value: Public | None, team: Team) -> Any:
+    """The cloud key or the encrypted array of rank 0, on every rank. The others may pass None.
+
+    A secret key is refused. In one process, as with a `Pool`, `value` comes back as it is.
+    """
+    if not isinstance(team, Team):
+        raise TypeError(
+            f"Expected a team, such as inspan.distributed.init(), but got {type(team).__name__}."
+        )
+    if not Agreement(team).has_processes:
+        return _checked(value)
+
+    def offer(group: Group) -> bytes | None:
+        if group.rank:
+            return None
+        _checked(value).save(file := io.BytesIO())
+        return file.getvalue()
+
+    content = team.run(offer)[0]
+    assert content is not None
+    return load(content)
+
+
+def _checked(value: object) -> Public:
+    if isinstance(value, SecretKey):
+        raise TypeError(
+            "A secret key is never sent. Share the cloud key, which keygen returns second."
+        )
+    if not isinstance(value, Public):
+        raise TypeError(
+            f"Expected a cloud key or an encrypted array on rank 0, but got {type(value).__name__}."
+        )
+    return value

@@ -1,0 +1,1 @@
+"""One state across the members of a team. `exchanges.py` explains the method."""

@@ -1,0 +1,38 @@
+"""Which teams and jobs can be sharded."""
+
+from collections.abc import Iterator
+
+from inspan.quantum.bits import bits_of
+from inspan.quantum.circuit import Job
+from inspan.quantum.measurements import Density, Expectation, Square
+from inspan.quantum.program import OWN_STEPS, moved_wires
+from inspan.quantum.sharding.exchanges import most_local_flips
+
+
+def team_obstacle(members: int) -> str | None:
+    if members.bit_count() == 1:
+        return None
+    return f"sharding needs 2, 4, 8 or another power of two of members, and there are {members}"
+
+
+def job_obstacle(job: Job, members: int) -> str | None:
+    """Why the job's state cannot be sharded, if that is so."""
+    wires, shard_bits = job.circuit.wire_count, bits_of(members)
+    if wires < 2 * shard_bits:
+        return f"{members} members need at least {2 * shard_bits} qubits"
+    widest, most = max(_widths(job), default=0), most_local_flips(wires, shard_bits)
+    if widest > most:
+        return f"it has a matrix or a projector on {widest} wires, and the limit is {most}"
+    return None
+
+
+def _widths(job: Job) -> Iterator[int]:
+    """Of all that needs the amplitudes of several wires in one place."""
+    if not OWN_STEPS.isdisjoint(job.circuit.counts):
+        yield from (len(moved_wires(gate)) for gate in job.circuit.gates if gate.name in OWN_STEPS)
+    for measurement in job.measurements:
+        match measurement:
+            case Density(wires):
+                yield len(wires)
+            case Expectation(terms=terms) | Square(Expectation(terms=terms)):
+                yield from (len({w for factor in t.factors for w in factor.wires}) for t in terms)

@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import pytest
+
+from inspan import Pool
+from inspan.core.faults import Fault, ask_each, share_out
+from tests.failures import own_rank
+
+
+def squares_but_on(*broken):
+    def square(item, device):
+        if own_rank() in broken:
+            raise RuntimeError(f"rank {own_rank()} broke\nwith advice")
+        return item**2, own_rank()
+
+    return square
+
+
+@pytest.mark.parametrize("owners", [None, [0, 1, 2] * 4])
+def test_the_others_redo_what_failed(owners):
+    with pytest.warns(RuntimeWarning, match="cpu failed with RuntimeError: rank . broke\nIts work"):
+        results = share_out(Pool(["cpu"] * 3), squares_but_on(0, 1), range(12), owners)
+    assert results == [(item**2, 2) for item in range(12)]
+
+
+def test_stand_ins_are_tried_tier_by_tier():
+    pool, tiers, failed = Pool(["cpu"] * 4), [[0, 3], [2], [1]], []
+    with pytest.warns(RuntimeWarning):
+        results = share_out(pool, squares_but_on(0, 3), [5, 6], [0, 0], tiers, failed.append)
+    assert (results, sorted(failed)) == ([(25, 2), (36, 2)], [0, 3])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_when_all_fail_the_error_itself_is_raised(size):
+    pool = Pool(["cpu"] * size)
+    with pytest.raises(RuntimeError, match="with advice"):
+        share_out(pool, squares_but_on(0, 1), range(5))
+    with pytest.raises(RuntimeError, match="with advice"):
+        ask_each(pool, lambda device: squares_but_on(0, 1)(2, device))
+
+
+def test_bad_input_is_no_fault_of_a_member():
+    calls = []
+    with pytest.raises(ValueError, match="invalid literal"):
+        share_out(Pool("cpu,cpu"), lambda item, device: calls.append(item) or int(item), ["x"])
+    assert calls == ["x"]
+
+
+def test_each_member_answers_or_tells_its_fault():
+    answers = ask_each(Pool("cpu,cpu"), lambda device: squares_but_on(0)(3, device))
+    assert answers == [Fault("cpu", "RuntimeError: rank 0 broke"), (9, 1)]
+
+
+def test_a_member_may_share_out_work_itself():
+    pool = Pool("cpu,cpu")
+    results = pool.map(lambda *_: share_out(pool, lambda item, _: -item, [1, 2], [0, 1]), [0])
+    assert results == [[-1, -2]]
+
+
+@pytest.mark.gpu
+def test_the_cpu_carries_on_when_the_gpu_is_lost_to_the_process():
+    """A failed assertion in a kernel ends every later use of the GPU, as a broken card would."""
+    program = """
+import numpy as np, pennylane as qml, pytest, torch
+from inspan import Pool, fhe
+from inspan.fhe.dealing import Pace
+from inspan.quantum.backends.cuda import CudaBackend
+pool = Pool("cuda:0,cpu")
+secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+vm, bits = fhe.Evaluator(cloud, pool), secret.encrypt([True, False] * 50)
+vm.nand(bits, bits)
+vm._splitter._paces = [Pace(0, 1, 1 << 30)] * 2
+CudaBackend.undo = lambda *_: torch.ones(1, device="cuda")[torch.tensor([5], device="cuda")].item()
+@qml.qnode(qml.device("inspan.qubit", devices=pool))
+def circuit(x, width):
+    for wire in range(width):
+        qml.IsingXX(x, [0, wire + 1])
+    return qml.expval(qml.Z(1))
+for width in (3, 3, 22):
+    with pytest.warns(RuntimeWarning, match="cuda:0 failed"):
+        assert qml.grad(circuit)(qml.numpy.array(0.4), width) == pytest.approx(-np.sin(0.4))
+with pytest.warns(RuntimeWarning, match="cuda:0 failed"):
+    assert secret.decrypt(vm.nand(bits, bits)).tolist() == [False, True] * 50
+with vm:
+    assert secret.decrypt(secret.encrypt(np.uint8(200)) + secret.encrypt(np.uint8(100))) == 44
+print("carried on")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "carried on" in result.stdout, result.stderr[-4000:]
