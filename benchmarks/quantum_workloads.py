@@ -1,9 +1,10 @@
 """Whole gradient calls, written as a PennyLane user writes them.
 
-Each builder takes a device name and a number of qubits. Its docstring describes it in the report.
+Each builder takes a device and a number of qubits. Its docstring describes it in the report.
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
@@ -20,12 +21,16 @@ class Call(NamedTuple):
     summarise: Callable[[Any], np.ndarray] = np.asarray  # what is compared with the peer
 
 
-def _adjoint(device: str, qubits: int, circuit: Callable[..., Any], **options: Any) -> Any:
-    return qml.QNode(circuit, qml.device(device, wires=qubits), diff_method="adjoint", **options)
+Device = str | Callable[..., Any]  # a name, or what makes one from `wires=`
+
+
+def _adjoint(device: Device, qubits: int, circuit: Callable[..., Any], **options: Any) -> Any:
+    make = partial(qml.device, device) if isinstance(device, str) else device
+    return qml.QNode(circuit, make(wires=qubits), diff_method="adjoint", **options)
 
 
 def energy_gradient(
-    device: str, qubits: int, ansatz: Callable[[Any], Any], energy: Any, shape: tuple[int, ...]
+    device: Device, qubits: int, ansatz: Callable[[Any], Any], energy: Any, shape: tuple[int, ...]
 ) -> Call:
     def circuit(angles: Any) -> Any:
         ansatz(angles)
@@ -35,7 +40,7 @@ def energy_gradient(
     return Call(lambda angles: qml.grad(qnode)(qml.numpy.array(angles)), shape)
 
 
-def layers(device: str, qubits: int) -> Call:
+def layers(device: Device, qubits: int) -> Call:
     """The gradient of a transverse-field Ising energy after four strongly entangling layers."""
     couplings = [qml.Z(wire) @ qml.Z(wire + 1) for wire in range(qubits - 1)]
     energy = qml.sum(*couplings, *map(qml.X, range(qubits)))
@@ -46,7 +51,7 @@ def layers(device: str, qubits: int) -> Call:
     return energy_gradient(device, qubits, ansatz, energy, (4, qubits, 3))
 
 
-def jacobian(device: str, qubits: int) -> Call:
+def jacobian(device: Device, qubits: int) -> Call:
     """The Jacobian of Z on every wire after two strongly entangling layers."""
 
     def circuit(weights: Any) -> Any:
@@ -58,7 +63,7 @@ def jacobian(device: str, qubits: int) -> Call:
     return Call(lambda angles: derivative(qml.numpy.array(angles)), (2, qubits, 3))
 
 
-def qaoa(device: str, qubits: int) -> Call:
+def qaoa(device: Device, qubits: int) -> Call:
     """The gradient of four QAOA rounds for MaxCut on a random 3-regular graph."""
     edges = list(networkx.random_regular_graph(3, qubits, seed=1).edges)
 
@@ -75,7 +80,7 @@ def qaoa(device: str, qubits: int) -> Call:
     return energy_gradient(device, qubits, ansatz, cut, (4, 2))
 
 
-def vqe(device: str, qubits: int) -> Call:
+def vqe(device: Device, qubits: int) -> Call:
     """The gradient of all singles and doubles at half filling, for a molecule-shaped energy."""
     electrons = 2 * (qubits // 4)
     singles, doubles = qml.qchem.excitations(electrons, qubits)
@@ -102,7 +107,7 @@ def _random_molecule(qubits: int, doubles: list[list[int]]) -> Any:
     return qml.Hamiltonian([weight.real for weight in sentence.values()], words)
 
 
-def batch(device: str, qubits: int) -> Call:
+def batch(device: Device, qubits: int) -> Call:
     """A training step of a four-layer classifier on 128 broadcast samples, under torch."""
     features = torch.from_numpy(np.random.default_rng(3).uniform(0, np.pi, (128, qubits)))
 
@@ -121,7 +126,7 @@ def batch(device: str, qubits: int) -> Call:
     return Call(train, (4, qubits, 3))
 
 
-def small(device: str, qubits: int) -> Call:
+def small(device: Device, qubits: int) -> Call:
     """`layers` on so few qubits that only host time counts."""
     return layers(device, qubits)
 

@@ -1,4 +1,4 @@
-"""Stores results, and writes docs/benchmarks.md from them: python -m benchmarks.report"""
+"""Stores results, and writes the docs' figures from them: python -m benchmarks.report"""
 
 import datetime
 import json
@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import circuits, distributed, fhe, linear, quantum
+from benchmarks.pages import circuits, distributed, fhe, linear, quantum, scaling
 from inspan.cli import inventory
 from inspan.core.cache import write_atomically
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+SCALING_PAGE = PAGE.with_name("scaling.md")
 
 INTRODUCTION = """\
 # Benchmarks
 
 This page is generated from `benchmarks/results/`. Each section's command, run from the repository's
-root, measures your own machine and rewrites both. A speed-up below 1 is a loss.
+root, measures your own machine and rewrites both. A speed-up below 1 is a loss. The figures for
+several devices are in [scaling](scaling.md#measurements).
 """
 
 
@@ -38,8 +40,19 @@ def save(
     )
     path = RESULTS / f"{name}.json"
     write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
-    write_atomically(PAGE, render().encode())
+    write_pages()
     return path
+
+
+def write_pages() -> None:
+    write_atomically(PAGE, render().encode())
+    write_atomically(SCALING_PAGE, render_scaling().encode())
+
+
+def render_scaling() -> str:
+    """The page's text is kept as far as its figures."""
+    text = SCALING_PAGE.read_text(encoding="utf-8").partition(scaling.HEADING)[0]
+    return text + scaling.section(_records("scaling-*")[::-1], _records("projection"))
 
 
 def render() -> str:
@@ -60,4 +73,4 @@ def _records(pattern: str) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    write_atomically(PAGE, render().encode())
+    write_pages()

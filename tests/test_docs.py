@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_benchmark_page_shows_the_stored_results():
     assert report.PAGE.read_text(encoding="utf-8") == report.render()
+    assert report.SCALING_PAGE.read_text(encoding="utf-8") == report.render_scaling()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-import threading
+import uuid
 
 import pytest
 
@@ -45,9 +45,7 @@ def limit_memory(monkeypatch):
         monkeypatch.setattr("inspan.quantum.demands._TABLE_BYTES", table_bytes)
         monkeypatch.setattr("inspan.quantum.budget.memory_of", lambda _: Memory(free, free))
         if apart:
-            monkeypatch.setattr(
-                "inspan.quantum.budget.memory_name", lambda _: threading.get_ident()
-            )
+            monkeypatch.setattr("inspan.quantum.budget.memory_name", lambda _: uuid.uuid4())
         return free
 
     return limit

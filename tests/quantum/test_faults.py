@@ -1,13 +1,15 @@
 """Members that run out of memory, or fail for good."""
 
+import itertools
+
 import pytest
 import torch
 
 from inspan import Pool
+from inspan.core.memory import Memory
 from inspan.quantum import evolution
 from inspan.quantum.backends import select_backend
-from inspan.quantum.backends.cpu import CpuBackend
-from tests.failures import failing_member
+from tests.failures import break_down, failing_member
 from tests.quantum import programs
 
 pytestmark = pytest.mark.usefixtures("deal_small_jobs")
@@ -56,11 +58,13 @@ def test_the_others_take_over_from_a_member_that_fails(devices, program, method,
 
 
 def test_a_member_that_cannot_say_what_it_has_free_is_left_out(limit_memory, monkeypatch):
-    limit_memory(1 << 30)
-    monkeypatch.setattr(CpuBackend, "footprint", property(lambda self: self.room()))
-    monkeypatch.setattr(CpuBackend, "room", lambda self: 1, raising=False)
-    with failing_member(1, [CpuBackend], "room"):
-        with pytest.warns(RuntimeWarning, match="take its share"):
-            programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu")
-        with pytest.raises(RuntimeError, match=r"needs every member, but one on cpu .* it broke"):
-            programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu", shard=True)
+    def memory_of(device):
+        return next(answers)()
+
+    limit_memory(0)
+    answers = itertools.cycle([lambda: Memory(1 << 30, 1 << 30), break_down])
+    monkeypatch.setattr("inspan.quantum.budget.memory_of", memory_of)
+    with pytest.warns(RuntimeWarning, match="take its share"):
+        programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu")
+    with pytest.raises(RuntimeError, match=r"needs every member, but one on cpu .* it broke"):
+        programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu", shard=True)

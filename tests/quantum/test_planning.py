@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from inspan.quantum.bits import ONE, Span, combinations_of, parity
 from inspan.quantum.circuit import Circuit, Gate
 from inspan.quantum.dealing import MIN_WORK, Demand, assign, deal
-from inspan.quantum.program import program_of
+from inspan.quantum.program import lower
 from inspan.quantum.sweep import PairBlock, PhaseBlock
 from inspan.quantum.tables import AXES, MAX_AXES, SKIP, KernelShape, sweep_tables, swizzle
 from inspan.quantum.tiling import TileShape, tile_blocks, tile_flips
@@ -19,7 +19,7 @@ def cnot(control, target):
 
 
 def sweep_of(width, gates):
-    (sweep,) = program_of(Circuit(width, 1, tuple(gates))).steps
+    (sweep,) = lower(Circuit(width, 1, tuple(gates))).steps
     return sweep
 
 

@@ -154,7 +154,7 @@ def test_rotations_of_a_bond_in_any_order(backend):
 def steps_of(*operations):
     device = qml.device("inspan.qubit", devices="cpu")
     (tape,), _ = device.preprocess_transforms()([qml.tape.QuantumScript(operations)])
-    return program_of(ParsedTape(tape, None).job.circuit).steps
+    return program_of(ParsedTape(tape, None).job).steps
 
 
 def test_what_native_operations_cost():
@@ -162,4 +162,4 @@ def test_what_native_operations_cost():
     assert [len(block.masks) for block in trotter.blocks] == [2] * 2 * 8 * 10  # two halves a bond
     (excitation,) = steps_of(qml.FermionicDoubleExcitation(0.3, range(4), range(5, 9)))
     assert len(excitation.blocks) == 1
-    assert steps_of(qml.GroverOperator(range(8))) == (ReflectionStep(0xFF),)
+    assert steps_of(qml.GroverOperator(range(8))) == (ReflectionStep(0xFF, False),)

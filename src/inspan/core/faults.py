@@ -11,7 +11,7 @@ import torch
 from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.member import checkpoint, current_duty
-from inspan.core.pool import is_member_of
+from inspan.core.pool import Pool, is_member_of, run_on
 from inspan.core.team import Group, Item, Result, Team
 
 # As torch, the drivers and the allocators report them. The engines refuse bad input otherwise.
@@ -54,7 +54,7 @@ def share_out(
     results: dict[int, Any] = {}
     failed: set[int] = set()
 
-    def run_on(ranks: dict[int, int], work: Callable[[Item, torch.device], Any]) -> None:
+    def deal(ranks: dict[int, int], work: Callable[[Item, torch.device], Any]) -> None:
         outcomes = _on_ranks(team, work, items, ranks)
         results.update(outcomes)
         for rank in (ranks[index] for index in outcomes if isinstance(outcomes[index], Fault)):
@@ -64,14 +64,14 @@ def share_out(
     if owners is None:  # so a member's first failure does not yet tell its rank
         results.update(enumerate(team.map(guarded, items)))
     else:
-        run_on(dict(enumerate(owners)), guarded)
+        deal(dict(enumerate(owners)), guarded)
     faults: dict[Fault, None] = {}
     while undone := [index for index in range(len(items)) if _is_undone(results, index)]:
         faults |= dict.fromkeys(each for each in results.values() if isinstance(each, Fault))
         tiers = stand_ins or [range(team.size)]
         able = next((left for tier in tiers if (left := sorted(set(tier) - failed))), None)
         # With nobody left, one tries again unguarded, which raises its error as it is.
-        run_on(dict(zip(undone, cycle(able or tiers[0][:1]))), guarded if able else fn)
+        deal(dict(zip(undone, cycle(able or tiers[0][:1]))), guarded if able else fn)
     for fault in faults:
         warn_of(fault, "Its work was done again by the members that still work.")
     return [results[index] for index in range(len(items))]
@@ -87,6 +87,21 @@ def ask_each(team: Team, question: Callable[[torch.device], Result]) -> list[Res
     if not all(isinstance(each, Fault) for each in answers):
         return answers
     return team.run(lambda group: question(group.device))
+
+
+def look_at_each(team: Team, look: Callable[[torch.device], Result]) -> list[Result | Fault]:
+    """As `ask_each`, for what queues no work. In one process it is quicker to look oneself."""
+    if not isinstance(team, Pool):
+        return ask_each(team, look)
+    answers: list[Result | Fault] = []
+    for device in team.devices:
+        try:
+            answers.append(look(device))
+        except _FAULTS as error:
+            answers.append(_fault_of(error, device))
+            if sum(isinstance(each, Fault) for each in answers) == team.size:
+                raise
+    return answers
 
 
 def warn_of(fault: Fault, consequence: str) -> None:
@@ -105,9 +120,13 @@ def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault
     except _FAULTS as error:
         if duty := current_duty():
             duty.is_excused = True
-        first_line = str(error).strip().partition("\n")[0]
-        return Fault(str(device), f"{type(error).__name__}: {first_line}")
+        return _fault_of(error, device)
     return result
+
+
+def _fault_of(error: BaseException, device: torch.device) -> Fault:
+    first_line = str(error).strip().partition("\n")[0]
+    return Fault(str(device), f"{type(error).__name__}: {first_line}")
 
 
 def _is_undone(results: dict[int, Any], index: int) -> bool:
@@ -122,13 +141,14 @@ def _on_ranks(
 ) -> dict[int, Any]:
     """The results by index. A member stops at its first fault."""
 
-    def attend(group: Group) -> dict[int, Any]:
+    def attend(rank: int, device: torch.device) -> dict[int, Any]:
         results = {}
-        for index in (index for index, owner in owners.items() if owner == group.rank):
+        for index in (index for index, owner in owners.items() if owner == rank):
             checkpoint()
-            results[index] = fn(items[index], group.device)
+            results[index] = fn(items[index], device)
             if isinstance(results[index], Fault):
                 break
         return results
 
-    return {index: result for own in team.run(attend) for index, result in own.items()}
+    shares = run_on(team, sorted(set(owners.values())), attend)
+    return {index: result for own in shares for index, result in own.items()}

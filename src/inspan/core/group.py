@@ -125,15 +125,22 @@ class ThreadGroup:
 
     def _swap_shares(self, offers: list[_Offer]) -> None:
         own = offers[self.rank].tensor
+        part = len(own) // self.size
         size = transfer.MIN_EXCHANGE_BYTES if own.is_cpu else transfer.exchange_bytes(own)
-        buffer = own.new_empty(max(min(size // own.itemsize, len(own)), 1))
+        buffer = own.new_empty(max(min(size // own.itemsize, part), 1))
         # Each member begins with another partner, so that all links are busy.
         for peer in ((self.rank + step) % self.size for step in range(1, self.size)):
             checkpoint()
-            theirs, half = self._my_share(offers[peer]), int(self.rank > peer)
-            transfer.wait(offers[peer].ready, theirs.device)
-            mine = own.tensor_split(self.size)[peer]
-            transfer.swap(mine.tensor_split(2)[half], theirs.tensor_split(2)[half], buffer)
+            _, theirs, ready, _ = offers[peer]
+            transfer.wait(ready, theirs.device)
+            first, end = (0, part // 2) if self.rank < peer else (part // 2, part)
+            for start in range(first, end, len(buffer)):
+                count = min(len(buffer), end - start)
+                ours = own.narrow(0, peer * part + start, count)
+                other, held = theirs.narrow(0, self.rank * part + start, count), buffer[:count]
+                transfer.copy(held, other)
+                transfer.copy(other, ours)
+                ours.copy_(held)
 
     def _reduce_share(self, call: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
         with self._sharing(call, tensor.reshape(-1)) as offers:

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -70,7 +70,7 @@ class Pool:
                     return
                 results[index] = fn(item, member.device)
 
-        self._dispatch(drain, min(len(results), self.size))
+        self._dispatch(drain, partial(self._least_busy, len(results)))
         return results
 
     def run(self, fn: Callable[[Group], Result]) -> list[Result]:
@@ -87,25 +87,37 @@ class Pool:
             results[member.rank] = fn(ThreadGroup(meeting, member.rank, member.device))
             meeting.depart(member.rank)
 
-        self._dispatch(attend, self.size, meeting.cancel)
+        self._dispatch(attend, partial(self._least_busy, self.size), meeting.cancel)
         return results
+
+    def _run_on(
+        self, ranks: Collection[int], fn: Callable[[int, torch.device], Result]
+    ) -> list[Result]:
+        results: dict[int, Result] = {}
+
+        def attend(member: Member) -> None:
+            results[member.rank] = fn(member.rank, member.device)
+
+        self._dispatch(attend, lambda: [self._members[rank] for rank in ranks])
+        return [results[rank] for rank in ranks]
 
     def _calling_member(self) -> Member | None:
         duty = current_duty()
         return duty.member if duty and duty.member in self._members else None
 
     def _dispatch(
-        self, task: Callable[[Member], None], count: int, release: Callable[[], None] = lambda: None
+        self,
+        task: Callable[[Member], None],
+        choose: Callable[[], Sequence[Member]],
+        release: Callable[[], None] = lambda: None,
     ) -> None:
-        """Runs `task` on the `count` least busy members; `release` wakes any that are blocked."""
-        if count == 0:
-            return
+        """Runs `task` on the chosen members; `release` wakes any that are blocked."""
         call = _Call(task, release)
         try:
             # One lock around all submissions gives every member the same order of calls.
             with self._lock:
                 self._start_members()
-                call.start(sorted(self._members, key=self._readiness)[:count], self._backlog)
+                call.start(choose(), self._backlog)
             call.wait()
         except BaseException:
             call.cancel()
@@ -117,8 +129,11 @@ class Pool:
                     self._backlog[member.rank] -= 1
         call.raise_failure()
 
-    def _readiness(self, member: Member) -> tuple[int, bool]:
-        return self._backlog[member.rank], member.device.type == "cpu"
+    def _least_busy(self, count: int) -> list[Member]:
+        def readiness(member: Member) -> tuple[int, bool]:
+            return self._backlog[member.rank], member.device.type == "cpu"
+
+        return sorted(self._members, key=readiness)[:count]
 
     def _start_members(self) -> None:
         if self._process != os.getpid():  # threads do not survive a fork
@@ -201,6 +216,16 @@ def _queued_work(device: torch.device) -> transfer.Event:
 def is_member_of(team: Team) -> bool:
     """Whether the caller is one of the team's own threads, for which `run` is out of reach."""
     return isinstance(team, Pool) and team._calling_member() is not None
+
+
+def run_on(
+    team: Team, ranks: Collection[int], fn: Callable[[int, torch.device], Result]
+) -> list[Result]:
+    """`fn(rank, device)` on some members. A pool wakes no other, which can take a millisecond."""
+    if isinstance(team, Pool):
+        return team._run_on(ranks, fn)
+    results: list[Any] = team.run(lambda it: fn(it.rank, it.device) if it.rank in ranks else None)
+    return [results[rank] for rank in ranks]
 
 
 def device_types(team: Team) -> list[str]:

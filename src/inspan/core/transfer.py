@@ -64,15 +64,6 @@ def exchange_bytes(tensor: torch.Tensor) -> int:
     return min(max(tensor.nbytes // _EXCHANGE_FRACTION, MIN_EXCHANGE_BYTES), MAX_EXCHANGE_BYTES)
 
 
-def swap(own: torch.Tensor, other: torch.Tensor, buffer: torch.Tensor) -> None:
-    """Exchanges the elements of two flat tensors, as many at a time as `buffer` holds."""
-    for first, second in zip(own.split(len(buffer)), other.split(len(buffer)), strict=True):
-        held = buffer[: len(first)]
-        copy(held, second)
-        copy(second, first)
-        first.copy_(held)
-
-
 def _current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.devices import HOST
-from inspan.core.faults import Fault, ask_each, share_out, warn_of
+from inspan.core.faults import Fault, ask_each, look_at_each, share_out, warn_of
 from inspan.core.memory import memory_of
 from inspan.core.team import Team
 from inspan.fhe import dealing
@@ -71,7 +71,7 @@ class Splitter:
     def free_at_home(self) -> int:
         """The least of any process, so that all cut their work alike."""
         home = self.home()
-        answers = ask_each(self._team, lambda device: memory_of(home).free)
+        answers = look_at_each(self._team, lambda device: memory_of(home).free)
         return min(each for each in answers if isinstance(each, int))
 
     def _has_paces(self) -> bool:

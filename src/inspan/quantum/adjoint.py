@@ -99,10 +99,18 @@ class FinalStates:
         steps = self._steps[self._program.first_trainable :]
         matrices = [step.matrix for step in steps if isinstance(step, BoundMatrix)]
         _check_reversible(matrices, _MAX_CONDITION[self.state.dtype])
+        backend, swept = self.worker.backend, []
         for step in reversed(steps):
-            self._undo(step, adjoints, gradients)
+            if isinstance(step, BoundSweep):
+                swept.append(
+                    (step, backend.undo(step.sweep, step.parameters, self.state, adjoints))
+                )
+            else:
+                self._undo(step, adjoints, gradients)
+        for sweep, overlaps in swept:  # only now, so that a GPU never waits for the host
+            sweep.pull_back(to_host(overlaps), gradients.angles)
         if self._program.opening.trainable:
-            sums = self.worker.backend.contract(self._product.upper, self._product.lower, adjoints)
+            sums = backend.contract(self._product.upper, self._product.lower, adjoints)
             self._product.pull_back(*sums, gradients)
         arrays = {key: self.worker.total(array) for key, array in gradients.arrays.items()}
         return Gradients(self.worker.total(gradients.angles), arrays)
@@ -117,9 +125,6 @@ class FinalStates:
 
     def _undo(self, applied: _Applied, adjoints: torch.Tensor, gradients: Gradients) -> None:
         match applied:
-            case BoundSweep(sweep, _, parameters):
-                overlaps = self.worker.backend.undo(sweep, parameters, self.state, adjoints)
-                applied.pull_back(overlaps, gradients.angles)
             case BoundMatrix():
                 self._undo_matrix(applied, adjoints, gradients)
             case ReflectionStep():

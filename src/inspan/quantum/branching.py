@@ -89,14 +89,14 @@ class _Waiting(NamedTuple):
 
 
 class Walk:
-    def __init__(self, worker: Worker, job: Job, fate: Fate, room: int) -> None:
+    def __init__(self, worker: Worker, job: Job, program: Program, fate: Fate, room: int) -> None:
         """`room` is how many bytes of states it may hold."""
         self._worker, self._backend = worker, worker.backend
         self._job = job
         self._fate = fate
         self._room = room
-        self._program = program_of(job.circuit, worker.shard)
-        positions = _chance_positions(self._program), _chance_positions(program_of(job.circuit))
+        self._program = program
+        positions = _chance_positions(self._program), _chance_positions(program_of(job))
         self._streams = dict(zip(*positions, strict=True))
         # Not the size of a state here, since shards on unlike devices must make the same choices.
         bits = max(self._program.frame.local_bits, self._backend.min_bits)

@@ -33,6 +33,10 @@ class Consensus:
         draws = self._team.run(lambda _: [job.draws for job in jobs])[0]
         return [job._replace(draws=each) for job, each in zip(jobs, draws, strict=True)]
 
+    def holds_on_all(self, condition: bool) -> bool:
+        has_processes = self._agreement.has_processes
+        return all(self._team.run(lambda _: condition)) if has_processes else condition
+
 
 def _digest(value: object) -> str:
     digest = hashlib.blake2b()

@@ -134,6 +134,8 @@ class Dispatcher:
     def _run_sharded(self, request: Request, demands: _Demands, room: int) -> _Done:
         tasks = [task for hand in self._deal(demands, 1, room) for task in hand]
         _drop_unusable(request, tasks, sharded=True)
+        if any(request.rows) and not self._consensus.holds_on_all(bool(request.reusable)):
+            request.reusable.clear()
         # Every member ends with all outcomes, so none need send them.
         by_rank: dict[int, _Done] = {}
 

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 from inspan.quantum.bits import packed
 from inspan.quantum.branching import BATCH_BYTES, Party, Walk
 from inspan.quantum.circuit import DRAW, MEASURE, Job
+from inspan.quantum.frame import Frame
 from inspan.quantum.measurements import Measurement, Records, is_complex, shape_of
 from inspan.quantum.paulis import WHOLE
 from inspan.quantum.program import program_of
@@ -32,8 +33,9 @@ class Drawn(NamedTuple):
 def walk(worker: Worker, job: Job, samples: slice, room: int) -> list[np.ndarray]:
     """The results of some samples of a job that branches."""
     job = job._replace(inputs=job.inputs.select(samples))
-    fate = _Shots(worker, job, samples.start) if job.draws else _Paths(worker, job)
-    Walk(worker, job, fate, room).run()
+    program = program_of(job, worker.shard)
+    fate = _Shots(worker, job, samples.start) if job.draws else _Paths(worker, job, program.frame)
+    Walk(worker, job, program, fate, room).run()
     return fate.results()
 
 
@@ -103,9 +105,9 @@ class _Paths:
 
     walkers_per_sample = 1
 
-    def __init__(self, worker: Worker, job: Job) -> None:
+    def __init__(self, worker: Worker, job: Job, frame: Frame) -> None:
         self._worker = worker
-        self._job = job
+        self._job, self._frame = job, frame
         self._totals = np.zeros(job.inputs.samples)
         self._sums = [
             np.zeros((job.inputs.samples, *shape_of(m)), complex if is_complex(m) else float)
@@ -145,15 +147,14 @@ class _Paths:
     def _add_mean(
         self, party: Party, state: torch.Tensor, measurement: Measurement, sums: np.ndarray
     ) -> None:
-        shape, frame = (
-            (len(sums), len(state)),
-            program_of(self._job.circuit, self._worker.shard).frame,
-        )
+        shape = len(sums), len(state)
         mix = csr_array((party.weights, (party.samples, party.branches)), shape)
         step = max(BATCH_BYTES // sums[0].nbytes, 1)
         for first in range(0, len(state), step):
             some = slice(first, first + step)
-            (result,) = Readout(self._worker, frame, state[some]).measure([measurement], WHOLE)
+            (result,) = Readout(self._worker, self._frame, state[some]).measure(
+                [measurement], WHOLE
+            )
             sums += (mix[:, some] @ result.reshape(len(result), -1)).reshape(sums.shape)
 
 

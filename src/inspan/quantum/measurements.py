@@ -5,6 +5,7 @@ branches of a circuit, and lets one adjoint state stand for any mix of them. Var
 and the like are functions of these, which the plugin leaves to the user's framework.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -101,3 +102,10 @@ def shape_of(measurement: Measurement) -> tuple[int, ...]:
 
 def is_complex(measurement: Measurement) -> bool:
     return isinstance(measurement, Amplitudes | Density)
+
+
+def flipped_wires(measurements: Sequence[Measurement]) -> list[int]:
+    """Each set of wires, as bits, that some Pauli word of theirs flips."""
+    observables = (m.observable if isinstance(m, Square) else m for m in measurements)
+    sets = [each.words.x for each in observables if isinstance(each, Expectation)]
+    return list(np.unique(np.concatenate(sets)).tolist()) if sets else []

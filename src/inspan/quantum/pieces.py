@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from inspan.core.faults import is_out_of_memory
@@ -45,14 +44,11 @@ def perform(request: Request, task: Task, worker: Worker) -> Parts:
     job, piece = request.jobs[task.position], task.piece
     if job.branches:
         return [(piece, Outcome(walk(worker, job, piece.samples, task.room)))]
-    states = request.reusable.pop(place_of(worker), None)
-    if worker.group and worker.total(np.array([states is None], np.int64)).any():
-        states = None  # shards are reused by all, or by none
-    if states:
+    if states := request.reusable.pop(place_of(worker), None):
         states.worker = worker
     else:
         check_piece_room(piece.bytes_for(task.demand), worker.backend.device)
-        program, inputs = program_of(job.circuit, worker.shard), job.inputs.select(piece.samples)
+        program, inputs = program_of(job, worker.shard), job.inputs.select(piece.samples)
         states = FinalStates(worker, program, inputs, request.rows[task.position] > 0)
     return [(piece, request.work(task.position, piece, states))]
 

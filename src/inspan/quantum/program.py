@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from threading import Lock
 from weakref import WeakKeyDictionary
 
-from inspan.quantum.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate
+from inspan.quantum.bits import set_bits
+from inspan.quantum.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate, Job
 from inspan.quantum.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
 from inspan.quantum.frame import UNSHARDED, Frame, MovingFrame, Shard
 from inspan.quantum.fusion import MAX_RUN_LENGTH, Fuser
 from inspan.quantum.gates import Turn, turns_of
-from inspan.quantum.measurements import Wires
+from inspan.quantum.measurements import Wires, flipped_wires
 from inspan.quantum.opening import Opening
 from inspan.quantum.sharding.routing import Router
 from inspan.quantum.steps import (
@@ -41,17 +42,24 @@ class Program:
     first_trainable: int  # the earliest step that a gradient must undo
 
 
-_programs: WeakKeyDictionary[Circuit, dict[Shard, Program]] = WeakKeyDictionary()
+# For each shard, the latest program and the wires that it expects observables to flip.
+_programs: WeakKeyDictionary[Circuit, dict[Shard, tuple[list[int], Program]]] = WeakKeyDictionary()
 _lowering = Lock()
 
 
-def program_of(circuit: Circuit, shard: Shard = UNSHARDED) -> Program:
+def program_of(job: Job, shard: Shard = UNSHARDED) -> Program:
     """The programs of a state's shards have the same kinds of step, in the same order."""
+    flipped = flipped_wires(job.measurements) if shard.bits else []
     with _lowering:
-        programs = _programs.setdefault(circuit, {})
-        if shard not in programs:
-            programs[shard] = _Lowering(circuit, shard).finish()
-        return programs[shard]
+        programs = _programs.setdefault(job.circuit, {})
+        if shard not in programs or programs[shard][0] != flipped:
+            programs[shard] = flipped, lower(job.circuit, shard, flipped)
+        return programs[shard][1]
+
+
+def lower(circuit: Circuit, shard: Shard = UNSHARDED, flipped: Sequence[int] = ()) -> Program:
+    """`flipped` are sets of wires, as bits, whose flips are best left local."""
+    return _Lowering(circuit, shard).finish(flipped)
 
 
 def moved_wires(gate: Gate) -> Wires:
@@ -71,7 +79,7 @@ class _Lowering:
         self._opening_trainable = bool(self._prepared and self._prepared.trainable)
         lowest_first = [*prepared, *self._opening][::-1]
         self._frame = MovingFrame([lowest_first.index(wire) for wire in range(self._bits)])
-        self._router = Router(self._bits, shard)
+        self._router = Router(self._bits, shard, may_reorder=not self._prepared)
         self._fuser = Fuser()
         self._is_switched = False  # whether the open sweep has a switched gate
         self._steps: list[Step] = []
@@ -80,9 +88,11 @@ class _Lowering:
         for gate in gates:
             self._add(with_a_wire(gate))
 
-    def finish(self) -> Program:
-        self._close_sweep()
-        runs = Runs(list(self._opening.values()))
+    def finish(self, flipped: Sequence[int]) -> Program:
+        wishes = [self._frame.flip(set_bits(wires)) for wires in flipped]
+        self._steps += self._router.steps(self._fuser.runs, wishes=wishes)
+        factors = [*self._opening.values()][::-1]  # by their bits, which the prepared wires follow
+        runs = Runs([factors[bit] for bit in self._router.opening_order[: len(factors)]][::-1])
         opening = Opening(self._prepared, runs, self._opening_trainable, self._router.layout.shard)
         trainable = [index for index, step in enumerate(self._steps) if is_trainable(step)]
         first = 0 if opening.trainable else min(trainable, default=len(self._steps))

@@ -101,7 +101,7 @@ class Simulator:
 
         def work(index: int, piece: Piece, states: FinalStates) -> Outcome:
             job, sizes = coupled[index]
-            backend, frame = states.worker.backend, program_of(job.circuit).frame
+            backend, frame = states.worker.backend, program_of(job).frame
             results = measure_tangents(backend, frame, states.state, job.measurements, piece.share)
             return Outcome([(r.T * sizes[piece.samples]).T.astype(r.dtype) for r in results])
 

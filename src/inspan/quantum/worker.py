@@ -1,5 +1,6 @@
 """A member at work on states: whole ones, or its shards of them."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from inspan.quantum.backends import Backend
 from inspan.quantum.bits import bits_of
 from inspan.quantum.frame import UNSHARDED, Shard
 
+_MAX_GATHERED_BYTES = 64 << 10  # below this, one round of messages beats sending less
+
 
 class Worker(NamedTuple):
     backend: Backend
@@ -23,10 +26,15 @@ class Worker(NamedTuple):
 
     def total(self, addend: np.ndarray) -> np.ndarray:
         """The sum over the shards, with the same bits on each. It may overwrite `addend`."""
-        if self.group and addend.size:
-            addend = np.require(addend, requirements=["C", "W"])
+        if not (self.group and addend.size):
+            return addend
+        addend = np.require(addend, requirements=["C", "W"])
+        if addend.nbytes > _MAX_GATHERED_BYTES:
             self.group.all_reduce(torch.from_numpy(addend))
-        return addend
+            return addend
+        addends = np.empty((self.group.size, *addend.shape), addend.dtype)
+        self.group.all_gather(torch.from_numpy(addends), torch.from_numpy(addend))
+        return np.asarray(reduce(np.add, addends))
 
     def exchange(self, states: torch.Tensor, local_bits: int) -> None:
         """Trades the top local bits of the index for those of the rank. It is its own inverse."""

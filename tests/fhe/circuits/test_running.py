@@ -1,6 +1,7 @@
 """Circuits from files, under encryption."""
 
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, fhe
-from inspan.core.member import current_duty
 from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
 from inspan.fhe.dealing import Pace
@@ -59,17 +59,17 @@ def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
 
 
 def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins, monkeypatch):
-    vm, ranks, compute = fhe.Evaluator(cloud, devices), set(), Splitter._compute
+    vm, threads, compute = fhe.Evaluator(cloud, devices), set(), Splitter._compute
 
     def spy(self, batch, *arguments):
         if batch.bootstrapped:
-            ranks.add(current_duty().member.rank)
+            threads.add(threading.get_ident())
         return compute(self, batch, *arguments)
 
     monkeypatch.setattr(Splitter, "_compute", spy)
     vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that every member works
     assert_runs_the_random_circuit(vm, secret, coins, (True, False, True))
-    assert len(ranks) == len(devices)
+    assert len(threads) == len(devices)
 
 
 @pytest.mark.parametrize(("room", "chunks"), [(1, 6), (5, 3), (8, 2), (12, 1)])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from inspan.quantum.bits import combinations_of, parity
 from inspan.quantum.circuit import Circuit, Gate
 from inspan.quantum.frame import Frame, Shard
-from inspan.quantum.program import program_of
-from inspan.quantum.sharding.exchanges import most_local_flips, plan_exchange
+from inspan.quantum.program import lower
+from inspan.quantum.sharding.exchanges import exchanged, most_local_flips, plan_shears, sheared
 from inspan.quantum.sharding.grids import grid_within
 from inspan.quantum.steps import ExchangeStep
 from tests.quantum.test_planning import layers
@@ -22,18 +22,18 @@ shards = st.integers(1, 3).flatmap(lambda g: st.builds(Shard, st.just(g), st.int
 @given(shards, st.lists(st.integers(0, 2**BITS - 1), max_size=10), st.integers(0, 2**BITS - 1))
 def test_an_exchange_moves_amplitudes_as_it_says_and_makes_flips_local(shard, flips, first):
     frame, flips = Frame(UNITS, UNITS, shard), [first | 1 << BITS - 1, *flips]
-    exchange = plan_exchange(frame, flips)
+    shears = plan_shears(frame, flips)
     held = np.arange(2**BITS)  # which amplitude each place holds
-    for bit, mask in exchange.shears:
+    for bit, mask in shears:
         assert frame.is_local(bit)
         held = held[[place ^ bit * parity(place & mask) for place in range(2**BITS)]]
     held = held.reshape(2**shard.bits, 2**shard.bits, -1).swapaxes(0, 1).ravel()
-    after = exchange.after(frame)
+    after = exchanged(sheared(frame, shears))
     places = combinations_of(after.flips)
     assert held[places].tolist() == list(range(2**BITS))
     assert all(parity(after.reads[3] & place) == held[place] >> 3 & 1 for place in range(2**BITS))
     assert all(map(after.is_local, places[flips[: most_local_flips(BITS, shard.bits)]].tolist()))
-    assert len(exchange.shears) <= 2 * shard.bits
+    assert len(shears) <= 2 * shard.bits
 
 
 @given(shards, st.permutations(range(BITS)), st.integers(0, 4), st.integers(0, 3), st.randoms())
@@ -54,7 +54,7 @@ def test_a_grid_holds_the_shards_part_of_a_subsystem(shard, order, owned, free, 
 
 
 def exchanges(gates, shard):
-    steps = program_of(Circuit(28, 1, tuple(gates)), shard).steps
+    steps = lower(Circuit(28, 1, tuple(gates)), shard).steps
     return sum(isinstance(step, ExchangeStep) for step in steps)
 
 
@@ -65,6 +65,6 @@ def test_exchanges_are_few(shard):
     controlled = [Gate("RY", (wire,), (0,), ((0, 1), (1, 0))) for wire in range(3, 28)]
     fields = [Gate("RZ", (wire,), (0,)) for wire in range(28)]
     assert exchanges([*phases, *controlled, *fields], shard) == 0
-    assert exchanges(layers(28, 4), shard) <= 2
+    assert exchanges(layers(28, 4), shard) == 1
     assert exchanges(layers(28, 20), shard) < 20
     assert exchanges([*chain, *fields] * 10, shard) <= 2

@@ -38,8 +38,11 @@ class Backend(Protocol):
 
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> np.ndarray:
-        """Undoes the sweep on all states. Returns [row, sample, overlap], 0 where not trainable."""
+    ) -> torch.Tensor:
+        """Undoes the sweep on all states. Returns [row, sample, overlap], 0 where not trainable.
+
+        That is float64, and may still be in the making on the device.
+        """
 
     def observe(
         self,

@@ -44,7 +44,7 @@ class ReferenceBackend:
 
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> np.ndarray:
+    ) -> torch.Tensor:
         table, index = like(state, parameters), _indices(state)
         overlaps = np.zeros((*adjoints.shape[:2], sweep.overlap_count))
         for block in reversed(sweep.blocks):
@@ -54,7 +54,7 @@ class ReferenceBackend:
                 overlaps[..., block.overlap : block.overlap + found.shape[-1]] = found
             _transform(block, table, index, state, inverse=True)
             _transform(block, table, index, adjoints, inverse=True)
-        return overlaps
+        return torch.from_numpy(overlaps)
 
     def observe(
         self,

@@ -12,7 +12,7 @@ from inspan.quantum.fusion import Run, sweep_of
 from inspan.quantum.interning import interned
 from inspan.quantum.measurements import PauliWords, Wires
 from inspan.quantum.paulis import PauliSum, Share, sorted_terms
-from inspan.quantum.sharding.exchanges import local_run, plan_exchange
+from inspan.quantum.sharding.exchanges import exchanged, local_run, plan_shears, sheared
 from inspan.quantum.steps import ExchangeStep, UnitaryStep
 
 
@@ -61,6 +61,8 @@ def _detour(frame: Frame, flips: Sequence[int]) -> Detour:
     def swept(runs: Sequence[Run]) -> list[UnitaryStep]:
         return [sweep_of(runs, frame.local_bits)] if runs else []
 
-    exchange, step = plan_exchange(frame, flips), ExchangeStep(frame.local_bits)
-    runs = [local_run(frame, shear.run) for shear in exchange.shears]
-    return Detour(exchange.after(frame), [*swept(runs), step], [step, *swept(runs[::-1])])
+    shears, step = plan_shears(frame, flips), ExchangeStep(frame.local_bits)
+    runs = [local_run(frame, shear.run) for shear in shears]
+    return Detour(
+        exchanged(sheared(frame, shears)), [*swept(runs), step], [step, *swept(runs[::-1])]
+    )

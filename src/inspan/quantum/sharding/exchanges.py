@@ -10,7 +10,6 @@ the last pass of the sweep before it, on the same kernels, and the adjoint metho
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from math import pi
 from typing import NamedTuple
 
@@ -39,22 +38,21 @@ class Shear(NamedTuple):
         return mask ^ self.mask if mask & self.bit else mask
 
 
-@dataclass(frozen=True)
-class Exchange:
-    shears: tuple[Shear, ...]
+def sheared(frame: Frame, shears: Iterable[Shear]) -> Frame:
+    flips, reads = tuple(frame.flips), tuple(frame.reads)
+    for shear in shears:
+        flips, reads = tuple(map(shear.flip, flips)), tuple(map(shear.read, reads))
+    return Frame(flips, reads, frame.shard)
 
-    def after(self, frame: Frame) -> Frame:
-        flips, reads = frame.flips, frame.reads
-        for shear in self.shears:
-            flips, reads = list(map(shear.flip, flips)), list(map(shear.read, reads))
-        width = frame.shard.bits
-        ports = sum(_ports(frame))
 
-        def traded(vector: int) -> int:
-            differing = (vector ^ vector >> width) & ports
-            return vector ^ differing ^ differing << width
+def exchanged(frame: Frame) -> Frame:
+    width, ports = frame.shard.bits, sum(_ports(frame))
 
-        return Frame(tuple(map(traded, flips)), tuple(map(traded, reads)), frame.shard)
+    def traded(vector: int) -> int:
+        differing = (vector ^ vector >> width) & ports
+        return vector ^ differing ^ differing << width
+
+    return Frame(tuple(map(traded, frame.flips)), tuple(map(traded, frame.reads)), frame.shard)
 
 
 def most_local_flips(state_bits: int, shard_bits: int) -> int:
@@ -62,8 +60,8 @@ def most_local_flips(state_bits: int, shard_bits: int) -> int:
     return state_bits - 2 * shard_bits + 1
 
 
-def plan_exchange(frame: Frame, flips: Iterable[int]) -> Exchange:
-    """One after which `flips` are local: the first always, and as many of the next as can be."""
+def plan_shears(frame: Frame, flips: Iterable[int]) -> list[Shear]:
+    """For an exchange that makes `flips` local: the first ones, and as many more as can be."""
     names = _naming_masks(frame, _kept_span(frame, flips))
     shears, free = [], (1 << frame.local_bits) - 1
     for port in _ports(frame):
@@ -76,7 +74,7 @@ def plan_exchange(frame: Frame, flips: Iterable[int]) -> Exchange:
         if own != port:
             shears.append(Shear(port, own ^ port))
         free ^= port
-    return Exchange(tuple(shears))
+    return shears
 
 
 def local_run(frame: Frame, run: Run) -> Run:

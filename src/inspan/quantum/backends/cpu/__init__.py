@@ -81,7 +81,7 @@ class CpuBackend:
 
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> np.ndarray:
+    ) -> torch.Tensor:
         tables = self._sweep_tables(sweep, state)
         shared = tables.stages, tables.masks, parameters.astype(self._real), self._reals(state)
         (rows, samples), chunks = adjoints.shape[:2], self._chunks(state)
@@ -92,7 +92,7 @@ class CpuBackend:
             self._launch(kernels.undo_passes, state, passes, *shared, self._reals(adjoints), sums)
             totals = sums.reshape(samples, chunks, rows, count).sum(axis=1).swapaxes(0, 1)
             overlaps[..., tables.overlap_order[first : first + count]] = totals
-        return overlaps
+        return torch.from_numpy(overlaps)
 
     def observe(
         self,

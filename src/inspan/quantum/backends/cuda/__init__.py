@@ -32,7 +32,7 @@ class _Plan(NamedTuple):
     passes: np.ndarray
     records: torch.Tensor  # the stages, or the groups
     masks: torch.Tensor
-    overlap_order: np.ndarray | None = None
+    overlap_order: torch.Tensor | None = None
 
 
 class _Grid(NamedTuple):
@@ -111,7 +111,7 @@ class CudaBackend:
 
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> np.ndarray:
+    ) -> torch.Tensor:
         plan, table = self._plan(sweep, state), like(state, parameters)
         grid = self._grid(self._undo, state, tiles=2)
         rows, samples = adjoints.shape[:2]
@@ -121,9 +121,11 @@ class CudaBackend:
             sums = torch.empty(shape, dtype=torch.float64, device=self.device)
             self._launch(self._undo, grid, tile, plan, table, state, adjoints, rows, sums)
             totals.append(sums.sum(1))
-        overlaps = np.zeros((rows, samples, sweep.overlap_count))
-        overlaps[..., plan.overlap_order] = to_host(torch.cat(totals[::-1], -1)).swapaxes(0, 1)
-        return overlaps
+        assert plan.overlap_order is not None
+        overlaps = totals[0].new_zeros((samples, rows, sweep.overlap_count))
+        return overlaps.index_copy_(2, plan.overlap_order, torch.cat(totals[::-1], -1)).swapaxes(
+            0, 1
+        )
 
     def observe(
         self,
@@ -145,7 +147,8 @@ class CudaBackend:
             shape = self._shape(state)
             if isinstance(work, Sweep):
                 kernel_shape = KernelShape(shape, MAX_AXES, self._layout.bank_bits, state.itemsize)
-                passes, records, masks, order = sweep_tables(work, kernel_shape)
+                passes, records, masks, places = sweep_tables(work, kernel_shape)
+                order = torch.from_numpy(places).to(self.device)
             else:
                 (passes, records, masks), order = pauli_tables(work, shape), None
             passes = kernel_passes(passes, shape.bits, self._layout)

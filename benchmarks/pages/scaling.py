@@ -1,0 +1,85 @@
+from typing import Any
+
+from benchmarks.pages import machine, table
+
+HEADING = "## Measurements\n"
+
+METHOD = """
+```sh
+.venv/bin/python -m benchmarks.scaling    # every GPU of this host; or --devices cpu,cpu
+.venv/bin/torchrun --nproc-per-node 8 -m benchmarks.scaling --ranks
+```
+
+Either rewrites this page from here on. The workloads are those of the [benchmarks](benchmarks.md).
+The `MLP` has four times its width in hidden features, and twice that width in rows. It runs forward
+and backward, in bf16 on a GPU and float32 on the CPU.
+
+A team takes turns with its first member alone, after their results have been compared, and medians
+are shown. In a team of CPU members each has one core, as has the member alone. *Memory* is the peak
+of one member, as a multiple of its share of two states.
+"""
+
+# Assumed, in bytes a second, each way. The links' nominal rates are 450, 64 and 25 GB/s.
+LINKS = {"NVLink 4": 300e9, "PCIe 5": 45e9, "200 Gb/s Ethernet": 20e9}
+COPY_RATE = 1.5e12  # of an H100, within its own memory
+CALL_SECONDS = 300e-6
+
+_RATES = ", ".join(f"{rate / 1e9:g} GB/s for {link}" for link, rate in LINKS.items())
+PROJECTION = f"""\
+## A projection
+
+**These figures are a model's. Inspan has not run on several GPUs.**
+
+```sh
+.venv/bin/python -m benchmarks.scaling --project
+```
+
+One GPU plays each member in turn, with collectives that only count their bytes. *Work* is what that
+measures: the caller's own time, and that of the slowest member. To it the model adds, in sequence:
+
+- the bytes that a member sends, over {_RATES};
+- one more copy of those bytes within the GPU, at {COPY_RATE / 1e12:g} TB/s;
+- {CALL_SECONDS * 1e6:g} µs for each collective.
+
+Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
+ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
+"""
+
+
+def section(teams: list[dict[str, Any]], projections: list[dict[str, Any]]) -> str:
+    return "\n".join([HEADING + METHOD, *map(_team, teams), *map(_projection, projections)])
+
+
+def projected_seconds(row: dict[str, Any], link_rate: float) -> float:
+    moving = row["bytes"] / link_rate + row["bytes"] / COPY_RATE
+    return row["seconds"] + moving + row["calls"] * CALL_SECONDS
+
+
+def _team(record: dict[str, Any]) -> str:
+    rows = [
+        [
+            row["work"],
+            *(f"{1000 * row[whose]:,.1f} ms" for whose in ("one", "team")),
+            f"{row['one'] / row['team']:.2f}×",
+            f"{row['peak']:.2f}×" if "peak" in row else "",
+        ]
+        for row in record["rows"]
+    ]
+    header = ["Workload", "One member", "The team", "Speed-up", "Memory"]
+    return "\n".join([f"### {record['team']}\n", machine(record), table(header, rows)])
+
+
+def _projection(record: dict[str, Any]) -> str:
+    alone = {row["work"]: row["seconds"] for row in record["rows"] if row["members"] == 1}
+    rows = [
+        [
+            row["work"],
+            row["members"],
+            f"{1000 * row['seconds']:,.1f} ms",
+            f"{row['bytes'] / 1e6:,.0f} MB",
+            *(f"{alone[row['work']] / projected_seconds(row, r):.1f}×" for r in LINKS.values()),
+        ]
+        for row in record["rows"]
+    ]
+    header = ["Workload", "GPUs", "Work", "Sent", *LINKS]
+    return "\n".join([PROJECTION, machine(record), table(header, rows)])

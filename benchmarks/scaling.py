@@ -1,0 +1,145 @@
+"""Times a team beside its first member alone: python -m benchmarks.scaling"""
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from rich.console import Console
+
+import inspan.distributed as dist
+from benchmarks import report
+from benchmarks.rehearsal import Rehearsal
+from benchmarks.scaling_workloads import WORKLOADS, Call
+from inspan import Pool, Team
+from inspan.core.pool import device_types
+
+PROJECTED_SIZES = 2, 4, 8
+PROJECTED = "gates", "jacobian", "batch", "sharded"  # an MLP moves bytes outside collectives too
+
+console = Console(stderr=True)
+
+
+def seconds_of(call: Call, cores: int | None = None) -> float:
+    with using(cores):
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+
+@contextmanager
+def using(cores: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(cores or before)
+    yield
+    torch.set_num_threads(before)
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """What the call adds to this process's memory on `device`, at its height."""
+
+    def status(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    if device.type == "cpu":
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = status("VmRSS")
+        call()
+        return status("VmHWM") - before
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    call()
+    return int(module.max_memory_allocated(device) - before)
+
+
+def compare(name: str, team: Team, first: torch.device, repeats: int) -> dict[str, Any]:
+    """The two take turns. Of ranks, rank 0 works alone while the others wait."""
+    workload, on_cpu = WORKLOADS[name], set(device_types(team)) == {"cpu"}
+    size, is_pool = workload.sizes["cpu" if on_cpu else "gpu"], isinstance(team, Pool)
+    one_core, all_cores = (1, team.size if is_pool else 1) if on_cpu else (None, None)
+    with using(all_cores):
+        together = workload.build(team, size)
+        results = together()
+    alone: Call = lambda: results  # noqa: E731
+    if not getattr(team, "rank", 0):
+        alone = workload.build(Pool([first]), size)
+        if not np.abs(alone() - results).max() <= workload.tolerance:
+            raise SystemExit(f"The team's results for {name} are not those of one member.")
+    rounds = []
+    for _ in range(repeats):
+        one = seconds_of(alone, one_core)
+        team.run(lambda group: None)
+        rounds.append((one, seconds_of(together, all_cores)))
+    one, all_members = np.median(rounds, axis=0).tolist()
+    row = {"work": workload.description.format(size), "one": one, "team": all_members}
+    if name == "sharded":
+        sharers = team.devices.count(first) if isinstance(team, Pool) else 1
+        row["peak"] = peak_bytes(together, first) / sharers / (2 * 16 * 2**size / team.size)
+    return row
+
+
+def rehearse(name: str, device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
+    workload = WORKLOADS[name]
+    size = workload.sizes["cpu" if device.type == "cpu" else "gpu"]
+    for members in 1, *PROJECTED_SIZES:
+        call, rounds = workload.build(team := Rehearsal(device, members), size), []
+        call()
+        for _ in range(repeats):
+            team.reset()
+            rounds.append(seconds_of(call) - team.overlapped_seconds)
+        yield {
+            "work": workload.description.format(size),
+            "members": members,
+            "seconds": statistics.median(rounds),
+            "bytes": team.sent_bytes,
+            "calls": team.calls,
+        }
+
+
+def main(
+    devices: Annotated[str | None, typer.Option(help="By default every GPU.")] = None,
+    ranks: Annotated[bool, typer.Option(help="Use the ranks of a launcher instead.")] = False,
+    project: Annotated[bool, typer.Option(help="Project from the first device instead.")] = False,
+    only: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
+    repeats: Annotated[int, typer.Option(min=1)] = 7,
+) -> None:
+    """Measure, then rewrite benchmarks/results/ and the figures of docs/scaling.md."""
+    if unknown := set(only or ()) - set(WORKLOADS):
+        raise typer.BadParameter(f"Expected some of {', '.join(WORKLOADS)}, but got {unknown}.")
+    team = dist.init() if ranks else Pool(devices)
+    first = team.devices[0] if isinstance(team, Pool) else team.device
+    names = only or [n for n in WORKLOADS if n != "sharded" or team.size.bit_count() == 1]
+    if project:
+        with console.status("Rehearsing"):
+            rows = [row for name in only or PROJECTED for row in rehearse(name, first, repeats)]
+        report.save("projection", first, {"rows": rows})
+        return
+    if team.size == 1:
+        raise typer.BadParameter("There is one member. Give --devices cpu,cpu, say, or --project.")
+    members = ", ".join(team.run(lambda group: str(group.device)))
+    title = (
+        f"A pool of {members}"
+        if isinstance(team, Pool)
+        else f"Ranks on {members}, over {team.backend}"
+    )
+    rows, is_rank_0 = [], not getattr(team, "rank", 0)
+    for name in names:
+        rows.append(row := compare(name, team, first, repeats))
+        if is_rank_0:
+            console.print(f"{row['work']}: {row['one']:.4f} s alone, {row['team']:.4f} s together")
+    if is_rank_0:
+        name = "-".join(re.findall(r"\w+", title.lower().replace(":", "")))
+        report.save(f"scaling-{name}", first, {"team": title, "rows": rows})
+
+
+if __name__ == "__main__":
+    typer.run(main)

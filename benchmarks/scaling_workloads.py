@@ -1,0 +1,96 @@
+"""Jobs for several devices. Each builder takes a team and a size, and gives a call to time."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks import quantum_workloads
+from inspan import Team, fhe
+from inspan.core import transfer
+from inspan.core.devices import HOST
+from inspan.linear import MLP
+
+import pennylane as qml  # isort: skip
+
+Call = Callable[[], np.ndarray]
+
+
+class Workload(NamedTuple):
+    description: str
+    build: Callable[[Team, int], Call]
+    sizes: dict[str, int]  # on GPUs, and on the CPU
+    tolerance: float  # from one member's results
+
+
+def _quantum(build: Any, team: Team, qubits: int, shard: bool | None = None) -> Call:
+    call = build(partial(qml.device, "inspan.qubit", devices=team, shard=shard), qubits)
+    rng = np.random.default_rng(0)
+    return lambda: np.asarray(call.run(rng.uniform(-1, 1, call.shape)))
+
+
+def _nands(team: Team, gates: int) -> Call:
+    secret, cloud = _keys()
+    plain = np.random.default_rng(0).random((2, gates)) < 0.5
+    vm = fhe.Evaluator(fhe.share(cloud, team), team)
+    a, b = fhe.share(secret.encrypt(plain), team)
+    vm.nand(a, b)  # this times the members, so that the operands go where they are needed
+    a, b, calls = vm.copy(a), vm.copy(b), count()
+    is_rank_0 = getattr(team, "rank", 0) == 0
+
+    def call() -> np.ndarray:
+        result = vm.nand(a, b)
+        is_checked = is_rank_0 and not next(calls)  # only the first call, which is not timed
+        return secret.decrypt(result).astype(float) if is_checked else np.zeros(gates)
+
+    return call
+
+
+def _mlp(team: Team, width: int) -> Call:
+    torch.manual_seed(0)
+    device = team.run(lambda group: torch.empty(1, device=group.device))[0].device
+    dtype, calls = torch.float32 if device.type == "cpu" else torch.bfloat16, count()
+    model = MLP(width, 4 * width, dtype=dtype)
+    model = model.split(team) if team.size > 1 else model.to(device)
+    x = torch.randn(2 * width, width, dtype=dtype).to(device).requires_grad_()
+
+    def call() -> np.ndarray:
+        model.zero_grad()
+        x.grad = None
+        (y := model(x)).backward(x.detach())
+        transfer.wait(transfer.mark(device), HOST)
+        return np.zeros(1) if next(calls) else torch.cat([y, x.grad]).float().numpy(force=True)
+
+    return call
+
+
+@cache
+def _keys() -> tuple[fhe.SecretKey, fhe.CloudKey]:
+    return fhe.keygen()
+
+
+WORKLOADS = {
+    "gates": Workload("{:,} NANDs", _nands, {"gpu": 8192, "cpu": 256}, 0),
+    "jacobian": Workload(
+        "`jacobian` on {} qubits",
+        partial(_quantum, quantum_workloads.jacobian),
+        {"gpu": 24, "cpu": 20},
+        1e-10,
+    ),
+    "batch": Workload(
+        "`batch` on {} qubits",
+        partial(_quantum, quantum_workloads.batch),
+        {"gpu": 14, "cpu": 14},
+        1e-10,
+    ),
+    "sharded": Workload(
+        "`layers` on {} qubits, sharded",
+        partial(_quantum, quantum_workloads.layers, shard=True),
+        {"gpu": 28, "cpu": 22},
+        1e-10,
+    ),
+    "mlp": Workload("A step of an `MLP` of width {:,}", _mlp, {"gpu": 8192, "cpu": 1024}, 0.03),
+}
