@@ -115,17 +115,18 @@ class World:
         is_output = is_same_plain(output, input)
         sent = flat_input(input, input.device, [] if is_output else [output]).view(self.size, -1)
         step = transfer.exchange_bytes(input) // input.itemsize
+        buffer = sent.new_empty(step if is_output else 0)
         with flat_output(output, output.device) as flat:
             received = flat.view(self.size, -1)
             if not is_output:
                 received[self.rank].copy_(sent[self.rank])
-            for peer in _partners(self.rank, self.size):
-                for into, piece in zip(
-                    received[peer].split(step), sent[peer].split(step), strict=True
-                ):
-                    count = len(piece) * (peer != self.rank)
-                    sizes = [count * (rank == peer) for rank in range(self.size)]
-                    collectives.all_to_all_single(into[:count], piece[:count], sizes, sizes)
+            for peer, start in itertools.product(
+                _partners(self.rank, self.size), range(0, len(sent[0]), step)
+            ):
+                part = peer, slice(start, start + step * (peer != self.rank))
+                piece = buffer[: len(sent[part])].copy_(sent[part]) if is_output else sent[part]
+                sizes = [len(piece) * (rank == peer) for rank in range(self.size)]
+                collectives.all_to_all_single(received[part], piece, sizes, sizes)
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
