@@ -1,6 +1,7 @@
 """The team of a job's ranks."""
 
 import itertools
+import mmap
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -115,7 +116,7 @@ class World:
         is_output = is_same_plain(output, input)
         sent = flat_input(input, input.device, [] if is_output else [output]).view(self.size, -1)
         step = transfer.exchange_bytes(input) // input.itemsize
-        buffer = sent.new_empty(step if is_output else 0)
+        buffer = _new_buffer(sent, step if is_output else 1)
         with flat_output(output, output.device) as flat:
             received = flat.view(self.size, -1)
             if not is_output:
@@ -159,6 +160,13 @@ class World:
                 broadcast(content if content.is_cpu else content.to(self.device))
             values.append(own)
         return values
+
+
+def _new_buffer(like: Tensor, size: int) -> Tensor:
+    """The host's heap would keep one freed buffer after another, where a mapping keeps none."""
+    if not like.is_cpu:
+        return like.new_empty(size)
+    return torch.frombuffer(mmap.mmap(-1, size * like.itemsize), dtype=like.dtype)
 
 
 def _partners(rank: int, size: int) -> list[int]:
