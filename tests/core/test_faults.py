@@ -1,7 +1,10 @@
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import pytest
+import torch
 
 from inspan import Pool
 from inspan.core.faults import Fault, ask_each, share_out
@@ -9,9 +12,13 @@ from tests.failures import own_rank
 
 
 def squares_but_on(*broken):
+    has_broken = threading.Event()
+
     def square(item, device):
         if own_rank() in broken:
+            has_broken.set()
             raise RuntimeError(f"rank {own_rank()} broke\nwith advice")
+        assert has_broken.wait(60)  # or it could leave the others no work
         return item**2, own_rank()
 
     return square
@@ -48,7 +55,7 @@ def test_bad_input_is_no_fault_of_a_member():
 
 
 def test_each_member_answers_or_tells_its_fault():
-    answers = ask_each(Pool("cpu,cpu"), lambda device: squares_but_on(0)(3, device))
+    answers = ask_each(Pool("cpu,cpu"), partial(squares_but_on(0), 3))
     assert answers == [Fault("cpu", "RuntimeError: rank 0 broke"), (9, 1)]
 
 
@@ -88,3 +95,15 @@ print("carried on")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "carried on" in result.stdout, result.stderr[-4000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("names", "owners"), [("cuda:0", None), ("cpu,cuda:0", [1])])
+def test_work_for_one_gpu_stays_in_the_callers_thread_but_not_in_its_modes(names, owners):
+    def look(item, device):
+        square = torch.ones(2, 2, device=device)
+        return threading.get_ident(), torch.ones(1).device.type, (square @ square).dtype
+
+    with torch.device("cuda"), torch.autocast("cuda"):
+        found = share_out(Pool(names), look, [0], owners)
+    assert found == [(threading.get_ident(), "cpu", torch.float32)]

@@ -8,8 +8,19 @@ import torch
 from inspan import fhe
 from inspan.fhe.dealing import Pace
 from inspan.fhe.parameters import EIGHTH
-from inspan.fhe.solo import Solo
 from tests.fhe.pairs import pair
+
+
+class Inline:
+    """A team of the caller alone, since thousands of tiny batches would wait for a thread."""
+
+    size, rank, device = 1, 0, torch.device("cpu")
+
+    def map(self, fn, items):
+        return [fn(item, self.device) for item in items]
+
+    def run(self, fn):
+        return [fn(self)]
 
 
 class Signs:
@@ -32,7 +43,7 @@ class Signs:
 
 def clear_evaluator(shallow=False):
     """With its back end. `shallow` gives it the latency that makes it choose such circuits."""
-    evaluator, backend = fhe.Evaluator(pair()[1], Solo(torch.device("cpu"))), Signs()
+    evaluator, backend = fhe.Evaluator(pair()[1], Inline()), Signs()
     evaluator._splitter._backend_on = lambda device: backend
     evaluator._splitter._paces = [Pace(latency=1e9 * shallow, rate=1, wave=1 << 62)]
     return evaluator, backend

@@ -11,7 +11,7 @@ import torch
 from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.member import checkpoint, current_duty
-from inspan.core.pool import Pool, is_member_of, run_on
+from inspan.core.pool import Pool, is_member_of, map_briefly, run_on
 from inspan.core.team import Group, Item, Result, Team
 
 # As torch, the drivers and the allocators report them. The engines refuse bad input otherwise.
@@ -46,7 +46,7 @@ def share_out(
     `on_failure` hears of ranks that are known to have failed.
     """
     if team.size == 1 or is_member_of(team):
-        return team.map(fn, items)
+        return map_briefly(team, fn, items)
 
     def guarded(item: Item, device: torch.device) -> Result | Fault:
         return _attempt(partial(fn, item, device), device)
@@ -62,7 +62,7 @@ def share_out(
             on_failure(rank)
 
     if owners is None:  # so a member's first failure does not yet tell its rank
-        results.update(enumerate(team.map(guarded, items)))
+        results.update(enumerate(map_briefly(team, guarded, items)))
     else:
         deal(dict(enumerate(owners)), guarded)
     faults: dict[Fault, None] = {}

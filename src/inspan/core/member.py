@@ -31,6 +31,7 @@ class _Current(threading.local):
 
 
 _current = _Current()
+_NEVER = threading.Event()
 
 
 def current_duty() -> Duty | None:
@@ -50,6 +51,7 @@ class Member:
         self.rank = rank
         self.device = device
         self._stream: Any = None
+        self._busy = threading.Lock()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon, unlike an executor's thread, still serves calls made from exit handlers.
         threading.Thread(target=self._serve, name=f"inspan-{rank}-{device}", daemon=True).start()
@@ -72,6 +74,17 @@ class Member:
                 yield
         finally:
             _current.duty = None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Makes the calling thread this member, on its own stream but without its modes."""
+        outer = _current.duty
+        with self._busy, torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            _current.duty = Duty(self, outer.cancelled if outer else _NEVER, cores=1)
+            try:
+                yield
+            finally:
+                _current.duty = outer
 
     @contextmanager
     def _on_stream(self, duty: Duty, after: transfer.Event) -> Iterator[None]:
@@ -98,5 +111,6 @@ class Member:
 
     def _serve(self) -> None:
         while task := self._tasks.get():
-            task()
+            with self._busy:
+                task()
             del task  # an idle thread must not keep the last call's tensors alive

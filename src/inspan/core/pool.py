@@ -91,15 +91,28 @@ class Pool:
         return results
 
     def _run_on(
-        self, ranks: Collection[int], fn: Callable[[int, torch.device], Result]
+        self, choose: Callable[[], Sequence[Member]], fn: Callable[[int, torch.device], Result]
     ) -> list[Result]:
+        """Work for one GPU stays in the caller's thread, and must have ended when `fn` returns."""
+        with self._lock:
+            self._start_members()
+            first, *others = members = choose()
+            is_borrowed = not others and transfer.has_streams(first.device)
+            self._backlog[first.rank] += is_borrowed
+        if is_borrowed:
+            try:
+                with first.borrowed():
+                    return [fn(first.rank, first.device)]
+            finally:
+                with self._lock:
+                    self._backlog[first.rank] -= 1
         results: dict[int, Result] = {}
 
         def attend(member: Member) -> None:
             results[member.rank] = fn(member.rank, member.device)
 
-        self._dispatch(attend, lambda: [self._members[rank] for rank in ranks])
-        return [results[rank] for rank in ranks]
+        self._dispatch(attend, lambda: members)
+        return [results[member.rank] for member in members]
 
     def _calling_member(self) -> Member | None:
         duty = current_duty()
@@ -221,11 +234,27 @@ def is_member_of(team: Team) -> bool:
 def run_on(
     team: Team, ranks: Collection[int], fn: Callable[[int, torch.device], Result]
 ) -> list[Result]:
-    """`fn(rank, device)` on some members. A pool wakes no other, which can take a millisecond."""
+    """`fn(rank, device)` on some members. A pool wakes no thread that it can do without.
+
+    Each can take a millisecond. So `fn` may be on the caller's stream, and waits for that itself.
+    """
     if isinstance(team, Pool):
-        return team._run_on(ranks, fn)
+        return team._run_on(lambda: [team._members[rank] for rank in ranks], fn) if ranks else []
     results: list[Any] = team.run(lambda it: fn(it.rank, it.device) if it.rank in ranks else None)
     return [results[rank] for rank in ranks]
+
+
+def map_briefly(
+    team: Team, fn: Callable[[Item, torch.device], Result], items: Sequence[Item]
+) -> list[Result]:
+    """As `team.map`, on the terms of `run_on`."""
+    if not isinstance(team, Pool) or is_member_of(team) or min(team.size, len(items)) != 1:
+        return team.map(fn, items)
+
+    def work_through(rank: int, device: torch.device) -> list[Result]:
+        return [fn(item, device) for item in items]
+
+    return team._run_on(partial(team._least_busy, 1), work_through)[0]
 
 
 def device_types(team: Team) -> list[str]:

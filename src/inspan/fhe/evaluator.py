@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from inspan.core.agreement import Agreement
 from inspan.core.devices import DeviceNames
+from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
@@ -25,7 +26,6 @@ from inspan.fhe.keys import CloudKey
 from inspan.fhe.plaintext import as_bits, common_shape
 from inspan.fhe.rows import Rows, require_host_memory
 from inspan.fhe.scope import evaluators
-from inspan.fhe.solo import quickest_team
 from inspan.fhe.splitting import Splitter
 
 _INDEX_BYTES = 8
@@ -61,7 +61,7 @@ class Evaluator:
         if backend not in (None, "reference"):
             raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
         self._identity = cloud_key._identity
-        self._team = quickest_team(devices)
+        self._team = as_team(devices)
         self._agreement = Agreement(self._team)
         self._splitter = Splitter(
             self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
