@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ONECCL := oneccl>=2022.1.2,<2022.2; sys_platform == 'linux' and platform_machine == 'x86_64'
 
-.PHONY: setup demo test
+.PHONY: setup demo test release
 
 setup: $(READY)
 
@@ -29,3 +29,6 @@ test: setup
 	@# bytecode each of those would compile torch anew.
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+release: setup
+	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.release

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+import inspan
 import inspan.distributed as dist
 
 KINDS = "tone", "rising chirp", "falling chirp", "phase flips"
@@ -84,9 +85,14 @@ def distribute(model: nn.Module, world: dist.World, shard: bool) -> nn.Module:
 def main(
     steps: Annotated[int, typer.Option(min=1)] = 150,
     shard: Annotated[bool, typer.Option(help="Use FSDP2 in place of DDP.")] = False,
+    backend: Annotated[str | None, typer.Option(help="Such as gloo, mpi or ccl.")] = None,
 ) -> None:
     """Train a complex-valued network on spectrograms."""
-    world = dist.init()
+    try:
+        world = dist.init(backend)
+    except inspan.InspanError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
     console = Console(quiet=world.rank > 0, markup=False, highlight=False)
     console.print(f"{'FSDP2' if shard else 'DDP'} over {world.backend}, ranks: {world.size}")
     torch.manual_seed(0)

@@ -2,14 +2,19 @@
 
 import copy
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
+try:
+    import transformers
+except ModuleNotFoundError as error:
+    sys.exit(f"error: {error}. In Inspan's folder, run: pip install '.[examples]'")
+
 import torch
-import transformers
 import typer
 from rich.console import Console
 from rich.table import Table

@@ -1,6 +1,7 @@
 """A server finds the largest of an owner's values, and its place, without learning either."""
 
 import io
+import sys
 import time
 from typing import Annotated
 
@@ -8,7 +9,11 @@ import numpy as np
 import typer
 
 import inspan
-from inspan import fhe
+
+try:
+    from inspan import fhe
+except inspan.MissingExtraError as error:
+    sys.exit(f"error: {error}")
 
 BIDS = [310, 1250, 980, 4075, 2600, 4010]
 

@@ -3,19 +3,23 @@
 The 178 wines are the UCI Wine data set, which comes with scikit-learn.
 """
 
+import sys
 import time
 from typing import Annotated, Any
+
+try:
+    import pennylane as qml
+    from sklearn.datasets import load_wine
+    from sklearn.model_selection import train_test_split
+except ModuleNotFoundError as error:
+    sys.exit(f"error: {error}. In Inspan's folder, run: pip install '.[examples]'")
 
 import torch
 import typer
 from rich.console import Console
 from rich.progress import track
-from sklearn.datasets import load_wine
-from sklearn.model_selection import train_test_split
 
 import inspan
-
-import pennylane as qml  # isort: skip
 
 CLASSES = 3
 LAYERS = 3

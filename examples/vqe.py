@@ -1,15 +1,20 @@
 """Finds a molecule's ground state with a variational quantum eigensolver."""
 
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import autograd
+try:
+    import autograd
+    import pennylane as qml
+    import scipy.optimize
+    import scipy.sparse.linalg
+except ModuleNotFoundError as error:
+    sys.exit(f"error: {error}. In Inspan's folder, run: pip install '.[quantum]'")
+
 import numpy as np
-import pennylane as qml
-import scipy.optimize
-import scipy.sparse.linalg
 import torch
 import typer
 from molecule import Atom, MoleculeError, read_xyz

@@ -23,12 +23,6 @@ def test_lithium_hydride_reaches_chemical_accuracy(device):
     assert 0 <= float(re.search(rf"on {device} +(\S+)", printed)[1]) + 7.88240342 < 1.6e-3
 
 
-def test_hydrogen_is_exact_on_every_simulator():
-    printed = vqe(EXAMPLES / "molecules" / "h2.xyz", "--compare").stdout
-    assert re.search(r"inspan.qubit on cpu +-1.13727017", printed)
-    assert re.search(r"lightning.qubit +-1.13727017", printed)
-
-
 def test_an_error_is_one_line():
     result = vqe("--charge", "1")
     assert result.returncode == 1
