@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -6,9 +7,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report
-from tests.fhe.circuits.listings import adder
+from tests.code_blocks import program_of
+from tests.distributed import jobs
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
 
 
 def test_the_benchmark_page_shows_the_stored_results():
@@ -16,18 +20,29 @@ def test_the_benchmark_page_shows_the_stored_results():
     assert report.SCALING_PAGE.read_text(encoding="utf-8") == report.render_scaling()
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-def test_the_examples_of_encryption_run(tmp_path):
-    (tmp_path / "adder64.txt").write_text(adder(64))
-    names = "fhe.md", "fhe-integers.md", "fhe-circuits.md"
-    page = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in names)
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert "keygen" in code
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+@pytest.fixture(scope="module")
+def errors(tmp_path_factory):
+    results = tmp_path_factory.mktemp("pages") / "results.json"
+    command = [sys.executable, "-m", "tests.code_blocks", results, *WITH_CODE]
+    subprocess.run(command, cwd=ROOT, env=jobs.environment(), check=True)
+    return json.loads(results.read_text())
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_code_blocks_run(page, errors):
+    assert program_of(page).strip()
+    assert errors[page.name] is None, errors[page.name]
