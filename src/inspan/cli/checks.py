@@ -9,6 +9,7 @@ import torch
 from inspan import DeviceError, Group, MissingExtraError, OutOfMemoryError, Pool
 from inspan.core.cache import CACHE_VARIABLE, cache_folder
 from inspan.core.devices import DEVICES_VARIABLE
+from inspan.core.errors import InstallationError
 
 _TOLERANCE = 1e-4  # of single precision, which every device has
 
@@ -82,6 +83,8 @@ def run_check(name: str, pool: Pool) -> Finding:
 
 
 def _advice(failure: Exception) -> str:
+    if isinstance(failure, InstallationError):
+        return str(failure)
     if isinstance(failure, OutOfMemoryError | torch.OutOfMemoryError):
         return "Free some of the device's memory: another program may be holding it."
     if isinstance(failure, ImportError):

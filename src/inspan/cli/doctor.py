@@ -103,7 +103,7 @@ def _show(report: dict[str, Any]) -> None:
         checks.add_row(check["check"], ", ".join(check["devices"]), status, check["detail"])
     console.print("", checks)
     for advice in dict.fromkeys(check["advice"] for check in report["checks"] if check["advice"]):
-        console.print(f"\nTo mend: {advice}")
+        console.print(f"\nTo mend: {advice}", soft_wrap=True)  # a command must stay on one line
 
 
 def _table(*headings: str) -> Table:

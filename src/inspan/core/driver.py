@@ -3,18 +3,41 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
 
-from inspan.core.errors import DeviceError, require_extra
+from inspan.core.errors import DeviceError, MissingExtraError, is_installed
 
 Result = TypeVar("Result")
 
 
+def torch_cuda_major() -> int | None:
+    return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
+
+
+def require_bindings() -> None:
+    """NVIDIA supports its bindings only within their major version, which pip does not match."""
+    major = torch_cuda_major()
+    if is_installed("cuda.bindings"):
+        found = import_module("cuda.bindings").__version__
+        if major in (None, int(found.partition(".")[0])):
+            return
+        state = f"version {found} is installed"
+    else:
+        state = "it is not installed"
+    wanted = f"cuda-bindings {major}, to match torch's CUDA" if major else "cuda-bindings"
+    requirement = f'"cuda-bindings=={major}.*"' if major else "cuda-bindings"
+    raise MissingExtraError(
+        f"Inspan's CUDA kernels need {wanted}, but {state}. Run: pip install {requirement}",
+        name="cuda",
+    )
+
+
 @cache
 def bindings() -> Any:
-    require_extra("cuda", "cuda.bindings")
+    require_bindings()
     from cuda.bindings import driver
 
     return driver
@@ -27,9 +50,15 @@ def call(function: str, *arguments: Any) -> list[Any]:
     return list(results)
 
 
-def failure(function: str, status: Any) -> DeviceError:
+def failure(activity: str, status: Any) -> DeviceError:
     _, reason = bindings().cuGetErrorString(status)
-    return DeviceError(f"{function} failed with {status.name}: {reason.decode()}.")
+    return DeviceError(f"{activity} failed with {status.name}: {reason.decode()}.")
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    (number,) = call("cuDriverGetVersion")
+    return number // 1000, number % 1000 // 10
 
 
 class Context:

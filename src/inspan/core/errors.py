@@ -11,6 +11,10 @@ class DeviceError(InspanError, RuntimeError):
     """A device is unknown or missing, or cannot do what was asked of it."""
 
 
+class InstallationError(DeviceError):
+    """NVIDIA's libraries are missing or do not fit together. The message says what to install."""
+
+
 class MissingExtraError(InspanError, ImportError):
     """An optional part is used without the packages that it needs."""
 
@@ -21,7 +25,7 @@ class OutOfMemoryError(InspanError, MemoryError):
 
 def require_extra(extra: str, *modules: str) -> None:
     """Raises unless all `modules`, which the optional part `extra` brings, are installed."""
-    missing = [module for module in modules if not _is_installed(module)]
+    missing = [module for module in modules if not is_installed(module)]
     if missing:
         raise MissingExtraError(
             f"Inspan's '{extra}' extra is not installed (missing: {', '.join(missing)}). "
@@ -30,7 +34,7 @@ def require_extra(extra: str, *modules: str) -> None:
         )
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     try:
         return find_spec(module) is not None
     except ImportError:  # its parent package is missing

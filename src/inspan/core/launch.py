@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from inspan.core.driver import Context, bindings, call, context_of, failure
-from inspan.core.errors import DeviceError
-from inspan.core.nvrtc import ARCHITECTURES, Source, compile_source
+from inspan.core.driver import Context, bindings, call, context_of, driver_version, failure
+from inspan.core.errors import DeviceError, InstallationError
+from inspan.core.nvrtc import ARCHITECTURES, Source, compile_source, nvrtc_package, nvrtc_version
 
 # A tensor is passed as its address and None as a null one, an int as a `long long`, and a NumPy
 # scalar or record as its own bytes.
@@ -56,7 +56,8 @@ class Kernel:
         launch, stream = bindings().cuLaunchKernel, self._context.stream()
         (status,) = self._context.run(launch, self._function, *shape, stream, parameters, 0)
         if status:
-            raise failure("cuLaunchKernel", status)
+            grid = f"{blocks} blocks of {threads} threads and {shared_bytes} shared bytes"
+            raise failure(f"For {self.name} in {grid}, cuLaunchKernel", status)
 
     def _pack(self, argument: Argument) -> np.ndarray:
         if isinstance(argument, torch.Tensor):
@@ -90,4 +91,16 @@ def _module(source: Source, context: Context) -> Any:
             f"Inspan's kernels need compute capability 7.5 (Turing) or later, but {context.device} "
             f"has {context.architecture / 10}. Choose other devices, or the reference back end."
         )
-    return call("cuModuleLoadData", compile_source(source, context.architecture))[0]
+    code = compile_source(source, context.architecture)
+    try:
+        return call("cuModuleLoadData", code)[0]
+    except DeviceError as error:
+        # The bindings take the newest NVRTC that they find, even beside torch's own.
+        (compiler, _), (driver, _) = nvrtc_version(), driver_version()
+        if compiler <= driver:
+            raise
+        raise InstallationError(
+            f"The driver supports CUDA {driver}, so it cannot load kernels from NVRTC {compiler}. "
+            f"Update the driver, or run: pip uninstall {nvrtc_package(compiler)}, and then: "
+            f'pip install "{nvrtc_package(driver)}=={driver}.*"'
+        ) from error

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from inspan.core.cache import load_or_build
-from inspan.core.errors import DeviceError, require_extra
+from inspan.core.driver import require_bindings, torch_cuda_major
+from inspan.core.errors import DeviceError, InstallationError
 
 # Turing to Blackwell, as compute capability × 10.
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+
+_CAUSE_WIDTH = 120  # the bindings list every folder that they searched
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,39 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def nvrtc_package(major: int) -> str:
+    """NVIDIA's wheels lost their suffix with CUDA 13."""
+    return "nvidia-cuda-nvrtc" + f"-cu{major}" * (major < 13)
+
+
 def compile_source(source: Source, architecture: int) -> bytes:
-    """Machine code for one architecture, from the disk cache where possible."""
+    """Code that the driver can load on one architecture, from the disk cache where possible."""
     text = source.path.read_bytes()
     headers = {h.name.encode(): h.read_bytes() for h in sorted(source.path.parent.glob("*.cuh"))}
-    suffix = "" if source.portable else "a"
-    options = [f"--gpu-architecture=sm_{architecture}{suffix}", "--std=c++17"]
+    target = _target(architecture) if source.portable else f"sm_{architecture}a"
+    output = "CUBIN" if target.startswith("sm_") else "PTX"
+    options = [f"--gpu-architecture={target}", "--std=c++17"]
     options += [f"-D{name}={value}" for name, value in source.defines]
     key = repr((text, headers, options, nvrtc_version()))
-    return load_or_build(key, lambda: _compile(source.path.name, text, headers, options))
+    return load_or_build(key, lambda: _compile(source.path.name, text, headers, options, output))
 
 
-def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[str]) -> bytes:
+def _target(architecture: int) -> str:
+    """Machine code runs on all later cards of its generation, and on older drivers than NVRTC.
+
+    A generation that NVRTC does not know gets PTX, which that card's newer driver compiles.
+    """
+    (known,) = _call("nvrtcGetSupportedArchs")
+    for candidate in architecture, architecture - architecture % 10:
+        if candidate in known:
+            return f"sm_{candidate}"
+    earlier = (each for each in known if each < architecture and each % 10 == 0)
+    return f"compute_{max(earlier, default=architecture)}"
+
+
+def _compile(
+    name: str, text: bytes, headers: dict[bytes, bytes], options: list[str], output: str
+) -> bytes:
     (program,) = _call(
         "nvrtcCreateProgram", text, name.encode(), len(headers), [*headers.values()], [*headers]
     )
@@ -46,7 +71,7 @@ def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[
         except DeviceError as error:
             log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise DeviceError(f"{name} did not compile with {' '.join(options)}:\n{log}") from error
-        return _read(program, "CUBIN")
+        return _read(program, output)
     finally:
         _call("nvrtcDestroyProgram", program)
 
@@ -59,15 +84,17 @@ def _read(program: Any, output: str) -> bytes:
 
 
 def _call(function: str, *arguments: Any) -> list[Any]:
-    require_extra("cuda", "cuda.bindings")
-    from cuda.bindings import nvrtc
+    require_bindings()
+    from cuda.bindings import __version__, nvrtc
 
     try:
         status, *results = getattr(nvrtc, function)(*arguments)
     except RuntimeError as error:  # the bindings load the library on their first call
-        raise DeviceError(
-            f"NVRTC could not be loaded ({error}). It comes with CUDA builds of torch; "
-            "cuda-bindings must have the same major version as that CUDA."
+        major = torch_cuda_major() or int(__version__.partition(".")[0])
+        raise InstallationError(
+            f"Inspan's CUDA kernels need NVRTC {major}, but it could not be loaded "
+            f"({shorten(str(error), _CAUSE_WIDTH)}). "
+            f'Run: pip install "{nvrtc_package(major)}=={major}.*"'
         ) from error
     if status:
         raise DeviceError(f"{function} failed with {status.name}.")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.driver import Context
+from inspan.core.driver import Context, torch_cuda_major
 from inspan.core.errors import DeviceError
 from inspan.linear.backends.cuda.problem import ALIGNMENT
 
@@ -25,7 +25,7 @@ _COMPUTE_TYPES = {torch.float16: 64, torch.float32: 68}
 _REDUCE_IN_COMPUTE_TYPE = 2
 _ALIGNMENT_PREFERENCES = (5, 6, 7, 8)  # of A, B, C and D
 _HEURISTIC = struct.Struct("64sNif16x")  # the algorithm, its workspace, a status and its waves
-_INVALID_VALUE, _NOT_SUPPORTED = 7, 15
+_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED = 7, 8, 15
 _SETTER = [c_void_p, c_int, c_void_p, c_size_t]
 _SIGNATURES: dict[str, list[Any]] = {
     "Create": [c_void_p],
@@ -230,7 +230,7 @@ def _handle(context: Context) -> c_void_p:
 
 @cache
 def _library() -> ctypes.CDLL:
-    major = str(torch.version.cuda).partition(".")[0]
+    major = torch_cuda_major()
     name = f"cublasLt64_{major}.dll" if sys.platform == "win32" else f"libcublasLt.so.{major}"
     try:
         library = ctypes.CDLL(name)
@@ -257,7 +257,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 def _error(name: str, status: int) -> DeviceError:
     failure = f"cublasLt{name} failed: {_library().cublasLtGetStatusString(status).decode()}."
-    if status in (_INVALID_VALUE, _NOT_SUPPORTED):
+    if status in (_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED):
         return RefusedError(failure)
     return DeviceError(
         f"{failure} The GPU may be out of memory, or an earlier kernel may have failed; "
