@@ -24,6 +24,7 @@ _LAUNCHERS = {
     "MPICH": _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "Slurm": _Variables("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""),
 }
+_INTERACTIVE_STEP = str(0xFFFFFFFA)  # Slurm's number for the shell of salloc
 
 
 class Launch(NamedTuple):
@@ -49,7 +50,7 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
 
     for launcher, variables in _LAUNCHERS.items():
         rank = number(variables.rank)
-        if rank is None or (launcher == "Slurm" and _is_batch_script(environment)):
+        if rank is None or (launcher == "Slurm" and _is_lone_shell(environment)):
             continue
         size = number(variables.size, "WORLD_SIZE")
         if (size is None and launcher != "PALS") or (size is not None and rank >= size):
@@ -68,6 +69,7 @@ def first_slurm_host(nodes: str) -> str:
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _is_batch_script(environment: Mapping[str, str]) -> bool:
-    """sbatch sets the same variables as srun, but starts only one process."""
-    return "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment
+def _is_lone_shell(environment: Mapping[str, str]) -> bool:
+    """sbatch and salloc set the same variables as srun, but start only one process."""
+    step = environment.get("SLURM_STEP_ID")
+    return "SLURM_JOB_ID" in environment and step in (None, _INTERACTIVE_STEP)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 FOREVER = timedelta(days=3650)
+TAGS_PER_BAND = 1 << 24
 WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
 
 
@@ -80,7 +81,11 @@ class Transfer(Protocol):
 
 
 class Post(Protocol):
-    """Messages of bytes between two ranks of a group, in order for each tag."""
+    """Messages of bytes between two ranks of a group, in order for each tag.
+
+    Tags come in three bands. The first two hold a user's tag. The last holds a serial number,
+    which a library with fewer tags may wrap sooner.
+    """
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Transfer: ...
 
