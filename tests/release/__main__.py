@@ -6,6 +6,7 @@ examples run. Then the sdist takes the wheel's place, and then a git URL.
 
 import shutil
 import tempfile
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,12 @@ import typer
 
 from tests.release import building, trials
 from tests.release.environments import TORCH, Environment
+
+
+class Kind(StrEnum):
+    wheel = "wheel"
+    sdist = "sdist"
+    git = "git"
 
 
 def try_extra(release, urls, extra, folder):
@@ -24,12 +31,12 @@ def try_extra(release, urls, extra, folder):
         # With the same metadata, the dependencies that stay are those of a new environment.
         (metadata,) = environment.package.parent.glob("inspan-*.dist-info/METADATA")
         first = first or metadata.read_text()
-        assert metadata.read_text() == first, f"The {kind} has other metadata."
+        assert metadata.read_text() == first, f"The metadata differs for {kind}."
         trials.run_doctor(environment, extra, release.unpacked)
         trials.run_examples(environment, extra, release.unpacked, ranks=2)
         shims = try_shim(release, environment, *trials.SHIMS.get(extra, ()))
         environment.pip("uninstall", "--yes", "inspan", *shims)
-        print(f"ok: the {kind} with {extra or 'no extra'}", *shims, sep=", and ", flush=True)
+        print(f"ok: {kind}, with {extra or 'no extra'}", *shims, sep=", and ", flush=True)
 
 
 def try_shim(release, environment, name=None, program=None):
@@ -45,19 +52,21 @@ def main(
     extras: Annotated[
         list[str] | None, typer.Argument(help="Only these; '' is none.", show_default="all")
     ] = None,
+    kind: Annotated[Kind | None, typer.Option(help="Only this kind of install.")] = None,
 ) -> None:
-    """Try the wheel, the sdist and a git URL. If all extras pass, dist/ gets the first two."""
+    """Try the wheel, the sdist and a git URL. If all ran and pass, dist/ gets the first two."""
     if unknown := set(extras or ()) - trials.EXTRAS.keys():
         raise typer.BadParameter(f"Expected some of {list(trials.EXTRAS)}, but got {unknown}.")
     with tempfile.TemporaryDirectory(prefix="inspan-release-") as scratch:
         release = building.build(Path(scratch))
         building.check_contents(release)
-        urls = {"wheel": release.wheel.as_uri(), "sdist": release.sdist.as_uri()}
-        urls["git URL"] = building.git_url(release)
+        urls = {Kind.wheel: release.wheel.as_uri(), Kind.sdist: release.sdist.as_uri()}
+        urls[Kind.git] = building.git_url(release)
+        urls = {kind: urls[kind]} if kind else urls
         for extra in extras or trials.EXTRAS:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 try_extra(release, urls, extra, Path(folder))
-        if not extras:
+        if not extras and not kind:
             (dist := building.ROOT / "dist").mkdir(exist_ok=True)
             for file in release.wheel, release.sdist:
                 print(shutil.copy(file, dist))

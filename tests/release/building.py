@@ -27,12 +27,26 @@ def run(*command, **options):
 
 def build(folder):
     """From a copy, since setuptools would reuse what earlier builds left in the checkout."""
-    ignored = [line.rstrip("/") for line in (ROOT / ".gitignore").read_text().split()]
-    tree = shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", *ignored))
+    tree = _copy_checkout(folder / "tree")
     sdist = _build("sdist", tree, folder)
     run("tar", "-xzf", sdist, cwd=folder)
     unpacked = folder / sdist.name.removesuffix(".tar.gz")
     return Release(tree, sdist, unpacked, _build("wheel", unpacked, folder))
+
+
+def _copy_checkout(tree):
+    """With work that is not yet committed, but without a user's own files at the root."""
+    if (ROOT / ".git").exists():
+        names = {line.partition("/")[0] for line in run("git", "ls-files", cwd=ROOT).splitlines()}
+    else:
+        names = {path.name for path in ROOT.iterdir() if not path.name.startswith(".")}
+    kept = (names | {".gitignore"}) - {".ci"}
+    ignored = shutil.ignore_patterns(*(ROOT / ".gitignore").read_text().replace("/", "").split())
+
+    def left_out(folder, names):
+        return ignored(folder, names) | (set(names) - kept if Path(folder) == ROOT else set())
+
+    return shutil.copytree(ROOT, tree, ignore=left_out)
 
 
 def _build(kind, source, folder):
@@ -46,11 +60,11 @@ def _build(kind, source, folder):
 def git_url(release):
     """Commits the copy to a new repository, so that all kinds of install have the same code."""
     folder = shutil.copytree(release.tree, release.tree.with_name("repository"))
-    shutil.copy(ROOT / ".gitignore", folder)
     author = "-c", "user.name=Inspan", "-c", "user.email=inspan@example.invalid"
     for arguments in ["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Release"]:
         run("git", *arguments, cwd=folder)
-    return f"git+{folder.as_uri()}"
+    # After `inspan @`, older releases of pip refuse a URL that has no host.
+    return folder.as_uri().replace("file://", "git+file://localhost")
 
 
 def extras(release):
@@ -73,6 +87,6 @@ def check_contents(release):
 def check_package(release, installed):
     """The installed package is the source, byte for byte, with its kernels and py.typed."""
     expected, found = files_in(release.tree / "src" / "inspan"), files_in(installed)
-    assert {".cu", ".cuh", ".typed"} <= {Path(name).suffix for name in found}
     differing = {name for name, _ in expected.items() ^ found.items()}
     assert not differing, f"These differ from the source, or are missing: {sorted(differing)}"
+    assert {".cu", ".cuh", ".typed"} <= {Path(name).suffix for name in found}
