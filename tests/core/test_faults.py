@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan import Pool
-from inspan.core.faults import Fault, ask_each, share_out
+from inspan.core.faults import Fault, share_out, try_on_each
 from tests.failures import own_rank
 
 
@@ -44,7 +44,7 @@ def test_when_all_fail_the_error_itself_is_raised(size):
     with pytest.raises(RuntimeError, match="with advice"):
         share_out(pool, squares_but_on(0, 1), range(5))
     with pytest.raises(RuntimeError, match="with advice"):
-        ask_each(pool, lambda device: squares_but_on(0, 1)(2, device))
+        try_on_each(pool, lambda device: squares_but_on(0, 1)(2, device))
 
 
 def test_bad_input_is_no_fault_of_a_member():
@@ -55,8 +55,8 @@ def test_bad_input_is_no_fault_of_a_member():
 
 
 def test_each_member_answers_or_tells_its_fault():
-    answers = ask_each(Pool("cpu,cpu"), partial(squares_but_on(0), 3))
-    assert answers == [Fault("cpu", "RuntimeError: rank 0 broke"), (9, 1)]
+    answers = try_on_each(Pool("cpu,cpu"), partial(squares_but_on(0), 3))
+    assert answers == [Fault(0, "cpu", "RuntimeError: rank 0 broke"), (9, 1)]
 
 
 def test_a_member_may_share_out_work_itself():

@@ -100,7 +100,7 @@ def test_free_gates_load_no_key():
 def test_a_member_that_sits_out_is_timed_again(secret, cloud, monkeypatch):
     vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 5000)
     monkeypatch.setattr(splitting, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(splitting, "ask_each", lambda *_: [Pace(0, 1, 1 << 30)] * 2)
+    monkeypatch.setattr(splitting, "try_on_each", lambda *_: [Pace(0, 1, 1 << 30)] * 2)
     vm._splitter._paces = [GPU, CPU._replace(rate=1)]
     assert [len(homes(vm.or_(bits, bits))) for _ in range(2)] == [1, 2]
 

@@ -66,5 +66,5 @@ def test_a_member_that_cannot_say_what_it_has_free_is_left_out(limit_memory, mon
     monkeypatch.setattr("inspan.quantum.budget.memory_of", memory_of)
     with pytest.warns(RuntimeWarning, match="take its share"):
         programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu")
-    with pytest.raises(RuntimeError, match=r"needs every member, but one on cpu .* it broke"):
+    with pytest.raises(RuntimeError, match=r"needs every member. Member 1 on cpu .* it broke"):
         programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu", shard=True)

@@ -215,3 +215,10 @@ def test_a_device_can_be_copied():
     qnode = qml.QNode(energy_circuit, qml.device("inspan.qubit", devices=["cpu", "cpu"]))
     expected = qnode(random_angles(12))
     assert qml.QNode(energy_circuit, copy.deepcopy(qnode.device))(random_angles(12)) == expected
+
+
+def test_a_copy_is_made_from_the_arguments_that_the_first_release_stored():
+    device = qml.device("inspan.qubit", devices="cpu,cpu", batch_obs=3, shard=True)
+    rebuild, (team, *options, shard) = device._simulator.__reduce__()
+    assert (options, shard) == ([torch.complex128, 3, None], True)
+    assert rebuild(team, *options).dtype == torch.complex128

@@ -21,8 +21,13 @@ _FAULTS = RuntimeError, MemoryError
 class Fault(NamedTuple):
     """An error as text: that passes between ranks, and keeps no tensor alive."""
 
+    rank: int | None
     device: str
     cause: str
+
+    def __str__(self) -> str:
+        who = "A member" if self.rank is None else f"Member {self.rank}"
+        return f"{who} on {self.device} failed with {self.cause}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,7 +82,7 @@ def share_out(
     return [results[index] for index in range(len(items))]
 
 
-def ask_each(team: Team, question: Callable[[torch.device], Result]) -> list[Result | Fault]:
+def try_on_each(team: Team, question: Callable[[torch.device], Result]) -> list[Result | Fault]:
     """Each rank's answer, or its fault. If all fail, the error is raised."""
 
     def attend(group: Group) -> Result | Fault:
@@ -89,27 +94,23 @@ def ask_each(team: Team, question: Callable[[torch.device], Result]) -> list[Res
     return team.run(lambda group: question(group.device))
 
 
-def look_at_each(team: Team, look: Callable[[torch.device], Result]) -> list[Result | Fault]:
-    """As `ask_each`, for what queues no work. In one process it is quicker to look oneself."""
+def inspect_each(team: Team, look: Callable[[torch.device], Result]) -> list[Result | Fault]:
+    """As `try_on_each`, for what queues no work. In one process it is quicker to look oneself."""
     if not isinstance(team, Pool):
-        return ask_each(team, look)
+        return try_on_each(team, look)
     answers: list[Result | Fault] = []
-    for device in team.devices:
+    for rank, device in enumerate(team.devices):
         try:
             answers.append(look(device))
         except _FAULTS as error:
-            answers.append(_fault_of(error, device))
+            answers.append(_fault_of(error, rank, device))
             if sum(isinstance(each, Fault) for each in answers) == team.size:
                 raise
     return answers
 
 
 def warn_of(fault: Fault, consequence: str) -> None:
-    warnings.warn(
-        f"A member on {fault.device} failed with {fault.cause}\n{consequence}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    warnings.warn(f"{fault}\n{consequence}", RuntimeWarning, stacklevel=2)
 
 
 def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault:
@@ -120,13 +121,15 @@ def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault
     except _FAULTS as error:
         if duty := current_duty():
             duty.is_excused = True
-        return _fault_of(error, device)
+            return _fault_of(error, duty.member.rank, device)
+        in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return _fault_of(error, torch.distributed.get_rank() if in_a_job else None, device)
     return result
 
 
-def _fault_of(error: BaseException, device: torch.device) -> Fault:
+def _fault_of(error: BaseException, rank: int | None, device: torch.device) -> Fault:
     first_line = str(error).strip().partition("\n")[0]
-    return Fault(str(device), f"{type(error).__name__}: {first_line}")
+    return Fault(rank, str(device), f"{type(error).__name__}: {first_line}")
 
 
 def _is_undone(results: dict[int, Any], index: int) -> bool:

@@ -140,7 +140,7 @@ def barrier(
 ) -> Any:
     """Waits for all ranks."""
     communicator = communicator_of(group)
-    if communicator and communicator.on_gpus and not communicator.check:
+    if communicator and communicator.on_gpus and not communicator.checks_all:
         limit = {} if timeout is None else {"timeout": timeout}
         return torch_distributed.barrier(group, async_op, device_ids, **limit)
     return _submit(calls.barrier, group, async_op, timeout)

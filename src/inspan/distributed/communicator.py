@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -71,6 +73,7 @@ class Communicator:
         self._host: Any = None
         self._lane = Lane()
         self._failure: str | None = None
+        self._insisting: set[int] = set()  # threads whose calls are compared, whatever `check` is
         _communicators[group] = self
 
     def host(self) -> Any:
@@ -79,14 +82,33 @@ class Communicator:
             self._host = self._connect(self._group(), self.timeout)  # type: ignore[arg-type]
         return self._host
 
+    @property
+    def checks_all(self) -> bool:
+        """Whether this thread's collectives are compared on GPUs too."""
+        return bool(self.check) or threading.get_ident() in self._insisting
+
+    @contextmanager
+    def insisting(self) -> Iterator[None]:
+        """Compares the collectives that this thread begins. Those in flight stay as they were."""
+        outer = self._insisting
+        self._insisting = outer | {threading.get_ident()}
+        try:
+            yield
+        finally:
+            self._insisting = outer
+
+    def meet(self, claim: Claim) -> None:
+        """Waits for all ranks, and raises unless they claim the same."""
+        self.run(Call(claim, _nothing, is_always_checked=True), False)
+
     def run(self, call: Call, async_op: bool) -> Handle | None:
+        if self._insisting and self.checks_all:
+            call = call._replace(is_always_checked=True)
         tensors = call.outputs or call.inputs
         device = tensors[0].device if tensors else HOST
         if transport := self.on_gpus.get(device.type):
-            if self.check:
-                self.run(
-                    Call(_routed(call.claim, transport), _nothing, is_always_checked=True), False
-                )
+            if self.checks_all:
+                self.meet(_routed(call.claim, transport))
             job = partial(call.perform, transport)
             if async_op:
                 return on_side_stream(job, call.inputs, call.outputs)
@@ -104,9 +126,8 @@ class Communicator:
         lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
         is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
-        if self.check or (self.check is None and not is_on_gpu):
-            claim = Claim(f"{name}, refused", f": {error}")
-            self.run(Call(claim, _nothing, is_always_checked=True), False)
+        if self.checks_all or (self.check is None and not is_on_gpu):
+            self.meet(Claim(f"{name}, refused", f": {error}"))
 
     def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
         """After a failure, ranks are out of step, and a further call could meet the wrong one."""

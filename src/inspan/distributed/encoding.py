@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -26,10 +26,10 @@ def encode(value: object) -> Encoded:
     blobs = bytearray()
     bulk: list[Tensor] = []
 
-    def blob(content: Tensor) -> list[Any]:
+    def blob(content: Tensor) -> int | list[int]:
         if len(content) >= _MIN_BULK_BYTES:
             bulk.append(content)
-            return [None, len(content)]
+            return len(bulk) - 1
         blobs.extend(content.numpy(force=True).data)
         return [len(blobs) - len(content), len(content)]
 
@@ -61,32 +61,44 @@ def encode(value: object) -> Encoded:
             f"tuples, named tuples and dicts, but got a {type(node).__name__}."
         )
 
-    text = json.dumps(tree(value)).encode()
+    text = json.dumps([tree(value), [[len(each), each.is_cpu] for each in bulk]]).encode()
     content = bytearray().join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, blobs])
     return Encoded(torch.frombuffer(content, dtype=torch.uint8), bulk)
 
 
-def decode(encoded: Tensor, device: torch.device, receive: Callable[[Tensor], None]) -> Any:
-    """Tensors that were not on a CPU go to `device`. `receive` fills in the bulk, in order."""
-    end = _LENGTH_BYTES + int.from_bytes(encoded[:_LENGTH_BYTES].numpy().tobytes(), "little")
+class Parcel:
+    """A message that has come, and whose bulk is yet to."""
 
-    def blob(start: int | None, size: int, device: torch.device = HOST) -> Tensor:
-        content = torch.empty(size, dtype=torch.uint8, device=device)
-        if start is None:
-            receive(content)
-            return content
-        return content.copy_(encoded[end + start : end + start + size])
+    def __init__(self, message: Tensor) -> None:
+        end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES].numpy().tobytes(), "little")
+        self._tree, self._bulk = json.loads(message[_LENGTH_BYTES:end].numpy().tobytes())
+        self._blobs, self.has_bulk = message[end:], bool(self._bulk)
+
+    def room_for_bulk(self, device: torch.device) -> list[Tensor]:
+        return [
+            torch.empty(size, dtype=torch.uint8, device=HOST if is_cpu else device)
+            for size, is_cpu in self._bulk
+        ]
+
+    def open(self, bulk: Sequence[Tensor], device: torch.device) -> Any:
+        """Tensors that were not on a CPU go to `device`."""
+        return _decode(self._tree, self._blobs, bulk, device)
+
+
+def _decode(tree: Any, blobs: Tensor, bulk: Sequence[Tensor], device: torch.device) -> Any:
+    def blob(place: int | list[int]) -> Tensor:
+        return bulk[place] if isinstance(place, int) else blobs.narrow(0, *place).clone()
 
     def value(node: Any) -> Any:
         match node:
             case ["tensor", place, dtype, shape, is_cpu]:
-                content = blob(place[0], place[1], HOST if is_cpu else device)
+                content = blob(place).to(HOST if is_cpu else device)
                 return content.view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
             case ["array", place, dtype, shape, is_scalar]:
-                array = blob(*place).numpy().view(dtype).reshape(shape)
+                array = blob(place).numpy().view(dtype).reshape(shape)
                 return array[()] if is_scalar else array
             case ["bytes", place]:
-                return blob(*place).numpy().tobytes()
+                return blob(place).numpy().tobytes()
             case ["complex", real, imaginary]:
                 return complex(real, imaginary)
             case ["slice", *limits]:
@@ -103,7 +115,7 @@ def decode(encoded: Tensor, device: torch.device, receive: Callable[[Tensor], No
                 return tuple.__new__(_named_tuple(module, name) or tuple, map(value, items))
         return node
 
-    return value(json.loads(encoded[_LENGTH_BYTES:end].numpy().tobytes()))
+    return value(tree)
 
 
 def _bytes_of(array: np.ndarray | np.generic) -> Tensor:

@@ -24,10 +24,10 @@ from inspan.distributed.collectives import Group, warn_of_outsider
 from inspan.distributed.communicator import Communicator, communicator_of
 from inspan.distributed.errors import MismatchError
 from inspan.distributed.moves import as_bytes
-from inspan.distributed.transports import FOREVER, Transfer
+from inspan.distributed.transports import FOREVER, TAGS_PER_BAND, Transfer
 from inspan.distributed.work import Handle, Lane, on_side_stream
 
-MAX_TAG = (1 << 24) - 1
+MAX_TAG = TAGS_PER_BAND - 1
 
 _HEADER = struct.Struct("<2Q496s")  # the body's tag and size, and its description
 # Headers take tags above any of a user's, and bodies above those, so neither meets torch's own.

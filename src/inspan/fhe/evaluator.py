@@ -13,7 +13,6 @@ from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
-from inspan.fhe.agreement import check_same_call
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.batch import GateBatch
 from inspan.fhe.bits import EncryptedBits, Operand
@@ -25,6 +24,7 @@ from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
 from inspan.fhe.plaintext import as_bits, common_shape
 from inspan.fhe.rows import Rows, require_host_memory
+from inspan.fhe.same_call import check_same_call
 from inspan.fhe.scope import evaluators
 from inspan.fhe.splitting import Splitter
 

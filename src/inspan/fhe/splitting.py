@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.devices import HOST
-from inspan.core.faults import Fault, ask_each, look_at_each, share_out, warn_of
+from inspan.core.faults import Fault, inspect_each, share_out, try_on_each, warn_of
 from inspan.core.memory import memory_of
 from inspan.core.team import Team
 from inspan.fhe import dealing
@@ -63,7 +63,7 @@ class Splitter:
         """Where a circuit's wires live: on the first GPU that works, if there is one."""
         if (home := self._home) is None:
             # A tensor comes back on the device that this process has for its member.
-            probes = ask_each(self._team, lambda device: torch.zeros(1, device=device))
+            probes = try_on_each(self._team, lambda device: torch.zeros(1, device=device))
             gpus = (each.device for each in probes if isinstance(each, Tensor) and not each.is_cpu)
             home = self._home = next(gpus, HOST)
         return home
@@ -71,7 +71,7 @@ class Splitter:
     def free_at_home(self) -> int:
         """The least of any process, so that all cut their work alike."""
         home = self.home()
-        answers = look_at_each(self._team, lambda device: memory_of(home).free)
+        answers = inspect_each(self._team, lambda device: memory_of(home).free)
         return min(each for each in answers if isinstance(each, int))
 
     def _has_paces(self) -> bool:
@@ -131,8 +131,8 @@ class Splitter:
             return Pace(min(seconds(1, device) for _ in range(2)), rate, wave)
 
         # This may compile. Then all start together, and those that share hardware feel each other.
-        ask_each(self._team, partial(seconds, 1))
-        answers = ask_each(self._team, pace)
+        try_on_each(self._team, partial(seconds, 1))
+        answers = try_on_each(self._team, pace)
         self._paces = [dealing.FAILED if isinstance(each, Fault) else each for each in answers]
         self._unwatched_seconds = 0
         for fault in (each for each in answers if isinstance(each, Fault)):

@@ -8,7 +8,7 @@ import torch
 
 from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
-from inspan.core.faults import Fault, look_at_each, warn_of
+from inspan.core.faults import Fault, inspect_each, warn_of
 from inspan.core.memory import format_bytes, memory_name, memory_of
 from inspan.core.team import Team
 from inspan.quantum.backends import Backend
@@ -52,7 +52,7 @@ class Survey:
             on_host = memory_of(HOST).free if result_bytes > SMALL_BYTES else None
             return Room(str(device), memory_name(device), free, footprint, on_host)
 
-        answers = look_at_each(team, room)
+        answers = inspect_each(team, room)
         self._rooms = {rank: each for rank, each in enumerate(answers) if isinstance(each, Room)}
         self.faults = [each for each in answers if isinstance(each, Fault)]
 

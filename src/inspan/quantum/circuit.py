@@ -86,6 +86,7 @@ class Switch(NamedTuple):
     """A condition on mid-circuit outcomes. Where it fails, its angles are 0 and its matrices 1."""
 
     holds: Callable[[np.ndarray], np.ndarray]  # [branch, measurement] → [branch]
+    reads: tuple[int, ...]  # the measurements that it depends on
     angles: range
     arrays: range
 

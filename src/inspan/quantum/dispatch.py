@@ -15,11 +15,11 @@ from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.bits import bits_of
 from inspan.quantum.budget import SMALL_BYTES, Survey
 from inspan.quantum.circuit import MEASURE, Job
-from inspan.quantum.consensus import Consensus
 from inspan.quantum.dealing import MIN_WORK, Demand, assign, deal
 from inspan.quantum.demands import demand_of, result_bytes
 from inspan.quantum.joining import Parts
 from inspan.quantum.pieces import Request, Task, perform, perform_in_what_fits
+from inspan.quantum.same_jobs import SameJobs
 from inspan.quantum.sharding.limits import job_obstacle, team_obstacle
 from inspan.quantum.worker import Worker
 
@@ -33,22 +33,22 @@ _Demands = dict[int, Demand]
 class Options(NamedTuple):
     dtype: torch.dtype
     batch_obs: bool | int
-    shard: bool | None
     backend: str | None
+    shard: bool | None
 
 
 class Dispatcher:
     def __init__(self, team: Team, options: Options) -> None:
         self._team = team
         self._options = options
-        self._consensus = Consensus(team)
+        self._same_jobs = SameJobs(team)
 
     def run(self, request: Request, unshardable: str | None = None) -> list[Parts]:
         """The outcomes of each job's pieces. `unshardable` is a reason that holds for all."""
         if not request.jobs:
             return []
         others = request.rows, request.vectors, self._options
-        request = request._replace(jobs=self._consensus.agreed(request.jobs, others))
+        request = request._replace(jobs=self._same_jobs.checked(request.jobs, others))
         whole, sharded, survey = self._divide(request, unshardable)
         # All refusals come before any work.
         budgets = self._budgets(request, whole, survey, unshardable) if whole else {}
@@ -106,10 +106,7 @@ class Dispatcher:
         if not survey:
             return 2 * SMALL_BYTES
         for fault in survey.faults:
-            raise DeviceError(
-                f"A sharded state needs every member, but one on {fault.device} failed with "
-                f"{fault.cause}"
-            )
+            raise DeviceError(f"A sharded state needs every member. {fault}")
         job, demand = _largest(request, demands)
         return survey.budget_of_shards(demand.min_bytes, self._describe(job, demand))
 
@@ -134,7 +131,7 @@ class Dispatcher:
     def _run_sharded(self, request: Request, demands: _Demands, room: int) -> _Done:
         tasks = [task for hand in self._deal(demands, 1, room) for task in hand]
         _drop_unusable(request, tasks, sharded=True)
-        if any(request.rows) and not self._consensus.holds_on_all(bool(request.reusable)):
+        if any(request.rows) and not self._same_jobs.holds_on_all(bool(request.reusable)):
             request.reusable.clear()
         # Every member ends with all outcomes, so none need send them.
         by_rank: dict[int, _Done] = {}

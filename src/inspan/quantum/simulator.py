@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 
 from inspan.core.team import Team
 from inspan.quantum.adjoint import FinalStates
@@ -26,14 +27,22 @@ class _Kept(NamedTuple):
 
 
 class Simulator:
-    def __init__(self, team: Team, options: Options) -> None:
-        self.team, self.dtype = team, options.dtype
-        self._options = options
-        self._dispatcher = Dispatcher(team, options)
+    def __init__(
+        self,
+        team: Team,
+        dtype: torch.dtype,
+        batch_obs: bool | int,
+        backend: str | None,
+        shard: bool | None = None,
+    ) -> None:
+        """Devices that users have pickled call this, so arguments can only be added."""
+        self.team, self.dtype = team, dtype
+        self._options = Options(dtype, batch_obs, backend, shard)
+        self._dispatcher = Dispatcher(team, self._options)
         self._kept: deque[_Kept] = deque(maxlen=1)  # popping is atomic, so threads need no lock
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.team, self._options)
+        return type(self), (self.team, *self._options)
 
     def evaluate(self, jobs: Sequence[Job], gradient_follows: bool = False) -> list[Results]:
         # Postselected states could be undone only with copies, which may never be needed.

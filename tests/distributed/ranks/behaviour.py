@@ -1,6 +1,7 @@
 """Collectives beyond the matrix: hard values, uneven parts, groups, order, and the world."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch.distributed as torch_distributed
 import inspan
 import inspan.distributed as dist
 from inspan.distributed.communicator import communicator_of
+from inspan.distributed.encoding import Parcel
 
 
 def make(world, values, dtype=None):
@@ -314,6 +316,38 @@ def check_a_large_all_to_all_in_place_or_not(world):
         sent = parts(world.rank)
         world.all_to_all(received := sent if in_place else sent.T.clone().T.conj(), sent)
         assert torch.equal(received, expected)
+
+
+def check_unchecked_calls_may_be_in_flight_across_a_run(world):
+    if world.size > 1:
+        world._communicator.check, note = False, make(world, [world.rank])
+        time.sleep(0.1 * world.rank)
+        works = [dist.all_reduce(make(world, [1]), async_op=True) for _ in range(2)]
+        works += [dist.irecv(note, 0)] if world.rank == 1 else []
+        time.sleep(0.1 * world.rank)
+        world.run(lambda group: time.sleep(0.4) if group.rank else dist.send(note, 1))
+        assert all(work.wait() for work in works)
+        assert note == world.rank * (world.rank != 1)
+        world._communicator.check = None
+
+
+def check_a_rank_with_no_room_for_results_fails_all(world):
+    def refuse(parcel, device):
+        raise MemoryError("no room")
+
+    if world.size > 1:
+        with pytest.MonkeyPatch.context() as patch:
+            if world.rank == 1:
+                patch.setattr(Parcel, "room_for_bulk", refuse)
+            with pytest.raises((MemoryError, RuntimeError), match="no room"):
+                world.run(lambda group: bytes(10**6))
+        assert world.run(lambda group: 1) == [1] * world.size
+
+
+def check_a_second_thread_is_refused(world):
+    with ThreadPoolExecutor(1) as thread:
+        errors = world.run(lambda _: str(thread.submit(world.run, print).exception()))
+    assert all("Another thread" in error for error in errors)
 
 
 def check_one_ranks_error_reaches_all(world):

@@ -93,11 +93,35 @@ def check_ranks_with_other_circuits_are_refused(world):
             loss(**{name: last if name == "shard" else int(last)})
 
 
+def check_ranks_with_other_conditions_are_refused(world):
+    @qml.qnode(qml.device("inspan.qubit", mpi=True), mcm_method="tree-traversal")
+    def circuit(measurements, threshold):
+        qml.QFT(range(4))
+        qml.cond(sum(qml.measure(0) for _ in range(measurements)) > threshold, qml.X)(1)
+        return qml.expval(qml.Z(1))
+
+    for measurements in 1, 12:
+        with pytest.raises(ValueError, match="Rank 1 has another circuit"):
+            circuit(measurements, measurements - 1 + world.rank)
+
+
+def check_parameters_may_differ_by_rounding(world):
+    @qml.qnode(qml.device("inspan.qubit", devices=world))
+    def circuit(x):
+        qml.RX(x, 0)
+        return qml.expval(qml.Z(0))
+
+    for x in np.float32(0.4), np.float64(0.4):
+        assert circuit(x + world.rank * np.spacing(x)) == pytest.approx(np.cos(0.4))
+    with pytest.raises(ValueError, match="other parameters"):
+        circuit(0.4 + 1e-7 * world.rank)  # as finite differences are
+
+
 def check_a_failing_ranks_circuits_are_run_by_the_others(world):
     with (
         dealing_small_jobs(),
         failing_member(1, simulators(world), "observe") as failures,
-        pytest.warns(RuntimeWarning, match="it broke"),
+        pytest.warns(RuntimeWarning, match=r"Member 1 on .* it broke"),
     ):
         programs.assert_right_until(
             lambda: world.run(lambda _: failures)[1], programs.tapes, devices=world
@@ -146,6 +170,6 @@ def check_a_failing_ranks_gates_are_done_by_the_others(world):
     with (
         vm,
         failing_member(1, [backends.select_backend(world.device)], "bootstrap", calls_before=2),
-        pytest.warns(RuntimeWarning, match="it broke"),
+        pytest.warns(RuntimeWarning, match=r"Member 1 on .* it broke"),
     ):
         assert_decrypts_to(x * x, [64, 49, 81, 65], secret, world)

@@ -37,11 +37,13 @@ def check_ranks_that_differ_all_fail(world):
     x, odd = inputs(world.device, 200, 6), is_last(world)
     one_row = x.detach().clone()
     one_row[17] *= -1
+    first = torch.tensor([0], device=world.device)
     state = {key: value + odd for key, value in stock.state_dict().items()}
     values, calls = f"rank {world.size - 1} has others than rank 0.*", "same calls(?s:.*)"
     for words, call in [
         (values + "forward", lambda: ours(one_row.requires_grad_() if odd else x)),
         (values + "forward", lambda: ours(x.flip(0) if odd else x)),
+        (values + "forward", lambda: ours((x.flip(0) if odd else x).index_fill(1, first, 1e5))),
         (values + "backward", lambda: (ours(x).sum() * (1 + odd)).backward()),
         (values + "load_state_dict", lambda: ours.load_state_dict(state)),
         (calls + r"\[199, 6\]", lambda: ours(x[odd:])),

@@ -95,7 +95,8 @@ class Members:
         `all_reduce` would not do: over NCCL it rounds half precision at every hop.
         """
         like = terms[self.first]
-        total = torch.empty(like.shape, dtype=like.dtype, device=device)
+        with self.failing_together():
+            total = torch.empty(like.shape, dtype=like.dtype, device=device)
         if not total.numel():
             return total
         length = -(-total.numel() // self.size)

@@ -17,7 +17,6 @@ from pennylane.tape import QuantumScript
 from inspan.core.devices import DeviceNames
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.dispatch import Options
 from inspan.quantum.plugin import dynamic, options, preprocess, routes, shifts
 from inspan.quantum.plugin.derivatives import Derivatives
 from inspan.quantum.plugin.native import NotNativeError
@@ -73,7 +72,7 @@ class QubitDevice(Device):
         dtype, batching = options.parse_dtype(c_dtype), options.parse_batch_obs(batch_obs)
         team = as_team(devices)
         sharding = options.parse_shard(shard, team.size)
-        self._simulator = Simulator(team, Options(dtype, batching, sharding, backend))
+        self._simulator = Simulator(team, dtype, batching, backend, sharding)
         self._rng = options.parse_seed(seed)
 
     @property

@@ -91,7 +91,8 @@ class OperationReader:
         elif type(op) is BasisStateProjector:
             self._read_projector(op, wires)
         elif isinstance(op, Conditional) and not isinstance(op.base, Conditional):
-            self._read_switched(op.base, self.outcomes.reader(op.meas_val))
+            reads = self.outcomes.numbers(op.meas_val.measurements)
+            self._read_switched(op.base, self.outcomes.reader(op.meas_val), reads)
         elif type(core) is not qml.Identity:
             raise NotNativeError(
                 f"{op.name} is not a native gate of inspan.qubit. Run the tape with qml.execute, "
@@ -115,14 +116,16 @@ class OperationReader:
         number = self.outcomes.add(op)
         if op.reset:
             with qml.QueuingManager.stop_recording():
-                self._read_switched(qml.X(op.wires), lambda records: records[:, number])
+                self._read_switched(qml.X(op.wires), lambda records: records[:, number], [number])
 
     def _read_projector(self, op: Operator, wires: tuple[int, ...]) -> None:
         first, _ = self._take_angles(op, to_array(op.data[0]), 1)  # so that its bits are counted
         bits = map(int, self._angles[first:])
         self.add(Gate(POSTSELECT, (), controls=tuple(zip(wires, bits, strict=True))))
 
-    def _read_switched(self, op: Operator, holds: Callable[[np.ndarray], np.ndarray]) -> None:
+    def _read_switched(
+        self, op: Operator, holds: Callable[[np.ndarray], np.ndarray], reads: list[int]
+    ) -> None:
         first_gate, unit, first_array = len(self._gates), len(self._angles), len(self._arrays)
         self._angles.append(1.0)
         self.read(op)
@@ -131,7 +134,7 @@ class OperationReader:
             for gate in self._gates[first_gate:]
         ]
         ranges = range(unit, len(self._angles)), range(first_array, len(self._arrays))
-        self._switches.append(Switch(holds, *ranges))
+        self._switches.append(Switch(holds, tuple(reads), *ranges))
 
     def _read_matrix(self, op: Operator, gate: Gate) -> None:
         matrices, trainable = self._take_array(op, self._read_value(op.data[0]), "array", 2)

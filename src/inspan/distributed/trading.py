@@ -1,0 +1,47 @@
+"""A large all-to-all, a piece at a time, so that it can be in place with no copy of the whole."""
+
+import itertools
+import mmap
+
+import torch
+from torch import Tensor
+
+from inspan.core import transfer
+from inspan.core.views import flat_input, flat_output, is_same_plain
+from inspan.distributed import collectives
+from inspan.distributed.agreement import Claim
+from inspan.distributed.arguments import check_tensors
+from inspan.distributed.communicator import Communicator
+
+
+def trade_in_pairs(world: Communicator, output: Tensor, input: Tensor) -> None:
+    check_tensors([output], [input])
+    if world.checks_all or world.check is None:
+        world.meet(Claim(f"all_to_all({input.numel()} elements of {input.dtype})"))
+    is_output = is_same_plain(output, input)
+    sent = flat_input(input, input.device, [] if is_output else [output]).view(world.size, -1)
+    step = transfer.exchange_bytes(input) // input.itemsize
+    buffer = _new_buffer(sent, step if is_output else 1)
+    with flat_output(output, output.device) as flat:
+        received, starts = flat.view(world.size, -1), range(0, len(sent[0]), step)
+        if not is_output:
+            received[world.rank].copy_(sent[world.rank])
+        for peer, start in itertools.product(_partners(world.rank, world.size), starts):
+            part = peer, slice(start, start + step * (peer != world.rank))
+            piece = buffer[: len(sent[part])].copy_(sent[part]) if is_output else sent[part]
+            sizes = [len(piece) * (rank == peer) for rank in range(world.size)]
+            collectives.all_to_all_single(received[part], piece, sizes, sizes)
+
+
+def _new_buffer(like: Tensor, size: int) -> Tensor:
+    """The host's heap would keep one freed buffer after another, where a mapping keeps none."""
+    if not like.is_cpu:
+        return like.new_empty(size)
+    return torch.frombuffer(mmap.mmap(-1, size * like.itemsize), dtype=like.dtype)
+
+
+def _partners(rank: int, size: int) -> list[int]:
+    """One for each round, in which ranks pair off. A rank that sits out is its own partner."""
+    if size.bit_count() == 1:
+        return [rank ^ turn for turn in range(1, size)]
+    return [(turn - rank) % size for turn in range(size)]
