@@ -60,17 +60,26 @@ def doctor(monkeypatch, check, *options):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(
-    ("torchs", "bindings"), [("12.6", None), ("13.0", None), ("12.8", "13.0.3"), ("13.0", "12.9.4")]
-)
-def test_each_engine_names_the_bindings_to_install(engine, torchs, bindings, install, monkeypatch):
-    install(torchs, bindings)
+@pytest.mark.parametrize("torchs", ["12.6", "13.0"])
+def test_each_engine_names_the_bindings_to_install(engine, torchs, install, monkeypatch):
+    install(torchs, None)
     command = f'pip install "cuda-bindings=={torchs[:2]}.*"'
-    with pytest.raises(inspan.MissingExtraError, match=bindings or "not installed") as caught:
+    with pytest.raises(inspan.MissingExtraError, match="not installed") as caught:
         ENGINES[engine]()
     assert str(caught.value).endswith(command)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert command in doctor(monkeypatch, ENGINES[engine])
+
+
+@pytest.mark.parametrize(("torchs", "bindings"), [("12.8", "13.0.3"), ("13.0", "12.9.4")])
+def test_other_bindings_are_blamed_only_if_they_find_no_nvrtc(
+    torchs, bindings, install, monkeypatch
+):
+    install(torchs, bindings)
+    assert nvrtc.nvrtc_version() >= (12, 0)
+    monkeypatch.setattr(nvrtc_bindings, "nvrtcVersion", Mock(side_effect=RuntimeError("dlopen")))
+    with pytest.raises(inspan.DeviceError, match=f"{bindings}.*cuda-bindings=={torchs[:2]}"):
+        nvrtc.nvrtc_version()
 
 
 @pytest.mark.parametrize(

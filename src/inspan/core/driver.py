@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from inspan.core.errors import DeviceError, MissingExtraError, is_installed
+from inspan.core.errors import DeviceError, InstallationError, MissingExtraError, is_installed
 
 Result = TypeVar("Result")
 
@@ -17,22 +17,20 @@ def torch_cuda_major() -> int | None:
     return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 
-def require_bindings() -> None:
-    """NVIDIA supports its bindings only within their major version, which pip does not match."""
+def require_bindings(matching: bool = False) -> None:
+    """`matching` is for after a failure: pip does not match the bindings' version to torch's."""
     major = torch_cuda_major()
     if is_installed("cuda.bindings"):
         found = import_module("cuda.bindings").__version__
-        if major in (None, int(found.partition(".")[0])):
+        if not matching or major in (None, int(found.partition(".")[0])):
             return
         state = f"version {found} is installed"
     else:
         state = "it is not installed"
     wanted = f"cuda-bindings {major}, to match torch's CUDA" if major else "cuda-bindings"
     requirement = f'"cuda-bindings=={major}.*"' if major else "cuda-bindings"
-    raise MissingExtraError(
-        f"Inspan's CUDA kernels need {wanted}, but {state}. Run: pip install {requirement}",
-        name="cuda",
-    )
+    message = f"Inspan's CUDA kernels need {wanted}, but {state}. Run: pip install {requirement}"
+    raise InstallationError(message) if matching else MissingExtraError(message, name="cuda")
 
 
 @cache

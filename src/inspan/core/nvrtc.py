@@ -90,6 +90,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
     try:
         status, *results = getattr(nvrtc, function)(*arguments)
     except RuntimeError as error:  # the bindings load the library on their first call
+        require_bindings(matching=True)
         major = torch_cuda_major() or int(__version__.partition(".")[0])
         raise InstallationError(
             f"Inspan's CUDA kernels need NVRTC {major}, but it could not be loaded "
