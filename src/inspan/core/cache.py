@@ -20,18 +20,26 @@ def cache_folder() -> Path:
 
 
 def load(key: str) -> bytes | None:
-    """An entry is the SHA-256 of its payload, then the payload."""
+    return read_entry(_path(key), key)
+
+
+def store(key: str, payload: bytes) -> None:
+    write_entry(_path(key), key, payload)
+
+
+def read_entry(path: Path, key: str) -> bytes | None:
+    """The payload, if the file is whole and was written under this key."""
     with suppress(OSError):
-        entry = _path(key).read_bytes()
-        digest, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if hashlib.sha256(payload).digest() == digest:
+        entry = path.read_bytes()
+        seal, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if _seal(key, payload) == seal:
             return payload
     return None
 
 
-def store(key: str, payload: bytes) -> None:
+def write_entry(path: Path, key: str, payload: bytes) -> None:
     with suppress(OSError):
-        write_atomically(_path(key), hashlib.sha256(payload).digest() + payload)
+        write_atomically(path, _seal(key, payload) + payload)
 
 
 def load_or_build(key: str, build: Callable[[], bytes]) -> bytes:
@@ -49,6 +57,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft = Path(scratch, path.name)
         draft.write_bytes(content)
         draft.replace(path)
+
+
+def _seal(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(hashlib.sha256(key.encode()).digest() + payload).digest()
 
 
 def _path(key: str) -> Path:
