@@ -1,18 +1,29 @@
 """Compiling CPU kernels with Numba. A damaged or read-only cache only costs time."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+from llvmlite.binding import ffi
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.serialize import dumps
 
+from inspan.core.cache import read_entry, write_entry
+from inspan.core.forks import hold_over_forks
 from inspan.core.progress import working
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A child that was forked in the middle of a compilation could never load a kernel.
+hold_over_forks(ffi.lib._lock._lock)
+hold_over_forks(global_compiler_lock._lock)
 
 
 def kernel(function: Function) -> Function:
@@ -21,7 +32,7 @@ def kernel(function: Function) -> Function:
     # Numba calls this only once its cache has missed.
     announce = working(f"Compiling the CPU kernel {function.__name__}, which is done once")
     dispatcher._compiler.compile = announce(dispatcher._compiler.compile)
-    with suppress(RuntimeError):  # Numba found no folder that it can write to
+    with suppress(RuntimeError, OSError):  # no folder can be written, or the sources not read
         dispatcher._cache = _KernelCache(function)
     return cast(Function, dispatcher)
 
@@ -33,26 +44,49 @@ def routine(function: Function) -> Function:
 
 
 class _KernelCache(FunctionCache):
-    """Numba's cache, but aware of routines in other files, and tolerant of damage."""
+    """Numba's cache, but aware of routines in other files, and with sealed entries."""
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        folder = Path(self._py_func.__code__.co_filename).parent
-        return super()._index_key(signature, codegen), _sources_digest(folder)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Read now, since the files may be upgraded before this process compiles what it imported.
+        sources = _sources_digest(Path(function.__code__.co_filename).parent)
+        versions = repr((numba.__version__, llvmlite.__version__, sources))
+        self._cache_file = _Entries(Path(self.cache_path), self._impl.filename_base, versions)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
+        with suppress(Exception):  # what other versions of NumPy pickled can raise anything
             return super().load_overload(signature, context)
-        except Exception:  # a damaged file can raise anything
-            with suppress(OSError):
-                self.flush()
-            return None
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):
             super().save_overload(signature, compiled)
 
 
+class _Entries:
+    """A file for each signature and processor.
+
+    Numba numbers its files in a shared index, where processes that race give one signature the
+    code of another. It also runs damaged machine code, which has no checksum.
+    """
+
+    def __init__(self, folder: Path, kernel: str, versions: str) -> None:
+        self._folder, self._kernel, self._versions = folder, kernel, versions
+
+    def load(self, key: Any) -> Any:
+        payload = read_entry(self._path(key), self._versions + repr(key))
+        return None if payload is None else pickle.loads(payload)
+
+    def save(self, key: Any, compiled: Any) -> None:
+        write_entry(self._path(key), self._versions + repr(key), dumps(compiled))
+
+    def _path(self, key: Any) -> Path:
+        """Newer versions replace the file. Its suffix is Numba's, for those who clear caches."""
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return self._folder / f"{self._kernel}.{name}.nbi"
+
+
 @cache
 def _sources_digest(folder: Path) -> str:
-    sources = [*sorted(folder.glob("*.py")), Path(__file__).with_name("simd.py")]
+    sources = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -1,20 +1,33 @@
 """Telling a terminal what the wait is for."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.file_proxy import FileProxy
 from rich.live import Live
 from rich.markup import escape
 from rich.progress import Progress
 from rich.spinner import Spinner
 from rich.text import Text
 
+from inspan.core.forks import in_forked_children
+
 _QUIET_SECONDS = 1.0
 
-_spinner = threading.Lock()
+_spinner = threading.Lock()  # nobody waits for it, so a forked child may find it held
+
+
+def _restore_stderr() -> None:
+    """Through Rich, a child would redraw its parent's spinner, or wait for ever for its lock."""
+    if _spinner.locked() and isinstance(sys.stderr, FileProxy):
+        sys.stderr = sys.stderr.rich_proxied_file
+
+
+in_forked_children(_restore_stderr)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """The secret key, which stays with its owner, and the cloud key, which computes."""
 
-import os
-import threading
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from inspan.core.errors import OutOfMemoryError
+from inspan.core.forks import ProcessLock
 from inspan.core.progress import working
 from inspan.fhe import encryption, formats, key_material
 from inspan.fhe.arrays import EncryptedArray
@@ -100,7 +99,7 @@ class CloudKey(_Key):
         super().__init__(identity)
         self._material = material
         self._backends: dict[tuple[type[Backend], torch.device], Backend] = {}
-        self._loading: dict[tuple[int, torch.device], threading.Lock] = {}
+        self._loading: dict[torch.device, ProcessLock] = {}
 
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
@@ -108,8 +107,8 @@ class CloudKey(_Key):
 
     def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
         """The key goes to each device once, and stays for as long as this object lives."""
-        # A lock that another thread held at a fork would never be released.
-        with self._loading.setdefault((os.getpid(), device), threading.Lock()):
+        loading = self._loading.setdefault(device, ProcessLock())
+        with loading():
             if backend := self._backends.get((kind, device)):
                 return backend
             try:

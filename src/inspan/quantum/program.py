@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from threading import Lock
 from weakref import WeakKeyDictionary
 
+from inspan.core.forks import ProcessLock
 from inspan.quantum.bits import set_bits
 from inspan.quantum.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate, Job
 from inspan.quantum.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
@@ -44,13 +44,13 @@ class Program:
 
 # For each shard, the latest program and the wires that it expects observables to flip.
 _programs: WeakKeyDictionary[Circuit, dict[Shard, tuple[list[int], Program]]] = WeakKeyDictionary()
-_lowering = Lock()
+_lowering = ProcessLock()
 
 
 def program_of(job: Job, shard: Shard = UNSHARDED) -> Program:
     """The programs of a state's shards have the same kinds of step, in the same order."""
     flipped = flipped_wires(job.measurements) if shard.bits else []
-    with _lowering:
+    with _lowering():
         programs = _programs.setdefault(job.circuit, {})
         if shard not in programs or programs[shard][0] != flipped:
             programs[shard] = flipped, lower(job.circuit, shard, flipped)

@@ -13,6 +13,7 @@ import torch
 
 import inspan
 from inspan.core import cache
+from inspan.core.forks import refuse_inherited_cuda
 from inspan.core.progress import working
 from inspan.linear.backends.cuda import cublaslt, hopper, library, stock
 from inspan.linear.backends.cuda.problem import Option, Plan, Problem, ceil_div
@@ -51,6 +52,7 @@ def options(problem: Problem) -> Iterator[Option]:
 
 def choose(problem: Problem, operands: Sequence[Any]) -> tuple[Plan, bool]:
     """A plan, and whether it is final. Nothing can be timed while a graph is being captured."""
+    refuse_inherited_cuda()
     if problem.is_small or not _may_tune():
         return next(options(problem)).build(), True
     key = _bucket(problem)

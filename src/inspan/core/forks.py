@@ -1,0 +1,73 @@
+"""What makes it safe to fork. A child has only the thread that forked it, and no CUDA."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from inspan.core.errors import DeviceError
+
+_TURN_SECONDS = 0.05
+
+_awaited: list[Any] = []
+_taken: dict[int, list[Any]] = {}  # by the thread that is forking
+
+
+class ProcessLock:
+    """Free in a forked child, whoever held it. What it guards must be valid at every moment."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __call__(self) -> threading.Lock:
+        """This process's lock."""
+        process = os.getpid()
+        return self._locks.get(process) or self._locks.setdefault(process, threading.Lock())
+
+
+def hold_over_forks(lock: Any) -> None:
+    """Makes forks wait for an `RLock`, so that no child finds what it guards half changed."""
+    _awaited.append(lock)
+
+
+def in_forked_children(action: Callable[[], None]) -> None:
+    _register(after_in_child=action)
+
+
+def refuse_inherited_cuda() -> None:
+    """For work that reaches CUDA before torch, which would have said this."""
+    if torch.cuda._is_in_bad_fork():
+        raise DeviceError(
+            "CUDA cannot be used in a process that was forked after its parent had used it. "
+            "Start the process with multiprocessing's 'spawn' method."
+        )
+
+
+def _take_all() -> None:
+    """Whoever holds one lock may need another, so this lets go of all and tries again."""
+    while True:
+        taken = _taken[threading.get_ident()] = []
+        for lock in _awaited:
+            if not lock.acquire(timeout=_TURN_SECONDS):
+                break
+            taken.append(lock)
+        else:
+            return
+        _release_all()
+        time.sleep(_TURN_SECONDS)
+
+
+def _release_all() -> None:
+    for lock in _taken.pop(threading.get_ident(), []):
+        lock.release()
+
+
+def _register(**hooks: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows cannot fork
+        os.register_at_fork(**hooks)
+
+
+_register(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
