@@ -1,0 +1,51 @@
+"""Memory stays flat over many calls. With -s, each test prints its growth."""
+
+import sys
+
+import pytest
+import torch
+
+import inspan
+from tests.stress.sizes import IS_FULL, full_size_only
+from tests.stress.usage import leaks, readings
+from tests.stress.workloads import WORKLOADS, tapes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts")
+
+WARM_UP, CALLS = (500, 10_000) if IS_FULL else (20, 100)
+MAX_GROWTH = 16 << 20  # bytes in all, which also bounds what grows by doubling
+
+
+def assert_flat(call, device, warm_up=WARM_UP):
+    levels = readings(call, device, warm_up, CALLS)
+    growth = {kind: series[-1] - series[0] for kind, series in levels.items()}
+    print(f"\nGrowth over {CALLS:,} calls: {growth}")
+    assert not leaks(levels, CALLS), levels
+    assert max(growth["resident"], growth.get("device allocated", 0)) < MAX_GROWTH, levels
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_repeated_calls(name, pool, device):
+    assert_flat(WORKLOADS[name](pool), device)
+
+
+def test_a_new_pool_for_each_call(device):
+    # Torch hands out 32 streams in turn, and keeps blocks for each.
+    assert_flat(lambda index: tapes(inspan.Pool([device]))(index), device, max(WARM_UP, 40))
+
+
+@full_size_only
+def test_a_new_circuit_for_each_call(pool, device):
+    """The warm-up fills the caches of structures, which hold up to 2,048."""
+    assert_flat(tapes(pool, new_structures=True), device, warm_up=2500)
+
+
+def test_planted_leaks_are_found(device):
+    kept, call = [], WORKLOADS["layer"](inspan.Pool([device]))
+
+    def found(leak):
+        return leaks(readings(lambda n: (call(n), kept.append(leak())), device, 20, 100), 100)
+
+    assert "objects" in found(object)
+    kind = "resident" if device == "cpu" else "device allocated"
+    assert kind in found(lambda: torch.ones(1 << 14, device=device))

@@ -1,0 +1,65 @@
+"""Many threads on one pool, from the first call on."""
+
+import sys
+import threading
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from tests.stress.processes import PATIENCE
+from tests.stress.sizes import IS_FULL
+from tests.stress.workloads import SHAREABLE
+
+THREADS = 8
+CALLS = 100 if IS_FULL else 5  # for each thread
+
+
+@pytest.fixture(autouse=True)
+def frequent_switches():
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    yield
+    sys.setswitchinterval(usual)
+
+
+def run_together(calls):
+    """A thread for each. They are daemons, so that a deadlock does not keep pytest from ending."""
+    start, futures = threading.Barrier(len(calls)), [Future() for _ in calls]
+
+    def work(place):
+        start.wait()
+        try:
+            for index in range(place * CALLS, (place + 1) * CALLS):
+                calls[place](index)
+            futures[place].set_result(None)
+        except BaseException as error:
+            futures[place].set_exception(error)
+
+    for place in range(len(calls)):
+        threading.Thread(target=work, args=(place,), daemon=True).start()
+    for future in futures:
+        future.result(PATIENCE)
+
+
+@pytest.mark.parametrize("name", SHAREABLE)
+def test_threads_share_one_engine(name, pool):
+    run_together([SHAREABLE[name](pool)] * THREADS)
+
+
+def test_all_engines_share_one_pool(pool):
+    run_together([workload(pool) for workload in SHAREABLE.values()] * 2)
+
+
+def test_one_threads_failures_reach_no_other(pool):
+    def strand_a_collective(index):
+        def attend(group):
+            if group.rank == index % 2:
+                raise KeyError(index)
+            group.all_reduce(torch.ones(1, device=group.device))
+
+        with pytest.raises(KeyError) as caught:
+            pool.run(attend)
+        assert caught.value.args == (index,)
+
+    run_together([strand_a_collective] * 3 + [workload(pool) for workload in SHAREABLE.values()])
