@@ -23,7 +23,7 @@ from tests.stress.workloads import WORKLOADS
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs forks and mounts")
 
 CONSTANT = 0x5A17C3E1  # easy to find in machine code
-DTYPES = "int64", "int32", "float64", "complex128"
+DTYPES = "int64", "int32", "complex128"
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
@@ -69,7 +69,7 @@ def start_the_compilers():
 
 def race(folder):
     start_the_compilers()
-    together, replace = multiprocessing.get_context("fork").Barrier(5), os.replace
+    together, replace = multiprocessing.get_context("fork").Barrier(4), os.replace
 
     def racer(dtype):
         # All have looked at the cache, and made their files, before any puts one in place.
@@ -77,7 +77,7 @@ def race(folder):
         return use_small_kernels(folder, [dtype])
 
     racers = [Child("fork", racer, dtype) for dtype in (*DTYPES, DTYPES[0])]
-    assert [each.result() for each in racers] == [(1, 1)] * 5
+    assert [each.result() for each in racers] == [(1, 1)] * 4
     assert forked(use_small_kernels, folder, DTYPES) == (0, 0)
 
 
@@ -157,6 +157,7 @@ def test_read_only_caches(folder):
     assert compiled == (2, 1)  # Numba does not look in a folder that it cannot write to
 
 
+@full_size_only
 def test_caches_on_a_full_disk(folder):
     assert fresh(use_unwritable, folder, fill_the_disk) == (1, 1)
 

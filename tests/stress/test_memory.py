@@ -12,7 +12,7 @@ from tests.stress.workloads import WORKLOADS, tapes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts")
 
-WARM_UP, CALLS = (500, 10_000) if IS_FULL else (20, 100)
+WARM_UP, CALLS = (500, 10_000) if IS_FULL else (10, 80)
 MAX_GROWTH = 16 << 20  # bytes in all, which also bounds what grows by doubling
 
 

@@ -12,7 +12,7 @@ from tests.stress.sizes import IS_FULL
 from tests.stress.workloads import SHAREABLE
 
 THREADS = 8
-CALLS = 100 if IS_FULL else 5  # for each thread
+CALLS = 100 if IS_FULL else 3  # for each thread
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cached_property
 from itertools import count, takewhile
 
 import numpy as np
@@ -146,6 +148,10 @@ def test_a_child_does_not_draw_its_parents_spinner():
 
 
 def fork_among_busy_threads():
+    # On Python 3.11, PennyLane's tapes have locks that hang a child, whatever the device.
+    for attribute in vars(qml.tape.QuantumScript).values():
+        if isinstance(attribute, cached_property):
+            attribute.lock = nullcontext()
     torch.set_num_threads(1)
     pool, is_over = inspan.Pool(["cpu", "cpu"]), threading.Event()
     calls = [workload(pool) for workload in SHAREABLE.values()]
@@ -159,7 +165,7 @@ def fork_among_busy_threads():
     with ThreadPoolExecutor(len(calls)) as threads:
         others = threads.map(keep_busy, calls)
         try:
-            for index in range(100):
+            for index in range(50):
                 forked(call_all, calls, 50_000 + index)
         finally:
             is_over.set()

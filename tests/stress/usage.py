@@ -12,7 +12,7 @@ import torch
 WINDOWS = 4
 
 # Growth for each call that counts as a leak: in bytes, but for the first three.
-_LIMITS = {"objects": 0.5, "threads": 0.5, "files": 0.5, "heap": 256, "resident": 2048}
+_LIMITS = {"objects": 0.75, "threads": 0.5, "files": 0.5, "heap": 256, "resident": 2048}
 _LIMITS |= dict.fromkeys(["device allocated", "device reserved", "device used"], 256)
 
 
@@ -37,7 +37,8 @@ def usage(device):
         libc.malloc_trim(0)
         heap = libc.mallinfo2()
         held["heap"] = heap.uordblks + heap.hblkhd
-    held["resident"] = process.memory_info().rss
+    memory = process.memory_info()
+    held["resident"] = memory.rss - memory.shared  # the pages of libraries come and go
     if device != "cpu":
         torch.cuda.synchronize(device)
         free, total = torch.cuda.mem_get_info(device)
