@@ -13,9 +13,7 @@ from tests.stress.sizes import IS_FULL
 PATIENCE = 900 if IS_FULL else 180  # seconds, enough to compile every kernel on a busy machine
 
 # Children of the server have used nothing yet, and need not import it all again.
-multiprocessing.set_forkserver_preload(
-    ["tests.stress.workloads", "inspan.quantum.plugin.device", "inspan.core.jit"]
-)
+multiprocessing.set_forkserver_preload(["tests.stress.preloaded"])
 
 
 class Child:

@@ -10,7 +10,6 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 
@@ -61,14 +60,7 @@ def use_small_kernels(folder, dtypes):
     return len(shift.stats.cache_misses), len(compiled)
 
 
-def start_the_compilers():
-    """Once, for all the children that follow."""
-    numba.njit(lambda x: x + 1)(1)
-    nvrtc.nvrtc_version()
-
-
 def race(folder):
-    start_the_compilers()
     together, replace = multiprocessing.get_context("fork").Barrier(4), os.replace
 
     def racer(dtype):
@@ -104,7 +96,6 @@ def mix_up(paths):
 
 
 def damage_and_use(folder):
-    start_the_compilers()
     dtypes = DTYPES[:2]
     forked(use_small_kernels, folder, dtypes)
     for damage in change_the_constant, truncate, mix_up:
@@ -143,7 +134,6 @@ def fill_the_disk(folder):
 
 def use_unwritable(folder, forbid):
     """One kernel of each kind is there from before, and one is not."""
-    start_the_compilers()
     forked(use_small_kernels, folder, DTYPES[:1])
     before = entries(folder)
     compiled = forked(lambda: forbid(folder) and use_small_kernels(folder, DTYPES[:2]))
