@@ -23,6 +23,7 @@ def environment(**more):
     loopback = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "FI_TCP_IFACE"], "lo")
     loopback |= {"FI_SOCKETS_IFACE": "lo", "UCX_TLS": "self,sm"}
     settings = {"OMP_NUM_THREADS": "1", "INSPAN_DEVICES": "cpu", "CCL_ROOT": ONECCL, **more}
+    settings["PYTHONFAULTHANDLER"] = "1"
     return os.environ | loopback | {name: str(value) for name, value in settings.items()}
 
 

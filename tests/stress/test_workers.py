@@ -237,4 +237,5 @@ def use_cuda_and_fork():
 def test_a_spawned_worker_may_use_cuda_and_its_forks_are_told_why_they_cannot():
     assert torch.ones(1, device="cuda:0").item()
     errors = spawned(use_cuda_and_fork)
+    assert "initialization error" in errors.pop("known plan")  # as for torch's own layers
     assert not {name: text for name, text in errors.items() if "'spawn'" not in text}

@@ -9,6 +9,8 @@ from itertools import pairwise
 import psutil
 import torch
 
+from tests.stress.sizes import IS_FULL
+
 WINDOWS = 4
 
 # Growth for each call that counts as a leak: in bytes, but for the first three.
@@ -41,10 +43,11 @@ def usage(device):
     held["resident"] = memory.rss - memory.shared  # the pages of libraries come and go
     if device != "cpu":
         torch.cuda.synchronize(device)
-        free, total = torch.cuda.mem_get_info(device)
         held["device allocated"] = torch.cuda.memory_allocated(device)
         held["device reserved"] = torch.cuda.memory_reserved(device)
-        held["device used"] = total - free
+        if IS_FULL:  # this counts other processes too, so it needs the GPU to itself
+            free, total = torch.cuda.mem_get_info(device)
+            held["device used"] = total - free
     return held
 
 

@@ -12,7 +12,10 @@ from inspan.core.errors import DeviceError
 
 _TURN_SECONDS = 0.05
 
-_awaited: list[Any] = []
+# For late imports. A child would wait for ever for a module that was half imported.
+importing = threading.RLock()
+
+_awaited: list[Any] = [importing]
 _taken: dict[int, list[Any]] = {}  # by the thread that is forking
 
 

@@ -110,6 +110,8 @@ class Member:
                     raise
 
     def _serve(self) -> None:
+        # This sets up torch's threads under the GIL. After a fork, two that do so at once fail.
+        torch.get_num_threads()
         while task := self._tasks.get():
             with self._busy:
                 task()

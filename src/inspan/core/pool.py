@@ -12,6 +12,7 @@ import torch
 
 from inspan.core import transfer
 from inspan.core.devices import DeviceNames, default_devices, parse_devices
+from inspan.core.forks import ProcessLock
 from inspan.core.group import Meeting, ThreadGroup
 from inspan.core.member import Cancelled, Duty, Member, checkpoint, current_duty
 from inspan.core.team import Group, Item, Result, Team
@@ -33,7 +34,7 @@ class Pool:
 
     def __init__(self, devices: DeviceNames | None = None) -> None:
         self._devices = tuple(default_devices() if devices is None else parse_devices(devices))
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._members: list[Member] = []
         self._backlog: list[int] = []
         self._process: int | None = None
@@ -94,7 +95,7 @@ class Pool:
         self, choose: Callable[[], Sequence[Member]], fn: Callable[[int, torch.device], Result]
     ) -> list[Result]:
         """Work for one GPU stays in the caller's thread, and must have ended when `fn` returns."""
-        with self._lock:
+        with self._lock():
             self._start_members()
             first, *others = members = choose()
             is_borrowed = not others and transfer.has_streams(first.device)
@@ -104,7 +105,7 @@ class Pool:
                 with first.borrowed():
                     return [fn(first.rank, first.device)]
             finally:
-                with self._lock:
+                with self._lock():
                     self._backlog[first.rank] -= 1
         results: dict[int, Result] = {}
 
@@ -128,7 +129,7 @@ class Pool:
         call = _Call(task, release)
         try:
             # One lock around all submissions gives every member the same order of calls.
-            with self._lock:
+            with self._lock():
                 self._start_members()
                 call.start(choose(), self._backlog)
             call.wait()
@@ -137,7 +138,7 @@ class Pool:
             call.wait()
             raise
         finally:
-            with self._lock:
+            with self._lock():
                 for member in call.members:
                     self._backlog[member.rank] -= 1
         call.raise_failure()

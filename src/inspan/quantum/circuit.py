@@ -7,11 +7,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from inspan.core.lazy import cached_property
 from inspan.quantum.measurements import Controls, Draws, Expectation, Measurement, Wires
 
 # Two gates read an array rather than angles, and three are no gates at all. The other names are

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from inspan.core.errors import DeviceError
 from inspan.core.faults import share_out
+from inspan.core.lazy import cached_property
 from inspan.core.pool import device_types
 from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend

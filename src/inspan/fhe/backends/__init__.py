@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.devices import is_nvidia
+from inspan.core.forks import importing
 from inspan.fhe.key_material import KeyMaterial
 
 BackendName = Literal["reference"] | None
@@ -32,7 +33,8 @@ class Backend(Protocol):
 def select_backend(device: torch.device, name: BackendName = None) -> type[Backend]:
     """The fastest back end for `device`, unless `name` is "reference"."""
     if name is None and device.type == "cpu":
-        from inspan.fhe.backends.cpu import CpuBackend
+        with importing:
+            from inspan.fhe.backends.cpu import CpuBackend
 
         return CpuBackend
     if name is None and is_nvidia(device):

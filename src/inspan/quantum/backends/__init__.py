@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from inspan.core.devices import is_nvidia
+from inspan.core.forks import importing
 from inspan.quantum.paulis import PauliSum
 from inspan.quantum.sweep import Sweep
 
@@ -59,7 +60,8 @@ class Backend(Protocol):
 def select_backend(device: torch.device, dtype: torch.dtype, name: str | None = None) -> Backend:
     """The fastest back end for `device`, unless `name` is "reference"."""
     if name is None and device.type == "cpu":
-        from inspan.quantum.backends.cpu import CpuBackend
+        with importing:
+            from inspan.quantum.backends.cpu import CpuBackend
 
         return CpuBackend(dtype)
     if name is None and is_nvidia(device):
