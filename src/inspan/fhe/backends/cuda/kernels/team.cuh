@@ -37,7 +37,7 @@ public:
       if (pass) load(x, spectrum, pass);
       split(x, trees[pass], first_stage(pass));
       store(x, spectrum, pass);
-      if (pass < PASSES - 1) synchronize();
+      if (pass < PASSES - 1) synchronize_below(pass);
     }
   }
 
@@ -47,7 +47,7 @@ public:
     for (int e = 0; e < HELD; e++) x[e] = spectrum[slot(pass, e)];
   }
 
-  // Teams wider than a warp use the block's barrier, so those with no work must come here too.
+  // Teams wider than a warp need the block's barrier, so those with no work must come here too.
   __device__ void add_inverse(Points &x, Complex *scratch, Word *polynomial, bool works) const {
 #pragma unroll
     for (int pass = PASSES - 1; pass > 0; pass--) {
@@ -55,7 +55,7 @@ public:
         join(x, trees[pass], first_stage(pass));
         store(x, scratch, pass);
       }
-      synchronize();
+      synchronize_below(pass - 1);
       if (works) load(x, scratch, pass - 1);
     }
     if (!works) return;
@@ -92,8 +92,9 @@ private:
     for (int e = 0; e < HELD; e++) spectrum[slot(pass, e)] = x[e];
   }
 
-  __device__ static void synchronize() {
-    if constexpr (TEAM_THREADS <= 32)
+  // Between `pass` and the next, points move only among the threads that share a subtree.
+  __device__ static void synchronize_below(int pass) {
+    if (1 << low_bit(pass) <= 32)
       __syncwarp();
     else
       __syncthreads();
