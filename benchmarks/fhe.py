@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import report
+from benchmarks.floors import Ceilings, ceilings_of, of_gates
 from inspan import Pool, fhe
 
 REPEATS = 5
@@ -63,13 +64,21 @@ def seconds_on(cores: int, call: Call) -> float:
     return seconds
 
 
-def measure(parameters: fhe.Parameters, device: torch.device) -> dict[str, Any]:
+def measure(parameters: fhe.Parameters, device: torch.device, ceilings: Ceilings) -> dict[str, Any]:
     secret, cloud = fhe.keygen(parameters)
     cloud.save(file := io.BytesIO())
     cases = (on_cpu if device.type == "cpu" else on_gpu)(fhe.Evaluator(cloud, [device]), secret)
+
+    def floor(where: str, count: int) -> float:
+        share_of_cores = int(where) / torch.get_num_threads() if device.type == "cpu" else 1
+        return of_gates(count, parameters, ceilings._replace(flops=ceilings.flops * share_of_cores))
+
     return {
         "parameters": parameters.name,
-        "batches": [{"where": where, "gates": n, "seconds": s} for where, n, s in cases],
+        "batches": [
+            {"where": where, "gates": n, "seconds": seconds, "floor_seconds": floor(where, n)}
+            for where, n, seconds in cases
+        ],
         "keygen_seconds": median_seconds(partial(fhe.keygen, parameters), 3),
         "cloud_key_bytes": file.tell(),
     }
@@ -101,10 +110,11 @@ def main(
 ) -> None:
     """Measure the first default device, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     console, device = Console(stderr=True), Pool().devices[0]
-    results: dict[str, Any] = {"sets": []}
+    ceilings = ceilings_of(device, torch.float64)
+    results: dict[str, Any] = {"ceilings": ceilings, "sets": []}
     for parameters in fhe.DEFAULT, fhe.LOW_FAILURE:
         console.print(f"Timing the {parameters.name} parameters on {device}")
-        results["sets"].append(measure(parameters, device))
+        results["sets"].append(measure(parameters, device, ceilings))
     if concrete_python and device.type == "cpu":
         with console.status("Timing Concrete"):
             results["concrete"] = beside_concrete(concrete_python)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import report
+from benchmarks.floors import Ceilings, ceilings_of, of_linear
 from inspan.linear import MLP, Linear, linear
 
 DEVICE = torch.device("cuda:0")
@@ -86,7 +87,7 @@ def as_graph(function: Callable[..., object], inputs: list[Any]) -> Step:
 
 
 @torch.no_grad()
-def inference(name: str) -> dict[str, Any]:
+def inference(name: str, ceilings: Ceilings) -> dict[str, Any]:
     rows, inner, columns = SHAPES[name]
     has_fp8 = torch.cuda.get_device_capability(DEVICE) >= (8, 9)
     inputs = []
@@ -107,7 +108,7 @@ def inference(name: str) -> dict[str, Any]:
         if name != "matmul"
     }
     graphs = {name: as_graph(function, inputs) for name, function in contenders.items()}
-    seconds = in_turns(graphs, gpu_seconds)
+    seconds = in_turns(graphs, gpu_seconds) | {"floor": of_linear(*SHAPES[name], ceilings)}
     return {"name": name, "shape": SHAPES[name], "seconds": seconds, "errors": errors}
 
 
@@ -157,10 +158,11 @@ def main() -> None:
         console.print("error: this benchmark needs a CUDA GPU, and torch sees none.")
         raise typer.Exit(1)
     torch.manual_seed(0)
-    results: dict[str, Any] = {"inference": []}
+    ceilings = ceilings_of(DEVICE, torch.float16)
+    results: dict[str, Any] = {"ceilings": ceilings, "inference": []}
     for name in SHAPES:
         with console.status(f"Timing {name}"):
-            results["inference"].append(inference(name))
+            results["inference"].append(inference(name, ceilings))
     with console.status("Timing training"):
         results["training"] = {
             f"{activation}, {launching}": training(activation, launching)

@@ -5,10 +5,13 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Iterable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,9 +19,11 @@ import typer
 from rich.console import Console
 
 from benchmarks import report
+from benchmarks.floors import Ceilings, ceilings_of, of_simulation
 from benchmarks.quantum_programs import PROGRAMS, long_circuit
 from benchmarks.quantum_workloads import WORKLOADS, Call, layers
 from inspan.core.memory import memory_of
+from inspan.quantum.dispatch import Dispatcher
 
 OURS = "inspan.qubit"
 PEERS = {"gpu": "lightning.gpu", "cpu": "lightning.qubit"}
@@ -56,16 +61,39 @@ def time_calls(call: Call, repeats: int) -> tuple[float, np.ndarray]:
     return statistics.median(seconds[1:]), np.stack(results)
 
 
-def compare(build: Any, target: str, repeats: int) -> dict[str, Any]:
+def seconds_outside_the_engine(call: Call, repeats: int) -> float:
+    """Those of PennyLane, and of the plugin that reads its tapes."""
+    inside, run = [], Dispatcher.run
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        outcomes = run(*arguments)
+        inside.append(time.perf_counter() - start)
+        return outcomes
+
+    def outside(angles: np.ndarray) -> float:
+        inside.clear()
+        return timeit.timeit(partial(call.run, angles), "gc.enable()", number=1) - sum(inside)
+
+    with mock.patch.object(Dispatcher, "run", timed):
+        return statistics.median(map(outside, np.full((repeats, *call.shape), 0.5)))
+
+
+def compare(build: Any, device: torch.device, ceilings: Ceilings, repeats: int) -> dict[str, Any]:
+    target = "cpu" if device.type == "cpu" else "gpu"
     qubits = (WORKLOADS | PROGRAMS)[build][target]
     peer_seconds, expected = time_calls(build(PEERS[target], qubits), repeats)
-    seconds, results = time_calls(build(OURS, qubits), repeats)
+    seconds, results = time_calls(ours := build(OURS, qubits), repeats)
     return {
         "name": build.__name__,
         "description": build.__doc__,
         "qubits": qubits,
         "seconds": seconds,
         "peer_seconds": peer_seconds,
+        "outside_seconds": seconds_outside_the_engine(ours, repeats),
+        "floor_seconds": of_simulation(
+            partial(ours.run, np.full(ours.shape, 0.5)), device, ceilings
+        ),
         "largest_difference": float(np.abs(results - expected).max()),
     }
 
@@ -85,6 +113,7 @@ def growth() -> list[dict[str, Any]]:
 
 def largest_gradient(device: torch.device) -> dict[str, Any]:
     """`layers` at the most qubits that fit."""
+    torch.cuda.empty_cache()
     qubits = (memory_of(device).free * 9 // 10 // 32).bit_length() - 1
     call = layers(OURS, qubits)
     torch.cuda.reset_peak_memory_stats(device)
@@ -108,14 +137,15 @@ def main(
     device = torch.device("cuda:0" if target is Target.gpu else "cpu")
     os.environ["INSPAN_DEVICES"] = str(device)
     console, versions = Console(stderr=True), {"lightning": "pennylane-lightning"}
+    ceilings = ceilings_of(device, torch.float64)
 
     def duel(builders: Iterable[Any]) -> dict[str, Any]:
         rows = []
         for build in builders:
             with console.status(f"Timing {build.__name__}"):
-                rows.append(row := compare(build, target, repeats))
+                rows.append(row := compare(build, device, ceilings, repeats))
             console.print(f"{row['name']}: {row['peer_seconds'] / row['seconds']:.1f}× the peer")
-        return {"peer": PEERS[target], "repeats": repeats, "workloads": rows}
+        return {"peer": PEERS[target], "repeats": repeats, "ceilings": ceilings, "workloads": rows}
 
     if suite is not Suite.programs:
         results = duel(WORKLOADS)

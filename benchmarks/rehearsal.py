@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from inspan.core import transfer
-from inspan.core.devices import HOST
 
 
 @dataclass
@@ -72,5 +71,5 @@ class Rehearsal:
     def _timed(self, fn: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
         start = time.perf_counter()
         result = fn(*arguments)
-        transfer.wait(transfer.mark(self.device), HOST)
+        transfer.finish(self.device)
         return time.perf_counter() - start, result

@@ -15,6 +15,8 @@ from inspan.core.cache import write_atomically
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SCALING_PAGE = PAGE.with_name("scaling.md")
+CHART = PAGE.with_name("speed.svg")
+_CHARTED = "quantum-gpu", "linear", "fhe-cuda"
 
 INTRODUCTION = """\
 # Benchmarks
@@ -22,6 +24,12 @@ INTRODUCTION = """\
 This page is generated from `benchmarks/results/`. Each section's command, run from the repository's
 root, measures your own machine and rewrites both. A speed-up below 1 is a loss. The figures for
 several devices are in [scaling](scaling.md#measurements).
+
+![Times on a GPU](speed.svg)
+
+A *floor* is a workload's bytes over the rate of a large copy, or its operations over the rate of a
+large matrix product in its precision, whichever takes longer. Those two *ceilings* are measured in
+the same run.
 """
 
 
@@ -45,8 +53,11 @@ def save(
 
 
 def write_pages() -> None:
+    from benchmarks import chart  # the tests of the pages need no Matplotlib
+
     write_atomically(PAGE, render().encode())
     write_atomically(SCALING_PAGE, render_scaling().encode())
+    write_atomically(CHART, chart.draw(*(_records(name)[0] for name in _CHARTED)))
 
 
 def render_scaling() -> str:

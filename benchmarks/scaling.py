@@ -77,7 +77,8 @@ def compare(name: str, team: Team, first: torch.device, repeats: int) -> dict[st
     rounds = []
     for _ in range(repeats):
         one = seconds_of(alone, one_core)
-        team.run(lambda group: None)
+        if not is_pool:
+            dist.barrier()
         rounds.append((one, seconds_of(together, all_cores)))
     one, all_members = np.median(rounds, axis=0).tolist()
     row = {"work": workload.description.format(size), "one": one, "team": all_members}

@@ -11,7 +11,6 @@ import torch
 from benchmarks import quantum_workloads
 from inspan import Team, fhe
 from inspan.core import transfer
-from inspan.core.devices import HOST
 from inspan.linear import MLP
 
 import pennylane as qml  # isort: skip
@@ -61,7 +60,7 @@ def _mlp(team: Team, width: int) -> Call:
         model.zero_grad()
         x.grad = None
         (y := model(x)).backward(x.detach())
-        transfer.wait(transfer.mark(device), HOST)
+        transfer.finish(device)
         return np.zeros(1) if next(calls) else torch.cat([y, x.grad]).float().numpy(force=True)
 
     return call

@@ -1,9 +1,14 @@
-from benchmarks.pages import fhe, linear
+import pytest
+
+from benchmarks import floors
+from benchmarks.pages import fhe, linear, scaling
+from inspan.fhe import DEFAULT
 
 
 def test_the_linear_page_shows_ratios_over_each_peer():
     def shape(name, eager):
         seconds = {"eager": eager, "fused": 1e-4, "matmul": 9e-5, "inspan": 2e-4, "fp8": 1e-4}
+        seconds["floor"] = 7e-5
         errors = {"eager": 3e-4, "inspan": 2e-4, "fp8": 0.04}
         return {"name": name, "shape": [1, 2, 3], "seconds": seconds, "errors": errors}
 
@@ -11,17 +16,32 @@ def test_the_linear_page_shows_ratios_over_each_peer():
     machine = {"device": "A card", "host": None, "date": "2026-01-01", "versions": {}}
     shapes = [shape("a", 2e-4), shape("b", 8e-4)]
     page = linear.section(machine | {"inference": shapes, "training": duel, "host_time": duel})
-    assert "| b | 1 × 2 × 3 | 800.0 | 100.0 | 90.0 | 200.0 | 4.00× | 0.50× | 2.0e-04 |" in page
+    assert (
+        "| b | 1 × 2 × 3 | 800.0 | 100.0 | 90.0 | 200.0 | 70.0 | 4.00× | 0.50× | 2.0e-04 |" in page
+    )
     assert "| **2.00×** | **0.50×** |" in page
     assert "| b | 100.0 | 8.00× | 4.0e-02 |" in page
     assert page.count("| gelu | 30.0 | 20.0 | 1.50× |") == 2
 
 
 def test_the_fhe_page_shows_rates_and_the_ratio_over_concrete():
-    batches = [{"where": "1", "gates": 2000, "seconds": 0.5}]
+    batches = [{"where": "1", "gates": 2000, "seconds": 0.5, "floor_seconds": 0.2}]
     sets = [{"parameters": "a", "batches": batches, "keygen_seconds": 1, "cloud_key_bytes": 2e6}]
     machine = {"device": "A chip", "host": None, "date": "2026-01-01", "versions": {}}
     duel = {"version": "9", "peer_seconds": 0.009, "seconds": 0.003}
     page = fhe.section([machine | {"sets": sets, "concrete": duel}])
-    assert "| 1 | 2,000 | 500.00 | 4,000 |" in page
+    assert "| 1 | 2,000 | 500.00 | 200.00 | 4,000 |" in page
     assert "9.00 ms a gate, and Inspan 3.00 ms: **3.00×**" in page
+
+
+def test_a_floor_is_the_longer_of_moving_and_computing():
+    ceilings = floors.Ceilings(bytes_a_second=1e3, flops=1e5)
+    assert floors.of_linear(1, 10, 20, ceilings) == 2 * (10 + 200 + 20) / 1e3
+    assert floors.of_linear(1000, 1000, 1000, ceilings) == 2e9 / 1e5
+    operations = 805 * (12 * 5 * 256 * 8 + 8 * 32 * 256)
+    assert floors.of_gates(1000, DEFAULT, ceilings) == 1000 * operations / 1e5
+
+
+def test_the_projection_adds_links_copies_and_calls_to_the_work():
+    row = {"seconds": 0.1, "bytes": 3e9, "calls": 10}
+    assert scaling.projected_seconds(row, 30e9) == pytest.approx(0.1 + 0.1 + 0.002 + 0.003)

@@ -7,7 +7,10 @@ from typing import Any
 def machine(record: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {v}" for name, v in record["versions"].items() if v)
     host = f", on a host with an {record['host']}" if record["host"] else ""
-    return f"{record['device']}{host}. Measured on {record['date']}.\nVersions: {versions}.\n"
+    text = f"{record['device']}{host}. Measured on {record['date']}.\nVersions: {versions}.\n"
+    if ceilings := record.get("ceilings"):
+        text += f"Ceilings: {ceilings[0] / 1e9:,.0f} GB/s and {ceilings[1] / 1e9:,.0f} GFLOP/s.\n"
+    return text
 
 
 def table(header: list[str], rows: Iterable[list[Any]]) -> str:

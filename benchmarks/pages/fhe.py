@@ -16,6 +16,10 @@ switch. The first call's results are decrypted and checked, and the median of at
 shown. A shared CPU's speed drifts by a third and more, so only figures that took turns compare: the
 rows of one column, and Concrete with Inspan, on batches of 64. Concrete chooses its own parameters,
 for a failure of 2⁻⁶⁴.
+
+The floor counts the transforms and the products of the rotation, and one read of the key. A GPU's
+transforms cannot use the tensor cores that set its ceiling, and a small batch is bound by the
+latency of a rotation's steps, which must follow each other.
 """
 STATED = """\
 TFHE-rs does not install as a Python package, so it is no part of this run. Timed apart on an H100,
@@ -33,13 +37,14 @@ def _device(record: dict[str, Any]) -> str:
     sets, on_gpu = record["sets"], bool(record["host"])
     header = ["Operands on" if on_gpu else "Cores", "Batch"]
     for each in sets:
-        header += [f"{each['parameters']}, ms", "gates a second"]
+        header += [f"{each['parameters']}, ms", "floor, ms", "gates a second"]
     rows = []
     for cases in zip(*(each["batches"] for each in sets), strict=True):
         rows.append([cases[0]["where"], f"{cases[0]['gates']:,}"])
         for case in cases:
             rows[-1] += [
                 f"{1000 * case['seconds']:,.2f}",
+                f"{1000 * case['floor_seconds']:,.2f}",
                 f"{case['gates'] / case['seconds']:,.0f}",
             ]
     notes = [

@@ -55,15 +55,18 @@ def _inference(shapes: list[dict[str, Any]]) -> str:
         [
             each["name"],
             " × ".join(map(str, each["shape"])),
-            *(_microseconds(each["seconds"][name]) for name in (*peers, "matmul", "inspan")),
+            *(
+                _microseconds(each["seconds"][name])
+                for name in (*peers, "matmul", "inspan", "floor")
+            ),
             *(f"{_speedup(each['seconds'], peer):.2f}×" for peer in peers),
             *(f"{each['errors'][name]:.1e}" for name in ("inspan", "eager")),
         ]
         for each in shapes
     ]
     means = (statistics.geometric_mean(_speedup(s["seconds"], p) for s in shapes) for p in peers)
-    rows.append(["geometric mean", *[""] * 5, *(f"**{mean:.2f}×**" for mean in means), "", ""])
-    times = "Eager", "Fused", "Matmul", "Inspan", "Over eager", "Over fused"
+    rows.append(["geometric mean", *[""] * 6, *(f"**{mean:.2f}×**" for mean in means), "", ""])
+    times = "Eager", "Fused", "Matmul", "Inspan", "Floor", "Over eager", "Over fused"
     return table(["Shape", "Rows × in × out", *times, "Error", "Eager's error"], rows)
 
 

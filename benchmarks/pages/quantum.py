@@ -16,7 +16,9 @@ With a GPU, install `pennylane-lightning-gpu` first.
 Times are for a whole call as a user makes it, PennyLane's own work included, in complex128. Each
 call has new angles. The first call is left out, and the median of the others is shown. Inspan and
 its peer run in one process, on one device, with their default settings, and *difference* is the
-largest between their gradients.
+largest between their gradients. *Outside* is the part of Inspan's time that goes to PennyLane and
+to reading its tapes. The floor is for the rest: each sweep and observable touches its states once,
+and does the arithmetic of its fused blocks.
 
 *First gradient* is `layers` on 14 qubits in a new process with a warm disk cache. It counts from
 after importing torch and PennyLane, so it includes importing Inspan and starting the device.
@@ -59,18 +61,31 @@ def _against_peer(record: dict[str, Any]) -> str:
             row["name"],
             row["qubits"],
             *(f"{1000 * row[whose]:,.1f} ms" for whose in ("peer_seconds", "seconds")),
+            *(f"{1000 * row[part]:,.2f} ms" for part in ("outside_seconds", "floor_seconds")),
             f"{speedup:.1f}×",
             f"{row['largest_difference']:.0e}",
         ]
         for row, speedup in zip(record["workloads"], speedups, strict=True)
     ]
     rows.append(
-        ["geometric mean", "", "", "", f"**{statistics.geometric_mean(speedups):.1f}×**", ""]
+        ["geometric mean", *[""] * 5, f"**{statistics.geometric_mean(speedups):.1f}×**", ""]
     )
     lines = [
         f"### Against {record['peer']}\n",
         machine(record),
-        table(["Workload", "Qubits", record["peer"], "Inspan", "Speed-up", "Difference"], rows),
+        table(
+            [
+                "Workload",
+                "Qubits",
+                record["peer"],
+                "Inspan",
+                "Outside",
+                "Floor",
+                "Speed-up",
+                "Difference",
+            ],
+            rows,
+        ),
         f"- Timed calls of each workload: {record['repeats']}.",
     ]
     if first := record.get("first_gradient_seconds"):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from inspan.core import transfer
-from inspan.core.devices import HOST
 from inspan.core.member import checkpoint, current_duty
 from inspan.core.pool import Pool, is_member_of, map_briefly, run_on
 from inspan.core.team import Group, Item, Result, Team
@@ -117,7 +116,7 @@ def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault
     """For a member: the result of `work`, or what went wrong on its device."""
     try:
         result = work()
-        transfer.wait(transfer.mark(device), HOST)  # a GPU tells of a failure only when asked
+        transfer.finish(device)  # a GPU tells of a failure only when asked
     except _FAULTS as error:
         if duty := current_duty():
             duty.is_excused = True

@@ -35,6 +35,12 @@ def wait(event: Event, device: torch.device) -> None:
         event.synchronize()
 
 
+def finish(device: torch.device) -> None:
+    """Waits for all the work that this thread has queued on `device`."""
+    if has_streams(device):
+        _current_stream(device).synchronize()
+
+
 def copy(destination: torch.Tensor, source: torch.Tensor, after: Event = None) -> None:
     """Copies `source`, once the event `after` has passed, to a tensor of its shape and dtype.
 

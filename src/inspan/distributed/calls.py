@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.core.devices import HOST
 from inspan.distributed import moves
 from inspan.distributed.agreement import Claim, balance, claimed
 from inspan.distributed.arguments import (
@@ -119,7 +118,7 @@ def barrier(group: Communicator, timeout: timedelta | None) -> Call:
     """As in torch, it also waits for this rank's stream, if the group works on GPUs."""
     for kind in group.on_gpus:
         device = torch.device(kind, torch.get_device_module(kind).current_device())
-        transfer.wait(transfer.mark(device), HOST)
+        transfer.finish(device)
     return Call(Claim("barrier()"), lambda over: None, is_always_checked=True, timeout=timeout)
 
 

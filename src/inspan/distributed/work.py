@@ -125,7 +125,7 @@ class Lane:
                 transfer.wait(ready, HOST)
                 with torch.inference_mode(inference_mode):
                     result = job()
-                transfer.wait(transfer.mark(device), HOST)
+                transfer.finish(device)
                 return result
             except Exception:
                 self._failed.append(handle)

@@ -138,7 +138,7 @@ def pieces(count: int, size: int = PIECE_ROWS) -> Iterator[slice]:
 
 def settle(device: torch.device) -> None:
     """Rows are at rest between calls, so that any thread or stream may use them next."""
-    transfer.wait(transfer.mark(device), HOST)
+    transfer.finish(device)
 
 
 def put(destination: Tensor, numbers: _Places, samples: Tensor) -> None:

@@ -41,10 +41,13 @@ class Survey:
         backend_for: Callable[[torch.device], Backend],
         reusable: Counter[torch.device],
         result_bytes: int,
+        asks_cpus: bool,
     ) -> None:
         """`reusable` is memory that is in use, but will serve the job or be freed for it."""
 
-        def room(device: torch.device) -> Room:
+        def room(device: torch.device) -> Room | None:
+            if device == HOST and not asks_cpus:
+                return None
             free, footprint = (
                 memory_of(device).free + reusable[device],
                 backend_for(device).footprint,
@@ -54,6 +57,7 @@ class Survey:
 
         answers = inspect_each(team, room)
         self._rooms = {rank: each for rank, each in enumerate(answers) if isinstance(each, Room)}
+        self._unasked = [rank for rank, each in enumerate(answers) if each is None]
         self.faults = [each for each in answers if isinstance(each, Fault)]
 
     def has_room(self, needed: int) -> bool:
@@ -76,7 +80,8 @@ class Survey:
             if room.state_bytes >= needed * (sharers[room.memory] + 1):
                 sharers[room.memory] += 1
                 chosen[rank] = room
-        return {rank: room.state_bytes // sharers[room.memory] for rank, room in chosen.items()}
+        shares = {rank: room.state_bytes // sharers[room.memory] for rank, room in chosen.items()}
+        return shares | dict.fromkeys(self._unasked, needed)  # who check each piece as it comes
 
     def budget_of_shards(self, needed: int, description: str) -> int:
         """The bytes of states that every member may hold."""

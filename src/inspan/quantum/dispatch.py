@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -70,16 +71,24 @@ class Dispatcher:
         whole = {at: demand_of(job, request.rows[at], itemsize) for at, job in enumerate(jobs)}
         survey, results = None, self._result_bytes(jobs, range(len(jobs)))
         if results > SMALL_BYTES or not all(map(_is_small, jobs, whole.values())):
-            held: Counter[torch.device] = Counter()
-            for (device, _), states in request.reusable.items():
-                held[device] += states.nbytes
-            survey = Survey(self._team, self._backend_for, held, results)
+            survey = self._survey(request, max(each.min_bytes for each in whole.values()), results)
         sharded = {}
         for at, job in enumerate(jobs if size > 1 else ()):
             fits = not survey or survey.has_room(whole[at].min_bytes)
             if (self._options.shard or not fits) and not self._obstacle(job, unshardable):
                 sharded[at] = demand_of(job, whole.pop(at).rows, itemsize, bits_of(size))
         return whole, sharded, survey
+
+    def _survey(self, request: Request, needed: int, result_bytes: int) -> Survey:
+        held: Counter[torch.device] = Counter()
+        for (device, _), states in request.reusable.items():
+            held[device] += states.nbytes
+        ask = partial(Survey, self._team, self._backend_for, held, result_bytes)
+        # Asking the host takes a millisecond, which GPUs that have room need not wait for.
+        has_both = len(set(self._speeds)) > 1 and not self._options.shard
+        if has_both and (survey := ask(asks_cpus=False)).has_room(needed):
+            return survey
+        return ask(asks_cpus=True)
 
     def _result_bytes(self, jobs: Sequence[Job], sharded: Container[int]) -> int:
         """Each shard's addend is as large as the result, and so are their sums together."""

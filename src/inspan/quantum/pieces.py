@@ -43,6 +43,7 @@ def perform(request: Request, task: Task, worker: Worker) -> Parts:
     checkpoint()
     job, piece = request.jobs[task.position], task.piece
     if job.branches:
+        check_piece_room(task.demand.min_bytes, worker.backend.device)
         return [(piece, Outcome(walk(worker, job, piece.samples, task.room)))]
     if states := request.reusable.pop(place_of(worker), None):
         states.worker = worker
