@@ -37,9 +37,11 @@ def ceilings_of(device: torch.device, dtype: torch.dtype) -> Ceilings:
     side, copied = (1536, 256 << 20) if device.type == "cpu" else (8192, 2 << 30)
     source, target = torch.ones((2, copied // 4), device=device)
     a, b = torch.randn((2, side, side), dtype=dtype, device=device)
-    return Ceilings(
-        2 * copied / best(lambda: target.copy_(source)), 2 * side**3 / best(lambda: a @ b)
-    )
+    products: list[Callable[[], object]] = [lambda: a @ b]
+    if device.type == "cpu":  # torch's library is slow on some makers' chips
+        products.append(lambda: a.numpy() @ b.numpy())
+    copy_seconds = best(lambda: target.copy_(source))
+    return Ceilings(2 * copied / copy_seconds, 2 * side**3 / min(map(best, products)))
 
 
 def of_linear(rows: int, inner: int, columns: int, ceilings: Ceilings) -> float:

@@ -1,9 +1,15 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch, JAX and PennyLane
 
 
 def pytest_runtest_setup(item):

@@ -16,12 +16,13 @@ and backward, in bf16 on a GPU and float32 on the CPU.
 
 A team takes turns with its first member alone, after their results have been compared, and medians
 are shown. In a team of CPU members each has one core, as has the member alone. *Memory* is the peak
-of one member, as a multiple of its share of two states.
+of one member, as a multiple of its share of two states. The speed of a shared machine's cores drifts
+by a third and more, which is how two of them can come out over twice as fast as one.
 """
 
 # Assumed, in bytes a second, each way. The links' nominal rates are 450, 64 and 25 GB/s.
 LINKS = {"NVLink 4": 300e9, "PCIe 5": 45e9, "200 Gb/s Ethernet": 20e9}
-COPY_RATE = 1.5e12  # of an H100, within its own memory
+COPY_RATE = 1.5e12  # of an H100, within its own memory; an H200 is faster
 CALL_SECONDS = 300e-6
 
 _RATES = ", ".join(f"{rate / 1e9:g} GB/s for {link}" for link, rate in LINKS.items())

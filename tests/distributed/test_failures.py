@@ -109,7 +109,7 @@ with vm, failing_member(1, [backends.select_backend(world.device)], "bootstrap",
 
 @pytest.mark.parametrize(
     ("work", "launcher", "backend"),
-    [("sharded", "spawn", "gloo"), ("sharded", "mpiexec", "mpi"), ("encrypted", "spawn", "gloo")],
+    [("sharded", "spawn", "gloo"), ("encrypted", "mpiexec", "mpi")],
 )
 def test_a_rank_that_is_killed_at_work_ends_the_job(work, launcher, backend):
     program = f"""{PREAMBLE}

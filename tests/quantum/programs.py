@@ -1,9 +1,12 @@
 """Programs that between them use all that a team can do. Each takes a device, and gives arrays."""
 
+from functools import cache
+
 import numpy as np
 import pennylane as qml
 import torch
 
+import inspan.distributed as dist
 from tests.quantum.circuits import (
     entangle,
     hermitian,
@@ -134,10 +137,18 @@ def tapes(device):
 PROGRAMS = [energy, jacobian, batch, matrices, search, postselection, branches, samples, tapes]
 
 
-def assert_as_on_one_device(program, **options):
+@cache
+def expected_of(program):
     """Samples have no oracle, but must be those that the seed gives on one device."""
     alone = {"name": "inspan.qubit", "devices": "cpu", "seed": 5} if program is samples else {}
-    expected = program(qml.device(**alone or {"name": "default.qubit"}))
+    return [*map(np.asarray, program(qml.device(**alone or {"name": "default.qubit"})))]
+
+
+def assert_as_on_one_device(program, **options):
+    if dist.is_initialized():  # one rank's oracle serves all
+        expected = dist.init().run(lambda group: [] if group.rank else expected_of(program))[0]
+    else:
+        expected = expected_of(program)
     found = program(qml.device("inspan.qubit", **{"seed": 5} | options))
     for pair in zip(found, expected, strict=True):
         assert_close(*map(np.squeeze, pair))

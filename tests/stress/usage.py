@@ -64,6 +64,8 @@ def readings(call, device, warm_up, calls):
             done = end
     finally:
         gc.unfreeze()
+        gc.collect()
+        gc.freeze()  # as conftest.py had it
     return {kind: [level[kind] for level in levels] for kind in levels[0]}
 
 
