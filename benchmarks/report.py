@@ -29,7 +29,7 @@ several devices are in [scaling](scaling.md#measurements).
 
 A *floor* is a workload's bytes over the rate of a large copy, or its operations over the rate of a
 large matrix product in its precision, whichever takes longer. Those two *ceilings* are measured in
-the same run.
+the same run. On a shared CPU they drift as its times do, so a time can come out below its floor.
 """
 
 
