@@ -10,7 +10,11 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = "inspan.quantum.backends.cpu.kernels", "inspan.fhe.backends.cpu.kernels"
+KERNELS = [
+    "inspan.quantum.backends.cpu.kernels",
+    "inspan.fhe.backends.cpu.grouped",
+    "inspan.fhe.backends.cpu.single",
+]
 SUBSET = [
     "tests/core/test_simd.py",
     "tests/quantum/test_gates.py",

@@ -36,6 +36,17 @@ def test_arithmetic(dtype):
     assert out.ctypes.data % simd.VECTOR_BYTES == 0
 
 
+@numba.njit
+def word_arithmetic(x, y, out):
+    simd.store(out, 0, simd.load(x, 0) * simd.load(y, 0) - simd.splat(x, 7) + simd.load(x, 0))
+
+
+def test_integers_wrap_around():
+    x, y, out = np.random.default_rng(0).integers(-(2**31), 2**31, (3, 16), np.int32)
+    word_arithmetic(x, y, out)
+    np.testing.assert_array_equal(out, x * y - 7 + x)
+
+
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 def test_gather_and_scatter(dtype):
     numbers = (np.arange(64) * (1 + 2j)).astype(dtype)

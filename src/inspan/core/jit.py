@@ -21,6 +21,8 @@ from inspan.core.progress import working
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ROUTINE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
 # A child that was forked in the middle of a compilation could never load a kernel.
 hold_over_forks(ffi.lib._lock._lock)
 hold_over_forks(global_compiler_lock._lock)
@@ -39,8 +41,12 @@ def kernel(function: Function) -> Function:
 
 def routine(function: Function) -> Function:
     """A function that only kernels call."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(**_ROUTINE)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A routine so brief that passing its arrays would count, yet too long for LLVM to inline."""
+    return cast(Function, numba.njit(forceinline=True, **_ROUTINE)(function))
 
 
 class _KernelCache(FunctionCache):

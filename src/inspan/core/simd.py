@@ -1,8 +1,8 @@
 """Explicit SIMD for Numba kernels.
 
-A vector is 64 bytes of float32 or float64, with `+`, `-` and `*`; products and sums may fuse. LLVM
-maps it to one AVX-512 register, or to several narrower ones. `load` and `store` count in whole
-vectors, and check no bounds.
+A vector is 64 bytes of float32, float64 or int32, with `+`, `-` and `*`. Products and sums of
+floats may fuse, and integers wrap around. LLVM maps it to one AVX-512 register, or to several
+narrower ones. `load` and `store` count in whole vectors, and check no bounds.
 """
 
 import operator
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -30,10 +31,16 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def has_wide_registers() -> bool:
+    """Whether the processor that Numba compiles for holds a vector in one register."""
+    *_, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+avx512f" in features
+
+
 class VectorType(types.Type):
-    def __init__(self, element: Any) -> None:
+    def __init__(self, element: Any, size: int = VECTOR_BYTES) -> None:
         self.element = element
-        self.lanes = 8 * VECTOR_BYTES // element.bitwidth
+        self.lanes = 8 * size // element.bitwidth
         super().__init__(f"{element}x{self.lanes}")
 
 
@@ -45,12 +52,12 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _vector_of(array: Any) -> VectorType:
-    if not (array.layout == "C" and isinstance(array.dtype, types.Float)):
-        raise TypeError(f"Expected a contiguous array of floats, but got {array}.")
+    if not (array.layout == "C" and array.dtype in (types.float32, types.float64, types.int32)):
+        raise TypeError(f"Expected a contiguous array of floats or int32, but got {array}.")
     return VectorType(array.dtype)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def vector_address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     vector = context.get_value_type(_vector_of(array_type))
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [index])
@@ -79,7 +86,7 @@ def lanes_of(typing: Any, array: Any) -> Any:
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, array, *arguments), align=4)
+        return builder.load(vector_address(context, builder, array, *arguments), align=4)
 
     return _vector_of(array)(array, types.intp), build
 
@@ -87,7 +94,9 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4)
+        builder.store(
+            arguments[2], vector_address(context, builder, array, *arguments[:2]), align=4
+        )
         return context.get_dummy_value()
 
     return types.none(array, types.intp, _vector_of(array)), build
@@ -207,26 +216,33 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), build
 
 
-@intrinsic
-def prefetch(typing: Any, array: Any, element: Any) -> Any:
-    """Asks for the cache line of one element, which need not exist."""
+def _prefetch_into(level: int) -> Any:
+    @intrinsic
+    def ask(typing: Any, array: Any, element: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            data = context.make_array(array)(context, builder, arguments[0]).data
+            address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+            for_reading, locality, as_data = _I32(0), _I32(4 - level), _I32(1)
+            hints = (for_reading, locality, as_data)
+            _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
+            return context.get_dummy_value()
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        for_reading, into_level_two, as_data = _I32(0), _I32(2), _I32(1)
-        hints = (for_reading, into_level_two, as_data)
-        _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
-        return context.get_dummy_value()
+        return types.none(array, types.intp), build
 
-    return types.none(array, types.intp), build
+    return ask
+
+
+# They ask for the cache line of one element of an array. The element need not exist.
+prefetch, prefetch_close = _prefetch_into(level=2), _prefetch_into(level=1)
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return getattr(builder, instruction)(*arguments, flags=["contract"])
+            if left.element == types.int32:
+                return getattr(builder, instruction)(*arguments)
+            return getattr(builder, f"f{instruction}")(*arguments, flags=["contract"])
 
         return left(left, right), build
 
@@ -237,6 +253,6 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
         return None
 
 
-_define_operator(operator.add, "fadd")
-_define_operator(operator.sub, "fsub")
-_define_operator(operator.mul, "fmul")
+_define_operator(operator.add, "add")
+_define_operator(operator.sub, "sub")
+_define_operator(operator.mul, "mul")

@@ -6,11 +6,14 @@ import sys
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from inspan import fhe
 from inspan.fhe import key_material
 from inspan.fhe.backends import select_backend
+from inspan.fhe.backends.cpu import cut
 from inspan.fhe.backends.reference import ReferenceBackend
 from tests.fhe import oracle
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair, shortened
@@ -35,17 +38,19 @@ def random_samples(cloud, terms, count):
 class TestBothSets:
     @pytest.mark.parametrize("terms", [1, 2])
     @pytest.mark.parametrize("where", BACKENDS)
-    def test_against_integers(self, where, terms, parameters):
+    def test_against_integers(self, where, terms, parameters, monkeypatch):
         cloud = shortened(parameters, STEPS)[1]
         samples = random_samples(cloud, terms, 4)
         half_step = (1 << 30) // parameters.polynomial_size
         edges = [0, -1, (1 << 31) - 1, -(1 << 31), half_step, half_step - 1, -half_step, 1 << 30]
         samples[0, :2] = torch.tensor([edges, edges[::-1]])
-        found = backend_of(cloud, **where).bootstrap(samples.to(where["devices"]))
         material = cloud._material
         keys = [key.long().numpy() for key in (material.bootstrap_key(), material.key_switch_key())]
         expected = [oracle.bootstrap(keys, gate) for gate in samples.long().numpy().swapaxes(0, 1)]
-        assert_array_equal(found.cpu(), expected)
+        for singles in 0, 8:  # the CPU has a kernel for groups, and one for a few samples
+            monkeypatch.setattr("inspan.fhe.backends.cpu._MAX_SINGLES", singles)
+            found = backend_of(cloud, **where).bootstrap(samples.to(where["devices"]))
+            assert_array_equal(found.cpu(), expected)
 
     @pytest.mark.parametrize("device", TUNED)
     def test_whole_rotations_against_the_reference(self, device, parameters):
@@ -59,7 +64,7 @@ class TestBothSets:
     def test_ragged_batches(self, device, terms, parameters):
         cloud = shortened(parameters, STEPS)[1]
         backend = backend_of(cloud, device)
-        counts = [1, 7, 9, 33, 67, 139, 271, 531, 2 * backend.wave() + 5]
+        counts = [1, 3, 7, 9, 13, 19, 33, 67, 139, 271, 531, 2 * backend.wave() + 5]
         samples = random_samples(cloud, terms, max(counts)).to(device)
         expected = backend_of(cloud, device, "reference").bootstrap(samples)
         for count in counts:
@@ -80,6 +85,20 @@ def test_a_whole_default_rotation_of_the_reference_against_integers():
     samples = random_samples(cloud, 1, 1)
     expected = oracle.bootstrap(oracle.cloud_keys(cloud), samples[0].long().numpy())
     assert_array_equal(backend_of(cloud, "cpu", "reference").bootstrap(samples)[0], expected)
+
+
+@given(st.integers(1, 2000), st.sampled_from([1, 2]), st.integers(1, 40))
+def test_the_cpu_cuts_a_batch_into_pieces_that_cover_it(gates, terms, cores):
+    pieces = [range(gates)[piece] for piece in cut(gates, terms, cores)]
+    assert [gate for piece in pieces for gate in piece] == list(range(gates))
+    assert all(0 < len(piece) * terms <= 32 for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    ("gates", "sizes"), [(2, [1, 1]), (7, [4, 3]), (11, [8, 3]), (19, [8, 8, 2, 1])]
+)
+def test_two_cores_share_what_fills_no_wave(gates, sizes):
+    assert [piece.stop - piece.start for piece in cut(gates, 1, 2)] == sizes
 
 
 def test_mps_is_refused_with_the_reason():

@@ -1,7 +1,7 @@
 """Polynomials modulo X^N + 1 as their values at N/2 roots, where products are pointwise.
 
 Coefficients j and j + N/2 fold into one complex number, which leaves a polynomial modulo
-X^(N/2) − i. The kernels halve that modulus again and again: node m of a binary tree splits
+X^(N/2) − i. The GPU halves that modulus again and again: node m of a binary tree splits
 X^2h − w² into X^h − w and X^h + w, with w = `twiddles[m]`. Leaves come out in bit-reversed order.
 
 A product of digits and key is about 2⁴⁵, and errs by a deviation of 2⁻⁶. Rounding is thus exact.

@@ -1,160 +1,121 @@
-"""The transforms of spectrum.py, on one polynomial in each SIMD lane, two stages to a pass.
+"""The transform of spectrum.py, in three passes over complex vectors.
 
-`words` is [coefficient, lane]. A spectrum is [point, real or imaginary, lane], with a gap after
-every 32 points, so that the four streams of a pass do not fall into the same sets of the cache.
+The outer pass splits a polynomial into B blocks of 64 points, where B is four or eight. The middle
+pass splits a block into eight parts, and the inner pass a part into its points. Entry m of part i
+of block b is then the value at root b + B(i + 8m). A spectrum has a gap after each block, so that
+the streams of a pass fall into different sets of the cache, and no load seems to follow a store.
 """
 
 import numpy as np
 
-from inspan.core.jit import routine
-from inspan.core.simd import Vector, load, splat, store
-from inspan.fhe.backends.cpu.words import load_field, store_nearest
+from inspan.core.jit import inlined, routine
+from inspan.core.simd import aligned_empty
+from inspan.fhe.backends.cpu.butterflies import (
+    Complex,
+    Four,
+    forward_eight,
+    forward_four,
+    get_eight,
+    get_four,
+    inverse_eight,
+    inverse_four,
+    put_eight,
+    put_four,
+)
+from inspan.fhe.backends.cpu.words import LANES, PIECE_LANES, PIECES, load_field, store_nearest
 
-Point = tuple[Vector, Vector]
-Four = tuple[Point, Point, Point, Point]
-
-GAP_BITS = 5
-
-
-@routine
-def get(spectrum: np.ndarray, point: int) -> Point:
-    slot = point + (point >> GAP_BITS)
-    return load(spectrum, 2 * slot), load(spectrum, 2 * slot + 1)
-
-
-@routine
-def put(spectrum: np.ndarray, point: int, value: Point) -> None:
-    slot = point + (point >> GAP_BITS)
-    store(spectrum, 2 * slot, value[0])
-    store(spectrum, 2 * slot + 1, value[1])
+RADIX = 8
+BLOCK_POINTS = RADIX * RADIX
+GAP = 2  # vectors
 
 
-@routine
-def multiply_add(total: Point, x: Point, factor: complex) -> Point:
-    re, im = splat(x[0], factor.real), splat(x[0], factor.imag)
-    return total[0] + x[0] * re - x[1] * im, total[1] + x[0] * im + x[1] * re
+def twiddle_table(points: int, parts_in_lanes: bool) -> np.ndarray:
+    """Sets of eight complex vectors: the outer pass's, each block's, and then each part's."""
+    blocks = points // BLOCK_POINTS
+    roots = (4 * np.arange(blocks * RADIX).reshape(RADIX, blocks).T + 1) / (2 * points)
+    inner = roots if parts_in_lanes else roots.reshape(-1, 1)
+    passes = BLOCK_POINTS * roots[:1, :1], RADIX * roots[:, :1], inner
+    half_turns = np.vstack([each * np.ones(LANES) for each in passes])
+    angles = np.pi * (half_turns[:, None] * np.arange(RADIX)[:, None] % 2)
+    table = aligned_empty((len(angles), RADIX, 2, LANES), np.dtype(np.float64))
+    return np.stack([np.cos(angles), np.sin(angles)], 2, out=table)
 
 
-@routine
-def _split(a: Point, b: Point, twiddle: complex) -> tuple[Point, Point]:
-    """a ± wb in six operations, since a − wb = 2a − (a + wb)."""
-    total, two = multiply_add(a, b, twiddle), splat(a[0], 2.0)
-    return total, (two * a[0] - total[0], two * a[1] - total[1])
+def empty_spectra(rows: int, blocks: int, span: int) -> np.ndarray:
+    """A block has `span` vectors."""
+    return aligned_empty((rows, blocks * (span + GAP) * 2 * LANES), np.dtype(np.float64))
 
 
-@routine
-def _join(a: Point, b: Point, twiddle: complex) -> tuple[Point, Point]:
-    re, im = splat(a[0], twiddle.real), splat(a[0], twiddle.imag)
-    x, y = a[0] - b[0], a[1] - b[1]
-    return (a[0] + b[0], a[1] + b[1]), (x * re + y * im, y * re - x * im)
-
-
-@routine
-def _family(twiddles: np.ndarray, node: int) -> tuple[complex, complex, complex]:
-    return twiddles[node], twiddles[2 * node], twiddles[2 * node + 1]
-
-
-@routine
-def _split_four(x: Four, family: tuple[complex, complex, complex]) -> Four:
-    a, c = _split(x[0], x[2], family[0])
-    b, d = _split(x[1], x[3], family[0])
-    a, b = _split(a, b, family[1])
-    c, d = _split(c, d, family[2])
-    return a, b, c, d
-
-
-@routine
-def _join_four(x: Four, family: tuple[complex, complex, complex]) -> Four:
-    a, b = _join(x[0], x[1], family[1])
-    c, d = _join(x[2], x[3], family[2])
-    a, c = _join(a, c, family[0])
-    b, d = _join(b, d, family[0])
-    return a, b, c, d
-
-
-@routine
-def _get_four(spectrum: np.ndarray, first: int, stride: int) -> Four:
-    a, b = get(spectrum, first), get(spectrum, first + stride)
-    return a, b, get(spectrum, first + 2 * stride), get(spectrum, first + 3 * stride)
-
-
-@routine
-def _put_four(spectrum: np.ndarray, first: int, stride: int, x: Four) -> None:
-    put(spectrum, first, x[0])
-    put(spectrum, first + stride, x[1])
-    put(spectrum, first + 2 * stride, x[2])
-    put(spectrum, first + 3 * stride, x[3])
-
-
-@routine
-def _digit(words: np.ndarray, point: int, points: int, shift: int, bits: int) -> Point:
-    return load_field(words, point, shift, bits), load_field(words, points + point, shift, bits)
-
-
-@routine
-def _round(words: np.ndarray, point: int, points: int, value: Point) -> None:
-    store_nearest(words, point, value[0])
-    store_nearest(words, points + point, value[1])
-
-
-@routine
-def forward(
-    words: np.ndarray, shift: int, bits: int, twiddles: np.ndarray, spectrum: np.ndarray
+@inlined
+def forward_outer(
+    digits: np.ndarray, field: tuple[int, int], table: np.ndarray, spectrum: np.ndarray, span: int
 ) -> None:
-    """The spectrum of one signed field of the words."""
-    points = len(twiddles)
-    stride, family = points // 4, _family(twiddles, 1)
-    for j in range(stride):
-        x = (
-            _digit(words, j, points, shift, bits),
-            _digit(words, j + stride, points, shift, bits),
-            _digit(words, j + 2 * stride, points, shift, bits),
-            _digit(words, j + 3 * stride, points, shift, bits),
-        )
-        _put_four(spectrum, j, stride, _split_four(x, family))
-    nodes = 4
-    while stride >= 4:
-        stride //= 4
-        for node in range(nodes):
-            family = _family(twiddles, nodes + node)
-            for j in range(4 * stride * node, 4 * stride * node + stride):
-                _put_four(spectrum, j, stride, _split_four(_get_four(spectrum, j, stride), family))
-        nodes *= 4
-    if stride == 2:
-        for node in range(nodes):
-            a, b = _split(
-                get(spectrum, 2 * node), get(spectrum, 2 * node + 1), twiddles[nodes + node]
-            )
-            put(spectrum, 2 * node, a)
-            put(spectrum, 2 * node + 1, b)
+    """Of one signed field of the digits: its shift and its bits."""
+    stride, pitch = span * LANES, span + GAP
+    for first in range(0, stride, PIECE_LANES):
+        at, piece = divmod(first // PIECE_LANES, PIECES)
+        x = _fields(digits, first, stride, field)
+        if len(digits) == 2 * 4 * stride:
+            put_four(spectrum, at, pitch, piece, forward_four(x, get_four(table, 0, 1, piece)))
+        else:
+            y = x + _fields(digits, first + 4 * stride, stride, field)
+            put_eight(spectrum, at, pitch, piece, forward_eight(y, get_eight(table, 0, 1, piece)))
+
+
+@inlined
+def inverse_outer(spectrum: np.ndarray, span: int, table: np.ndarray, words: np.ndarray) -> None:
+    stride, pitch = span * LANES, span + GAP
+    for first in range(0, stride, PIECE_LANES):
+        at, piece = divmod(first // PIECE_LANES, PIECES)
+        if len(words) == 2 * 4 * stride:
+            x = inverse_four(get_four(spectrum, at, pitch, piece), get_four(table, 0, 1, piece))
+            _round(words, first, stride, x)
+        else:
+            y = inverse_eight(get_eight(spectrum, at, pitch, piece), get_eight(table, 0, 1, piece))
+            _round(words, first, stride, y[:4])
+            _round(words, first + 4 * stride, stride, y[4:])
+
+
+@inlined
+def forward_pass(
+    spectra: np.ndarray, firsts: range, stride: int, table: np.ndarray, number: int
+) -> None:
+    """Transforms eight vectors from each of `firsts`, in place, with one set of twiddles."""
+    for first in firsts:
+        for piece in range(PIECES):
+            x = get_eight(spectra, first, stride, piece)
+            twiddles = get_eight(table, number * RADIX, 1, piece)
+            put_eight(spectra, first, stride, piece, forward_eight(x, twiddles))
+
+
+@inlined
+def inverse_pass(
+    spectra: np.ndarray, firsts: range, stride: int, table: np.ndarray, number: int
+) -> None:
+    for first in firsts:
+        for piece in range(PIECES):
+            x = get_eight(spectra, first, stride, piece)
+            twiddles = get_eight(table, number * RADIX, 1, piece)
+            put_eight(spectra, first, stride, piece, inverse_eight(x, twiddles))
 
 
 @routine
-def inverse(spectrum: np.ndarray, twiddles: np.ndarray, words: np.ndarray) -> None:
-    """Spoils the spectrum."""
-    points = len(twiddles)
-    nodes = 4
-    while 4 * nodes <= points:
-        nodes *= 4
-    stride = points // nodes
-    if stride == 2:
-        for node in range(nodes):
-            a, b = _join(
-                get(spectrum, 2 * node), get(spectrum, 2 * node + 1), twiddles[nodes + node]
-            )
-            put(spectrum, 2 * node, a)
-            put(spectrum, 2 * node + 1, b)
-    while nodes > 4:
-        nodes //= 4
-        for node in range(nodes):
-            family = _family(twiddles, nodes + node)
-            for j in range(4 * stride * node, 4 * stride * node + stride):
-                _put_four(spectrum, j, stride, _join_four(_get_four(spectrum, j, stride), family))
-        stride *= 4
-    family = _family(twiddles, 1)
-    for j in range(stride):
-        x = _join_four(_get_four(spectrum, j, stride), family)
-        _round(words, j, points, x[0])
-        _round(words, j + stride, points, x[1])
-        _round(words, j + 2 * stride, points, x[2])
-        _round(words, j + 3 * stride, points, x[3])
+def _field(digits: np.ndarray, first: int, field: tuple[int, int]) -> Complex:
+    return load_field(digits, first, *field), load_field(digits, len(digits) // 2 + first, *field)
+
+
+@routine
+def _fields(digits: np.ndarray, first: int, stride: int, field: tuple[int, int]) -> Four:
+    return (
+        _field(digits, first, field),
+        _field(digits, first + stride, field),
+        _field(digits, first + 2 * stride, field),
+        _field(digits, first + 3 * stride, field),
+    )
+
+
+@routine
+def _round(words: np.ndarray, first: int, stride: int, x: Four) -> None:
+    for m in range(4):
+        store_nearest(words, first + m * stride, x[m][0])
+        store_nearest(words, len(words) // 2 + first + m * stride, x[m][1])

@@ -1,0 +1,50 @@
+"""The key switch, from accumulators back to samples."""
+
+import numpy as np
+
+from inspan.core.jit import kernel
+from inspan.core.simd import aligned_empty, load, splat, store
+from inspan.fhe.backends.cpu.words import WORDS
+from inspan.fhe.key_material import KeyMaterial
+
+
+class KeySwitch:
+    def __init__(self, key: KeyMaterial) -> None:
+        self._gadget, self._words = key.parameters.key_switch, key.parameters.sample_words
+        rows = key.key_switch_key().flatten(0, 1).numpy()
+        self.digits_per_sample = len(rows)
+        self._key = self._zeros(len(rows))
+        self._key[:, : self._words] = rows
+
+    def __call__(self, accumulators: np.ndarray) -> np.ndarray:
+        gadget, count = self._gadget, len(accumulators)
+        masks = accumulators[:, :-1]
+        extracted = np.concatenate([masks[..., :1], -masks[..., :0:-1]], -1).reshape(count, 1, -1)
+        rounded = np.abs(extracted).view(np.uint32) + gadget.offset
+        fields = (rounded >> np.array(gadget.shifts, np.uint32)[:, None]) & gadget.base - 1
+        digits = (fields.view(np.int32) - gadget.base // 2) * np.sign(extracted)
+        samples = self._zeros(count)
+        samples[:, self._words - 1] = accumulators[:, -1, 0]
+        subtract_rows(samples, digits.reshape(count, -1), self._key)
+        return samples[:, : self._words]
+
+    def _zeros(self, rows: int) -> np.ndarray:
+        """Rows of whole vectors."""
+        array = aligned_empty((rows, -(-self._words // WORDS) * WORDS), np.dtype(np.int32))
+        array[:] = 0
+        return array
+
+
+@kernel
+def subtract_rows(samples: np.ndarray, digits: np.ndarray, key: np.ndarray) -> None:
+    """samples −= digits @ key, four rows of the key to a pass."""
+    vectors = key.shape[1] // WORDS
+    for row in range(0, len(key), 4):
+        for index in range(len(samples)):
+            p, q = splat(key, digits[index, row]), splat(key, digits[index, row + 1])
+            r, s = splat(key, digits[index, row + 2]), splat(key, digits[index, row + 3])
+            for vector in range(vectors):
+                at, own = row * vectors + vector, index * vectors + vector
+                upper = p * load(key, at) + q * load(key, at + vectors)
+                lower = r * load(key, at + 2 * vectors) + s * load(key, at + 3 * vectors)
+                store(samples, own, load(samples, own) - (upper + lower))
