@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -37,7 +38,10 @@ def _new_buffer(like: Tensor, size: int) -> Tensor:
     """The host's heap would keep one freed buffer after another, where a mapping keeps none."""
     if not like.is_cpu:
         return like.new_empty(size)
-    return torch.frombuffer(mmap.mmap(-1, size * like.itemsize), dtype=like.dtype)
+    mapping = mmap.mmap(-1, size * like.itemsize, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, which fault in far sooner
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=like.dtype)
 
 
 def _partners(rank: int, size: int) -> list[int]:
