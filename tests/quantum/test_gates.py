@@ -116,6 +116,19 @@ def test_more_controls_than_a_tile_has_bits(backend):
     assert_matches_oracle(circuit, angles, wires=14, **backend)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_passes_in_which_most_tiles_meet_no_condition(seed, backend):
+    def circuit(angles):
+        rng = np.random.default_rng(seed)
+        qml.AngleEmbedding(angles[:15], range(15), "Y")
+        for angle in angles[15:]:
+            target, *controls = rng.permutation(15)[:9].tolist()
+            qml.ctrl(qml.RY(angle, target), controls, rng.integers(2, size=8).tolist())
+        return qml.probs(range(0, 15, 3))
+
+    assert_matches_oracle(circuit, random_angles(18) / 10 + np.pi / 2, wires=15, **backend)
+
+
 def test_a_long_run_on_one_wire(backend):
     def circuit(angles):
         for step in range(150):

@@ -11,7 +11,7 @@ from inspan.quantum.dealing import MIN_WORK, Demand, assign, deal
 from inspan.quantum.program import lower
 from inspan.quantum.sweep import PairBlock, PhaseBlock
 from inspan.quantum.tables import AXES, MAX_AXES, SKIP, KernelShape, sweep_tables, swizzle
-from inspan.quantum.tiling import TileShape, tile_blocks, tile_flips
+from inspan.quantum.tiling import Tile, TileShape, tile_blocks, tile_flips
 
 
 def cnot(control, target):
@@ -58,6 +58,16 @@ def test_every_flip_is_in_the_tile_that_serves_it(flips):
         )
         served += chosen.tolist()
     assert sorted(served) == list(range(len(flips)))
+
+
+@given(st.lists(st.integers(0, 2**12 - 1), max_size=5), st.integers(0, 4))
+def test_a_tile_leaves_its_lowest_spare_bits_to_the_lanes(flips, lane_bits):
+    narrowest = Tile(Span(flips), TileShape(12, len(Span(flips)), 0))
+    tile = Tile(Span(flips), TileShape(12, 8, 0, lane_bits))
+    spare = [bit for bit in range(12) if not narrowest.pivots >> bit & 1]
+    left = [bit for bit in range(12) if not tile.pivots >> bit & 1]
+    assert left == spare[:lane_bits] + spare[len(spare) - 4 + lane_bits :]
+    assert all(flip in Span(tile.basis) for flip in flips)
 
 
 @settings(max_examples=25)

@@ -24,15 +24,17 @@ class TileShape(NamedTuple):
     state_bits: int
     bits: int
     contiguous_bits: int  # every tile has this many of the lowest bits, so that it loads quickly
+    lane_bits: int = 0  # 2^this neighbouring tiles load together, and get the lowest spare bits
 
 
 class Tile:
     """Position p within a tile is the index base ^ (the combination of the basis that p spells)."""
 
     def __init__(self, span: Span, shape: TileShape) -> None:
-        for bit in range(shape.state_bits):
-            if len(span) < shape.bits:
-                span.add(1 << bit)
+        taken = sum(map(top_bit, span.basis))
+        spare = [1 << bit for bit in range(shape.state_bits) if not taken >> bit & 1]
+        for vector in spare[shape.lane_bits :][: shape.bits - len(span)]:
+            span.add(vector)
         self.basis = span.basis
         self._pivots = [top_bit(vector) for vector in self.basis]
 

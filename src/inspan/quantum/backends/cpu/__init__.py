@@ -121,7 +121,7 @@ class CpuBackend:
         bits = bits_of(state.shape[-1])
         per_lane = bits - self._lane_bits
         shared = min(max(per_lane - 6, _SHARED_TILE_BITS), MAX_TILE_BITS)
-        return TileShape(bits, min(per_lane, shared), contiguous_bits=0)
+        return TileShape(bits, min(per_lane, shared), contiguous_bits=0, lane_bits=self._lane_bits)
 
     def _chunks(self, state: torch.Tensor) -> int:
         shape = self._shape(state)

@@ -9,7 +9,7 @@ import numpy as np
 
 from inspan.core.jit import kernel, routine
 from inspan.core.simd import gather_complex, lanes_of, load, scatter_complex, splat, total
-from inspan.quantum.backends.cpu.pairs import apply_pairs, undo_pairs
+from inspan.quantum.backends.cpu.pairs import apply_pairs, are_idle, undo_pairs
 from inspan.quantum.backends.cpu.phases import apply_phases, signed_sums, undo_phases
 from inspan.quantum.backends.cpu.tile import (
     Record,
@@ -56,6 +56,8 @@ def apply_passes(
             state, own = states[sample], parameters[sample % len(parameters)]
             for number in _first_lanes(state, positions, unit, chunks):
                 base = tile_base(tile.pivots, number)
+                if are_idle(stages[tile.first : tile.end], masks, base | ONE, lanes):
+                    continue
                 load_tile(state, base, positions, lanes, buffer)
                 for stage in stages[tile.first : tile.end]:
                     if stage.kind == PHASE:
@@ -89,6 +91,8 @@ def undo_passes(
             state, own = states[sample], parameters[sample % len(parameters)]
             for number in _first_lanes(state, positions, unit, chunks):
                 base = tile_base(tile.pivots, number)
+                if are_idle(stages[tile.first : tile.end], masks, base | ONE, lanes):
+                    continue
                 for row in range(len(adjoints)):
                     load_tile(state, base, positions, lanes, psi)
                     load_tile(adjoints[row, sample], base, positions, lanes, lam)

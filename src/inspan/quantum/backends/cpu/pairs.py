@@ -19,7 +19,7 @@ from inspan.quantum.backends.cpu.tile import (
     put,
     times,
 )
-from inspan.quantum.tables import SKIP, UNMEASURED
+from inspan.quantum.tables import PAIR, SKIP, UNMEASURED
 
 Matrix = tuple[Complex, Complex, Complex, Complex]  # by rows
 
@@ -84,6 +84,21 @@ def undo_pairs(
             overlaps[at + 1] += total(select(active, select(mirrored, upper, lower), zero))
             overlaps[at + 2] += total(select(active, across, zero))
             overlaps[at + 3] += total(select(active, negate_lanes(mirrored, twist), zero))
+
+
+@routine
+def are_idle(stages: np.ndarray, masks: np.ndarray, base: int, lanes: np.ndarray) -> bool:
+    """Whether no lane's tile meets any stage's conditions, as is usual with many controls."""
+    for stage in stages:
+        if stage.kind != PAIR:
+            return False
+        waiting = (1 << len(lanes)) - 1
+        while waiting:
+            position, active = _next_origin(stage, masks, base, lanes, waiting)
+            if position != SKIP:
+                return False
+            waiting &= ~active
+    return True
 
 
 @routine

@@ -13,6 +13,7 @@ from inspan.core.jit import routine
 from inspan.core.simd import (
     Vector,
     gather_complex,
+    lanes_of,
     load,
     parity,
     prefetch,
@@ -90,10 +91,13 @@ def negate_lanes(lanes: int, vector: Vector) -> Vector:
 def fetch_ahead(
     state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, position: int
 ) -> None:
-    """A tile's order is too erratic for the hardware to guess."""
+    """A tile's order is too erratic for the hardware to guess.
+
+    Neighbouring lanes share a cache line, or else neighbouring positions do, so lanes take turns.
+    """
     ahead = base ^ positions[(position + _PREFETCH_DISTANCE) & (len(positions) - 1)]
-    for lane in range(0, len(lanes), _LANES_PER_PREFETCH):
-        prefetch(state, 2 * (ahead ^ lanes[lane]))
+    for lane in range(0, lanes_of(state), _LANES_PER_PREFETCH):
+        prefetch(state, 2 * (ahead ^ lanes[lane + position % _LANES_PER_PREFETCH]))
 
 
 @routine
