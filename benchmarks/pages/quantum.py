@@ -34,6 +34,9 @@ PROGRAMS = """\
 The method is that of the gradients. Where a program has shots, *difference* is between means of
 samples, so it shows their noise. *Growth* is a gradient through random gates on 8 qubits, with a
 new structure in each call, so that planning counts too.
+
+On the CPU, `feedback` is bound by memory: each measurement reads, copies and projects every branch
+in passes of their own. So it wins or loses by the processor, and has lost on an AMD EPYC.
 """
 
 

@@ -16,8 +16,11 @@ and backward, in bf16 on a GPU and float32 on the CPU.
 
 A team takes turns with its first member alone, after their results have been compared, and medians
 are shown. In a team of CPU members each has one core, as has the member alone. *Memory* is the peak
-of one member, as a multiple of its share of two states. The speed of a shared machine's cores
-drifts by a third and more, which is how two of them can come out over twice as fast as one.
+of one member, as a multiple of its share of two states.
+
+A shared virtual machine can flatter a team, even to over twice the speed of one. Its cores' speed
+drifts by a third and more, and fresh memory can take as long to fault in as to compute on. The
+member alone suffers most from that in `jacobian`, where it holds all the rows at once.
 """
 
 # Assumed, in bytes a second, each way. The links' nominal rates are 450, 64 and 25 GB/s.
