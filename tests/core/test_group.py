@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -167,6 +169,23 @@ def test_large_unsigned_integers_keep_their_order():
 def test_bad_calls(call, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         inspan.Pool(["cpu", "cpu"]).run(call)
+
+
+@pytest.mark.parametrize(
+    "unsound", [torch.ones(3), torch.ones(1).expand(2, 2)], ids=["early", "late"]
+)
+def test_a_member_that_carries_on_after_its_error_is_not_a_step_behind(unsound):
+    gathered = []
+
+    def steps(group):
+        for step in range(2):
+            output = unsound if (step, group.rank) == (0, 0) else torch.empty(4)
+            with suppress(ValueError, RuntimeError):
+                group.all_gather(output, torch.full((2,), float(step)))
+                gathered.append(output)
+
+    inspan.Pool(["cpu", "cpu"]).run(steps)
+    assert not gathered
 
 
 @pytest.mark.gpu

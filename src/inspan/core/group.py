@@ -71,9 +71,12 @@ class ThreadGroup:
         self.rank = rank
         self.size = meeting.size
         self.device = device
+        # Those that fail count too, or a member that carries on would be a step ahead, unseen.
+        self._calls = 0
 
     @torch.no_grad()
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
+        self._calls += 1
         check_reduction(op, tensor.dtype)
         call = f"all_reduce({describe(tensor)}, op={op!r})"
         # Each element is reduced by one member, so unlike devices end with the same bits.
@@ -84,6 +87,7 @@ class ThreadGroup:
 
     @torch.no_grad()
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        self._calls += 1
         if not 0 <= src < self.size:
             raise ValueError(f"Expected src to be a rank from 0 to {self.size - 1}, but got {src}.")
         with self._sharing(f"broadcast({describe(tensor)}, src={src})", tensor) as offers:
@@ -92,6 +96,7 @@ class ThreadGroup:
 
     @torch.no_grad()
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
+        self._calls += 1
         _check_sizes("all_gather", output, input, input.numel() * self.size)
         call = f"all_gather({describe(input)})"
         with (
@@ -103,6 +108,7 @@ class ThreadGroup:
 
     @torch.no_grad()
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: str = "sum") -> None:
+        self._calls += 1
         check_reduction(op, input.dtype)
         _check_sizes("reduce_scatter", output, input, self._part_size("reduce_scatter", input))
         share = self._reduce_share(f"reduce_scatter({describe(input)}, op={op!r})", input, op)
@@ -110,6 +116,7 @@ class ThreadGroup:
 
     @torch.no_grad()
     def all_to_all(self, output: torch.Tensor, input: torch.Tensor) -> None:
+        self._calls += 1
         _check_sizes("all_to_all", output, input, self._part_size("all_to_all", input) * self.size)
         call = f"all_to_all({describe(input)})"
         is_output = is_same_plain(output, input)
@@ -163,19 +170,21 @@ class ThreadGroup:
         self, call: str, tensor: torch.Tensor, is_output: bool = False
     ) -> Iterator[list[_Offer]]:
         """Lends `tensor` to the other members, and borrows theirs, for the length of the block."""
-        offers = self._meeting.exchange(
-            self.rank, _Offer(call, tensor, transfer.mark(tensor.device), is_output)
-        )
-        if any(offer.call != call for offer in offers):
-            calls = "".join(f"\n  rank {rank}: {offer.call}" for rank, offer in enumerate(offers))
-            raise RuntimeError(f"All members must make the same collective call, but got:{calls}")
+        call = f"{call} as its call {self._calls}"
+        offers = self._exchange(_Offer(call, tensor, transfer.mark(tensor.device), is_output))
         yield offers
         # A lender must not overwrite or free its tensor until every reader's stream is past it.
         for owner in {offer.tensor.device for offer in offers} - {self.device}:
             transfer.wait(transfer.mark(owner), self.device)
-        done = _Offer(call, tensor, transfer.mark(self.device))
-        for reader in self._meeting.exchange(self.rank, done):
+        for reader in self._exchange(_Offer(call, tensor, transfer.mark(self.device))):
             transfer.wait(reader.ready, tensor.device)
+
+    def _exchange(self, own: _Offer) -> list[_Offer]:
+        offers = self._meeting.exchange(self.rank, own)
+        if any(offer.call != own.call for offer in offers):
+            calls = "".join(f"\n  rank {rank}: {offer.call}" for rank, offer in enumerate(offers))
+            raise RuntimeError(f"All members must make the same collective call, but got:{calls}")
+        return offers
 
 
 def _check_sizes(name: str, output: torch.Tensor, input: torch.Tensor, elements: int) -> None:

@@ -163,7 +163,7 @@ def _submit(
         return None
     try:
         call = describe(communicator, *arguments)
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         communicator.refuse(describe.__name__, error, arguments)
         raise
     return communicator.run(call, async_op)

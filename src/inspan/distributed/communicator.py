@@ -73,6 +73,7 @@ class Communicator:
         self._host: Any = None
         self._lane = Lane()
         self._failure: str | None = None
+        self._begun = 0  # collectives
         self._insisting: set[int] = set()  # threads whose calls are compared, whatever `check` is
         _communicators[group] = self
 
@@ -102,6 +103,7 @@ class Communicator:
         self.run(Call(claim, _nothing, is_always_checked=True), False)
 
     def run(self, call: Call, async_op: bool) -> Handle | None:
+        self._begun += 1
         if self._insisting and self.checks_all:
             call = call._replace(is_always_checked=True)
         tensors = call.outputs or call.inputs
@@ -122,12 +124,23 @@ class Communicator:
         return None
 
     def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
-        """Tells the other ranks of a call that this one cannot make, or they would wait for it."""
+        """Tells the other ranks of a call that this one cannot make, or they meet its next."""
         lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
         is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
         if self.checks_all or (self.check is None and not is_on_gpu):
             self.meet(Claim(f"{name}, refused", f": {error}"))
+
+    @contextmanager
+    def refusing(self, name: str, arguments: Sequence[Any]) -> Iterator[None]:
+        """Around the work that leads up to a collective. An error before that begins refuses it."""
+        begun = self._begun
+        try:
+            yield
+        except Exception as error:
+            if self._begun == begun:
+                self.refuse(name, error, arguments)
+            raise
 
     def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
         """After a failure, ranks are out of step, and a further call could meet the wrong one."""

@@ -11,12 +11,10 @@ from inspan.core import transfer
 from inspan.core.views import flat_input, flat_output, is_same_plain
 from inspan.distributed import collectives
 from inspan.distributed.agreement import Claim
-from inspan.distributed.arguments import check_tensors
 from inspan.distributed.communicator import Communicator
 
 
 def trade_in_pairs(world: Communicator, output: Tensor, input: Tensor) -> None:
-    check_tensors([output], [input])
     if world.checks_all or world.check is None:
         world.meet(Claim(f"all_to_all({input.numel()} elements of {input.dtype})"))
     is_output = is_same_plain(output, input)

@@ -16,6 +16,7 @@ from inspan.core.devices import HOST
 from inspan.core.team import Group, Item, Result
 from inspan.distributed import collectives, encoding
 from inspan.distributed.agreement import Claim
+from inspan.distributed.arguments import check_size, check_tensors
 from inspan.distributed.communicator import Communicator
 from inspan.distributed.errors import CommunicationError, MismatchError
 from inspan.distributed.trading import trade_in_pairs
@@ -51,7 +52,12 @@ class World:
     ) -> list[Result]:
         """Calls `fn(item, device)` on whichever rank is free. Results keep the items' order."""
         with self._alone():
-            return self._map(fn, list(items))
+            try:
+                waiting = list(items)
+            except Exception as error:
+                self._communicator.meet(Claim("map, refused", f": {error}"))
+                raise
+            return self._map(fn, waiting)
 
     def run(self, fn: Callable[[Group], Result]) -> list[Result]:
         """Calls `fn(group)` on all ranks at once. Results are in the order of the ranks."""
@@ -71,11 +77,13 @@ class World:
         collectives.reduce_scatter_single(output, input, op)
 
     def all_to_all(self, output: Tensor, input: Tensor) -> None:
-        is_even = output.numel() == input.numel() and input.numel() % self.size == 0
-        if is_even and input.nbytes > transfer.MIN_EXCHANGE_BYTES:
-            return trade_in_pairs(self._communicator, output, input)
-        flat = output.new_empty(output.numel())
-        collectives.all_to_all_single(flat, input.reshape(-1))
+        with self._communicator.refusing("all_to_all", [output, input]):
+            check_tensors([output], [input])
+            check_size("the output", output, input.numel())
+            if input.numel() % self.size == 0 and input.nbytes > transfer.MIN_EXCHANGE_BYTES:
+                return trade_in_pairs(self._communicator, output, input)
+            flat = output.new_empty(output.numel())
+            collectives.all_to_all_single(flat, input.reshape(-1))
         output.detach().copy_(flat.view(output.shape))
         return None
 

@@ -233,6 +233,31 @@ def check_mismatches(world):
     assert (one == world.size).all()
 
 
+def check_a_call_that_one_rank_cannot_make_leaves_none_a_step_behind(world):
+    if world.size == 1:
+        return
+    size, functional = world.size, dist.nn.functional
+    one, large = make(world, [0.0] * size), make(world, 0.0).new_zeros(size * 150_000)
+    parts = list(one.split(1))
+    for call, sound, unsound in [
+        (lambda output: world.all_to_all(output, large), large, large.int()),
+        (lambda output: world.all_to_all(output, large), large, one[:1].expand(len(large))),
+        (lambda output: world.all_to_all(output, one), one, parts),
+        (lambda output: world.all_to_all(output, one), one, large),
+        (lambda items: world.map(lambda item, _: item, items), [1], (1 // n for n in [0])),
+        (lambda op: functional.all_reduce(one, op), "sum", "mean"),
+        (lambda tensor: functional.all_reduce(tensor, "max"), one, None),
+        (lambda tensor: functional.broadcast(tensor, 0), one, None),
+        (functional.all_gather, one, None),
+        (lambda inputs: functional.reduce_scatter(one[:1], inputs), parts, []),
+        (lambda inputs: functional.all_to_all(parts, inputs, group=None), parts, []),
+        (lambda input: functional.all_to_all_single(one, input), one, None),
+    ]:
+        with pytest.raises(dist.MismatchError, match=rf"rank {size - 1}: \w+, refused: "):
+            call(unsound if world.rank == size - 1 else sound)
+        call(sound)
+
+
 def check_bad_arguments(world):
     z, ops, size = make(world, [1j, 2j]), dist.ReduceOp, world.size
     for misuse, reason in [

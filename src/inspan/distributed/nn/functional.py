@@ -4,8 +4,10 @@ Each is a linear map with real coefficients, so its backward pass is the transpo
 complex tensors too, and is differentiable in turn. Reductions that are not linear gather first.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as torch_distributed
@@ -15,7 +17,10 @@ from torch.distributed import ReduceOp
 from inspan.distributed import collectives
 from inspan.distributed.arguments import reduction_of
 from inspan.distributed.collectives import Group, Op
+from inspan.distributed.communicator import communicator_of
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _Map = Callable[..., Sequence[Tensor]]
 _FOLDS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "prod": torch.prod,
@@ -35,6 +40,22 @@ class _Linear(torch.autograd.Function):
         return None, None, *_apply(ctx.maps[0], ctx.maps[1], gradients)
 
 
+def _refusable(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Tells the other ranks if this one fails on its way to the collective."""
+    names = list(inspect.signature(function).parameters)
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        given: dict[str, Any] = dict(zip(names, arguments, strict=False)) | options
+        if communicator := communicator_of(given.get("group")):
+            with communicator.refusing(function.__name__, list(given.values())):
+                return function(*arguments, **options)
+        return function(*arguments, **options)
+
+    return call
+
+
+@_refusable
 def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None) -> Tensor:
     """The reduction of all ranks' tensors, as a new tensor."""
     name, factor = reduction_of(op, tensor.dtype)
@@ -48,6 +69,7 @@ def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None) -> Te
     return _apply(apply, apply, [tensor if factor is None else tensor * factor])[0]
 
 
+@_refusable
 def broadcast(tensor: Tensor, src: int, group: Group = None) -> Tensor:
     """The tensor of the rank `src`, as a new tensor."""
 
@@ -62,12 +84,14 @@ def broadcast(tensor: Tensor, src: int, group: Group = None) -> Tensor:
     return _apply(apply, transposed, [tensor])[0]
 
 
+@_refusable
 def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
     """Each rank's tensor. All have one shape."""
     shapes = [tensor.shape] * torch_distributed.get_world_size(group)
     return _apply(_gathering(shapes, group), _scattering("sum", group), [tensor])
 
 
+@_refusable
 def reduce_scatter(
     output: Tensor, input_list: Sequence[Tensor], op: Op = ReduceOp.SUM, group: Group = None
 ) -> Tensor:
@@ -88,6 +112,7 @@ def reduce_scatter(
     return _also_in([output], [result.reshape(output.shape)])[0]
 
 
+@_refusable
 def all_to_all(
     output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor], group: Group = None
 ) -> tuple[Tensor, ...]:
@@ -105,6 +130,7 @@ def all_to_all(
     return _also_in(output_tensor_list, _apply(*maps, input_tensor_list))
 
 
+@_refusable
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
