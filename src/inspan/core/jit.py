@@ -22,6 +22,7 @@ from inspan.core.progress import working
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROUTINE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_SHARED_SOURCES = "jit.py", "simd.py", "complex_vectors.py"  # any kernel may hold their code
 
 # A child that was forked in the middle of a compilation could never load a kernel.
 hold_over_forks(ffi.lib._lock._lock)
@@ -31,8 +32,9 @@ hold_over_forks(global_compiler_lock._lock)
 def kernel(function: Function) -> Function:
     """An entry point: it releases the GIL, and is cached on disk."""
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
     # Numba calls this only once its cache has missed.
-    announce = working(f"Compiling the CPU kernel {function.__name__}, which is done once")
+    announce = working(f"Compiling the CPU kernel {name}, which is done once")
     dispatcher._compiler.compile = announce(dispatcher._compiler.compile)
     with suppress(RuntimeError, OSError):  # no folder can be written, or the sources not read
         dispatcher._cache = _KernelCache(function)
@@ -94,5 +96,5 @@ class _Entries:
 
 @cache
 def _sources_digest(folder: Path) -> str:
-    sources = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
+    sources = [*sorted(folder.glob("*.py")), *map(Path(__file__).with_name, _SHARED_SOURCES)]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -126,11 +126,12 @@ class Splitter:
             return time.perf_counter() - start
 
         def pace(device: torch.device) -> Pace:
+            """The better of two times, since the first may compile."""
             wave = self._backend_on(device).wave()
             rate = wave / min(seconds(wave, device) for _ in range(2))
             return Pace(min(seconds(1, device) for _ in range(2)), rate, wave)
 
-        # This may compile. Then all start together, and those that share hardware feel each other.
+        # This loads the key. Then all start together, so those that share hardware feel each other.
         try_on_each(self._team, partial(seconds, 1))
         answers = try_on_each(self._team, pace)
         self._paces = [dealing.FAILED if isinstance(each, Fault) else each for each in answers]

@@ -18,7 +18,7 @@ from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS
 
 _GROUPS_AT_ONCE = 4  # they share each read of the key, and still fit a core's level-2 cache
-_TURNS = 2  # for each core, at the least, before groups are joined
+_MIN_SHARES = 2  # for each core, before groups are joined
 _MAX_SINGLES = 4  # for more rotations, a group with idle lanes is quicker
 _INT32 = np.dtype(np.int32)
 
@@ -46,8 +46,8 @@ class CpuBackend:
     def bootstrap(self, samples: Tensor) -> Tensor:
         terms, count, words = samples.shape
         by_gate, results = samples.numpy().swapaxes(0, 1), np.empty((count, words), np.int32)
-        pieces = cut(count, terms, core_count())
-        waiting = iter(pieces)
+        shares = cut(count, terms, core_count())
+        waiting = iter(shares)
 
         def work(*_: int) -> None:
             """Cores differ in speed, so each takes the next gates when it is free."""
@@ -57,7 +57,7 @@ class CpuBackend:
                 summed[:, -1, 0] += (terms - 1) * EIGHTH
                 results[gates] = self._switch_key(summed)
 
-        spread(work, len(pieces))
+        spread(work, len(shares))
         return torch.from_numpy(results)
 
     def _rotate(self, samples: np.ndarray) -> np.ndarray:
@@ -81,7 +81,7 @@ def cut(gates: int, rotations_each: int, cores: int) -> list[slice]:
     """Whole waves go in groups. All cores share the rest, unless each would still have too many."""
     group = LANES // rotations_each
     waves, rest = divmod(gates, group * cores)
-    size = group * min(max(waves // _TURNS, 1), _GROUPS_AT_ONCE)
+    size = group * min(max(waves // _MIN_SHARES, 1), _GROUPS_AT_ONCE)
     share = max(-(-rest // cores), 1)
     if share * rotations_each > _MAX_SINGLES:
         share = group

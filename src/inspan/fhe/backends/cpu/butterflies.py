@@ -1,4 +1,4 @@
-"""Complex arithmetic on vectors, and Fourier transforms of four and eight of them in registers.
+"""Fourier transforms of four and eight complex vectors, in registers.
 
 Output f of a transform is Σ_m x_m w_m exp(2πi fm / size), with twiddles w_m and w_0 = 1. Most AMD
 cores add on other units than those that multiply, so the work is spread over both.
@@ -8,11 +8,11 @@ from math import sqrt
 
 import numpy as np
 
+from inspan.core.complex_vectors import Complex, plus_times, times
 from inspan.core.jit import routine
-from inspan.core.simd import Vector, splat
+from inspan.core.simd import splat
 from inspan.fhe.backends.cpu.words import LANES, PIECE_LANES, load_from, store_piece
 
-Complex = tuple[Vector, Vector]
 Four = tuple[Complex, Complex, Complex, Complex]
 Eight = tuple[Complex, Complex, Complex, Complex, Complex, Complex, Complex, Complex]
 
@@ -50,16 +50,6 @@ def put_four(array: np.ndarray, first: int, stride: int, piece: int, x: Four) ->
 def put_eight(array: np.ndarray, first: int, stride: int, piece: int, x: Eight) -> None:
     put_four(array, first, stride, piece, x[:4])
     put_four(array, first + 4 * stride, stride, piece, x[4:])
-
-
-@routine
-def _times(x: Complex, w: Complex) -> Complex:
-    return x[0] * w[0] - x[1] * w[1], x[0] * w[1] + x[1] * w[0]
-
-
-@routine
-def plus_times(total: Complex, x: Complex, w: Complex) -> Complex:
-    return total[0] + x[0] * w[0] - x[1] * w[1], total[1] + x[0] * w[1] + x[1] * w[0]
 
 
 @routine
@@ -102,16 +92,16 @@ def _finish_eight(even: Four, odd: Four) -> Eight:
 @routine
 def forward_four(x: Four, w: Four) -> Four:
     even = _twiddled_two(x[0], x[2], w[2])
-    odd = _twiddled_two(_times(x[1], w[1]), x[3], w[3])
+    odd = _twiddled_two(times(x[1], w[1]), x[3], w[3])
     return _finish_four(even, odd)
 
 
 @routine
 def forward_eight(x: Eight, w: Eight) -> Eight:
     first = _twiddled_two(x[0], x[4], w[4])
-    even = _finish_four(first, _twiddled_two(_times(x[2], w[2]), x[6], w[6]))
+    even = _finish_four(first, _twiddled_two(times(x[2], w[2]), x[6], w[6]))
     odd = _finish_four(
-        _twiddled_two(_times(x[1], w[1]), x[5], w[5]), _twiddled_two(_times(x[3], w[3]), x[7], w[7])
+        _twiddled_two(times(x[1], w[1]), x[5], w[5]), _twiddled_two(times(x[3], w[3]), x[7], w[7])
     )
     return _finish_eight(even, odd)
 

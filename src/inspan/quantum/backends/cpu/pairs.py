@@ -7,17 +7,15 @@ other lanes get the identity.
 
 import numpy as np
 
+from inspan.core.complex_vectors import Complex, plus_times, times
 from inspan.core.jit import routine
 from inspan.core.simd import Vector, parity, select, splat, total, trailing_zeros
 from inspan.quantum.backends.cpu.tile import (
-    Complex,
     Record,
     get,
     lanes_reading_one,
     negate_lanes,
-    plus_times,
     put,
-    times,
 )
 from inspan.quantum.tables import PAIR, SKIP, UNMEASURED
 

@@ -8,16 +8,15 @@ from math import factorial, pi
 
 import numpy as np
 
+from inspan.core.complex_vectors import Complex, times
 from inspan.core.jit import routine
 from inspan.core.simd import Vector, load, nearest_integer, splat, store, total
 from inspan.quantum.backends.cpu.tile import (
-    Complex,
     Record,
     get,
     lanes_reading_one,
     negate_lanes,
     put,
-    times,
 )
 from inspan.quantum.tables import UNMEASURED
 

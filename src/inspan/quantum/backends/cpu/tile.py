@@ -1,4 +1,4 @@
-"""Moving tiles between a state and a buffer in the cache, and complex arithmetic on them.
+"""Moving tiles between a state and a buffer in the cache.
 
 Each SIMD lane works on a tile of its own, so no gate ever mixes lanes. Neighbouring tiles differ in
 the lowest bits that their basis leaves out, so together the lanes read whole cache lines. Position
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from inspan.core.complex_vectors import Complex
 from inspan.core.jit import routine
 from inspan.core.simd import (
     Vector,
@@ -23,7 +24,6 @@ from inspan.core.simd import (
     store,
 )
 
-Complex = tuple[Vector, Vector]
 Record = Any  # a row of one of the tables; compiled code reads its fields as attributes
 
 _PREFETCH_DISTANCE = 24  # positions
@@ -39,16 +39,6 @@ def get(buffer: np.ndarray, position: int) -> Complex:
 def put(buffer: np.ndarray, position: int, value: Complex) -> None:
     store(buffer, 2 * position, value[0])
     store(buffer, 2 * position + 1, value[1])
-
-
-@routine
-def times(a: Complex, x: Complex) -> Complex:
-    return a[0] * x[0] - a[1] * x[1], a[0] * x[1] + a[1] * x[0]
-
-
-@routine
-def plus_times(total: Complex, a: Complex, x: Complex) -> Complex:
-    return total[0] + a[0] * x[0] - a[1] * x[1], total[1] + a[0] * x[1] + a[1] * x[0]
 
 
 @routine
