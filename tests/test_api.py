@@ -28,6 +28,14 @@ MODULES = [
 NOT_CONSTRUCTED = {"Team", "Group", "World", "Parameters", "SecretKey", "CloudKey", "Circuit"}
 NOT_CONSTRUCTED |= {"EncryptedBits", "EncryptedIntegers"}
 NOT_CONSTRUCTED |= {"LweSampleArray", "NuFHESecretKey", "NuFHECloudKey"}
+# Members of Parameters that only the engine's other modules read.
+NOT_FOR_USERS = {
+    "bootstrap",
+    "key_switch",
+    "extracted_dimension",
+    "polynomials",
+    "sample_words",
+}
 SHORT_DEFAULTS = {
     repr(fhe.DEFAULT): "DEFAULT",
     repr(ReduceOp.SUM): "SUM",
@@ -70,6 +78,7 @@ def members_of(cls):
             steps = dis.get_instructions(constructor)
             names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
     inherited = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
+    names -= NOT_FOR_USERS if cls is fhe.Parameters else set()
     return sorted(name for name in names - inherited if not name.startswith("_"))
 
 
