@@ -15,8 +15,8 @@ The `MLP` has four times its width in hidden features, and twice that width in r
 and backward, in bf16 on a GPU and float32 on the CPU.
 
 A team takes turns with its first member alone, after their results have been compared, and medians
-are shown. In a team of CPU members each has one core, as has the member alone. *Memory* is the peak
-of one member, as a multiple of its share of two states.
+are shown. In a team of CPU members each has one core, as has the member alone, whatever threads the
+heading names. *Memory* is the peak of one member, as a multiple of its share of two states.
 
 A shared virtual machine can flatter a team, even to over twice the speed of one. Its cores' speed
 drifts by a third and more, and fresh memory can take as long to fault in as to compute on. The

@@ -54,7 +54,8 @@ def peer_access(devices: list[torch.device]) -> list[dict[str, Any]]:
 def _properties(device: torch.device) -> dict[str, Any]:
     detail = None
     if device.type == "cpu":
-        detail = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+        threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+        detail = f"{threads} thread{'s' * (threads > 1)}, {capability}"
     elif is_nvidia(device):
         detail = "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
     free, total = memory_of(device)
