@@ -109,7 +109,8 @@ def test_the_backward_pass_reuses_the_shards(shards):
 @pytest.mark.parametrize("device", KINDS)
 def test_a_gradient_takes_little_more_than_two_states(device, members):
     qnode = qml.QNode(energy, qml.device("inspan.qubit", devices=[device] * members, shard=True))
-    width = 23 if device == "cpu" else 26
+    # Shards under 64 MiB could hide in memory that a thread's heap has kept from earlier tests.
+    width = 21 + members.bit_length() if device == "cpu" else 26
     angles = qml.numpy.array(random_angles(2 * width))
     qml.grad(qnode)(angles[:20])  # which loads the kernels
     gc.collect()
