@@ -5,7 +5,9 @@ import errno
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -106,6 +108,20 @@ def damage_and_use(folder):
 
 def test_damaged_entries_are_never_run_and_are_replaced(folder):
     fresh(damage_and_use, folder)
+
+
+def test_an_upgrade_of_an_imported_constant_reaches_the_kernel(folder):
+    package = folder / "inspan"
+    shutil.copytree(Path(inspan.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+    (package / "core/near.py").write_text("from inspan.core.far import STEP\n")
+    (folder / "stepping.py").write_text(
+        "from inspan.core.jit import kernel\nfrom inspan.core.near import STEP\n"
+        "print(kernel(lambda x: x + STEP)(1))\n"
+    )
+    for step in 1, 20:
+        (package / "core/far.py").write_text(f"STEP = {step}\n")
+        assert int(subprocess.check_output([sys.executable, folder / "stepping.py"])) == 1 + step
+        assert entries(folder)
 
 
 def mount_read_only(*folders):

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -22,7 +23,8 @@ from inspan.core.progress import working
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROUTINE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_SHARED_SOURCES = "jit.py", "simd.py", "complex_vectors.py"  # any kernel may hold their code
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(rb"^from inspan\.([\w.]+) import ", re.MULTILINE)
 
 # A child that was forked in the middle of a compilation could never load a kernel.
 hold_over_forks(ffi.lib._lock._lock)
@@ -52,7 +54,7 @@ def inlined(function: Function) -> Function:
 
 
 class _KernelCache(FunctionCache):
-    """Numba's cache, but aware of routines in other files, and with sealed entries."""
+    """Numba's cache, but aware of what other files add, and with sealed entries."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -96,5 +98,13 @@ class _Entries:
 
 @cache
 def _sources_digest(folder: Path) -> str:
-    sources = [*sorted(folder.glob("*.py")), *map(Path(__file__).with_name, _SHARED_SOURCES)]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    """Of a folder and all that it imports from Inspan: constants are compiled in, like routines."""
+    digest, sources = hashlib.sha256(), sorted(folder.glob("*.py"))
+    for source in sources:
+        text = source.read_bytes()
+        digest.update(text)
+        for name in _IMPORT.findall(text):
+            stem = _PACKAGE.joinpath(*name.decode().split("."))
+            files = sorted(stem.glob("*.py")) if stem.is_dir() else [stem.with_suffix(".py")]
+            sources += [file for file in files if file not in sources]
+    return digest.hexdigest()
