@@ -84,6 +84,16 @@ def test_known_derivatives(circuit, value, expected, interface, device_vjp):
     assert_close(jacobian(node(circuit, device_vjp=device_vjp), value, interface), expected, 1e-6)
 
 
+def test_a_batch_of_one_keeps_its_axis():
+    def circuit():
+        qml.RX(np.array([0.54]), 0)
+        return qml.expval(qml.Z(0))
+
+    found = node(circuit)()
+    assert found.shape == (1,)
+    assert_close(found, [0.857709], 1e-6)
+
+
 def test_probabilities_follow_the_order_of_their_wires():
     def circuit():
         qml.StatePrep(np.arange(8), range(3), normalize=True)
