@@ -26,9 +26,10 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@# Threads that spin would take the cores from the other test processes, and without cached
-	@# bytecode each of those would compile torch anew.
+	@# bytecode each of those would compile torch anew. Reordered, the files of few but long tests
+	@# would come last, and leave a core idle.
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 release: setup
 	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.release

@@ -1,15 +1,17 @@
-import gc
-
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.imports import uncollected
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all of torch, JAX and PennyLane
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with uncollected():
+        return (yield)
 
 
 def pytest_runtest_setup(item):

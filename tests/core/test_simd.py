@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from inspan.core import simd
+from tests.imports import IMPORT_TORCH
 
 
 @numba.njit
@@ -70,7 +71,8 @@ def test_the_kernel_cache_follows_routines_and_survives_damage(tmp_path):
 
     def run():
         code = "from entry import answer; print(answer(), len(answer.stats.cache_hits))"
-        return subprocess.check_output([sys.executable, "-B", "-c", code], cwd=tmp_path).split()
+        command = [sys.executable, "-B", "-c", IMPORT_TORCH + code]
+        return subprocess.check_output(command, cwd=tmp_path).split()
 
     (tmp_path / "helper.py").write_text(routine.format(2))
     assert [run(), run()] == [[b"42", b"0"], [b"42", b"1"]]

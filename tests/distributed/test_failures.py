@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from tests.distributed import jobs
+from tests.distributed.jobs import PREAMBLE
 
-PREAMBLE = "import os, sys, time, torch, inspan.distributed as dist\n"
 SURVIVE = """
 start = time.monotonic()
 try:

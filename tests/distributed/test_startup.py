@@ -12,6 +12,8 @@ import inspan.distributed as dist
 from inspan.distributed import backends
 from inspan.distributed.launchers import Launch
 from tests.distributed import jobs
+from tests.distributed.jobs import PREAMBLE
+from tests.imports import IMPORT_TORCH
 
 SUM_AND_GATHER = """
 z = torch.tensor([1j * (dist.get_rank() + 1)])
@@ -19,7 +21,6 @@ dist.all_reduce(z)
 dist.all_gather(parts := [z.clone(), z.clone()], z + dist.get_rank())
 assert torch.cat(parts).tolist() == [3j, 1 + 3j]
 """
-PREAMBLE = "import os, sys, time, torch, inspan.distributed as dist\n"
 
 
 @pytest.fixture
@@ -100,7 +101,11 @@ def test_intels_old_packages_are_noticed_and_not_imported(tmp_path, monkeypatch)
     ids=lambda imports: ",".join(each.split()[1] for each in imports),
 )
 def test_ccl_with_the_imports_in_every_order(imports):
-    program = "\n".join([*imports, "print(dist.init('ccl', timeout=30))", SUM_AND_GATHER])
+    program = f"""
+from tests.imports import uncollected
+with uncollected():
+    {"; ".join(imports)}
+print(dist.init("ccl", timeout=30)){SUM_AND_GATHER}"""
     assert jobs.output_of(["-c", program], 2, "mpiexec").count("over ccl") == 2
 
 
@@ -165,7 +170,7 @@ dist.destroy_process_group()
 
 
 def test_the_doctor_checks_the_job_that_it_runs_in():
-    program = "from inspan.cli import app, checks; checks.CHECKS.clear(); app()"
+    program = IMPORT_TORCH + "from inspan.cli import app, checks; checks.CHECKS.clear(); app()"
     report = json.loads(jobs.output_of(["-c", program, "doctor", "--json"], 2, "mpiexec"))
     (check,) = report["checks"]
     assert (check["status"], check["devices"]) == ("ok", ["cpu", "cpu"])

@@ -18,10 +18,19 @@ from tests.fhe import oracle
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("parameters", SECURE)
 @pytest.mark.parametrize("where", BACKENDS)
-def test_every_truth_table(where, parameters):
+def test_every_truth_table(where, parameters, threads):
     secret, cloud = pair(parameters)
+    if where.get("backend") == "reference":
+        threads(1)  # waking a second one takes longer than its tiny transforms
     vm = fhe.Evaluator(cloud, **where)
     for gate in oracle.TRUTH:
         cases = oracle.all_cases(gate)
