@@ -41,6 +41,17 @@ def finish(device: torch.device) -> None:
         _current_stream(device).synchronize()
 
 
+def reserve(tensor: torch.Tensor) -> None:
+    """Keeps a dropped tensor's memory from reuse until this thread's stream has caught up."""
+    if not has_streams(tensor.device):
+        return
+    if tensor.is_conj() or tensor.is_neg():
+        # Given such a view, torch never frees it, and corrupts the heap of the host.
+        plain = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        tensor = plain.set_(tensor.untyped_storage())
+    tensor.record_stream(_current_stream(tensor.device))
+
+
 def copy(destination: torch.Tensor, source: torch.Tensor, after: Event = None) -> None:
     """Copies `source`, once the event `after` has passed, to a tensor of its shape and dtype.
 

@@ -177,7 +177,7 @@ def on_side_stream(
     with torch.get_device_module(device).stream(stream):
         transfer.wait(ready, device)
         for tensor in (*inputs, *outputs):  # the caller may drop them before the stream is done
-            tensor.record_stream(stream)
+            transfer.reserve(tensor)
         handle._complete(job)
     return handle
 

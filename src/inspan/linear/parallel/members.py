@@ -160,9 +160,8 @@ class Members:
 def take_over(tensors: Iterable[Tensor | None]) -> None:
     """Keeps the members that made these from reusing their memory while our streams read it."""
     for tensor in tensors:
-        if tensor is not None and transfer.has_streams(tensor.device):
-            module = torch.get_device_module(tensor.device)
-            tensor.record_stream(module.current_stream(tensor.device))
+        if tensor is not None:
+            transfer.reserve(tensor)
 
 
 def _check_calls(calls: Sequence[str]) -> None:

@@ -1,0 +1,31 @@
+"""Calls that run on a side stream."""
+
+import pytest
+import torch
+
+from inspan.distributed.work import on_side_stream
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("view", "expected"),
+    [(torch.detach, 1 + 2j), (torch.conj, 1 - 2j), (torch._neg_view, -1 - 2j)],
+    ids=["plain", "conj", "neg"],
+)
+def test_an_input_may_be_dropped_while_it_is_in_flight(view, expected):
+    def full(value):
+        return torch.full((1 << 16,), value, device="cuda:0")
+
+    def job():
+        torch.cuda._sleep(200_000_000)
+        output.copy_(inputs.pop())
+
+    output = full(0j).copy_(view(full(0j)))  # loading a kernel would wait for the stream
+    before = torch.cuda.memory_allocated()
+    inputs = [view(full(1 + 2j))]
+    handle = on_side_stream(job, inputs, [output])
+    newcomers = [full(7j) for _ in range(64)]
+    handle.wait()
+    assert (output == expected).all()
+    del newcomers
+    assert torch.cuda.memory_allocated() == before
