@@ -20,6 +20,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def no_work_left_behind():
+    """A GPU tells of a fault only when asked, so the next test would take the blame."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@pytest.fixture(autouse=True)
 def no_ambient_devices(monkeypatch):
     monkeypatch.delenv("INSPAN_DEVICES", raising=False)
 

@@ -2,6 +2,9 @@
 
 import ctypes
 import gc
+import os
+import re
+import subprocess
 import sys
 import threading
 from itertools import pairwise
@@ -45,10 +48,19 @@ def usage(device):
         torch.cuda.synchronize(device)
         held["device allocated"] = torch.cuda.memory_allocated(device)
         held["device reserved"] = torch.cuda.memory_reserved(device)
-        if IS_FULL:  # this counts other processes too, so it needs the GPU to itself
-            free, total = torch.cuda.mem_get_info(device)
-            held["device used"] = total - free
+        if IS_FULL:
+            held["device used"] = _used_on(device)
     return held
+
+
+def _used_on(device):
+    """With what the driver holds. A container may hide whose it is: then all processes count."""
+    query = "nvidia-smi --query-compute-apps=pid,used_memory --format=csv,noheader,nounits"
+    listing = subprocess.check_output(query.split(), text=True)
+    if own := re.findall(rf"^{os.getpid()}, (\d+)$", listing, re.MULTILINE):
+        return sum(map(int, own)) << 20
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
 
 
 def readings(call, device, warm_up, calls):
