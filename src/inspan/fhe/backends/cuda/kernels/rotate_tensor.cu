@@ -16,6 +16,7 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS;
 constexpr int LINES = 2;
 constexpr int COLUMN_WORDS = 2 * SIDE;
 constexpr int LEVEL_KEY = POINTS * POLYNOMIALS * POLYNOMIALS;  // in double2
+constexpr int STEP_KEY = LEVELS * LEVEL_KEY;
 static_assert(POLYNOMIALS == 4 && LEVELS == 2 && DIGIT_BITS == 10);
 
 struct Shared {
@@ -47,10 +48,17 @@ struct Column {
 
   // Replaces coefficients by the digits of (X^power - 1) times their polynomial.
   __device__ void decompose(Words &words, int power) const {
+    // Bit e says that word e has passed the end, or has changed sign. This takes few registers.
+    const int start = place - power;
+    const Word passed = ~(~0u >> (start & (SIZE - 1)) / SIDE);
+    const Word negated = start & SIZE ? ~passed : passed;
+    const unsigned before_end = address_of(&coefficient(start));
+    const unsigned after_end = before_end - 2 * SIZE * sizeof(Word);
 #pragma unroll
     for (int e = 0; e < COLUMN_WORDS; e++) {
-      const int source = index(e) - power;
-      words[e] = digits_of(wrapped(coefficient(source), source) - words[e]);
+      const void *source = __cvta_shared_to_generic(passed >> e & 1 ? after_end : before_end);
+      const Word turned = static_cast<const Word *>(source)[2 * SIDE * e];
+      words[e] = digits_of((negated >> e & 1 ? -turned : turned) - words[e]);
     }
   }
 
@@ -59,7 +67,7 @@ struct Column {
     auto both = [&](int e) { return __byte_perm(digits[e], digits[SIDE + e], 0x6521); };
 #pragma unroll
     for (int e = 0; e < SIDE; e++) {
-      x[e] = {digit_at(digits[e], shift_of(0)), digit_at(digits[SIDE + e], shift_of(0))};
+      x[e] = column_point(e, digits[e], shift_of(0), digits[SIDE + e], shift_of(0));
       if (e % 4 == 0) level_1[e / 4 * THREADS] = {both(e), both(e + 1), both(e + 2), both(e + 3)};
     }
     split_column(x);
@@ -70,7 +78,7 @@ struct Column {
     for (int e = 0; e < SIDE; e++) {
       const uint4 four = level_1[e / 4 * THREADS];
       const Word both = e % 4 == 0 ? four.x : e % 4 == 1 ? four.y : e % 4 == 2 ? four.z : four.w;
-      x[e] = {digit_at(both, shift_of(1) - 8), digit_at(both, shift_of(1) + 8)};
+      x[e] = column_point(e, both, shift_of(1) - 8, both, shift_of(1) + 8);
     }
     split_column(x);
   }
@@ -129,6 +137,13 @@ template <int BARRIER, class Loads> __device__ inline void in_two_shifts(int war
   if (warp < WARPS / 2) asm volatile("bar.arrive %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
 }
 
+// The key is larger than the level-2 cache. Neighbouring blocks share out the lines of a step.
+__device__ inline void prefetch(const double2 *step_key) {
+  constexpr int LINE = 128 / sizeof(double2), SHARES = STEP_KEY / LINE / THREADS;
+  const double2 *line = step_key + (blockIdx.x % SHARES * THREADS + threadIdx.x) * LINE;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 struct Worker {
   Shared &shared;
   int warp;
@@ -176,10 +191,9 @@ struct Worker {
     pin(sums[1]);
 
     shared.level_1_stored.wait(step);
-    in_two_shifts<3>(warp, [&] { load<1>(x, rows[0].points); });
 #pragma unroll
     for (int line = 0; line < LINES; line++) {
-      if (line) load<1>(x, rows[line].points);
+      load<1>(x, rows[line].points);
       rows[line].split_and_multiply(x, key + LEVEL_KEY);
       add(sums[line], x);
     }
@@ -224,7 +238,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
 #pragma unroll 1
   for (int step = 0; step < job.steps; step++) {
     worker.turn(power_of(sample[step]));
-    worker.multiply(job.key + size_t(step) * LEVELS * LEVEL_KEY, step);
+    const double2 *key = job.key + size_t(step) * STEP_KEY;
+    if (step + 1 < job.steps) prefetch(key + STEP_KEY);
+    worker.multiply(key, step);
     // racecheck loses track of a __syncthreads among the named barriers of `in_two_shifts`.
     shared.products_stored.arrive();
     shared.products_stored.wait(step);

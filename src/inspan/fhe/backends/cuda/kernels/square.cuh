@@ -41,10 +41,30 @@ template <int STRIDE> __device__ inline void store(const Line &x, Complex *first
   for (int e = 0; e < SIDE; e++) first[e * STRIDE] = x[e];
 }
 
+// Point e of a column, from two digits. The first stage multiplies the second half by (1 + i) / √2,
+// and the integer units can do all of that but the division.
+__device__ inline Complex column_point(int e, Word re, int re_shift, Word im, int im_shift) {
+  auto digit = [](Word digits, int shift) {  // a field that is not the top one is left in place
+    if (shift + DIGIT_BITS == 32) return digit_at(digits, shift);
+    return difference(digits & (BASE - 1) << shift, BASE / 2 << shift, shift);
+  };
+  if (e < SIDE / 2) return {digit(re, re_shift), digit(im, im_shift)};
+  const Word a = field_at(re, re_shift), b = field_at(im, im_shift);
+  return {difference(a - b + BASE, BASE), difference(a + b, BASE)};
+}
+
+// Of points from `column_point`.
 __device__ inline void split_column(Line &x) {
   Subtree<SIDE_BITS> tree;
   tree.load(1);
-  split(x, tree);
+  const double root = tree.at(0, 0).re;
+#pragma unroll
+  for (int e = 0; e < SIDE / 2; e++) {
+    const Complex a = x[e], b = x[e + SIDE / 2];
+    x[e] = {fma(root, b.re, a.re), fma(root, b.im, a.im)};
+    x[e + SIDE / 2] = {fma(-root, b.re, a.re), fma(-root, b.im, a.im)};
+  }
+  split(x, tree, 1);
 }
 
 // From bit-reversed order to the natural one.

@@ -8,7 +8,7 @@ using Word = unsigned;
 
 constexpr int SIZE = 1 << SIZE_BITS;
 constexpr int POINT_BITS = SIZE_BITS - 1, POINTS = 1 << POINT_BITS;
-constexpr Word EIGHTH = 1u << 29;
+constexpr Word EIGHTH = 1u << 29, BASE = 1u << DIGIT_BITS;
 
 // Adding this leaves the nearest integer in the low bits of a double.
 constexpr double ROUNDER = 0x1.8p52;
@@ -47,14 +47,17 @@ __device__ inline Word digits_of(Word word) { return word + Word(DIGIT_OFFSET); 
 __device__ inline int shift_of(int level) { return 32 - DIGIT_BITS * (level + 1); }
 
 __device__ inline Word field_at(Word digits, int shift) {
-  return digits >> shift & ((1 << DIGIT_BITS) - 1);
+  return digits >> shift & (BASE - 1);
 }
 
-// One addition, where a conversion instruction would run at a quarter of the rate.
+// (a - b) / 2^shift in one addition, where a conversion would run at a quarter of the rate.
+__device__ inline double difference(Word a, Word b, int shift = 0) {
+  const int exponent = (1023 + 52 - shift) << 20;
+  return __hiloint2double(exponent, a) - __hiloint2double(exponent, b);
+}
+
 __device__ inline double digit_at(Word digits, int shift) {
-  constexpr int EXPONENT_OF_2_52 = 0x43300000;
-  return __hiloint2double(EXPONENT_OF_2_52, field_at(digits, shift)) -
-         (0x1p52 + (1 << (DIGIT_BITS - 1)));
+  return difference(field_at(digits, shift), BASE / 2);
 }
 
 __device__ inline Word nearest_word(double value) { return __double2loint(value + ROUNDER); }
