@@ -108,6 +108,20 @@ class TestFp8:
         assert not values[21:].any()
         assert not values[:, 1100:].any()
 
+    @pytest.mark.parametrize("columns", [5, 40, 256, 1001, 4096, 8200, 17001])
+    def test_each_row_is_scaled_by_its_own_peak(self, any_device, columns):
+        peaks = torch.arange(2.0, 302)
+        matrix = torch.rand(300, columns, generator=torch.Generator().manual_seed(0)) + 0.25
+        matrix[range(300), torch.linspace(0, columns - 1, 300).long()] = -peaks
+        found = select_backend(torch.device(any_device), torch.float16).quantize(
+            matrix.to(any_device, torch.float16)
+        )
+        values, scales = found.values.view(torch.float8_e4m3fn).float().cpu(), found.scales.cpu()
+        torch.testing.assert_close(scales[:300], peaks / 448)
+        restored = values[:300, :columns] * scales[:300, None]
+        torch.testing.assert_close(restored, matrix, rtol=0.064, atol=0)
+        assert not scales[304:].any()
+
     @torch.no_grad()
     def test_a_snapshot_is_used(self, any_device):
         layer = Linear(64, 40, device=any_device, dtype=torch.float16).quantize()

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,30 @@ from inspan.core.nvrtc import ARCHITECTURES, Source, compile_source, nvrtc_packa
 # scalar or record as its own bytes.
 Argument = torch.Tensor | int | np.generic | None
 
+_FIRST_THAT_STARTS_EARLY = 90
+_FIRST_DRIVER_THAT_CAPTURES_IT = 12, 3
+
 _loading = threading.Lock()
 
 
 class Kernel:
-    """One `extern "C"` kernel, ready to run on one device."""
+    """One `extern "C"` kernel, ready to run on one device.
 
-    def __init__(self, source: Source, name: str, device: torch.device) -> None:
+    A kernel that `starts_early` may start before the one ahead of it in the stream has ended. It
+    must run `griddepcontrol.wait` before it touches global memory.
+    """
+
+    def __init__(
+        self, source: Source, name: str, device: torch.device, starts_early: bool = False
+    ) -> None:
         self.name = name
         self.device = device
         self._context = context_of(device)
+        self._starts_early = (
+            starts_early
+            and self._context.architecture >= _FIRST_THAT_STARTS_EARLY
+            and driver_version() >= _FIRST_DRIVER_THAT_CAPTURES_IT
+        )
         with _loading, self._context.loading():
             module = _module(source, self._context)
             (self._function,) = call("cuModuleGetFunction", module, name.encode())
@@ -52,9 +66,13 @@ class Kernel:
         return int(blocks * self._context.multiprocessors)
 
     def _queue(self, parameters: int, blocks: int, threads: int, shared_bytes: int) -> None:
-        shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-        launch, stream = bindings().cuLaunchKernel, self._context.stream()
-        (status,) = self._context.run(launch, self._function, *shape, stream, parameters, 0)
+        run, function, stream = self._context.run, self._function, self._context.stream()
+        if self._starts_early:
+            launch = _early_launch(blocks, threads, shared_bytes, stream)
+            (status,) = run(bindings().cuLaunchKernelEx, launch, function, parameters, 0)
+        else:
+            shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+            (status,) = run(bindings().cuLaunchKernel, function, *shape, stream, parameters, 0)
         if status:
             grid = f"{blocks} blocks of {threads} threads and {shared_bytes} shared bytes"
             raise failure(f"For {self.name} in {grid}, cuLaunchKernel", status)
@@ -82,6 +100,19 @@ class Kernel:
         setting = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", self._function, setting, limit)
         return int(limit)
+
+
+@lru_cache(maxsize=1024)
+def _early_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    cuda = bindings()
+    early, launch = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
+    early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
+    launch.sharedMemBytes, launch.hStream = shared_bytes, cuda.CUstream(stream)
+    launch.attrs, launch.numAttrs = [early], 1
+    return launch
 
 
 @cache

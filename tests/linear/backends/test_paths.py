@@ -37,7 +37,7 @@ class TestEveryTiling:
         with paths.forcing("hopper") as taken:
             yield taken
 
-    @pytest.mark.parametrize(("inner", "transposed"), [(72, True), (712, False)])
+    @pytest.mark.parametrize(("inner", "transposed"), [(72, True), (712, False), (1096, False)])
     def test_training(self, taken, inner, transposed):
         check_two_layers(530, inner, 584, inner, transposed)
         assert {problem.mode for problem in taken} == {"infer", "keep", "backward"}
@@ -49,8 +49,9 @@ class TestEveryTiling:
         compare(*layers, operands(2200, 77, 523, paths.GPU), train=False)
         assert len(taken) == 1
 
-    def test_fp8_in_several_runs(self, taken):
-        tensors = operands(300, 2100, 584, paths.GPU)
+    @pytest.mark.parametrize("inner", [100, 600, 2100], ids=["a step", "a run", "several runs"])
+    def test_fp8(self, taken, inner):
+        tensors = operands(300, inner, 584, paths.GPU)
         found = linear(*tensors, "gelu_tanh", "fp8")
         assert len(taken) == 1
         with paths.forcing("stock"):

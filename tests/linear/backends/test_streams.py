@@ -49,6 +49,25 @@ def test_threads_on_streams_of_their_own(path, size):
             assert (found == wanted.cpu()).all()
 
 
+@pytest.mark.parametrize("precision", ["full", "fp8"])
+@pytest.mark.parametrize("width", [2048, 1001])
+def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
+    if precision == "fp8":
+        paths.skip_without_fp8(paths.GPU)
+    first, weight, bias = operands(256, width, width, paths.GPU)
+
+    def chain(after_each):
+        x = first
+        for _ in range(12):
+            x = linear(x, weight, bias, "gelu_tanh", precision)
+            after_each()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(50_000_000)  # so that all are queued before the first starts
+    assert torch.equal(chain(lambda: None), expected)
+
+
 def test_a_thread_with_no_current_device(path):
     tensors = operands(64, 64, 64, paths.GPU)
     expected = linear(*tensors, "gelu_tanh")

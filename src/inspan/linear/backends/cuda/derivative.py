@@ -11,7 +11,7 @@ from inspan.core.launch import Kernel
 from inspan.core.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda.problem import ALIGNMENT, OCTET, ceil_div
-from inspan.linear.backends.cuda.sources import source_of
+from inspan.linear.backends.cuda.sources import kernel_of, source_of
 
 _THREADS = 256  # and the columns of a block's strip
 _ROWS_PER_TURN = 32
@@ -42,4 +42,4 @@ def source(dtype: torch.dtype, activation: Activation, whole: bool) -> Source:
 
 @cache
 def _kernel(context: Context, dtype: torch.dtype, activation: Activation, whole: bool) -> Kernel:
-    return Kernel(source(dtype, activation, whole), "derive_and_sum", context.device)
+    return kernel_of(source(dtype, activation, whole), "derive_and_sum", context.device)

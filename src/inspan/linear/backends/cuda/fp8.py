@@ -12,15 +12,14 @@ from inspan.core.launch import Kernel
 from inspan.core.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda.problem import OCTET, Problem, ceil_div, layout_of
-from inspan.linear.backends.cuda.sources import address_of, source_of
+from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of
 from inspan.linear.precisions import SPARE_SCALES, Quantized, fp8_size
 
 FIRST_ARCHITECTURE = 89
 
-_WARP = 32
-_MAX_THREADS = 256
-_COLUMNS_PER_WARP = 4 * _WARP * OCTET
-_QUANTIZE = struct.Struct("3P4q")
+_THREADS = 256
+_HELD_OCTETS = 4
+_QUANTIZE = struct.Struct("3P5qi4x")
 _RESCALE = struct.Struct("6P3q")
 
 
@@ -41,10 +40,11 @@ def quantize(context: Context, matrix: Tensor) -> Quantized:
     values = matrix.new_empty(shape, dtype=torch.uint8)
     scales = matrix.new_empty(shape[0] + SPARE_SCALES, dtype=torch.float32)
     addresses = matrix.data_ptr(), values.data_ptr(), scales.data_ptr()
-    record = _QUANTIZE.pack(*addresses, rows, columns, layout.pitch, shape[1])
+    team_bits = (min(ceil_div(shape[1], _HELD_OCTETS * OCTET), _THREADS) - 1).bit_length()
+    record = _QUANTIZE.pack(*addresses, rows, columns, layout.pitch, *shape, team_bits)
     whole = layout.aligned and columns % OCTET == 0
-    threads = min(_WARP * ceil_div(columns, _COLUMNS_PER_WARP), _MAX_THREADS)
-    _kernel("quantize", context, matrix.dtype, None, whole).launch(record, shape[0], threads)
+    blocks = ceil_div(shape[0], _THREADS >> team_bits)
+    _kernel("quantize", context, matrix.dtype, None, whole).launch(record, blocks, _THREADS)
     return Quantized(values, scales)
 
 
@@ -58,16 +58,17 @@ def rescale(
     kernel = _kernel(
         "rescale", problem.context, problem.dtype, problem.activation, problem.output_aligned
     )
-    kernel.launch(record, ceil_div(product.numel(), OCTET * _MAX_THREADS), _MAX_THREADS)
+    kernel.launch(record, ceil_div(product.numel(), OCTET * _THREADS), _THREADS)
     return y, z
 
 
 def source(dtype: torch.dtype, activation: Activation, whole: bool) -> Source:
-    return source_of("fp8.cu", dtype, activation, WHOLE_OCTETS=whole, SPARE_SCALES=SPARE_SCALES)
+    sizes = {"THREADS": _THREADS, "HELD_OCTETS": _HELD_OCTETS, "SPARE_SCALES": SPARE_SCALES}
+    return source_of("fp8.cu", dtype, activation, portable=True, WHOLE_OCTETS=whole, **sizes)
 
 
 @cache
 def _kernel(
     name: str, context: Context, dtype: torch.dtype, activation: Activation, whole: bool
 ) -> Kernel:
-    return Kernel(source(dtype, activation, whole), name, context.device)
+    return kernel_of(source(dtype, activation, whole), name, context.device)

@@ -131,8 +131,14 @@ def _band_rows(problem: Problem) -> int:
 
 
 def _drain_steps(problem: Problem) -> int:
-    """Going backward, some steps must be left over for z to arrive in."""
-    return 8 if _steps(problem) >= (11 if problem.mode == "backward" else 8) else 4
+    """The epilogue is spread over this many steps. Unaligned stores are slower over more than 8.
+
+    Going backward, some steps must be left over for z to arrive in.
+    """
+    if problem.mode == "backward":
+        return 8 if _steps(problem) >= 11 else 4
+    is_plain = problem.output_aligned and problem.precision != "fp8"
+    return min(_steps(problem), 16 if is_plain else _FP8_RUN_STEPS)
 
 
 def _plan(problem: Problem, tiling: Tiling) -> Plan:

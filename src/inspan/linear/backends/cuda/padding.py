@@ -11,7 +11,7 @@ from torch import Tensor
 from inspan.core.driver import Context
 from inspan.core.launch import Kernel
 from inspan.linear.backends.cuda.problem import OCTET, Layout, Problem, ceil_div
-from inspan.linear.backends.cuda.sources import source_of
+from inspan.linear.backends.cuda.sources import kernel_of, source_of
 
 _MAX_COPIES = 3
 _THREADS = 256
@@ -97,4 +97,4 @@ def _copy(
 
 @cache
 def _kernel(context: Context) -> Kernel:
-    return Kernel(SOURCE, "pad", context.device)
+    return kernel_of(SOURCE, "pad", context.device)

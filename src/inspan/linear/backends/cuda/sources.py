@@ -11,7 +11,11 @@ from inspan.linear.activations import Activation
 
 FOLDER = Path(__file__).with_name("kernels")
 
-kernel_of = cache(Kernel)
+
+@cache
+def kernel_of(source: Source, name: str, device: torch.device) -> Kernel:
+    """All of these kernels keep the rules of overlap.cuh."""
+    return Kernel(source, name, device, starts_early=True)
 
 
 def source_of(

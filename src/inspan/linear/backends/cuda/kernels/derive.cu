@@ -5,6 +5,7 @@
 // A block takes a strip of 32 octets in a band of rows, and its warps take those rows in turn.
 #include "activations.cuh"
 #include "octets.cuh"
+#include "overlap.cuh"
 
 constexpr int STRIP = WARP * OCTET, WARPS = THREADS / WARP;
 constexpr int ROWS_IN_FLIGHT = 4;
@@ -23,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) derive_and_sum(const Argum
   const Index band = blockIdx.x / strips, strip_start = Index(blockIdx.x % strips) * STRIP;
   const Index column = strip_start + lane() * OCTET, end = min(in.rows, (band + 1) * in.band_rows);
 
+  await_previous_kernel();
   float sums[OCTET] = {};
   for (Index first = band * in.band_rows + warp; first < end; first += WARPS * ROWS_IN_FLIGHT) {
     const auto at = [&](int k) { return (first + k * WARPS) * in.columns + column; };

@@ -4,13 +4,14 @@
 // the tile each. hopper_layout.cuh has the data layout. `steps` is at least DRAIN_STEPS, and one more
 // going backward; steps past the inner dimension multiply zeros.
 #include "hopper_epilogue.cuh"
+#include "overlap.cuh"
 
 constexpr int THREADS = (GROUP_WARPS + CONSUMER_WARPS) * WARP;
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 constexpr int MULTIPLY_BYTES = 32;
 // The tensor cores add fp8 products with only about 14 bits, and truncate. So a long sum is cut into
 // runs of FP8_RUN_STEPS, which are added up outside them.
-static_assert(DRAIN_STEPS <= FP8_RUN_STEPS);
+static_assert(!FP8 || DRAIN_STEPS <= FP8_RUN_STEPS);
 
 // Loads `lines` lines from `line` on, or this block's half of them if the cluster shares them.
 template <bool SHARED>
@@ -39,6 +40,9 @@ __device__ inline void load_step(const Arguments &in, Corner tile, int depth, in
 
 __device__ inline void produce(const Arguments &in) {
   Ring ring;
+  prefetch_map(in.x), prefetch_map(in.weight);
+  if (ALIGNED_OUTPUT) prefetch_map(in.y);
+  await_previous_kernel();
   for (Schedule schedule(in); !schedule.done(); schedule.advance()) {
     const Corner tile = schedule.corner();
     for (int step = 0; step < in.steps; step++, ring.advance()) {
@@ -46,22 +50,27 @@ __device__ inline void produce(const Arguments &in) {
       load_step(in, tile, step * STEP_DEPTH, ring.stage);
     }
   }
+  // This block may not leave while the other can still signal its barriers.
+  for (int stage = 0; stage < STAGES; stage++, ring.advance())
+    emptied(ring.stage).wait(ring.parity ^ 1);
 }
 
 // A warp's part in the multiplying. One step is always in flight while it does other work.
 class Multiplier {
  public:
-  __device__ explicit Multiplier(int warp) : x_offset_(warp / GROUP_WARPS * X_BYTES / 2) {}
+  __device__ explicit Multiplier(int warp)
+      : x_(describe(x_stage(0) + warp / GROUP_WARPS * X_BYTES / 2)),
+        weight_(describe(weight_stage(0), TRANSPOSED_WEIGHT ? PANEL_BYTES : 16)) {}
 
   __device__ void step(bool first) {
     constexpr int WEIGHT_ADVANCE = TRANSPOSED_WEIGHT ? 16 * LINE_BYTES : MULTIPLY_BYTES;
-    const auto x = describe(x_stage(ring_.stage) + x_offset_);
-    const auto weight = describe(weight_stage(ring_.stage), TRANSPOSED_WEIGHT ? PANEL_BYTES : 16);
+    const int offset = ring_.stage * STAGE_BYTES;
+    const Operand x = x_.after(offset), weight = weight_.after(offset);
     filled(ring_.stage).wait(ring_.parity);
     begin_multiplies();
 #pragma unroll
-    for (int k = 0; k < LINE_BYTES / MULTIPLY_BYTES; k++)  // descriptors count in 16 bytes
-      multiply(sums_, x + k * MULTIPLY_BYTES / 16, weight + k * WEIGHT_ADVANCE / 16, k > 0 || !first);
+    for (int k = 0; k < LINE_BYTES / MULTIPLY_BYTES; k++)
+      multiply(sums_, x.after(k * MULTIPLY_BYTES), weight.after(k * WEIGHT_ADVANCE), k > 0 || !first);
     commit_multiplies();
     if (!first) {
       await_all_but_last_commit();
@@ -70,7 +79,12 @@ class Multiplier {
     ring_.advance();
   }
 
-  __device__ const Accumulators &finish() {
+  // Takes the steps from `done` to the end of their run. Only fp8 has more than one run.
+  __device__ const Accumulators &finish_run(int &done, int steps) {
+    const int runs = (done + FP8_RUN_STEPS - 1) / FP8_RUN_STEPS;
+    const int end = FP8 ? min(steps, runs * FP8_RUN_STEPS) : steps;
+#pragma unroll 1
+    for (; done < end; done++) step(false);
     await_sums(sums_);
     release_previous_stage();
     return sums_;
@@ -82,7 +96,7 @@ class Multiplier {
     if (lane() < 2) emptied(ring_.previous()).arrive_in_block(lane());
   }
 
-  const int x_offset_;
+  const Operand x_, weight_;  // in the first stage
   Ring ring_;
   Accumulators sums_;
 };
@@ -90,25 +104,26 @@ class Multiplier {
 __device__ inline void consume(const Arguments &in, int warp) {
   Multiplier multiplier(warp);
   Epilogue epilogue(in, warp);
+  await_previous_kernel();
   for (Schedule schedule(in); !schedule.done(); schedule.advance()) {
+    multiplier.step(true);
+    const Corner tile = schedule.corner();
+    epilogue.fetch_terms(tile);
 #pragma unroll
     for (int step = 0; step < DRAIN_STEPS; step++) {
-      multiplier.step(step == 0);
+      if (step > 0) multiplier.step(false);
       epilogue.drain(step);
     }
-    epilogue.begin(schedule.corner());
+    epilogue.begin(tile);
     int step = DRAIN_STEPS;
     if (MODE == BACKWARD) {  // a step later, the last slab's store has read it
       multiplier.step(false), step++;
       epilogue.fetch_z();
     }
-    while (true) {
-      const int end = FP8 ? min(in.steps, (step / FP8_RUN_STEPS + 1) * FP8_RUN_STEPS) : in.steps;
-#pragma unroll 1
-      for (; step < end; step++) multiplier.step(false);
-      epilogue.park(multiplier.finish());
-      if (!FP8 || step == in.steps) break;
+    epilogue.park<true>(multiplier.finish_run(step, in.steps));
+    while (FP8 && step < in.steps) {
       multiplier.step(true), step++;
+      epilogue.park<false>(multiplier.finish_run(step, in.steps));
     }
   }
 #pragma unroll
@@ -134,7 +149,4 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 
     claim_registers<CONSUMER_REGISTERS>();
     consume(in, warp - GROUP_WARPS);
   }
-  // Neither block may leave while the other can still signal its barriers.
-  __syncwarp();
-  sync_cluster();
 }

@@ -13,8 +13,9 @@ __device__ inline Address shared_start() {
   return Address(__cvta_generic_to_shared(shared));
 }
 
+// It orders no memory but what `Barrier::create` wrote, and so need not wait for any stores.
 __device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 template <int REGISTERS>
@@ -53,6 +54,14 @@ struct Barrier {
                  ::"r"(address), "r"(parity) : "memory");
   }
 };
+
+__device__ inline void prefetch_map(const TensorMap &map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+__device__ inline void prefetch_line(const void *global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
 
 // Loads read zeros outside the tensor, and stores write nothing there.
 __device__ inline void load_box(Address target, const TensorMap &map, int column, int row,

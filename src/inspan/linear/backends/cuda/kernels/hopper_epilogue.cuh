@@ -11,15 +11,25 @@ class Epilogue {
  public:
   __device__ Epilogue(const Arguments &in, int warp) : in_(in), warp_(warp) {}
 
+  // Starts the loads that `park` needs, so that they arrive while the tile before is drained.
+  __device__ void fetch_terms(Corner tile) {
+    if (MODE == BACKWARD) return;
+#pragma unroll
+    for (int slab = 0; slab < TILE_SLABS; slab++)
+      bias_[slab] = bias_at(tile.column + slab * SLAB_COLUMNS + 2 * lane());
+    if (!FP8) return;
+    const int row = tile.row + warp_ * SLAB_ROWS + lane() / 4;
+    row_scales_[0] = row_scale(row), row_scales_[1] = row_scale(row + 8);
+    prefetch_line(in_.column_scales + tile.column + lane() * WIDTH / WARP);
+  }
+
   // Follows the last `drain` of the tile before. The bias goes where the sums will be added to it.
   __device__ void begin(Corner tile) {
     row_ = tile.row + warp_ * SLAB_ROWS, column_ = tile.column;
     if (MODE == BACKWARD) return;
-    const Half *bias = in_.bias + own_column();
-    const int left = in_.bias ? in_.columns - own_column() : 0;
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; j++)
-      parked_[2 * j] = parked_[2 * j + 1] = load_pair(bias + 8 * j, left - 8 * j);
+      parked_[2 * j] = __shfl_sync(ALL_LANES, bias_[j / 8], j % 8 * 4 + lane() % 4);
   }
 
   // Going backward, the slabs first hold z, and the results then take its place.
@@ -34,21 +44,23 @@ class Epilogue {
       load_box(buffer(slab), in_.z, column_ + slab * SLAB_COLUMNS, row_, fetched(warp_));
   }
 
+  // A tile's first run of steps is added to the bias, and a later one to the runs before it.
+  template <bool IS_FIRST_RUN>
   __device__ void park(const Accumulators &sums) {
-    const float row_scales[] = {row_scale(0), row_scale(8)};
     // There are spare scales past the last column, so these loads need no checks.
-    const float2 *column_scales = reinterpret_cast<const float2 *>(in_.column_scales + own_column());
+    const float2 *column_scales =
+        reinterpret_cast<const float2 *>(in_.column_scales + column_) + lane() % 4;
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; j++) {
-      const float2 scale = FP8 ? __ldg(column_scales + 4 * j) : float2{1, 1};
+      const float2 scale = FP8 ? column_scales[4 * j] : float2{1, 1};
+      const float2 addends[] = {unpack(parked_[2 * j]), unpack(parked_[2 * j + !IS_FIRST_RUN])};
 #pragma unroll
-      for (int p = 2 * j; p < 2 * j + 2; p++) {
+      for (int half = 0; half < 2; half++) {
+        const int p = 2 * j + half;
         float2 sum{sums.of[2 * p], sums.of[2 * p + 1]};
-        if (MODE != BACKWARD) {
-          const float2 addend = unpack(parked_[p]);
-          sum = {fmaf(sum.x * row_scales[p % 2], scale.x, addend.x),
-                 fmaf(sum.y * row_scales[p % 2], scale.y, addend.y)};
-        }
+        if (MODE != BACKWARD)
+          sum = {fmaf(sum.x * row_scales_[half], scale.x, addends[half].x),
+                 fmaf(sum.y * row_scales_[half], scale.y, addends[half].y)};
         parked_[p] = pack(sum.x, sum.y);
       }
     }
@@ -68,19 +80,16 @@ class Epilogue {
 
  private:
   static constexpr int FRAGMENTS = WIDTH / 16, SLAB_FRAGMENTS = SLAB_COLUMNS / 16;
-  static_assert(MODE != BACKWARD || SLABS == WIDTH / SLAB_COLUMNS);
+  static constexpr int TILE_SLABS = WIDTH / SLAB_COLUMNS;
+  static_assert(MODE != BACKWARD || SLABS == TILE_SLABS);
 
-  __device__ int own_column() const { return column_ + lane() % 4 * 2; }
-
-  __device__ static Pair load_pair(const Half *source, int left) {
-    if (ALIGNED_OUTPUT) return left > 0 ? __ldg(reinterpret_cast<const Pair *>(source)) : 0;
-    return (left > 0 ? __ldg(source) : 0) | (left > 1 ? Pair(__ldg(source + 1)) << 16 : 0);
+  __device__ Pair bias_at(int column) const {
+    const int left = in_.bias ? in_.columns - column : 0;
+    if (!ALIGNED_OUTPUT && left == 1) return in_.bias[column];
+    return left > 0 ? *reinterpret_cast<const Pair *>(in_.bias + column) : 0;
   }
 
-  __device__ float row_scale(int offset) const {
-    const int row = row_ + lane() / 4 + offset;
-    return FP8 && row < in_.rows ? __ldg(in_.row_scales + row) : 1;
-  }
+  __device__ float row_scale(int row) const { return row < in_.rows ? in_.row_scales[row] : 1; }
 
   __device__ Address buffer(int number) const { return slabs_of(warp_) + number * SLAB_BYTES; }
   __device__ Address y_buffer(int slab) const { return buffer(MODE == KEEP ? 0 : slab % SLABS); }
@@ -97,7 +106,7 @@ class Epilogue {
     }
     // Two buffers take turns, but a tile may end on the one that the next begins with.
     if (ALIGNED_OUTPUT && lane() == 0) {
-      if (MODE == KEEP || (slab == 0 && WIDTH / SLAB_COLUMNS % SLABS))
+      if (MODE == KEEP || (slab == 0 && TILE_SLABS % SLABS))
         await_stores<0>();
       else
         await_stores<SLABS - 1>();
@@ -160,5 +169,7 @@ class Epilogue {
   const Arguments &in_;
   const int warp_;
   int row_ = -1, column_ = 0, parity_ = 0;
+  float row_scales_[2] = {1, 1};
+  Pair bias_[TILE_SLABS];  // a lane has one pair of each slab's columns
   Pair parked_[WIDTH / 4];
 };

@@ -8,12 +8,21 @@ struct Accumulators {
   float of[WIDTH / 2];
 };
 
-// An operand in shared memory, in rows of 128 bytes under the 128-byte swizzle. If it is transposed,
-// `panel_bytes` lie between its panels of 64 columns.
-__device__ inline unsigned long long describe(Address start, int panel_bytes = 16) {
-  constexpr unsigned long long EIGHT_ROWS = 1024, SWIZZLE_128 = 1;
-  return (start & 0x3ffff) >> 4 | unsigned(panel_bytes) >> 4 << 16 | EIGHT_ROWS >> 4 << 32 |
-         SWIZZLE_128 << 62;
+// A matrix in shared memory, in rows of 128 bytes under the 128-byte swizzle. Only the low half of its
+// descriptor varies, so moving it takes one addition.
+struct Operand {
+  unsigned low;  // it counts in 16 bytes
+
+  __device__ Operand after(int bytes) const { return {low + bytes / 16}; }
+  __device__ unsigned long long descriptor() const {
+    constexpr unsigned long long EIGHT_ROWS = 1024, SWIZZLE_128 = 1;
+    return low | EIGHT_ROWS >> 4 << 32 | SWIZZLE_128 << 62;
+  }
+};
+
+// If it is transposed, `panel_bytes` lie between its panels of 64 columns.
+__device__ inline Operand describe(Address start, int panel_bytes = 16) {
+  return {(start & 0x3ffff) >> 4 | unsigned(panel_bytes) >> 4 << 16};
 }
 
 #define NAMES_128 \
@@ -52,8 +61,8 @@ __device__ inline unsigned long long describe(Address start, int panel_bytes = 1
 #endif
 
 // The inputs are listed as outputs, to give them the first numbers whatever the width.
-__device__ inline void multiply(Accumulators &sums, unsigned long long x, unsigned long long weight,
-                                int add_to_sums) {
+__device__ inline void multiply(Accumulators &sums, Operand left, Operand right, int add_to_sums) {
+  unsigned long long x = left.descriptor(), weight = right.descriptor();
   asm volatile("{.reg .pred add; setp.ne.b32 add, %2, 0;"
                " wgmma.mma_async.sync.aligned.m64n" TEXT(WIDTH) DEPTH_AND_TYPES
                " {" JOIN(NAMES_, WIDTH) "}, %0, %1, add, 1, 1" TRANSPOSES ";}"

@@ -1,6 +1,7 @@
 // Copies up to three stacks of matrices into aligned ones, with zeros added to their rows and
 // columns. Each thread writes one octet; those of the first copy come first.
 #include "octets.cuh"
+#include "overlap.cuh"
 
 struct Copy {
   const Half *source;
@@ -22,6 +23,7 @@ __device__ inline void copy_octet(const Copy &copy, Index octet) {
 
 extern "C" __global__ void pad(const __grid_constant__ Copies copies) {
   Index octet = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  await_previous_kernel();
   for (const Copy &copy : copies.of) {
     if (octet < copy.octets) return copy_octet(copy, octet);
     octet -= copy.octets;
