@@ -170,6 +170,18 @@ class TestCompiling:
             layer.load_state_dict(other.state_dict())
             assert torch.equal(compiled(x), other.quantize()(x))
 
+    @pytest.mark.parametrize("compiled", [False, True])
+    @torch.no_grad()
+    def test_a_snapshot_of_another_shape_is_ignored(self, any_device, compile_, compiled):
+        paths.skip_without_fp8(any_device)
+        x, weight, _ = operands(4, 32, 48, any_device)
+        layer = Linear(32, 16, bias=False, device=any_device, dtype=x.dtype)
+        layer.weight.data = weight[:16]
+        layer.quantize()
+        layer.weight.data = weight  # at the same address
+        found = (compile_(layer) if compiled else layer)(x)
+        assert torch.equal(found, linear(x, weight, precision="fp8"))
+
     @pytest.mark.filterwarnings("ignore")
     @pytest.mark.parametrize(
         "trace",

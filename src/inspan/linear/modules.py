@@ -23,6 +23,7 @@ from inspan.linear.precisions import Precision, Quantized
 class _Snapshot(NamedTuple):
     quantized: Quantized
     weight: Tensor
+    form: tuple[torch.Size, torch.device]
     stamp: tuple[int, int]
 
 
@@ -61,7 +62,7 @@ class Linear(nn.Linear):
         """
         weight = self.weight
         quantized = select_backend(weight.device, weight.dtype).quantize(weight.detach())
-        self._snapshot = _Snapshot(quantized, weight, _stamp(weight))
+        self._snapshot = _Snapshot(quantized, weight, (weight.shape, weight.device), _stamp(weight))
         self._takes_snapshots, self.precision = True, "fp8"
         return self
 
@@ -108,9 +109,11 @@ class Linear(nn.Linear):
         if weight.requires_grad and torch.is_grad_enabled():
             self._snapshot = None  # a step may follow, and fused optimisers leave no trace of it
             return None
+        if snapshot.weight is not weight or snapshot.form != (weight.shape, weight.device):
+            return None  # a kernel would read past the snapshot's end
         # Compiled code cannot read the stamp.
         unchanged = torch.compiler.is_compiling() or snapshot.stamp == _stamp(weight)
-        return snapshot.quantized if snapshot.weight is weight and unchanged else None
+        return snapshot.quantized if unchanged else None
 
 
 class MLP(nn.Module):

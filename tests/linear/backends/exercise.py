@@ -22,12 +22,14 @@ def exercise(rows, inner, columns, has_fp8):
     backend.backpropagate(x, weight.T.contiguous(), z, "gelu")
     if has_fp8:
         linear(x, weight, bias, "gelu", "fp8")
+        for long_row in 1100, 8201:  # shared by several warps, and too long for their registers
+            backend.quantize(torch.randn(3, long_row).to(x))
 
 
 if __name__ == "__main__":
     context = context_of(torch.device(paths.GPU))
     context.multiprocessors = 2  # so that a block goes through several tiles
-    chosen = ["cublaslt padded"]
+    chosen = ["cublaslt", "cublaslt padded"]
     if context.architecture == 90:  # where cuBLASLt writes by bulk copies too
         chosen = ["hopper"] if "initcheck" in sys.argv else ["hopper", *chosen]
     for path in chosen:
