@@ -106,5 +106,5 @@ def test_bad_launches_are_errors(source):
     kernel = Kernel(source, "scale", torch.device("cuda:0"))
     with pytest.raises(inspan.DeviceError, match="runs on cuda:0, but got a tensor on cpu"):
         kernel(torch.zeros(4), 4, np.float32(0), blocks=1, threads=32)
-    with pytest.raises(inspan.DeviceError, match="cuLaunchKernel failed"):
+    with pytest.raises(inspan.DeviceError, match=r"Launching scale .* 4096 threads .* failed"):
         kernel(None, 0, np.float32(0), blocks=1, threads=4096)

@@ -17,7 +17,7 @@ from inspan.core.nvrtc import ARCHITECTURES, Source, compile_source, nvrtc_packa
 Argument = torch.Tensor | int | np.generic | None
 
 _FIRST_THAT_STARTS_EARLY = 90
-_FIRST_DRIVER_THAT_CAPTURES_IT = 12, 3
+_FIRST_DRIVER_WITH_EARLY_STARTS_IN_GRAPHS = 12, 3
 
 _loading = threading.Lock()
 
@@ -38,7 +38,7 @@ class Kernel:
         self._starts_early = (
             starts_early
             and self._context.architecture >= _FIRST_THAT_STARTS_EARLY
-            and driver_version() >= _FIRST_DRIVER_THAT_CAPTURES_IT
+            and driver_version() >= _FIRST_DRIVER_WITH_EARLY_STARTS_IN_GRAPHS
         )
         with _loading, self._context.loading():
             module = _module(source, self._context)
@@ -75,7 +75,7 @@ class Kernel:
             (status,) = run(bindings().cuLaunchKernel, function, *shape, stream, parameters, 0)
         if status:
             grid = f"{blocks} blocks of {threads} threads and {shared_bytes} shared bytes"
-            raise failure(f"For {self.name} in {grid}, cuLaunchKernel", status)
+            raise failure(f"Launching {self.name} in {grid}", status)
 
     def _pack(self, argument: Argument) -> np.ndarray:
         if isinstance(argument, torch.Tensor):

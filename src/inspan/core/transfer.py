@@ -42,11 +42,11 @@ def finish(device: torch.device) -> None:
 
 
 def reserve(tensor: torch.Tensor) -> None:
-    """Keeps a dropped tensor's memory from reuse until this thread's stream has caught up."""
+    """Once `tensor` is dropped, its memory is not reused until this stream has caught up."""
     if not has_streams(tensor.device):
         return
     if tensor.is_conj() or tensor.is_neg():
-        # Given such a view, torch never frees it, and corrupts the heap of the host.
+        # Given such a view, `record_stream` of torch 2.11 leaks it, and corrupts the host's heap.
         plain = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         tensor = plain.set_(tensor.untyped_storage())
     tensor.record_stream(_current_stream(tensor.device))

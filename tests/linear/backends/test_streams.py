@@ -68,6 +68,24 @@ def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
     assert torch.equal(chain(lambda: None), expected)
 
 
+@pytest.mark.parametrize("width", [2048, 1001])
+def test_so_do_those_of_the_backward_pass(path, width):
+    mlp = MLP(width, width, device=paths.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
+    x = torch.randn(256, width).to(mlp.fc1.weight).requires_grad_()
+
+    def chain(after_each):
+        gradient = x.detach()
+        for _ in range(6):
+            (gradient,) = torch.autograd.grad(mlp(x), x, gradient)
+            after_each()
+        return gradient
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(100_000_000)
+    assert expected.any()
+    assert torch.equal(chain(lambda: None), expected)
+
+
 def test_a_thread_with_no_current_device(path):
     tensors = operands(64, 64, 64, paths.GPU)
     expected = linear(*tensors, "gelu_tanh")

@@ -14,7 +14,7 @@ from inspan.core.nvrtc import Source
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import Option, Plan, Problem, ceil_div
 from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of
-from inspan.linear.precisions import Quantized
+from inspan.linear.precisions import SPARE_SCALES, Quantized
 
 ARCHITECTURE = 90
 
@@ -31,6 +31,7 @@ _ARGUMENTS = struct.Struct(f"{4 * _MAP_BYTES}s6P3i4x")
 
 _MAX_SIZE = 1 << 30  # coordinates are 32-bit
 _FP8_RUN_STEPS = 8
+_MAX_DRAIN_STEPS, _MAX_UNALIGNED_DRAIN_STEPS = 16, 8  # more are slower
 _MAX_FP8_INNER = 1 << 15  # beyond this, adding the runs up in half precision would show
 _TALL_ROWS, _CACHED_WEIGHT_BYTES = 8192, 8 << 20
 _TILINGS_TRIED = 3
@@ -87,6 +88,7 @@ def source(problem: Problem, tiling: Tiling) -> Source:
         STAGES=memory.stages,
         SHARED_BYTES=memory.total_bytes,
         FP8_RUN_STEPS=_FP8_RUN_STEPS,
+        SPARE_SCALES=SPARE_SCALES,
         BAND_ROWS=_band_rows(problem),
     )
 
@@ -131,14 +133,14 @@ def _band_rows(problem: Problem) -> int:
 
 
 def _drain_steps(problem: Problem) -> int:
-    """The epilogue is spread over this many steps. Unaligned stores are slower over more than 8.
+    """The epilogue is spread over this many steps.
 
     Going backward, some steps must be left over for z to arrive in.
     """
     if problem.mode == "backward":
         return 8 if _steps(problem) >= 11 else 4
-    is_plain = problem.output_aligned and problem.precision != "fp8"
-    return min(_steps(problem), 16 if is_plain else _FP8_RUN_STEPS)
+    most = _MAX_DRAIN_STEPS if problem.output_aligned else _MAX_UNALIGNED_DRAIN_STEPS
+    return min(_steps(problem), most, _FP8_RUN_STEPS if problem.precision == "fp8" else most)
 
 
 def _plan(problem: Problem, tiling: Tiling) -> Plan:

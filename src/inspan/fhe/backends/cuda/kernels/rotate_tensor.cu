@@ -48,16 +48,18 @@ struct Column {
 
   // Replaces coefficients by the digits of (X^power - 1) times their polynomial.
   __device__ void decompose(Words &words, int power) const {
-    // Bit e says that word e has passed the end, or has changed sign. This takes few registers.
+    // Bit e of `passed` says that word e comes from past the end, and of `negated` that it changes
+    // sign. Such masks take few registers.
     const int start = place - power;
     const Word passed = ~(~0u >> (start & (SIZE - 1)) / SIDE);
     const Word negated = start & SIZE ? ~passed : passed;
+    constexpr unsigned STRIDE_BYTES = 2 * SIDE * sizeof(Word);
     const unsigned before_end = address_of(&coefficient(start));
     const unsigned after_end = before_end - 2 * SIZE * sizeof(Word);
 #pragma unroll
     for (int e = 0; e < COLUMN_WORDS; e++) {
-      const void *source = __cvta_shared_to_generic(passed >> e & 1 ? after_end : before_end);
-      const Word turned = static_cast<const Word *>(source)[2 * SIDE * e];
+      const unsigned source = (passed >> e & 1 ? after_end : before_end) + e * STRIDE_BYTES;
+      const Word turned = *static_cast<const Word *>(__cvta_shared_to_generic(source));
       words[e] = digits_of((negated >> e & 1 ? -turned : turned) - words[e]);
     }
   }

@@ -50,7 +50,8 @@ __device__ inline void produce(const Arguments &in) {
       load_step(in, tile, step * STEP_DEPTH, ring.stage);
     }
   }
-  // This block may not leave while the other can still signal its barriers.
+  // This block may not leave while the other can still signal its barriers. The last signals are
+  // those that empty each stage.
   for (int stage = 0; stage < STAGES; stage++, ring.advance())
     emptied(ring.stage).wait(ring.parity ^ 1);
 }

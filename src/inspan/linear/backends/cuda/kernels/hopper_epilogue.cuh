@@ -48,6 +48,7 @@ class Epilogue {
   template <bool IS_FIRST_RUN>
   __device__ void park(const Accumulators &sums) {
     // There are spare scales past the last column, so these loads need no checks.
+    static_assert(2 * WIDTH <= SPARE_SCALES);
     const float2 *column_scales =
         reinterpret_cast<const float2 *>(in_.column_scales + column_) + lane() % 4;
 #pragma unroll

@@ -5,7 +5,7 @@
 // Must precede all use of global memory. No load after it may be `__ldg` or through `__restrict__`:
 // those promise that nothing writes the memory while this kernel runs.
 //
-// Only then may the next kernel start, which may count on all but this one having ended.
+// It also lets the next kernel start. That comes after the wait, so at most two kernels overlap.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
