@@ -91,9 +91,9 @@ def entries_of(name, value):
 
 
 def usages_of(name, command):
-    if hasattr(command, "commands"):
-        for word, each in command.commands.items():
-            yield from usages_of(f"{name} {word}", each)
+    for word, each in getattr(command, "commands", {}).items():
+        yield from usages_of(f"{name} {word}", each)
+    if hasattr(command, "commands") and not command.params:
         return
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     words = [each.name.upper() + "..." * (each.nargs < 0) for each in arguments]

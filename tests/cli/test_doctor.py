@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from typer.testing import CliRunner
@@ -15,6 +16,11 @@ def doctor(*arguments):
 
 def findings(result, check):
     return [each for each in json.loads(result.stdout)["checks"] if each["check"] == check]
+
+
+def test_the_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"inspan {metadata.version('inspan')}\n")
 
 
 def test_a_healthy_pool(devices):

@@ -14,9 +14,11 @@ from tests.fhe.pairs import pair
 def test_weak_parameters_cannot_be_had_by_accident():
     with pytest.raises(ValueError, match="allow_insecure=True"):
         fhe.keygen(fhe.INSECURE_FOR_TESTS)
-    for invented in replace(fhe.DEFAULT, lwe_dimension=500), "default", None:
-        with pytest.raises(ValueError, match="Nobody has rated"):
-            fhe.keygen(invented, allow_insecure=True)
+    with pytest.raises(ValueError, match="Nobody has rated"):
+        fhe.keygen(replace(fhe.DEFAULT, lwe_dimension=500), allow_insecure=True)
+    for other in "default", None:
+        with pytest.raises(ValueError, match=f"constant fhe.DEFAULT.* but got {other!r}.$"):
+            fhe.keygen(other)
     with pytest.warns(UserWarning, match="hides nothing"):
         fhe.load(oracle.dumps(pair()[0]))
 

@@ -182,12 +182,13 @@ def _fitting(words: list[str], bits: int, signed: bool) -> np.ndarray:
     """One value has no axis, so that it goes with a batch of any size."""
     if not words:
         raise typer.BadParameter("Expected at least one value, as arguments or on standard input.")
-    numbers = [parse_number(word, f"Value {place}") for place, word in enumerate(words, 1)]
+    name = "The value in place {}".format  # and not the value itself, which may be secret
+    numbers = [parse_number(word, name(place)) for place, word in enumerate(words, 1)]
     lowest = -(1 << bits - 1) if signed else 0
     for place, number in enumerate(numbers, 1):
         if not lowest <= number < lowest + (1 << bits):
             kind = "signed" if signed else "unsigned"
-            raise typer.BadParameter(f"Value {place} does not fit {bits} {kind} bits.")
+            raise typer.BadParameter(f"{name(place)} does not fit {bits} {kind} bits.")
     return np.array(numbers if numbers[1:] else numbers[0], object)
 
 

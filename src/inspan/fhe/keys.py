@@ -136,9 +136,9 @@ def keygen(
         parameters: `DEFAULT` or `LOW_FAILURE`; or `INSECURE_FOR_TESTS`, with `allow_insecure`.
     """
     if parameters not in SETS.values():
+        reason = " Nobody has rated the security of others." * isinstance(parameters, Parameters)
         raise ValueError(
-            "Expected fhe.DEFAULT or fhe.LOW_FAILURE. Nobody has rated the security of other "
-            f"parameters, such as {parameters!r}."
+            f"Expected the constant fhe.DEFAULT or fhe.LOW_FAILURE, but got {parameters!r}.{reason}"
         )
     if parameters == INSECURE_FOR_TESTS and allow_insecure is not True:
         raise ValueError(

@@ -23,6 +23,7 @@ import inspan
         ({"shard": True, "devices": "cpu,cpu,cpu"}, ValueError, "power of two.* there are 3"),
         ({"device": "cpu"}, TypeError, "unexpected keyword argument 'device'"),
         ({"wires": -2}, ValueError, "but got -2"),
+        ({"wires": 2.5}, TypeError, "a count or a list of labels, but got 2.5"),
     ],
 )
 def test_bad_options(options, error, message):
@@ -41,7 +42,7 @@ def energy(*operations):
         (
             lambda x: energy(qml.BitFlip(0.1, 0)),
             DeviceError,
-            "BitFlip on wires .0. is not supported",
+            "BitFlip on wires .0. is not supported.*default.mixed",
         ),
         (lambda x: energy(qml.CNOT([0, 0])), ValueError, "must be different"),
         (lambda x: energy(qml.IsingXX(x, [1, 1])), WireError, "must be unique"),

@@ -110,8 +110,11 @@ def _operand(value: Any, width: int, name: str) -> Operand:
     if isinstance(value, EncryptedArray):
         numbers = value._bit_numbers()
         if value.dtype != bool and numbers.shape[-1] != width:
-            advice = "Convert it with astype" if output_type(width).kind == "u" else "Give it bits"
-            raise ValueError(f"{name} has {width} bits, but got encrypted {value.dtype}. {advice}.")
+            other_way = ", or convert it with astype" * (output_type(width).kind == "u")
+            raise ValueError(
+                f"{name} has {width} bits, but got encrypted {value.dtype}. Encrypt it as {width} "
+                f"bits{other_way}."
+            )
         return Secret(
             value._rows, _bits(numbers[..., 0], width, name) if value.dtype == bool else numbers
         )

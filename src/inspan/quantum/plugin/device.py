@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -63,8 +62,7 @@ class QubitDevice(Device):
         seed: Any = "global",
         **lightning_options: Any,
     ) -> None:
-        if isinstance(wires, Integral) and wires < 0:
-            raise ValueError(f"Expected wires to be a count or a list of labels, but got {wires}.")
+        options.check_wires(wires)
         if backend not in (None, "reference"):
             raise ValueError(f"Expected backend to be None or 'reference', but got {backend!r}.")
         options.check_lightning_options(lightning_options)

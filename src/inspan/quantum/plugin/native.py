@@ -144,9 +144,13 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
             return _decompose(op)
     if has_matrix:
         return [qml.QubitUnitary(op.matrix(), op.wires)]
+    if isinstance(op, qml.operation.Channel):
+        reason = "it is a noise channel, which needs a simulator such as default.mixed"
+    else:
+        reason = f"it has no decomposition, and no matrix on at most {MAX_MATRIX_WIRES} wires"
     raise DeviceError(
-        f"Operator {op.name} on wires {op.wires.tolist()} is not supported on inspan.qubit: it has "
-        f"no decomposition, and no matrix on at most {MAX_MATRIX_WIRES} wires."
+        f"Operator {op.name} on wires {op.wires.tolist()} is not supported on inspan.qubit: "
+        f"{reason}."
     )
 
 

@@ -1,5 +1,6 @@
 """Checking the arguments of the device."""
 
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,14 @@ from inspan.quantum.sharding.limits import team_obstacle
 _DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
 # These choose how Lightning works, and have no counterpart here.
 _IGNORED = ("mcmc", "kernel_name", "num_burnin", "use_async", "mpi_buf_size", "kokkos_args")
+
+
+def check_wires(wires: Any) -> None:
+    expected = "Expected wires to be a count or a list of labels"
+    if isinstance(wires, Number) and not isinstance(wires, Integral):
+        raise TypeError(f"{expected}, but got {wires}.")
+    if isinstance(wires, Integral) and wires < 0:
+        raise ValueError(f"{expected}, but got {wires}.")
 
 
 def parse_dtype(c_dtype: Any) -> torch.dtype:
