@@ -4,6 +4,7 @@ import pytest
 
 from tests.distributed import jobs
 from tests.distributed.ranks import behaviour, engines, gradients, matrix, training
+from tests.stress.sizes import full_size_only
 
 gpu = pytest.mark.gpu
 GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"), ("ccl", 2, "cpu")
@@ -16,13 +17,22 @@ SUITES = {
     training: [GLOO, MPI, NCCL],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
+REPEATED_BY_LARGER_JOBS = (matrix, GLOO), (behaviour, GLOO), (engines, GLOO)
+
+
+def marks_of(suite, job):
+    if "cuda" in job[2]:
+        return [gpu]
+    return [full_size_only] if (suite, job) in REPEATED_BY_LARGER_JOBS else []
+
+
 CASES = [
     pytest.param(
         suite,
         check,
         job,
         id="-".join([suite.__name__.split(".")[-1], *map(str, job), check]),
-        marks=[gpu] if "cuda" in job[2] else [],
+        marks=marks_of(suite, job),
     )
     for suite, its_jobs in SUITES.items()
     for job in its_jobs

@@ -103,8 +103,7 @@ class Case:
 def over_the_matrix(operation):
     def check(world):
         warnings.filterwarnings("ignore", "ComplexHalf")
-        # Three Gloo ranks and MPI take every case. A fifth has every dtype and every view too.
-        is_thinned = world.size == 2 and world.backend != "mpi" and world.device.type == "cpu"
+        is_thinned = world.backend == "ccl"  # a fifth has every dtype and every view too
         cases = list(enumerate(itertools.product(DTYPES, VIEWS)))
         for turn, (dtype, view) in cases[:: 5 if is_thinned and not IS_FULL else 1]:
             can_negate = dtype.is_signed and not (dtype.is_floating_point and dtype.itemsize == 1)
