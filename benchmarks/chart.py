@@ -35,13 +35,14 @@ def draw(quantum: dict[str, Any], linear: dict[str, Any], gates: dict[str, Any])
         ],
     }
     with mpl.rc_context(_STYLE):
-        figure = Figure((10, 2.9), layout="constrained")
-        for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            _panel(axes, title, rows)
+        figure = Figure((10, 3.1), layout="constrained")
+        records = quantum, linear, gates
+        for axes, panel, record in zip(figure.subplots(1, 3), panels.items(), records, strict=True):
+            _panel(axes, *panel)
+            axes.set_xlabel(record["device"].partition(" (")[0])
         handles, labels = figure.axes[0].get_legend_handles_labels()
-        title = f"Time for one call on an {quantum['device'].partition(' (')[0]}. Left is faster."
         figure.legend(handles, labels, loc="outside lower right", ncols=3, frameon=False)
-        figure.text(0.01, 0.03, title)
+        figure.text(0.01, 0.03, "Time for one call. Left is faster.")
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()
 

@@ -22,10 +22,11 @@ transforms cannot use the tensor cores that set its ceiling, and a small batch i
 latency of a rotation's steps, which must follow each other.
 """
 STATED = """\
-TFHE-rs does not install as a Python package, so it is no part of this run. Timed apart on an H100,
-the CUDA kernels of its version 1.7 gave 11,600 bootstraps a second and 7.0 ms for one at these
-default parameters, on their 64-bit torus. Its best-tuned kernel, whose 4-bit bootstrap does more
-than a gate, gave 42,600 a second and 4.4 ms. Its multi-bit kernel gave 24,100 a second and 0.95 ms.
+TFHE-rs does not install as a Python package, so it is no part of this run, and no command here
+repeats its figures. Timed apart on an H100, by a small driver with batches of 8,448, the CUDA
+kernels of its version 1.7 gave 11,600 bootstraps a second and 7.0 ms for one at these default
+parameters, on their 64-bit torus. Its best-tuned kernel, whose 4-bit bootstrap does more than a
+gate, gave 42,600 a second and 4.4 ms. Its multi-bit kernel gave 24,100 a second and 0.95 ms.
 """
 
 

@@ -11,14 +11,16 @@ METHOD = """\
 ```
 
 Contenders take turns in nine rounds, so that the card's power limit treats all alike. Times are
-medians in microseconds, after Inspan has chosen its kernels.
+medians in microseconds, after Inspan has chosen its kernels. That limit moves the times of long
+products by about 3% from run to run.
 """
 INFERENCE = """\
 ### Linear + bias + tanh GELU
 
 In fp16, from CUDA graphs of 24 calls over three sets of random inputs. *Eager* is `F.linear` and
 `F.gelu`. *Fused* is torch's own use of cuBLASLt's epilogue, `torch._addmm_activation`. *Matmul* is
-torch's product alone, with no bias and no activation. Errors are 2-norms, relative to float64.
+torch's product alone, with no bias and no activation. On `odd`, it is slowed by unaligned operands:
+with them padded beforehand, it is faster than Inspan. Errors are 2-norms, relative to float64.
 """
 FP8 = """\
 ### The same in fp8
