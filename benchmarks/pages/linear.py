@@ -20,7 +20,8 @@ INFERENCE = """\
 In fp16, from CUDA graphs of 24 calls over three sets of random inputs. *Eager* is `F.linear` and
 `F.gelu`. *Fused* is torch's own use of cuBLASLt's epilogue, `torch._addmm_activation`. *Matmul* is
 torch's product alone, with no bias and no activation. On `odd`, it is slowed by unaligned operands:
-with them padded beforehand, it is faster than Inspan. Errors are 2-norms, relative to float64.
+timed apart on an H100, with them padded beforehand, it was faster than Inspan. Errors are 2-norms,
+relative to float64.
 """
 FP8 = """\
 ### The same in fp8
