@@ -8,6 +8,8 @@ from tests.quantum.circuits import entangle, random_amplitudes, random_angles, r
 from tests.quantum.oracle import assert_close, value_and_gradients
 
 jax = pytest.importorskip("jax")
+# Its CUDA back end polls its streams from a thread, which would break other tests' graph captures.
+jax.config.update("jax_platforms", "cpu")
 jnp = jax.numpy
 KEY = jax.random.key(0)
 
