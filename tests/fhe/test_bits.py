@@ -162,3 +162,10 @@ def test_misuse(secret):
         with pytest.raises(error, match=reason):
             misuse()
     assert secret.decrypt(bits).tolist() == [True, False]
+
+
+def test_only_rows_in_order_are_taken_for_a_run():
+    for length in range(5):
+        for numbers in itertools.product(range(4), repeat=length):
+            assert np.arange(4)[rows._simplest(np.array(numbers, int))].tolist() == [*numbers]
+    assert rows._simplest(np.arange(2, 7)) == slice(2, 7)

@@ -1,6 +1,7 @@
 """Flat batches of gates, and how one member computes its share of one."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -66,22 +67,30 @@ class GateBatch(NamedTuple):
         return 2 * len(self.operands) + self.terms
 
     def sums(self, piece: slice, device: torch.device) -> Tensor:
-        shape = self.terms, piece.stop - piece.start, self.parameters.sample_words
-        result = torch.zeros(shape, dtype=torch.int32, device=device)
+        words = self.parameters.sample_words
+        shape = self.terms, piece.stop - piece.start, words
+        result = torch.empty(shape, dtype=torch.int32, device=device)
         operands = [rows.read(numbers[piece], device) for rows, numbers in self.operands]
-        for term, total in enumerate(result):
-            weights, constants = self.recipe.weights[:, term], self.recipe.eighths[:, term] * EIGHTH
-            if self.combinations is None:
+        for term in range(self.terms):
+            weights, eighths = self.recipe.weights[:, term], self.recipe.eighths[:, term]
+            total = result[term]
+            if self.combinations is None:  # each launch shows in the time of a single gate
+                so_far = _constant(int(eighths[0]), words, device)
                 for operand, weight in zip(operands, weights[0].tolist(), strict=True):
-                    total.add_(operand, alpha=weight)
-                total[:, -1].add_(int(constants[0]))
+                    so_far = torch.add(so_far, operand, alpha=weight, out=total)
             else:
-                table = np.column_stack([weights, constants])[self.combinations[piece]]
+                table = np.column_stack([weights, eighths * EIGHTH])[self.combinations[piece]]
                 *factors, addends = torch.from_numpy(table).to(device).T
+                total.zero_()[:, -1] = addends
                 for operand, factor in zip(operands, factors, strict=True):
                     total.addcmul_(operand, factor[:, None])
-                total[:, -1].add_(addends)
         return result
+
+
+@cache
+def _constant(eighths: int, words: int, device: torch.device) -> Tensor:
+    """A sample with no mask. The copy waits for the device, so any stream may read it."""
+    return torch.tensor([0] * (words - 1) + [eighths * EIGHTH], dtype=torch.int32, device=device)
 
 
 def compute(

@@ -63,7 +63,7 @@ def common_type(*types: np.dtype | int) -> np.dtype:
 
 def common_shape(shapes: list[tuple[int, ...]], what: str) -> tuple[int, ...]:
     try:
-        shape = np.broadcast_shapes(*shapes)
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise ValueError(f"The operands of {what} do not broadcast: {listed}.") from None

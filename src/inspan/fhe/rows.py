@@ -1,6 +1,7 @@
 """Where samples live: numbered rows, in shards that stay on the devices that made them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -32,7 +33,8 @@ class Rows:
 
     def _hold(self, shards: Sequence[Tensor], seed: bytes | None) -> None:
         filled = [shard for shard in shards if len(shard)]
-        self.shards, self._starts, self._seed = filled, np.cumsum([0, *map(len, filled)]), seed
+        starts = [0, *accumulate(map(len, filled))]
+        self.shards, self._starts, self._seed = filled, starts, seed
 
     def take_over(self, other: "Rows") -> None:
         """Becomes `other`, wherever that lives. Nothing else may use it afterwards."""
@@ -40,7 +42,7 @@ class Rows:
         self._hold(other.shards, other._seed)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def read(self, numbers: np.ndarray, device: torch.device) -> Tensor:
         """These rows, on `device`. The result may share memory with a shard."""
@@ -161,9 +163,11 @@ def _moved(samples: Tensor, device: torch.device) -> Tensor:
 
 def _simplest(numbers: _Places) -> _Places:
     """A slice where that will do, since it neither copies rows nor waits for a device."""
-    if isinstance(numbers, np.ndarray) and len(numbers) and (np.diff(numbers) == 1).all():
-        return slice(numbers[0], numbers[-1] + 1)
-    return numbers
+    if isinstance(numbers, slice) or not (count := len(numbers)):
+        return numbers
+    start, stop = int(numbers[0]), int(numbers[-1]) + 1
+    is_run = stop - start == count and (count <= 2 or (numbers[1:] > numbers[:-1]).all())
+    return slice(start, stop) if is_run else numbers
 
 
 def _subscript(numbers: _Places, device: torch.device) -> slice | Tensor:
