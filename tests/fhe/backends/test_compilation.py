@@ -32,11 +32,15 @@ def test_launches_cover_the_batch_in_the_fewest_waves(count, multiprocessors):
 
 def test_small_batches_take_the_quick_shapes():
     shapes = shapes_for(fhe.DEFAULT, 90, 227 << 10)
-    plans = [[(s.kind, size) for s, size in launches(n, shapes, 132)] for n in (1, 100, 1057)]
-    assert plans == [[("cluster", 1)], [("block", 100)], [("tensor", 1056), ("cluster", 1)]]
+    plans = [[(s.kind, size) for s, size in launches(n, shapes, 132)] for n in (60, 100, 1057)]
+    assert plans == [[("rings", 60)], [("block", 100)], [("tensor", 1056), ("rings", 1)]]
+
+
+def test_cards_with_slow_fp64_keep_to_butterflies():
+    assert {shape.kind for shape in shapes_for(fhe.DEFAULT, 120, 99 << 10)} == {"cluster", "block"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", TOOLS)
 def test_the_sanitizer_finds_nothing(tool):
-    assert_sanitary("tests.fhe.backends.exercise", tool, "--num-cuda-barriers", "16")
+    assert_sanitary("tests.fhe.backends.exercise", tool, "--num-cuda-barriers", "128")

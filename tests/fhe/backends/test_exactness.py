@@ -16,6 +16,7 @@ from inspan.fhe.backends import select_backend
 from inspan.fhe.backends.cpu import cut
 from inspan.fhe.backends.reference import ReferenceBackend
 from tests.fhe import oracle
+from tests.fhe.backends.exercise import by_each_shape
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair, shortened
 
 STEPS = 7
@@ -71,13 +72,12 @@ class TestBothSets:
             assert torch.equal(backend.bootstrap(samples[:, :count].contiguous()), expected[:count])
 
     @pytest.mark.gpu
-    def test_every_shape_of_the_gpu(self, parameters, monkeypatch):
+    def test_every_shape_of_the_gpu(self, parameters):
         cloud = pair(parameters)[1]
-        backend, samples = backend_of(cloud, "cuda:0"), random_samples(cloud, 1, 301).cuda()
+        samples = random_samples(cloud, 1, 301).cuda()
         expected = backend_of(cloud, "cuda:0", "reference").bootstrap(samples)
-        for shape in backend.shapes:
-            monkeypatch.setattr(backend, "shapes", [shape])
-            assert torch.equal(backend.bootstrap(samples), expected), shape
+        for shape, found in by_each_shape(cloud, samples):
+            assert torch.equal(found, expected), shape
 
 
 def test_a_whole_default_rotation_of_the_reference_against_integers():

@@ -11,7 +11,7 @@ from inspan.core.launch import Kernel
 from inspan.core.nvrtc import Source
 from inspan.core.progress import working
 from inspan.fhe.backends.cuda.key_switch import KeySwitch
-from inspan.fhe.backends.cuda.shapes import SQUARE_SIDE, Shape, launches, shapes_for
+from inspan.fhe.backends.cuda.shapes import RING_POINTS, SQUARE_SIDE, Shape, launches, shapes_for
 from inspan.fhe.backends.spectrum import key_spectrum
 from inspan.fhe.key_material import KeyMaterial
 
@@ -28,8 +28,9 @@ class CudaBackend:
         self.shapes = shapes_for(parameters, context.architecture, shared_bytes)
         self._kernels = {shape: _kernel(shape.source(parameters), device) for shape in self.shapes}
         spectrum = key_spectrum(key, device, leaf_order=True)
+        orders = {"rings": _in_rings, "tensor": _for_tensor_cores}
         self._keys = {
-            shape: _for_tensor_cores(spectrum) if shape.kind == "tensor" else spectrum
+            shape: orders[shape.kind](spectrum) if shape.kind in orders else spectrum
             for shape in self.shapes
         }
         self._accumulator_shape = parameters.polynomials, parameters.polynomial_size
@@ -62,6 +63,15 @@ class CudaBackend:
 def _kernel(source: Source, device: torch.device) -> Kernel:
     with working("Compiling the GPU's kernels, which is done once"):
         return Kernel(source, "rotate", device)
+
+
+def _in_rings(spectrum: Tensor) -> Tensor:
+    """In the order that rotate_rings.cu gives."""
+    pairs = spectrum.unflatten(-1, (-1, RING_POINTS // 2, 2)).transpose(-1, -2)
+    key: Tensor = pairs.new_empty(pairs.shape)
+    for own in range(key.shape[1]):
+        key[:, own] = pairs[:, own].roll(-own, dims=2)
+    return key
 
 
 def _for_tensor_cores(spectrum: Tensor) -> Tensor:

@@ -7,32 +7,34 @@ from typing import Literal, NamedTuple
 from inspan.core.nvrtc import Source
 from inspan.fhe.parameters import Gadget, Parameters
 
-SQUARE_SIDE = 16
+SQUARE_SIDE, RING_POINTS = 16, 64
 
 _FOLDER = Path(__file__).parent / "kernels"
 _FIRST_WITH_CLUSTERS = 90
 _FP64_TENSOR_ARCHITECTURES = (90, 100)
-_WORD_BYTES, _POINT_BYTES = 4, 16
+_POWER_BYTES, _WORD_BYTES, _POINT_BYTES = 2, 4, 16
 _BLOCK_PADDING_WORDS, _BARRIER_BYTES = 16, 8
 _CLUSTER_TEAM_THREADS = 64
+_MIN_RING_WORDS = 1024  # so that sets which differ only in n share a kernel
 # For each N, the arguments of `block` that are fastest on an H100.
 _BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
 
 
 class Shape(NamedTuple):
-    kind: Literal["cluster", "block", "tensor"]
+    kind: Literal["rings", "cluster", "block", "tensor"]
     samples: int  # that `blocks` blocks turn together
     blocks: int
     threads: int
     shared_bytes: int
     defines: tuple[tuple[str, int], ...] = ()
+    depth: int = 1  # this many blocks for each multiprocessor take less time than the next shape
 
     def source(self, parameters: Parameters) -> Source:
         defines = ("SHARED_BYTES", self.shared_bytes), *self.defines
         return source_of(f"rotate_{self.kind}.cu", parameters, parameters.bootstrap, *defines)
 
     def wave(self, multiprocessors: int) -> int:
-        return multiprocessors // self.blocks * self.samples
+        return multiprocessors // self.blocks * self.samples * self.depth
 
 
 def source_of(
@@ -51,11 +53,23 @@ def source_of(
 def shapes_for(parameters: Parameters, architecture: int, shared_bytes: int) -> list[Shape]:
     """From the least latency to the most throughput."""
     size = parameters.polynomial_size
-    shapes = [cluster(parameters)] if architecture >= _FIRST_WITH_CLUSTERS else []
+    has_tensor_cores = architecture in _FP64_TENSOR_ARCHITECTURES
+    quickest = rings if has_tensor_cores else cluster
+    shapes = [quickest(parameters)] if architecture >= _FIRST_WITH_CLUSTERS else []
     shapes += [block(parameters, *choice) for choice in _BLOCKS[size]]
-    if architecture in _FP64_TENSOR_ARCHITECTURES and size == SQUARE_SIDE**2 * 2:
+    if has_tensor_cores and size == SQUARE_SIDE**2 * 2:
         shapes.append(tensor(parameters))
     return [shape for shape in shapes if shape.shared_bytes <= shared_bytes]
+
+
+def rings(parameters: Parameters) -> Shape:
+    size, levels = parameters.polynomial_size, parameters.bootstrap.levels
+    spectra, warps = levels + 2 * (parameters.polynomials - 1), size // 2 // RING_POINTS
+    words = max(parameters.sample_words + -parameters.sample_words % 8, _MIN_RING_WORDS)
+    shared_bytes = spectra * size // 2 * _POINT_BYTES + levels * size * _WORD_BYTES
+    shared_bytes += 2 * warps * _BARRIER_BYTES + words * _POWER_BYTES
+    defines = (("MAX_WORDS", words),)
+    return Shape("rings", 1, parameters.polynomials, 32 * warps, shared_bytes, defines, depth=2)
 
 
 def cluster(parameters: Parameters) -> Shape:

@@ -1,12 +1,12 @@
-// Blind rotation in the least time, from Hopper on: a cluster turns one accumulator, and each of
-// its blocks keeps one polynomial.
+// Blind rotation in the least time, on cards with clusters but no fast FP64 tensor cores: a cluster
+// turns one accumulator, and each of its blocks keeps one polynomial.
 //
 // A block transforms its levels, multiplies them by its rows of the key, and sends each product to
 // the block that keeps that output. Inboxes alternate between steps. That is enough, because no
 // block can finish a step before all others have begun it.
 //
 // The key is [step, POLYNOMIALS, LEVELS, output, POINTS].
-#include "barrier.cuh"
+#include "cluster.cuh"
 #include "team.cuh"
 
 constexpr int THREADS = LEVELS * TEAM_THREADS;
@@ -19,24 +19,6 @@ struct Shared {
   Barrier arrivals[2];
 };
 static_assert(SHARED_BYTES == sizeof(Shared));
-
-__device__ inline unsigned address_in(int block, const void *shared) {
-  unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(address_of(shared)), "r"(block));
-  return address;
-}
-
-__device__ inline void synchronize_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-__device__ inline void send(Complex value, int block, Complex *place, Barrier *arrivals) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [%0], {%1, %2}, [%3];"
-               :
-               : "r"(address_in(block, place)), "d"(value.re), "d"(value.im),
-                 "r"(address_in(block, arrivals))
-               : "memory");
-}
 
 // Output 0 is the block's own, and the others follow it around the cluster.
 using KeyShare = Complex[POLYNOMIALS][SHARE][LEVELS];
@@ -67,11 +49,12 @@ __device__ inline void multiply_and_send(const KeyShare &key, Shared &shared, in
 #pragma unroll
       for (int level = 1; level < LEVELS; level++)
         sum = multiply_add(values[level], key[ahead][part][level], sum);
-      Complex *place = &shared.inboxes[turn][ahead][slot];
+      Complex &place = shared.inboxes[turn][ahead][slot];
       if (ahead)
-        send(sum, (rank + ahead) % POLYNOMIALS, place, &shared.arrivals[turn]);
+        Neighbour::at((rank + ahead) % POLYNOMIALS, &shared)
+            .send(sum, place, shared.arrivals[turn]);
       else
-        *place = sum;
+        place = sum;
     }
   }
 }
