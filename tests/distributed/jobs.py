@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -70,7 +71,9 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
 def run(arguments, size, launcher="spawn", seconds=90, **more):
     """Each process's exit status and output."""
     with started(arguments, size, launcher, **more) as processes:
-        outputs = [process.communicate(timeout=seconds)[0] for process in processes]
+        # All at once, or a rank would block on its full pipe while the others wait for it.
+        with ThreadPoolExecutor(len(processes)) as readers:
+            outputs = [*readers.map(lambda it: it.communicate(timeout=seconds)[0], processes)]
         # This mpiexec tells of a rank that a signal ended only in words.
         pairs = zip(processes, outputs, strict=True)
         return [(p.returncode or int("signaled with" in text), text) for p, text in pairs]

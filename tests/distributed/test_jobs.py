@@ -43,3 +43,16 @@ CASES = [
 @pytest.mark.parametrize(("suite", "check", "job"), CASES)
 def test_on_ranks(suite, check, job):
     jobs.assert_passed(suite, check, *job)
+
+
+def test_a_rank_that_prints_much_does_not_hold_up_the_others(tmp_path):
+    program = f"""
+import os, pathlib, time
+printed = pathlib.Path({str(tmp_path / "printed")!r})
+if os.environ["RANK"] == "1":
+    print("." * (1 << 20), end="", flush=True)
+    printed.touch()
+while not printed.exists():
+    time.sleep(0.01)
+"""
+    assert len(jobs.output_of(["-c", program], 2, seconds=10)) == 1 << 20
