@@ -101,14 +101,16 @@ def check_layers(layers, x, device, weight, bias, *second):
 
 
 def layer(team):
-    """On a GPU it is large enough to have its kernels timed."""
+    """On a GPU it is large enough to have its kernels timed. Copies of the rows spare NumPy."""
     device = team.devices[0]
-    rows, inner, columns = (8, 32, 64) if device.type == "cpu" else (1024, 256, 1024)
+    copies, rows, inner, columns = (2, 4, 32, 64) if device.type == "cpu" else (32, 32, 256, 1024)
     plain = signs(1, columns, inner), signs(2, columns)
     weight, bias = (halves(each, device) for each in plain)
-    return lambda index: check_layers(
-        lambda x: linear(x, weight, bias, "relu"), signs(index, rows, inner), device, *plain
-    )
+
+    def layers(x):
+        return linear(x.repeat(copies, 1, 1), weight, bias, "relu").mean(0)
+
+    return lambda index: check_layers(layers, signs(index, rows, inner), device, *plain)
 
 
 def split_mlp(team):
