@@ -18,8 +18,8 @@ rows of one column, and Concrete with Inspan, on batches of 64. Concrete chooses
 for a failure of 2⁻⁶⁴.
 
 The floor counts the transforms and the products of the rotation, and one read of the key. A GPU's
-transforms cannot use the tensor cores that set its ceiling, and a small batch is bound by the
-latency of a rotation's steps, which must follow each other.
+large batches are transformed without the tensor cores that set its ceiling, and a small batch is
+bound by the latency of a rotation's steps, which must follow each other.
 """
 STATED = """\
 TFHE-rs does not install as a Python package, so it is no part of this run, and no command here

@@ -15,7 +15,7 @@ _FP64_TENSOR_ARCHITECTURES = (90, 100)
 _POWER_BYTES, _WORD_BYTES, _POINT_BYTES = 2, 4, 16
 _BLOCK_PADDING_WORDS, _BARRIER_BYTES = 16, 8
 _CLUSTER_TEAM_THREADS = 64
-_MIN_RING_WORDS = 1024  # so that sets which differ only in n share a kernel
+_POWERS_MULTIPLE = 1024  # so that sets which differ only in n share a kernel
 # For each N, the arguments of `block` that are fastest on an H100.
 _BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
 
@@ -65,10 +65,10 @@ def shapes_for(parameters: Parameters, architecture: int, shared_bytes: int) -> 
 def rings(parameters: Parameters) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
     spectra, warps = levels + 2 * (parameters.polynomials - 1), size // 2 // RING_POINTS
-    words = max(parameters.sample_words + -parameters.sample_words % 8, _MIN_RING_WORDS)
+    powers = parameters.sample_words + -parameters.sample_words % _POWERS_MULTIPLE
     shared_bytes = spectra * size // 2 * _POINT_BYTES + levels * size * _WORD_BYTES
-    shared_bytes += 2 * warps * _BARRIER_BYTES + words * _POWER_BYTES
-    defines = (("MAX_WORDS", words),)
+    shared_bytes += 2 * warps * _BARRIER_BYTES + powers * _POWER_BYTES
+    defines = (("MAX_POWERS", powers),)
     return Shape("rings", 1, parameters.polynomials, 32 * warps, shared_bytes, defines, depth=2)
 
 

@@ -1,7 +1,7 @@
 // The last six stages of the transform, by one warp on the FP64 tensor cores.
 //
 // The earlier stages leave rings: polynomials of 64 points, modulo X^64 - w. Laid out as a square,
-// a ring is transformed by a matrix product, twiddles, and another product. That is nearly three
+// a ring is transformed by a matrix product, twiddles, and another product. That is over three
 // times the arithmetic of butterflies, but the products also move the points between the lanes.
 #pragma once
 #include "butterflies.cuh"
@@ -10,7 +10,7 @@ constexpr int SIDE_BITS = 3, SIDE = 1 << SIDE_BITS, RING_POINTS = SIDE * SIDE;
 constexpr int RING_BITS = POINT_BITS - 2 * SIDE_BITS, RINGS = 1 << RING_BITS;
 
 // The compiler would compute a cheap value anew in each step, and a lone warp feels every
-// instruction. It cannot see through a shuffle.
+// instruction. It cannot see through a shuffle. The whole warp must call this together.
 template <class Value> __device__ inline Value pinned(Value value) {
   return __shfl_sync(~0u, value, threadIdx.x);
 }
@@ -51,9 +51,9 @@ public:
     // Leaf 8r + l of this ring is the value at root(r) times eighth(l).
     auto root = [&](int r, int power) {
       const int place = reversed(ring * SIDE + r, RING_BITS + SIDE_BITS);
-      return turned((1 + 4 * place) * power, SIZE);
+      return phase((1 + 4 * place) * power, SIZE);
     };
-    auto eighth = [](int l, int power) { return turned(reversed(l, SIDE_BITS) * power, 4); };
+    auto eighth = [](int l, int power) { return phase(reversed(l, SIDE_BITS) * power, 4); };
     Pair roots, roots_back, eighths_back;
 #pragma unroll
     for (int e = 0; e < 2; e++) {
@@ -88,7 +88,7 @@ private:
   Pair twiddles, eighths, twiddles_back;
 
   // As `unit`, but quick at run time.
-  __device__ static Complex turned(int numerator, int denominator) {
+  __device__ static Complex phase(int numerator, int denominator) {
     Complex value;
     sincospi(double(numerator) / denominator, &value.im, &value.re);
     return value;

@@ -24,19 +24,19 @@ struct Shared {
   Inbox inboxes[2][RINGS];
   Word turned[LEVELS][SIZE];  // the polynomial times the step's power of X, for each team
   Barrier arrivals[2][RINGS];
-  unsigned short powers[MAX_WORDS];  // a warp that waited for a word would wait for the key too
+  // Here, because a warp that waits for any global load would wait for the next key too. The last
+  // is the body's, for a turn that nobody reads.
+  unsigned short powers[MAX_POWERS];
 };
 static_assert(SHARED_BYTES == sizeof(Shared));
 
 // Along a row or down a column, this spreads eight neighbouring threads over all banks.
-__device__ inline int slot_of(int row, int column) {
-  return pinned(row * SIDE + (row ^ column));
-}
+__device__ inline int slot_of(int row, int column) { return row * SIDE + (row ^ column); }
 
 // A member of a team. It holds every 64th coefficient, and so one point of each ring.
 struct Holder {
   const int level = pinned(threadIdx.x / RING_POINTS), member = pinned(threadIdx.x % RING_POINTS);
-  const int slot = slot_of(member / SIDE, member % SIDE);
+  const int slot = pinned(slot_of(member / SIDE, member % SIDE));
   Subtree<RING_BITS> tree;
   Word held[HELD];
 
@@ -80,7 +80,8 @@ struct Holder {
   }
 };
 
-// Unlike `load_key`, these stay where they are written. Any earlier, they would delay the products.
+// Relaxed loads stay where they are written. The compiler would move those of `load_key` ahead of
+// the sends, and delay them.
 __device__ inline void load_share(KeyShare &key, const double2 *own) {
 #pragma unroll
   for (int ahead = POLYNOMIALS - 1; ahead >= 0; ahead--)
@@ -104,8 +105,8 @@ struct Trader {
   __device__ Trader(int rank, const Shared &shared) {
 #pragma unroll
     for (int e = 0; e < 2; e++) {
-      straight[e] = slot_of(own_row(), column_of(e));
-      crossed[e] = slot_of(column_of(e), own_row());
+      straight[e] = pinned(slot_of(own_row(), column_of(e)));
+      crossed[e] = pinned(slot_of(column_of(e), own_row()));
     }
 #pragma unroll
     for (int ahead = 1; ahead < POLYNOMIALS; ahead++)
@@ -113,9 +114,10 @@ struct Trader {
   }
 
   // `sums` is left with the products that the block keeps.
-  __device__ void multiply_and_send(const KeyShare &key, Shared &shared, int turn,
+  __device__ void multiply_and_send(const KeyShare &key, Shared &shared, int step,
                                     Pair &sums) const {
-    Barrier &arrivals = shared.arrivals[turn][ring];
+    Inbox &inbox = shared.inboxes[step % 2][ring];
+    Barrier &arrivals = shared.arrivals[step % 2][ring];
     Pair x[LEVELS];
 #pragma unroll
     for (int level = 0; level < LEVELS; level++) {
@@ -131,10 +133,9 @@ struct Trader {
 #pragma unroll
         for (int level = 1; level < LEVELS; level++)
           sums[e] = multiply_add(x[level][e], key[ahead][level][e], sums[e]);
-        if (ahead)
-          neighbours[ahead].send(sums[e], shared.inboxes[turn][ring][ahead - 1][e][lane], arrivals);
+        if (ahead) neighbours[ahead].send(sums[e], inbox[ahead - 1][e][lane], arrivals);
       }
-      // The compiler moves nothing across a profiler's event. It would send all at the end.
+      // The compiler moves nothing across a profiler's event. Without one, all sends come last.
       if (ahead) asm volatile("pmevent 0;");
     }
     if (lane == 0) arrivals.arrive_expecting(sizeof(Inbox));
@@ -167,7 +168,10 @@ extern "C" __global__ void __cluster_dims__(POLYNOMIALS, 1, 1) __launch_bounds__
   if (holder.works()) holder.turn(power_of(sample[0]), shared);
   for (int step = threadIdx.x; step <= job.steps; step += THREADS)
     shared.powers[step] = power_of(sample[step]);
-  if (trader.lane < 2) shared.arrivals[trader.lane][trader.ring].initialize(1);
+  // One instruction for each barrier, since compute-sanitizer takes their number from that.
+  if (threadIdx.x == 0)
+#pragma unroll
+    for (int n = 0; n < 2 * RINGS; n++) shared.arrivals[n / RINGS][n % RINGS].initialize(1);
   synchronize_cluster();
 
   const double2 *share =
@@ -180,7 +184,7 @@ extern "C" __global__ void __cluster_dims__(POLYNOMIALS, 1, 1) __launch_bounds__
     __syncthreads();
 
     Pair sums;
-    trader.multiply_and_send(key, shared, step % 2, sums);
+    trader.multiply_and_send(key, shared, step, sums);
     const int next_power = shared.powers[step + 1];
     if (step + 1 < job.steps) share += POLYNOMIALS * BLOCK_KEY_POINTS;
     trader.add_received(shared, step, sums);
