@@ -1,5 +1,6 @@
 """Times `inspan.linear` beside stock PyTorch on a CUDA GPU: python -m benchmarks.linear"""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -30,7 +31,8 @@ SHAPES = {  # rows, inputs, outputs
 }
 MLP_SHAPE = 16384, 768, 3072
 GELUS = {"gelu_tanh": "tanh", "gelu": "none"}
-ROUNDS, CALLS, INPUT_SETS = 9, 24, 3
+ROUNDS, CALLS, INPUT_SETS = 13, 24, 3
+ALIGNMENT = 8  # elements
 HOST_CALLS = 500
 
 Step = Callable[[], object]
@@ -44,18 +46,23 @@ def fused_cublaslt(x: Tensor, layer: nn.Linear) -> Tensor:
     return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)
 
 
+def aligned(matrix: Tensor, rows_too: bool = False) -> Tensor:
+    rows, columns = matrix.shape
+    return functional.pad(matrix, (0, -columns % ALIGNMENT, 0, rows_too * (-rows % ALIGNMENT)))
+
+
 CONTENDERS = {
     "eager": eager,
     "fused": fused_cublaslt,
-    "matmul": lambda x, layer: x @ layer.weight.T,
     "inspan": lambda x, layer: linear(x, layer.weight, layer.bias, "gelu_tanh"),
     "fp8": lambda x, layer: layer(x),
 }
 
 
 def in_turns(steps: dict[str, Step], seconds: Callable[[Step], float]) -> dict[str, float]:
-    """Median seconds. Short turns let the power limit and the cache treat all alike."""
-    rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(ROUNDS)]
+    """Median seconds. The order changes, since a frugal step leaves power to the one after it."""
+    orders = (random.Random(seed).sample([*steps], len(steps)) for seed in range(ROUNDS))
+    rounds = [{name: seconds(steps[name]) for name in order} for order in orders]
     return {name: statistics.median(each[name] for each in rounds) for name in steps}
 
 
@@ -105,9 +112,10 @@ def inference(name: str, ceilings: Ceilings) -> dict[str, Any]:
     errors = {
         name: float((function(x, layer) - exact).norm() / exact.norm())
         for name, function in contenders.items()
-        if name != "matmul"
     }
     graphs = {name: as_graph(function, inputs) for name, function in contenders.items()}
+    pairs = [(aligned(x), aligned(layer.weight, rows_too=True).T) for x, layer in inputs]
+    graphs["matmul"] = as_graph(torch.matmul, pairs)
     seconds = in_turns(graphs, gpu_seconds) | {"floor": of_linear(*SHAPES[name], ceilings)}
     return {"name": name, "shape": SHAPES[name], "seconds": seconds, "errors": errors}
 

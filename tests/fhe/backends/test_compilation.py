@@ -43,4 +43,4 @@ def test_cards_with_slow_fp64_keep_to_butterflies():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", TOOLS)
 def test_the_sanitizer_finds_nothing(tool):
-    assert_sanitary("tests.fhe.backends.exercise", tool, "--num-cuda-barriers", "128")
+    assert_sanitary("tests.fhe.backends.exercise", tool, "--num-cuda-barriers", "16")
