@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ONECCL := oneccl>=2022.1.2,<2022.2; sys_platform == 'linux' and platform_machine == 'x86_64'
 
-.PHONY: setup demo test release
+.PHONY: setup demo lint doctor test release
 
 setup: $(READY)
 
@@ -21,10 +21,18 @@ demo: setup
 	$(BIN)/python examples/private_ranking.py
 	$(BIN)/mpiexec.gforker -n 2 $(BIN)/python examples/complex_training.py
 
-test: setup
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+doctor: setup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/inspan doctor --devices cpu
+
+test: setup
+	@# The doctor compiles the CPU's kernels, on the core that mypy leaves idle. Otherwise each rank
+	@# of the first jobs would.
+	$(MAKE) -j2 lint doctor
 	@# Threads that spin would take the cores from the other test processes, and without cached
 	@# bytecode each of those would compile torch anew. Reordered, the files of few but long tests
 	@# would come last, and leave a core idle.

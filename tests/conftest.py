@@ -1,8 +1,10 @@
+import gc
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
-
-from tests.imports import uncollected
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -10,8 +12,20 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    with uncollected():
+    """No collection walks what the test modules import. Later objects are collected as usual."""
+    gc.disable()
+    try:
         return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_subprocesses():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        yield
 
 
 def pytest_runtest_setup(item):

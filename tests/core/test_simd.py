@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from inspan.core import simd
-from tests.imports import IMPORT_TORCH
 
 
 @numba.njit
@@ -71,7 +70,7 @@ def test_the_kernel_cache_follows_routines_and_survives_damage(tmp_path):
 
     def run():
         code = "from entry import answer; print(answer(), len(answer.stats.cache_hits))"
-        command = [sys.executable, "-B", "-c", IMPORT_TORCH + code]
+        command = [sys.executable, "-B", "-c", code]
         return subprocess.check_output(command, cwd=tmp_path).split()
 
     (tmp_path / "helper.py").write_text(routine.format(2))

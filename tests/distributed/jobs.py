@@ -14,13 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from tests.imports import IMPORT_TORCH
-
 ROOT = Path(__file__).parents[2]
 # Unlike the usual mpiexec, this one listens on no port.
 MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
 ONECCL = Path(sys.prefix, "ccl")  # where `make setup` puts it
-PREAMBLE = IMPORT_TORCH + "import os, sys, time, inspan.distributed as dist\n"
+PREAMBLE = "import os, sys, time, torch, inspan.distributed as dist\n"
 
 
 def environment(**more):

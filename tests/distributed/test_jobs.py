@@ -17,7 +17,7 @@ SUITES = {
     training: [GLOO, MPI, NCCL],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
-REPEATED_BY_LARGER_JOBS = (matrix, GLOO), (behaviour, GLOO), (engines, GLOO)
+REPEATED_BY_LARGER_JOBS = (matrix, GLOO), (behaviour, GLOO), (engines, GLOO), (engines, MPI)
 
 
 def marks_of(suite, job):

@@ -13,7 +13,6 @@ from inspan.distributed import backends
 from inspan.distributed.launchers import Launch
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
-from tests.imports import IMPORT_TORCH
 
 SUM_AND_GATHER = """
 z = torch.tensor([1j * (dist.get_rank() + 1)])
@@ -102,9 +101,7 @@ def test_intels_old_packages_are_noticed_and_not_imported(tmp_path, monkeypatch)
 )
 def test_ccl_with_the_imports_in_every_order(imports):
     program = f"""
-from tests.imports import uncollected
-with uncollected():
-    {"; ".join(imports)}
+{"; ".join(imports)}
 print(dist.init("ccl", timeout=30)){SUM_AND_GATHER}"""
     assert jobs.output_of(["-c", program], 2, "mpiexec").count("over ccl") == 2
 
@@ -170,7 +167,7 @@ dist.destroy_process_group()
 
 
 def test_the_doctor_checks_the_job_that_it_runs_in():
-    program = IMPORT_TORCH + "from inspan.cli import app, checks; checks.CHECKS.clear(); app()"
+    program = "from inspan.cli import app, checks; checks.CHECKS.clear(); app()"
     report = json.loads(jobs.output_of(["-c", program, "doctor", "--json"], 2, "mpiexec"))
     (check,) = report["checks"]
     assert (check["status"], check["devices"]) == ("ok", ["cpu", "cpu"])

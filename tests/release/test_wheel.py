@@ -1,5 +1,6 @@
 """The wheel with each extra alone, in linked environments. `make release` really installs them."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def test_an_extra_alone(extra, release, installed, tmp_path):
     prefixes = [installed.folder, Path(sys.prefix), jobs.ONECCL]
     linking.link(environment, trials.requirements(extra), prefixes)
     assert environment.package.resolve() == installed.package.resolve()
+    shutil.copy(Path(__file__).parents[1] / "startup/sitecustomize.py", environment.package.parent)
     # Each process takes seconds to import torch, so the rest is left to `make release`.
     trials.run_examples(environment, extra, release.unpacked, ranks=1)
     if not trials.EXTRAS[extra].trials:

@@ -6,14 +6,11 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
+import inspan.distributed as dist
 from tests.distributed.jobs import checks_of
-from tests.imports import uncollected
 
 if __name__ == "__main__":
-    with uncollected():
-        import inspan.distributed as dist
-
-        suite, backend, folder = import_module(sys.argv[1]), *sys.argv[2:]
+    suite, backend, folder = import_module(sys.argv[1]), *sys.argv[2:]
     world, errors = dist.init(backend, timeout=30), {}
     assert world.backend == backend
     for name in checks_of(suite):
