@@ -7,6 +7,7 @@ import pytest
 
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
+from tests.stress.sizes import full_size_only
 
 SURVIVE = """
 start = time.monotonic()
@@ -107,19 +108,23 @@ with vm, failing_member(1, [backends.select_backend(world.device)], "bootstrap",
 }
 
 
+@full_size_only
 @pytest.mark.parametrize(
     ("work", "launcher", "backend"),
     [("sharded", "spawn", "gloo"), ("encrypted", "mpiexec", "mpi")],
 )
-def test_a_rank_that_is_killed_at_work_ends_the_job(work, launcher, backend):
+def test_a_rank_that_is_killed_at_work_ends_the_job(work, launcher, backend, tmp_path):
     program = f"""{PREAMBLE}
 from tests.failures import failing_member
-world, die = dist.init({backend!r}, timeout=600), lambda: os.kill(os.getpid(), 9)
+world = dist.init({backend!r}, timeout=600)
+die = lambda: (os.mkdir(sys.argv[1]), os.kill(os.getpid(), 9))
 print(f"process {{os.getpid()}};", flush=True)
 {KILLED_IN_MID_RUN[work]}
 """
-    ends = jobs.run(["-c", program], 2, launcher, seconds=200)
+    ends = jobs.run(["-c", program, tmp_path / "died"], 2, launcher, seconds=200)
     output = "".join(text for _, text in ends)
     assert all(status for status, _ in ends), output
-    assert re.search("CommunicationError: .*may have died|signaled with Killed", output), output
+    assert (tmp_path / "died").exists(), output
+    # mpiexec interrupts the other rank, and says nothing of the death if that one aborts at once.
+    assert launcher == "mpiexec" or re.search("CommunicationError: .*may have died", output), output
     assert_ended(output)

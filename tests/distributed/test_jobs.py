@@ -17,13 +17,13 @@ SUITES = {
     training: [GLOO, MPI, NCCL],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
-REPEATED_BY_LARGER_JOBS = (matrix, GLOO), (behaviour, GLOO), (engines, GLOO), (engines, MPI)
+REPEATS = {matrix: [GLOO], behaviour: [GLOO], training: [MPI], engines: [FOUR, MPI]}
 
 
 def marks_of(suite, job):
     if "cuda" in job[2]:
         return [gpu]
-    return [full_size_only] if (suite, job) in REPEATED_BY_LARGER_JOBS else []
+    return [full_size_only] if job in REPEATS.get(suite, ()) else []
 
 
 CASES = [

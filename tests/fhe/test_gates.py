@@ -16,6 +16,7 @@ from inspan.fhe import gates
 from inspan.fhe.backends.cpu import CpuBackend
 from tests.fhe import oracle
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
+from tests.stress.sizes import leave_to_gpus_or_the_full_run
 
 
 @pytest.fixture
@@ -28,9 +29,10 @@ def threads():
 @pytest.mark.parametrize("parameters", SECURE)
 @pytest.mark.parametrize("where", BACKENDS)
 def test_every_truth_table(where, parameters, threads):
-    secret, cloud = pair(parameters)
     if where.get("backend") == "reference":
+        leave_to_gpus_or_the_full_run(where["devices"])
         threads(1)  # waking a second one takes longer than its tiny transforms
+    secret, cloud = pair(parameters)
     vm = fhe.Evaluator(cloud, **where)
     for gate in oracle.TRUTH:
         cases = oracle.all_cases(gate)

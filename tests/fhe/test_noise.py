@@ -16,6 +16,7 @@ from inspan.fhe.backends import spectrum
 from inspan.fhe.keys import new_cloud_key, new_secret_key
 from tests.fhe import oracle
 from tests.fhe.pairs import SECURE, TUNED, pair
+from tests.stress.sizes import leave_to_gpus_or_the_full_run
 
 
 def assert_deviation(errors, expected):
@@ -102,6 +103,8 @@ class TestMeasured:
 
     @pytest.mark.parametrize("device", TUNED)
     def test_gate_outputs(self, parameters, device, coins):
+        if parameters == fhe.LOW_FAILURE:
+            leave_to_gpus_or_the_full_run(device)
         (secret, cloud), plain = pair(parameters), coins(2, 2500)
         result = fhe.Evaluator(cloud, device).nand(*secret.encrypt(plain))
         expected = eighths(~plain.all(0))
@@ -115,6 +118,7 @@ class TestMeasured:
 
 @pytest.mark.parametrize("device", TUNED)
 def test_the_noise_of_a_mux(device, coins):
+    leave_to_gpus_or_the_full_run(device)
     (secret, cloud), plain = pair(fhe.DEFAULT), coins(3, 2500)
     result = fhe.Evaluator(cloud, device).mux(*secret.encrypt(plain))
     expected = eighths(np.where(*plain))

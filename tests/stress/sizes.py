@@ -7,3 +7,8 @@ import pytest
 IS_FULL = os.environ.get("INSPAN_STRESS") == "1"
 
 full_size_only = pytest.mark.skipif(not IS_FULL, reason="needs INSPAN_STRESS=1")
+
+
+def leave_to_gpus_or_the_full_run(device):
+    if device == "cpu" and not IS_FULL:
+        pytest.skip("needs INSPAN_STRESS=1 on the CPU")
