@@ -84,7 +84,15 @@ def test_an_error_drops_the_remaining_items():
     assert_works(pool)
 
 
-def test_ctrl_c_stops_every_member(devices):
+@pytest.fixture
+def interruptible():
+    # A shell's background jobs start with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_stops_every_member(devices, interruptible):
     pool, stopped = inspan.Pool(devices), []
     everyone = threading.Barrier(pool.size)
 
