@@ -46,8 +46,8 @@ def keygen(
     """Make a secret key to keep, and a cloud key to give to the server."""
     with reporting():
         from inspan import fhe
-        from inspan.fhe.formats import check_destination
         from inspan.fhe.parameters import SETS
+        from inspan.fhe.saving import check_destination
 
         check_distinct([secret, cloud])
         for path in secret, cloud:

@@ -22,7 +22,7 @@ def load_array(path: Path) -> Any:
 
 def check_output(path: Path) -> None:
     """For encrypted values, before the work that makes them."""
-    from inspan.fhe.formats import check_destination, kind_at
+    from inspan.fhe.saving import check_destination, kind_at
 
     check_destination(path)
     if kind_at(path) == "cloud key":

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from inspan.fhe import formats
+from inspan.fhe import saving
 from inspan.fhe.atomic import Destination
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import Parameters
@@ -111,7 +111,7 @@ class EncryptedArray(Saveable, ABC):
 
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
-        formats.save_array(file, self._rows, self._row_numbers(), self.shape, self.dtype)
+        saving.save_array(file, self._rows, self._row_numbers(), self.shape, self.dtype)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.forks import ProcessLock
 from inspan.core.progress import working
-from inspan.fhe import encryption, formats, key_material
+from inspan.fhe import encryption, key_material, saving
 from inspan.fhe.arrays import EncryptedArray
 from inspan.fhe.atomic import Destination
 from inspan.fhe.backends import Backend
@@ -80,7 +80,7 @@ class SecretKey(_Key):
 
     def save(self, file: Destination, *, overwrite: bool = False) -> None:
         """Writes a file that only its owner can read, and replaces none unless `overwrite`."""
-        formats.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
+        saving.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
 
     def _encrypt(self, values: np.ndarray, entropy: Entropy) -> Any:
         dtype = common_type(values.dtype)
@@ -103,7 +103,7 @@ class CloudKey(_Key):
 
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
-        formats.save_cloud_key(file, self._identity, self._material)
+        saving.save_cloud_key(file, self._identity, self._material)
 
     def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
         """The key goes to each device once, and stays for as long as this object lives."""
