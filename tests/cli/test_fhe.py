@@ -142,10 +142,9 @@ class TestWithKeys:
     )
     def test_an_interrupted_run_leaves_no_file(self, number, during):
         program = f"""
-import os, signal, time
+import os, time
 from inspan.cli import app
 from inspan.fhe.circuits import execution
-signal.signal(signal.SIGINT, signal.default_int_handler)
 {during} = lambda *_: (os.kill(os.getpid(), {number}), time.sleep(60))
 app("fhe run add8.txt a a -o sum".split())
 """

@@ -84,15 +84,7 @@ def test_an_error_drops_the_remaining_items():
     assert_works(pool)
 
 
-@pytest.fixture
-def interruptible():
-    # A shell's background jobs start with SIGINT ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-def test_ctrl_c_stops_every_member(devices, interruptible):
+def test_ctrl_c_stops_every_member(devices):
     pool, stopped = inspan.Pool(devices), []
     everyone = threading.Barrier(pool.size)
 
