@@ -20,7 +20,7 @@ class MissingExtraError(InspanError, ImportError):
 
 
 class OutOfMemoryError(InspanError, MemoryError):
-    """Work was refused before it began, because it cannot fit."""
+    """Work was refused because it cannot fit, or an allocation failed during it."""
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -29,12 +29,6 @@ class Fault(NamedTuple):
         return f"{who} on {self.device} failed with {self.cause}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Torch's allocator for the host raises a plain RuntimeError."""
-    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_typed or "DefaultCPUAllocator" in str(error)
-
-
 def share_out(
     team: Team,
     fn: Callable[[Item, torch.device], Result],

@@ -11,9 +11,9 @@ from torch import Tensor
 from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
-from inspan.core.faults import is_out_of_memory
 from inspan.core.member import checkpoint
 from inspan.core.memory import format_bytes, memory_of
+from inspan.core.out_of_memory import is_out_of_memory
 from inspan.fhe.backends import Backend
 from inspan.fhe.gates import Recipe
 from inspan.fhe.parameters import EIGHTH, Parameters

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from inspan.core.faults import is_out_of_memory
 from inspan.core.member import checkpoint
+from inspan.core.out_of_memory import is_out_of_memory
 from inspan.quantum.adjoint import FinalStates
 from inspan.quantum.budget import check_piece_room
 from inspan.quantum.circuit import Job
