@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_array_equal
+from scipy import stats
 
 from inspan import DeviceError, fhe
 from inspan.compat import nufhe
@@ -22,6 +23,8 @@ from inspan.compat.nufhe.operators_integer import (
     uint_min,
     uintarray_to_bitarray,
 )
+from inspan.fhe.keys import new_secret_key
+from inspan.fhe.randomness import system_entropy
 from tests.fhe import oracle
 from tests.fhe.pairs import pair
 
@@ -194,6 +197,85 @@ def test_only_the_deterministic_generator_repeats_and_it_warns():
     assert run(1) == run(1) != run(2)
     assert run(None) != run(None)
     assert nufhe.Context().make_secret_key() != nufhe.Context().make_secret_key()
+
+
+def seeded(seed=1):
+    with pytest.warns(UserWarning, match="for tests"):
+        return nufhe.Context(nufhe.DeterministicRNG(seed))
+
+
+def assert_unrelated(one, other):
+    assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 7 / np.sqrt(one.size)
+
+
+class TestASeedUnderASecureKey:
+    """Whoever knows a ciphertext's noise can solve for its key, and can try any seed."""
+
+    @staticmethod
+    def masks_and_noise(secret, message, seed=1):
+        samples = oracle.samples(seeded(seed).encrypt(secret, message)._native)
+        eighths = np.where(message, 1, -1) * (oracle.TORUS // 8)
+        return samples[:, :-1], oracle.errors(
+            oracle.secret_keys(secret._native)[0], samples, eighths
+        )
+
+    def test_masks_and_noise_depend_on_the_key_the_message_and_the_seed(self):
+        secret, message = real_keys()[0], np.arange(4000) % 3 == 0
+        first = self.masks_and_noise(secret, message)
+        for ours, again in zip(first, self.masks_and_noise(secret, message), strict=True):
+            assert_array_equal(ours, again)
+        assert first[1].std() == pytest.approx(fhe.DEFAULT.lwe_deviation, rel=6.5 / np.sqrt(8000))
+        for changed in (
+            (nufhe.Context().make_secret_key(), message),
+            (secret, np.append(message[:-1], ~message[-1])),
+            (secret, message, 2),
+        ):
+            for ours, theirs in zip(first, self.masks_and_noise(*changed), strict=True):
+                assert_unrelated(ours, theirs)
+
+    def test_the_noise_of_a_cloud_key_depends_on_the_secret_key(self):
+        def noise_of(secret):
+            cloud = seeded().make_cloud_key(nufhe.NuFHESecretKey(secret))._native
+            (s, z), (bootstrap, key_switch) = oracle.secret_keys(secret), oracle.cloud_keys(cloud)
+            messages = z.ravel() << np.array([[29], [26], [23], [20], [17]])
+            # The last polynomial's rows have a message only in their first coefficient.
+            phases = [
+                body - sum(map(oracle.product, masks, z)) for *masks, body in bootstrap[:, -1, 0]
+            ]
+            return oracle.errors(s, key_switch, messages), oracle.centred(np.array(phases))[:, 1:]
+
+        one, other = (new_secret_key(pair()[0].parameters, system_entropy) for _ in range(2))
+        for ours, again, theirs in zip(*map(noise_of, (one, one, other)), strict=True):
+            assert_array_equal(ours, again)
+            assert_unrelated(ours, theirs)
+
+
+def test_a_seed_gives_the_secret_key_that_it_always_gave():
+    assert (
+        fhe.load(seeded(7).make_secret_key().dumps()).key_id == "4e319f1c64c83be5ec9f27408a9fe303"
+    )
+
+
+def test_plain_draws_of_the_generators():
+    rng = seeded().rng
+    bits, words = rng.uniform_bool((100, 200)), rng.uniform_torus32(20_000)
+    floats = rng.gauss([3, 6667], 2.5)
+    assert [(each.dtype, each.shape) for each in (bits, words, floats)] == [
+        (np.int32, (100, 200)),
+        (np.int32, (20_000,)),
+        (np.float64, (3, 6667)),
+    ]
+    assert set(bits.flat) == {0, 1}
+    assert stats.binomtest(bits.sum(), bits.size).pvalue > 1e-3
+    assert stats.kstest(words, stats.uniform(-(2**31), 2**32).cdf).pvalue > 1e-3
+    assert stats.kstest(floats.ravel(), stats.norm(0, 2.5).cdf).pvalue > 1e-3
+    assert_array_equal(seeded().rng.uniform_bool((100, 200)), bits)
+
+    secure = nufhe.SecureRNG()
+    assert_unrelated(secure.uniform_torus32(1000), secure.uniform_torus32(1000))
+    assert (secure.gauss((), 1).shape, secure.uniform_bool((0, 2)).shape) == ((), (0, 2))
+    with pytest.raises(ValueError, match="std_dev of at least 0, but got -1"):
+        secure.gauss(1, -1)
 
 
 def test_a_second_cloud_key_and_a_cleared_cache_still_compute():

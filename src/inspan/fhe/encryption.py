@@ -7,11 +7,12 @@ from inspan.core.devices import HOST
 from inspan.core.progress import counting
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, masks
+from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, hedged, masks
 from inspan.fhe.rows import Rows, pieces, room_for, settle
 
 
 def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> Rows:
+    entropy = hedged(entropy, lwe_key, bits)
     parameters, seed = identity.parameters, entropy(SEED_BYTES, "public")
     samples = room_for(parameters, len(bits), HOST)
     words, key = samples.numpy().view(np.uint32), lwe_key.astype(np.uint32)

@@ -9,13 +9,16 @@ With s the LWE key, z the GLWE key and g a level's gadget value:
 Textbooks add s[i]·g to mask p instead. With a public seed, that would show s[i].
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from inspan.fhe.parameters import Gadget, Parameters
-from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, masks
+from inspan.fhe.randomness import SEED_BYTES, Entropy, gaussian, hedged, masks
+
+_BLAS_BYTES = 48 << 20
 
 
 class KeyMaterial(NamedTuple):
@@ -46,9 +49,19 @@ def key_switch_shape(parameters: Parameters) -> tuple[int, int]:
     return parameters.key_switch.levels, parameters.extracted_dimension
 
 
+def bytes_to_generate(parameters: Parameters) -> int:
+    """About the peak: the bootstrap key's masks as words and as floats, and their products.
+
+    Memory is checked first, since BLAS ends the process when it finds none for its buffers.
+    """
+    bodies = math.prod(bootstrap_shape(parameters))
+    return bodies * (12 * parameters.glwe_dimension + 24) + _BLAS_BYTES
+
+
 def generate(
     parameters: Parameters, lwe_key: np.ndarray, glwe_key: np.ndarray, entropy: Entropy
 ) -> KeyMaterial:
+    entropy = hedged(entropy, lwe_key, glwe_key)
     seed = entropy(SEED_BYTES, "public")
     s, z = lwe_key.astype(np.uint32), glwe_key.astype(np.uint32)
 

@@ -24,19 +24,45 @@ def system_entropy(count: int, use: Use) -> bytes:
     return os.urandom(count)
 
 
+def hedged(entropy: Entropy, *secrets: np.ndarray) -> Entropy:
+    """Bytes that depend on `secrets` too, so that a source that is known or repeats does no harm.
+
+    Known noise would give the key away by linear algebra, and masks that served two messages would
+    show their difference. The operating system's bytes need no such help.
+    """
+    if entropy is system_entropy:
+        return entropy
+    context = hashlib.shake_256(b"inspan.fhe hedged")
+    for secret in secrets:
+        context.update(secret.nbytes.to_bytes(8, "little") + secret.tobytes())
+
+    def draw(count: int, use: Use) -> bytes:
+        stream = context.copy()
+        stream.update(entropy(SEED_BYTES, use) + use.encode())
+        return stream.digest(count)
+
+    return draw
+
+
 def secret_bits(entropy: Entropy, *shape: int) -> np.ndarray:
     return np.frombuffer(entropy(math.prod(shape), "key"), np.uint8).reshape(shape) & 1
 
 
-def gaussian(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
-    """Rounded Gaussian noise as words of the torus, by the Box–Muller transform."""
+def normal(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
+    """Gaussian floats, by the Box–Muller transform."""
     count = math.prod(shape)
     words = np.frombuffer(entropy(16 * -(-count // 2), "noise"), "<u8").reshape(2, -1)
     uniform = ((words >> (64 - _FRACTION_BITS)) + 1) * 2.0**-_FRACTION_BITS  # never 0
-    radius = deviation * 2.0**TORUS_BITS * np.sqrt(-2 * np.log(uniform[0]))
+    radius = deviation * np.sqrt(-2 * np.log(uniform[0]))
     angle = 2 * np.pi * uniform[1]
-    noise: np.ndarray = np.rint(np.concatenate([radius * np.cos(angle), radius * np.sin(angle)]))
-    return noise[:count].astype(np.int32).view(np.uint32).reshape(shape)
+    values: np.ndarray = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
+    return values[:count].reshape(shape)
+
+
+def gaussian(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
+    """Rounded Gaussian noise as words of the torus."""
+    noise: np.ndarray = np.rint(normal(entropy, deviation * 2.0**TORUS_BITS, *shape))
+    return noise.astype(np.int32).view(np.uint32)
 
 
 def masks(seed: bytes, purpose: Purpose, width: int, begin: int, end: int) -> np.ndarray:

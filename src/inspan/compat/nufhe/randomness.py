@@ -2,34 +2,69 @@
 
 import hashlib
 import itertools
+import math
 import operator
 import warnings
+from collections.abc import Sequence
 
-from inspan.fhe.randomness import Entropy, Use, system_entropy
+import numpy as np
+
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.randomness import Entropy, Use, normal, system_entropy
+from inspan.fhe.rows import require_host_memory
+
+_Shape = int | Sequence[int]
+_BYTES_PER_VALUE = 40  # over all temporaries of a Gaussian one
 
 
-class SecureRNG:
+class _Generator:
+    """Its draws are plain values for a program's own use."""
+
+    def _source(self) -> Entropy:
+        return system_entropy
+
+    @reports_out_of_memory
+    def uniform_bool(self, shape: _Shape) -> np.ndarray:
+        """Zeros and ones, as `int32`."""
+        words = self.uniform_torus32(shape)
+        words &= 1
+        return words
+
+    @reports_out_of_memory
+    def uniform_torus32(self, shape: _Shape) -> np.ndarray:
+        """Any values of `int32`."""
+        shape = _checked(shape)
+        words = np.frombuffer(self._source()(4 * math.prod(shape), "public"), "<i4")
+        return words.astype(np.int32).reshape(shape)
+
+    @reports_out_of_memory
+    def gauss(self, shape: _Shape, std_dev: float) -> np.ndarray:
+        """Normal values of `float64`, with a mean of 0."""
+        if not 0 <= std_dev < math.inf:
+            raise ValueError(f"Expected a finite std_dev of at least 0, but got {std_dev}.")
+        return normal(self._source(), std_dev, *_checked(shape))
+
+
+class SecureRNG(_Generator):
     """The operating system's generator."""
 
-    def _entropy(self, count: int, use: Use) -> bytes:
-        return system_entropy(count, use)
 
-
-class DeterministicRNG:
-    """Repeats for the same integer `seed`, and repeated masks give away what they should hide."""
+class DeterministicRNG(_Generator):
+    """Repeats for the same integer `seed`, so anyone with that can make its secret keys again."""
 
     def __init__(self, seed: int | None = None) -> None:
         self._seed = None if seed is None else operator.index(seed)
         self._calls = itertools.count()
         warnings.warn(
-            "DeterministicRNG is for tests. It hides nothing, even if its seed is kept secret. "
-            "Use SecureRNG for real data.",
+            "DeterministicRNG is for tests. It hides nothing under a secret key that it made, and "
+            "under any key it shows when a message repeats. Use SecureRNG for real data.",
             stacklevel=2,
         )
 
-    def _entropy(self, count: int, use: Use) -> bytes:
-        if self._seed is None:
-            return system_entropy(count, use)
+    def _source(self) -> Entropy:
+        return system_entropy if self._seed is None else self._seeded_entropy
+
+    def _seeded_entropy(self, count: int, use: Use) -> bytes:
         label = f"inspan.compat.nufhe {self._seed} {use} {next(self._calls)}"
         return hashlib.shake_256(label.encode()).digest(count)
 
@@ -42,4 +77,11 @@ def entropy_of(rng: Rng | None) -> Entropy:
         return system_entropy
     if not isinstance(rng, Rng):
         raise TypeError(f"Expected a SecureRNG or DeterministicRNG, but got {type(rng).__name__}.")
-    return rng._entropy
+    return rng._source()
+
+
+def _checked(shape: _Shape) -> tuple[int, ...]:
+    shape = np.broadcast_shapes(shape)
+    count = math.prod(shape)
+    require_host_memory(_BYTES_PER_VALUE * count, f"{count:,} random values")
+    return shape
