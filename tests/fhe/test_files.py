@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.testing import assert_array_equal
 from inspan import OutOfMemoryError, fhe
 from tests.fhe import oracle
 from tests.fhe.pairs import pair
+from tests.fhe.permissions import ordinary_users_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*insecure key")
 
@@ -169,6 +171,23 @@ class TestSaving:
         assert secret.decrypt(fhe.load(tmp_path / "bits"))
         assert (tmp_path / "bits").stat().st_mode & 0o777 == 0o640
 
+    def test_a_read_only_file_stays(self, secret, cloud):
+        with ordinary_users_folder() as folder:
+            path, bits = folder / "kept", secret.encrypt(True)
+            path.write_text("old")
+            path.chmod(0o444)
+            (folder / "link").symlink_to("kept")
+            for save in cloud.save, bits.save, partial(secret.save, overwrite=True):
+                for name in "kept", "link":
+                    with pytest.raises(PermissionError, match=f"read-only.*{name}"):
+                        save(folder / name)
+            with pytest.raises(FileExistsError):
+                secret.save(path)
+            assert [each.read_text() for each in folder.iterdir()] == ["old"] * 2
+            path.chmod(0o644)
+            bits.save(path)
+            assert path.read_bytes() == oracle.dumps(bits)
+
     def test_bad_places(self, secret, tmp_path):
         with pytest.raises(FileNotFoundError, match="No such folder"):
             secret.save(tmp_path / "missing" / "key")
@@ -199,6 +218,7 @@ class TestRefusals:
             ({"shape": [-2, -4]}, "no valid shape"),
             ({"shape": [9]}, "tensors do not match"),
             ({"key_id": "[red]\x1b"}, "no valid key id"),
+            ({"key_id": None}, "no valid key id"),
             ({"seed": "00"}, "no valid seed"),
         ],
     )
@@ -250,10 +270,45 @@ class TestRefusals:
         tracemalloc.stop()
         assert peak < 1 << 20
 
-    def test_a_secret_key_that_is_not_binary(self):
+    @pytest.mark.parametrize(
+        ("name", "change", "reason"),
+        [
+            ("computed", {"key_id": None}, "have masks, but it has no key id"),
+            ("computed-integers", {"key_id": None}, "have masks, but it has no key id"),
+            ("fresh-integers", {"key_id": None}, "no valid key id"),
+            ("secret", {"key_id": None}, "no valid key id"),
+            ("cloud", {"key_id": None}, "no valid key id"),
+            ("secret", {"seed": "00" * 32}, "no valid seed"),
+            ("secret", {"shape": [2]}, "no valid shape"),
+            ("cloud", {"shape": [2]}, "no valid shape"),
+        ],
+    )
+    def test_fields_that_contradict_the_contents(self, name, change, reason):
+        description, tensors = oracle.unpack(stored(f"insecure-for-tests.{name}"))
+        with pytest.raises(fhe.FileFormatError, match=reason):
+            fhe.load(oracle.pack(description | change, tensors))
+
+    def test_only_bits_with_no_mask_at_all_may_lack_a_key_id(self, vm):
+        description, tensors = oracle.unpack(oracle.dumps(vm.constant([True, False])))
+        description["key_id"], any_key = None, fhe.load(stored("insecure-for-tests.secret"))
+        assert any_key.decrypt(fhe.load(oracle.pack(description, tensors))).tolist() == [1, 0]
+        tensors["samples"][-1, -2] = 1
+        with pytest.raises(fhe.FileFormatError, match="no key id"):
+            fhe.load(oracle.pack(description, tensors))
+
+    @pytest.mark.parametrize("field", ["key_id", "seed"])
+    def test_a_missing_field_is_not_taken_for_null(self, field, vm):
+        description, tensors = oracle.unpack(oracle.dumps(vm.constant(True)))
+        del description[field]
+        with pytest.raises(fhe.FileFormatError, match="damaged"):
+            fhe.load(oracle.pack(description, tensors))
+
+    @pytest.mark.parametrize("tensor", ["lwe_key", "glwe_key"])
+    @pytest.mark.parametrize(("value", "reason"), [(2, "not binary"), (0, "all zeros")])
+    def test_a_secret_key_that_keygen_never_makes(self, tensor, value, reason):
         description, tensors = oracle.unpack(stored("default.secret"))
-        tensors["lwe_key"][0] = 2
-        with pytest.raises(fhe.FileFormatError, match="not binary"):
+        tensors[tensor][...] = value
+        with pytest.raises(fhe.FileFormatError, match=reason):
             fhe.load(oracle.pack(description, tensors))
 
 

@@ -16,14 +16,22 @@ Destination = str | os.PathLike[str] | BinaryIO
 _PRIVATE, _SHARED = 0o600, 0o666  # before the umask
 
 
-def check_place(path: Path) -> None:
+def check_place(path: Path, overwrite: bool = True) -> None:
     folder = Path(os.path.realpath(path)).parent
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file. Give a file's name, or an open file.")
     if not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(folder))
-    if not os.access(folder, os.W_OK):
+    if not _is_writable(folder):
         raise PermissionError(errno.EACCES, "This folder cannot be written to", str(folder))
+    # A rename asks only for the right to write to the folder, so it would replace this file too.
+    if overwrite and path.exists() and not _is_writable(path):
+        advice = "This file is read-only. Choose another name, or make it writable"
+        raise PermissionError(errno.EACCES, advice, str(path))
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
 
 def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) -> None:

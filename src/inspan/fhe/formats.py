@@ -57,21 +57,24 @@ def parse(fields: dict[str, Any], name: str) -> Description:
     kind, key_id, seed, shape = map(fields.get, ("kind", "key_id", "seed", "shape"))
     has_type = kind == "encrypted integers" and fields.get("dtype") in _INTEGER_TYPES
     is_known = kind in get_args(Kind) and has_type == (kind == "encrypted integers")
-    if not is_known or fields.keys() - _FIELDS - ({"dtype"} if has_type else set()):
+    if not is_known or fields.keys() != _FIELDS | ({"dtype"} if has_type else set()):
         raise FileFormatError(f"{name} is damaged, or holds a kind of data from a newer Inspan.")
     dtype = np.dtype(fields["dtype"] if has_type else bool)
     stated = fields.get("parameters")
     parameters = next((p for p in SETS.values() if _parameters_as_json(p) == stated), None)
     if parameters is None:
         raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
-    if not (
-        _is_hex(key_id, KEY_ID_BYTES) or (key_id is None and str(kind).startswith("encrypted"))
-    ):
+    is_key = kind in ("secret key", "cloud key")
+    # A seed stands for masks, and bits with masks belong to one key.
+    if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and seed is None and not is_key)):
         raise damaged(name, "it has no valid key id")
-    if not (_is_hex(seed, SEED_BYTES) or (seed is None and kind != "cloud key")):
+    has_seed = _is_hex(seed, SEED_BYTES) and kind != "secret key"
+    if not (has_seed or (seed is None and kind != "cloud key")):
         raise damaged(name, "it has no valid seed")
     if not (
-        isinstance(shape, list) and len(shape) <= _MAX_DIMENSIONS and all(map(_is_size, shape))
+        isinstance(shape, list)
+        and len(shape) <= (0 if is_key else _MAX_DIMENSIONS)
+        and all(map(_is_size, shape))
     ):
         raise damaged(name, "it has no valid shape")
     if math.prod(max(size, 1) for size in shape) * width_of(dtype) > MAX_BITS:

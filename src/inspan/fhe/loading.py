@@ -9,6 +9,7 @@ from typing import BinaryIO, TypeVar, overload
 import numpy as np
 
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe import container, encryption, formats
 from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.errors import FileFormatError
@@ -35,6 +36,7 @@ _KINDS: dict[type, Kind] = {
 def load(file: Origin, expected: None = None) -> Loaded: ...
 @overload
 def load(file: Origin, expected: type[Expected]) -> Expected: ...
+@reports_out_of_memory
 def load(file: Origin, expected: type | None = None) -> Loaded:
     """Reads what a `save` wrote.
 
@@ -79,10 +81,14 @@ def _build(description: Description, tensors: list[np.ndarray], name: str) -> Lo
     if kind == "secret key":
         if any(tensor.max() > 1 for tensor in tensors):
             raise container.damaged(name, "its key is not binary")
+        if not all(tensor.any() for tensor in tensors):
+            raise container.damaged(name, "its key is all zeros, and would hide nothing")
         if identity.parameters == INSECURE_FOR_TESTS:
-            warnings.warn(f"{name} is an insecure key for tests: it hides nothing.", stacklevel=4)
+            warnings.warn(f"{name} is an insecure key for tests: it hides nothing.", stacklevel=5)
         return SecretKey(identity, *tensors)
     if seed is None:
+        if identity.key_id is None and tensors[0][:, :-1].any():
+            raise container.damaged(name, "its bits have masks, but it has no key id")
         samples = room_for(identity.parameters, len(tensors[0]), HOST)
         samples.numpy().view(np.uint32)[:] = tensors[0]
         rows = Rows(identity, [samples])

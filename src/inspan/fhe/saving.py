@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe import container
 from inspan.fhe.atomic import Destination, check_place, write_to_path, write_to_stream
 from inspan.fhe.errors import FileFormatError
@@ -49,6 +50,7 @@ def save_array(
     _save(file, description, [samples[:, -1] if description.seed else samples])
 
 
+@reports_out_of_memory
 def _save(
     file: Destination, description: Description, tensors: list[np.ndarray], overwrite: bool = True
 ) -> None:
@@ -60,18 +62,20 @@ def _save(
     if not isinstance(file, str | os.PathLike):
         write_to_stream(file, content, private)
     else:
-        check_destination(file, private)
+        check_destination(file, private, overwrite)
         write_to_path(Path(file), content, private, overwrite)
 
 
-def check_destination(path: str | os.PathLike[str], for_secret_key: bool = False) -> None:
+def check_destination(
+    path: str | os.PathLike[str], for_secret_key: bool = False, overwrite: bool = True
+) -> None:
     """Raises what saving to `path` is sure to."""
     if os.fspath(path).endswith(os.sep):
         raise IsADirectoryError(errno.EISDIR, "Expected a file's name", os.fspath(path))
     if not for_secret_key and kind_at(Path(path)) == "secret key":
         advice = "This file holds a secret key. Choose another name, or delete it first"
         raise FileExistsError(errno.EEXIST, advice, os.fspath(path))
-    check_place(Path(path))
+    check_place(Path(path), overwrite)
 
 
 def kind_at(path: Path) -> object:
