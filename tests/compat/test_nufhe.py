@@ -84,6 +84,18 @@ def test_a_destination_may_be_an_operand_or_one_element(s):
         s.vm.gate_and(bits)
 
 
+def test_a_wrong_destination_costs_no_gate(s, monkeypatch):
+    bits = s.hide([[1, 0]] * 3)
+    monkeypatch.delattr(fhe.Evaluator, "_apply")
+    for misuse in (
+        lambda: s.vm.gate_nand(bits, [0, 1], dest=bits[0]),
+        lambda: nufhe.gate_mux(s.thr, s.cloud, bits[0], bits[0], bits, True),
+        lambda: uint_min(s.thr, s.cloud, bits[0], bits, bits[1]),
+    ):
+        with pytest.raises(ValueError, match=r"shape \(3, 2\) does not fit .* \(2,\)"):
+            misuse()
+
+
 def test_destinations_keep_results_on_the_device(s):
     whole, parts = s.hide(np.ones(2)), s.vm.empty_ciphertext(3)
     s.vm.gate_nand(whole, whole, dest=whole)

@@ -5,19 +5,22 @@ next to each other, the lowest first. Indexing, reshaping and broadcasting happe
 and so follow NumPy's rules exactly.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe import saving
 from inspan.fhe.atomic import Destination
 from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import Parameters
 from inspan.fhe.plaintext import width_of
-from inspan.fhe.rows import Rows, check_count
+from inspan.fhe.rows import Rows, check_count, require_room
 from inspan.fhe.saveable import Saveable
 
 
@@ -69,11 +72,15 @@ class EncryptedArray(Saveable, ABC):
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
+    @reports_out_of_memory
     def __getitem__(self, key: Any) -> Self:
+        self._require_room(_picked_count(self._numbers, key))
         return self._rearranged(np.asarray(self._numbers[key]))
 
+    @reports_out_of_memory
     def __setitem__(self, key: Any, value: "EncryptedArray") -> None:
         identity = common_identity([self, value])
+        check_count(_picked_count(self._numbers, key))
         value = value if value.dtype == self.dtype else value.astype(self.dtype)
         targets = np.asarray(self._numbers[key])
         sources = np.empty_like(targets)
@@ -92,12 +99,14 @@ class EncryptedArray(Saveable, ABC):
             self._rows.write(targets, rows, sources)
             raise
 
+    @reports_out_of_memory
     def reshape(self, *shape: Any) -> Self:
         return self._rearranged(self._numbers.reshape(*shape))
 
     def transpose(self, *axes: Any) -> Self:
         return self._rearranged(self._numbers.transpose(*axes))
 
+    @reports_out_of_memory
     def copy(self) -> Self:
         return self._gathered(self._rows, self._numbers)
 
@@ -109,6 +118,7 @@ class EncryptedArray(Saveable, ABC):
     @abstractmethod
     def astype(self, dtype: DTypeLike) -> "EncryptedArray": ...
 
+    @reports_out_of_memory
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
         saving.save_array(file, self._rows, self._row_numbers(), self.shape, self.dtype)
@@ -132,6 +142,10 @@ class EncryptedArray(Saveable, ABC):
             "fhe.maximum."
         )
 
+    def _require_room(self, elements: int, dtype: np.dtype | None = None) -> None:
+        """For a result of this type, or of `dtype`."""
+        require_room(self.parameters, elements * width_of(self.dtype if dtype is None else dtype))
+
     def _bit_numbers(self, numbers: np.ndarray | None = None) -> np.ndarray:
         """[..., bit] of the rows of these elements, or of all."""
         numbers, width = self._numbers if numbers is None else numbers, width_of(self.dtype)
@@ -142,6 +156,7 @@ class EncryptedArray(Saveable, ABC):
         """The same, flat. This also works for arrays with as many axes as NumPy allows."""
         return self._bit_numbers((self._numbers if numbers is None else numbers).ravel()).ravel()
 
+    @reports_out_of_memory
     def _become(self, result: "EncryptedArray") -> Self:
         """Assigns a new result. A whole array takes its rows over, on their devices."""
         alike = (result.shape, result.dtype) == (self.shape, self.dtype)
@@ -159,8 +174,25 @@ class EncryptedArray(Saveable, ABC):
 
     def _gathered(self, rows: Rows, numbers: np.ndarray) -> Self:
         """A new array of this type, from these elements of `rows`."""
-        check_count(numbers.size)
+        self._require_room(numbers.size)
         return self._of(rows.gathered(self._row_numbers(numbers)), numbers.shape, self.dtype)
+
+
+def _picked_count(numbers: np.ndarray, key: Any) -> int:
+    """The elements that an index with arrays of integers picks, without picking them; or else 0.
+
+    Only such an index can pick more elements than there are.
+    """
+    parts = key if isinstance(key, tuple) else (key,)
+    if not any(isinstance(part, list | tuple | np.ndarray) for part in parts):
+        return 0
+    with suppress(ValueError, IndexError):  # NumPy itself will say what is wrong with the index
+        arrays = {place: np.asarray(part) for place, part in enumerate(parts) if np.ndim(part)}
+        if all(each.dtype.kind in "iu" for each in arrays.values()):
+            picks = math.prod(np.broadcast_shapes(*(each.shape for each in arrays.values())))
+            first = tuple(0 if place in arrays else part for place, part in enumerate(parts))
+            return picks * int(numbers[first].size)
+    return 0
 
 
 def common_identity(arrays: Sequence[object]) -> Identity:

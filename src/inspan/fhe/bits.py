@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays import EncryptedArray
+from inspan.fhe.plaintext import as_array, common_shape
 from inspan.fhe.rows import pieces
 from inspan.fhe.scope import current_evaluator
 
@@ -75,25 +77,37 @@ class EncryptedBits(EncryptedArray):
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __iand__(self, other: Operand) -> Self:
-        return self._become(current_evaluator("&=")._apply("and", self, other))
+        return self._gate_in_place("&=", "and", other)
 
     def __ior__(self, other: Operand) -> Self:
-        return self._become(current_evaluator("|=")._apply("or", self, other))
+        return self._gate_in_place("|=", "or", other)
 
     def __ixor__(self, other: Operand) -> Self:
-        return self._become(current_evaluator("^=")._apply("xor", self, other))
+        return self._gate_in_place("^=", "xor", other)
 
     def _gate(self, symbol: str, gate: str, other: Operand) -> "EncryptedBits":
         if isinstance(other, EncryptedArray) and not isinstance(other, EncryptedBits):
             return NotImplemented  # type: ignore[no-any-return]  # integers take bits as 0 and 1
         return current_evaluator(symbol)._apply(gate, self, other)
 
+    @reports_out_of_memory
+    def _gate_in_place(self, symbol: str, gate: str, other: Operand) -> Self:
+        shape = common_shape([self.shape, shape_of(other)], symbol)
+        if shape != (1,) * (len(shape) - self.ndim) + self.shape:
+            raise ValueError(f"The result of {symbol} has the shape {shape}, not {self.shape}.")
+        return self._become(current_evaluator(symbol)._apply(gate, self, other))
+
+    @reports_out_of_memory
     def _has_samples_of(self, other: "EncryptedBits") -> bool:
         ours, theirs = self._numbers.ravel(), other._numbers.ravel()
         return (self.shape, self.parameters) == (other.shape, other.parameters) and all(
             np.array_equal(self._rows.read(ours[p], HOST), other._rows.read(theirs[p], HOST))
             for p in pieces(self.size)
         )
+
+
+def shape_of(operand: Operand) -> tuple[int, ...]:
+    return (operand if isinstance(operand, EncryptedArray) else as_array(operand)).shape
 
 
 def _arithmetic(name: str, *operands: Any) -> Any:

@@ -19,6 +19,7 @@ _NAME = "inspan.fhe"
 _MAX_HEADER_BYTES = 1 << 16
 _LENGTH_BYTES = 8
 _CHUNK_BYTES = 1 << 24
+_UNCHECKED_BYTES = 1 << 20  # safetensors cannot recover from a failed allocation
 _ITEM_BYTES = {"U8": 1, "U32": 4}
 _PICKLE_STARTS = {b"\x80" + bytes([protocol]) for protocol in range(2, 6)}
 
@@ -33,6 +34,8 @@ class Header(NamedTuple):
 
 def pack(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> bytes:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    require_host_memory(2 * size, "The contents of the file", _UNCHECKED_BYTES)
     description = description | {"version": VERSION}
     description["checksum"] = _checksum(description, tensors)
     return safetensors.numpy.save(tensors, {_NAME: _canonical(description)})
@@ -86,7 +89,7 @@ def read_tensors(
     total = len(header.raw) + size
     if available is not None:
         _check_size(name, available, total)
-    require_host_memory(2 * size, f"The contents of {name}")
+    require_host_memory(2 * size, f"The contents of {name}", _UNCHECKED_BYTES)
     content = _read(file, size, header.raw)
     _check_size(name, len(content), total)
     try:

@@ -9,21 +9,22 @@ from numpy.typing import ArrayLike
 
 from inspan.core.agreement import Agreement
 from inspan.core.devices import DeviceNames
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.team import Team
 from inspan.fhe import gates
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.batch import GateBatch
-from inspan.fhe.bits import EncryptedBits, Operand
+from inspan.fhe.bits import EncryptedBits, Operand, shape_of
 from inspan.fhe.circuits import operands as circuit_operands
 from inspan.fhe.circuits.circuit import Circuit, output_type
 from inspan.fhe.circuits.execution import execute
 from inspan.fhe.circuits.planning import Design
 from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
-from inspan.fhe.plaintext import as_bits, common_shape
-from inspan.fhe.rows import Rows, require_host_memory
+from inspan.fhe.plaintext import as_array, as_bits, common_shape
+from inspan.fhe.rows import Rows, require_host_memory, require_room
 from inspan.fhe.same_call import check_same_call
 from inspan.fhe.scope import evaluators
 from inspan.fhe.splitting import Splitter
@@ -80,8 +81,10 @@ class Evaluator:
             entered.remove(self)
         evaluators.set(tuple(entered[::-1]))
 
+    @reports_out_of_memory
     def constant(self, values: ArrayLike) -> EncryptedBits:
         """Plain bits in the form of encrypted ones. Anyone can read them."""
+        require_room(self._identity.parameters, as_array(values).size)
         return self._apply("copy", as_bits(values))
 
     def copy(self, a: Operand) -> EncryptedBits:
@@ -137,31 +140,36 @@ class Evaluator:
         """True where one or all three are: a full adder's sum."""
         return self._apply("xor3", a, b, c)
 
+    @reports_out_of_memory
     def run(self, circuit: Circuit, *values: Number) -> tuple[Any, ...]:
         """The circuit's outputs. Any of its inputs may be plain, which can make it smaller."""
         if not isinstance(circuit, Circuit):
             raise TypeError(
                 f"Expected a circuit from Circuit.load, but got {type(circuit).__name__}."
             )
-        operands, widths = circuit._operands(values), circuit.output_widths
+        (checked, shape), widths = circuit._inputs(values), circuit.output_widths
+        require_room(self._identity.parameters, math.prod(shape) * sum(widths))
+        operands = circuit._operands(checked)
         outputs, shape = self._compute(circuit._listing, operands, widths, "the circuit")
         return tuple(
             array_of(rows, (*shape, width) if dtype.kind == "b" else shape, dtype)
             for rows, width, dtype in zip(outputs, widths, map(output_type, widths), strict=True)
         )
 
+    @reports_out_of_memory
     def _apply(self, gate: str, *operands: Operand) -> EncryptedBits:
         if any(isinstance(each, EncryptedIntegers) for each in operands):
             raise TypeError(
                 f"The gate {gate} takes bits, but got encrypted integers. Use their operators, or "
                 "fhe.where, inside `with evaluator:`."
             )
+        shape = common_shape(list(map(shape_of, operands)), gate)
+        count, parameters = math.prod(shape), self._identity.parameters
+        require_room(parameters, count)
         checked = [each if isinstance(each, EncryptedBits) else as_bits(each) for each in operands]
         encrypted = [each for each in checked if isinstance(each, EncryptedBits)]
         for each in encrypted:
             self._identity.joined(each._rows.identity, "this evaluator's cloud key")
-        shape = common_shape([each.shape for each in checked], gate)
-        count, parameters = math.prod(shape), self._identity.parameters
         if not count:
             return EncryptedBits._of(Rows(self._identity, []), shape)
         require_host_memory(count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates")

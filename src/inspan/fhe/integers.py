@@ -8,13 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, DTypeLike
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe import totals
 from inspan.fhe.arrays import EncryptedArray
 from inspan.fhe.bits import EncryptedBits
-from inspan.fhe.circuits.operands import Secret, batch_shape
+from inspan.fhe.circuits.operands import Secret
 from inspan.fhe.plaintext import as_integers_or_booleans, common_type, width_of
-from inspan.fhe.promotion import call_of
-from inspan.fhe.rows import Rows, check_count
+from inspan.fhe.promotion import Call, call_of, lowered
+from inspan.fhe.rows import Rows
 from inspan.fhe.scope import current_evaluator
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -31,6 +32,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
     def reflected(self: "EncryptedIntegers", other: Number) -> Any:
         return computed(name, other, self)[0]
 
+    @reports_out_of_memory
     def in_place(self: "EncryptedIntegers", other: Number) -> "EncryptedIntegers":
         call = call_of(name, (self, other))
         if not np.can_cast(call.dtype, self.dtype, "same_kind"):
@@ -38,8 +40,8 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
                 f"The result of {name}= is {call.dtype}, which NumPy's rules do not cast to "
                 f"{self.dtype}. Convert the right side with astype."
             )
-        if (shape := batch_shape(call.operands, f"{name}=")) != self.shape:
-            raise ValueError(f"The result of {name}= has the shape {shape}, not {self.shape}.")
+        if call.shape != self.shape:
+            raise ValueError(f"The result of {name}= has the shape {call.shape}, not {self.shape}.")
         return self._become(forward(self, other))
 
     return forward, reflected, in_place
@@ -106,8 +108,10 @@ class EncryptedIntegers(EncryptedArray):
     __rtruediv__ = __truediv__
 
 
+@reports_out_of_memory
 def where(condition: Number, x: Number, y: Number) -> Any:
     """As `numpy.where`: `x` where the condition is not 0, and `y` elsewhere. Any may be plain."""
+    _checked_call("where", (condition, x, y))  # before any work on the condition
     if isinstance(condition, EncryptedIntegers):
         condition = condition != 0
     elif not isinstance(condition, EncryptedBits):
@@ -129,18 +133,20 @@ def array_of(rows: Rows, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return (EncryptedBits if dtype.kind == "b" else EncryptedIntegers)._of(rows, shape, dtype)
 
 
+@reports_out_of_memory
 def converted(array: EncryptedArray, dtype: DTypeLike) -> Any:
     dtype = common_type(np.dtype(dtype))
     if dtype == array.dtype:
         return array.copy()
     if dtype.kind == "b":
         return computed("!=", array, 0)[0]
-    check_count(array.size * width_of(dtype))
+    array._require_room(array.size, dtype)
     word = Secret(array._rows, array._bit_numbers())
     rows = totals.with_width(word, width_of(dtype), array.dtype.kind == "i")
     return array_of(rows, array.shape, dtype)
 
 
+@reports_out_of_memory
 def summed(
     array: EncryptedArray, axis: Axes, dtype: DTypeLike | None, keepdims: bool
 ) -> EncryptedIntegers:
@@ -150,6 +156,7 @@ def summed(
     axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
     kept = [each for each in range(array.ndim) if each not in axes]
     sizes = [math.prod(array.shape[each] for each in some) for some in (kept, axes)]
+    array._require_room(sizes[0], dtype)
     numbers = array._numbers.transpose(*kept, *axes).reshape(sizes)
     signed, width = array.dtype.kind == "i", width_of(dtype)
     total = totals.total_of(
@@ -160,10 +167,15 @@ def summed(
     return EncryptedIntegers._of(totals.with_width(total, width, signed), tuple(shape), dtype)
 
 
+@reports_out_of_memory
 def computed(name: str, *values: Any) -> tuple[Any, ...]:
+    call = _checked_call(name, values)
+    widths = [width_of(call.dtype)] * (2 if name == "divmod" else 1)
+    outputs, shape = current_evaluator(name)._compute(*lowered(call), widths, name)
+    return tuple(array_of(rows, shape, call.dtype) for rows in outputs)
+
+
+def _checked_call(name: str, values: tuple[Any, ...]) -> Call:
     if not any(isinstance(value, EncryptedArray) for value in values):
         raise TypeError(f"fhe.{name} needs an encrypted operand. For plain ones, use NumPy's.")
-    operation, operands, dtype = call_of(name, values)
-    widths = [width_of(dtype)] * (2 if name == "divmod" else 1)
-    outputs, shape = current_evaluator(name)._compute(operation, operands, widths, name)
-    return tuple(array_of(rows, shape, dtype) for rows in outputs)
+    return call_of(name, values)

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays import EncryptedArray, common_identity
 from inspan.fhe.plaintext import common_type, width_of
 from inspan.fhe.rows import Rows
@@ -29,10 +30,12 @@ def roll(bits: Array, shift: _Places, axis: _Places | None = None) -> Array:
     return _joined([bits], lambda numbers: np.roll(numbers[0], shift, axis))
 
 
+@reports_out_of_memory
 def _joined(arrays: list[Array], join: Callable[[list[np.ndarray]], np.ndarray]) -> Array:
     """`join` gets the arrays' element numbers, as if their rows were laid end to end."""
     identity = common_identity(arrays)
     dtype = common_type(*(each.dtype for each in arrays))
+    arrays[0]._require_room(sum(each.size for each in arrays), dtype)
     alike = [each if each.dtype == dtype else cast(Array, each.astype(dtype)) for each in arrays]
     starts = accumulate((len(each._rows) // width_of(dtype) for each in alike), initial=0)
     numbers = join([each._numbers + start for each, start in zip(alike, starts, strict=False)])

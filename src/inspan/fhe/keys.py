@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.forks import ProcessLock
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.progress import working
 from inspan.fhe import encryption, key_material, saving
 from inspan.fhe.arrays import EncryptedArray
@@ -59,10 +60,12 @@ class SecretKey(_Key):
         self._lwe_key = lwe_key
         self._glwe_key = glwe_key
 
+    @reports_out_of_memory
     def encrypt(self, values: ArrayLike) -> Any:
         """Booleans become `EncryptedBits`, and integers `EncryptedIntegers` of NumPy's type."""
         return self._encrypt(as_integers_or_booleans(values), system_entropy)
 
+    @reports_out_of_memory
     def decrypt(self, bits: EncryptedArray) -> np.ndarray:
         """A NumPy array of the same shape and type."""
         if not isinstance(bits, EncryptedArray):
@@ -156,7 +159,9 @@ def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
     return SecretKey(Identity(parameters, entropy(KEY_ID_BYTES, "public").hex()), lwe_key, glwe_key)
 
 
+@reports_out_of_memory
 def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:
+    require_host_memory(key_material.bytes_to_generate(secret.parameters), "New keys")
     with working("Making the cloud key"):
         keys = secret._lwe_key, secret._glwe_key
         return CloudKey(secret._identity, key_material.generate(secret.parameters, *keys, entropy))

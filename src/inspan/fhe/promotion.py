@@ -1,5 +1,6 @@
 """NumPy's rules for the types of an operation's operands and of its result."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ import numpy as np
 from inspan.fhe.arrays import EncryptedArray
 from inspan.fhe.circuits.operands import Operand, Plain, Secret
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
-from inspan.fhe.plaintext import as_integers_or_booleans, bits_of, common_type, width_of
+from inspan.fhe.plaintext import (
+    as_integers_or_booleans,
+    bits_of,
+    common_shape,
+    common_type,
+    width_of,
+)
 
 # A Python integer has no type of its own.
 _Value = EncryptedArray | np.ndarray | int
@@ -17,27 +24,38 @@ _BEYOND_ALL_TYPES = 1 << 64
 
 
 class Call(NamedTuple):
-    operation: Operation
-    operands: list[Operand]
+    """What is known of an operation before its operands are expanded to bits."""
+
+    name: str
+    values: list[_Value]
     dtype: np.dtype  # of the result
+    shape: tuple[int, ...]
 
 
 def call_of(name: str, given: Sequence[Any]) -> Call:
+    """Refuses a result that could fit nowhere. At least one operand is encrypted."""
     values = [_checked(value) for value in given]
+    typed = values[1:] if name == "where" else values
+    dtype = np.dtype(bool)
+    if name not in COMPARISONS:
+        dtype = common_type(*(each if isinstance(each, int) else each.dtype for each in typed))
+    if dtype.kind == "b" and name == "-":
+        raise TypeError("As in NumPy, bits cannot be subtracted from bits. Use ^ or astype.")
+    shape = common_shape([() if isinstance(each, int) else each.shape for each in values], name)
+    encrypted = next(each for each in values if isinstance(each, EncryptedArray))
+    encrypted._require_room(math.prod(shape) * (2 if name == "divmod" else 1), dtype)
+    return Call(name, values, dtype, shape)
+
+
+def lowered(call: Call) -> tuple[Operation, list[Operand]]:
+    name, values, dtype, _ = call
     if name in COMPARISONS:  # these are exact, whatever the types
         arguments = [_compared(value) for value in values]
         signed = any(is_signed for _, is_signed in arguments)
         width = max(each.array.shape[-1] + (signed and not own) for each, own in arguments)
-        dtype = np.dtype(bool)
     else:
-        typed = values[1:] if name == "where" else values
-        dtype = common_type(*(each if isinstance(each, int) else each.dtype for each in typed))
-        if dtype.kind == "b" and name in ("+", "-", "*"):
-            if name == "-":
-                raise TypeError(
-                    "As in NumPy, bits cannot be subtracted from bits. Use ^ or astype."
-                )
-            name = "|" if name == "+" else "&"
+        if dtype.kind == "b":
+            name = {"+": "|", "*": "&"}.get(name, name)
         arguments = [_argument(np.array(v, dtype) if isinstance(v, int) else v) for v in values]
         signed, width = dtype.kind == "i", width_of(dtype)
     # An array that is given twice is one operand, so that x * x shares its gates.
@@ -45,7 +63,7 @@ def call_of(name: str, given: Sequence[Any]) -> Call:
     places = (list(distinct).index(id(value)) for value in values)
     own_signs = (is_signed for _, is_signed in arguments)
     operation = Operation(name, width, signed, tuple(zip(places, own_signs, strict=True)))
-    return Call(operation, list(distinct.values()), dtype)
+    return operation, list(distinct.values())
 
 
 def _checked(value: Any) -> _Value:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.core.devices import HOST
+from inspan.core.devices import HOST, gpus
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.memory import format_bytes, memory_of
 from inspan.fhe.identity import Identity
@@ -126,8 +126,21 @@ def check_count(count: int) -> None:
         )
 
 
-def require_host_memory(size: int, what: str) -> None:
-    if size >= SMALL_BYTES and size > (free := memory_of(HOST).free):
+def require_room(parameters: Parameters, count: int) -> None:
+    """Refuses bits that could fit nowhere, before their indices or plain operands are expanded."""
+    check_count(count)
+    size = size_in_bytes(parameters, count)
+    try:
+        require_host_memory(size, f"{count:,} encrypted bits")
+    except OutOfMemoryError:  # results may also stay on the GPUs that make them
+        cards = (torch.get_device_module(each).get_device_properties(each) for each in gpus())
+        if size > memory_of(HOST).free + sum(card.total_memory for card in cards):
+            raise
+
+
+def require_host_memory(size: int, what: str, unchecked: int = 0) -> None:
+    """Sizes under `unchecked`, which by default is `SMALL_BYTES`, pass without a look."""
+    if size >= (unchecked or SMALL_BYTES) and size > (free := memory_of(HOST).free):
         raise OutOfMemoryError(
             f"{what} need {format_bytes(size)}, but the host has {format_bytes(free)} free. "
             "Work on fewer at a time."

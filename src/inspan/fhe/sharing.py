@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from inspan.core.agreement import Agreement
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.team import Group, Team
 from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.integers import EncryptedIntegers
@@ -13,6 +14,7 @@ from inspan.fhe.loading import load
 Public = CloudKey | EncryptedBits | EncryptedIntegers
 
 
+@reports_out_of_memory
 def share(value: Public | None, team: Team) -> Any:
     """The cloud key or the encrypted array of rank 0, on every rank. The others may pass None.
 

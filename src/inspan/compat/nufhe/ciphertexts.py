@@ -11,6 +11,7 @@ from inspan import fhe
 from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.wrapping import Wrapper, unwrap
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.bits import Operand as NativeOperand
 from inspan.fhe.encryption import unclaimed
 from inspan.fhe.rows import check_count
@@ -64,19 +65,24 @@ def native_operand(operand: Operand) -> NativeOperand:
     return operand._native if isinstance(operand, LweSampleArray) else operand
 
 
+def check_fit(shape: tuple[int, ...], destination: LweSampleArray) -> None:
+    """Refuses a result of this shape before any gate is spent on it."""
+    target = unwrap(destination, LweSampleArray)
+    sizes = zip(shape[::-1], target.shape[::-1], strict=False)
+    if any(size not in (1, room) for size, room in sizes) or math.prod(shape) > max(target.size, 1):
+        raise ValueError(
+            f"A result of shape {shape} does not fit a destination of shape {target.shape}."
+        )
+
+
 def deliver(result: fhe.EncryptedBits, destination: LweSampleArray | None) -> LweSampleArray:
     if destination is None:
         return LweSampleArray(result)
-    target = unwrap(destination, LweSampleArray)
-    sizes = zip(result.shape[::-1], target.shape[::-1], strict=False)
-    if any(size not in (1, room) for size, room in sizes) or result.size > max(target.size, 1):
-        raise ValueError(
-            f"A result of shape {result.shape} does not fit a destination of shape {target.shape}."
-        )
-    target._become(result)
+    destination._native._become(result)
     return destination
 
 
+@reports_out_of_memory
 def empty_ciphertext(
     thr: object, params: NuFHEParameters, shape: int | Sequence[int]
 ) -> LweSampleArray:

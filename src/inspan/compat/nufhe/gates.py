@@ -5,11 +5,20 @@ from typing import Any
 
 from inspan import fhe
 from inspan.compat.nufhe import ciphertexts
-from inspan.compat.nufhe.ciphertexts import LweSampleArray, Operand, deliver, native_operand
+from inspan.compat.nufhe.ciphertexts import (
+    LweSampleArray,
+    Operand,
+    check_fit,
+    deliver,
+    native_operand,
+)
 from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.parameters import PerformanceParameters
 from inspan.compat.nufhe.wrapping import unwrap
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.bits import shape_of
 from inspan.fhe.loading import Origin
+from inspan.fhe.plaintext import common_shape
 
 _Gate = Callable[..., fhe.EncryptedBits]
 
@@ -33,17 +42,23 @@ class VirtualMachine:
 def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
     """Gives the machine its method, and returns the function."""
 
-    def run(thr: object, key: NuFHECloudKey, operands: Sequence[Operand]) -> fhe.EncryptedBits:
+    @reports_out_of_memory
+    def run(
+        thr: object, key: NuFHECloudKey, operands: Sequence[Operand], dest: LweSampleArray | None
+    ) -> LweSampleArray:
         if len(operands) != arity:
             raise TypeError(f"{name} takes {arity} operands, but got {len(operands)}.")
-        return gate(evaluator_for(thr, key), *map(native_operand, operands))
+        natives = list(map(native_operand, operands))
+        if dest is not None:
+            check_fit(common_shape(list(map(shape_of, natives)), name), dest)
+        return deliver(gate(evaluator_for(thr, key), *natives), dest)
 
     def method(
         self: VirtualMachine, *operands: Any, dest: LweSampleArray | None = None
     ) -> LweSampleArray:
         if dest is None and len(operands) == arity + 1:
             operands, dest = operands[:-1], operands[-1]
-        return deliver(run(self.thread, self.cloud_key, operands), dest)
+        return run(self.thread, self.cloud_key, operands, dest)
 
     def function(
         thr: object,
@@ -55,7 +70,7 @@ def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
         unwrap(result, LweSampleArray)
         if len(operands) == arity + 1 and isinstance(operands[-1], PerformanceParameters | None):
             operands = operands[:-1]
-        deliver(run(thr, cloud_key, operands), result)
+        run(thr, cloud_key, operands, result)
 
     for each in (method, function):
         each.__name__ = each.__qualname__ = name

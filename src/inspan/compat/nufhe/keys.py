@@ -13,8 +13,10 @@ from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.randomness import Rng, entropy_of
 from inspan.compat.nufhe.wrapping import Native, Wrapper, unwrap
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.keys import new_cloud_key, new_secret_key
 from inspan.fhe.plaintext import as_array, as_bits
+from inspan.fhe.rows import require_room
 
 
 class _Key(Wrapper[Native]):
@@ -60,13 +62,15 @@ def make_key_pair(
     return secret_key, make_cloud_key(rng, secret_key)
 
 
+@reports_out_of_memory
 def encrypt(
     thr: object, rng: Rng | None, key: NuFHESecretKey, message: ArrayLike
 ) -> LweSampleArray:
-    values = as_array(message)
+    native, values = unwrap(key, NuFHESecretKey), as_array(message)
+    require_room(native.parameters, values.size)
     if values.dtype.kind == "f" and np.isin(values, (0, 1)).all():
         values = values == 1
-    return LweSampleArray(unwrap(key, NuFHESecretKey)._encrypt(as_bits(values), entropy_of(rng)))
+    return LweSampleArray(native._encrypt(as_bits(values), entropy_of(rng)))
 
 
 def decrypt(thr: object, key: NuFHESecretKey, ciphertext: LweSampleArray) -> np.ndarray:

@@ -3,16 +3,18 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inspan.compat.nufhe.ciphertexts import LweSampleArray, deliver
+from inspan.compat.nufhe.ciphertexts import LweSampleArray, check_fit, deliver
 from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.wrapping import unwrap
-from inspan.fhe.plaintext import as_bits
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.plaintext import as_bits, common_shape
 
 __all__ = ["bitarray_to_uintarray", "uint_min", "uintarray_to_bitarray"]
 
 _MAX_BITS = 64
 
 
+@reports_out_of_memory
 def uintarray_to_bitarray(xs: ArrayLike, itemsize: int | None = None) -> np.ndarray:
     """Adds an axis of `itemsize` bits, by default as many as the dtype has."""
     numbers = np.asarray(xs)
@@ -24,6 +26,7 @@ def uintarray_to_bitarray(xs: ArrayLike, itemsize: int | None = None) -> np.ndar
     return np.asarray(numbers.astype(np.uint64)[..., None] >> _shifts(width) & 1, bool)
 
 
+@reports_out_of_memory
 def bitarray_to_uintarray(xs: ArrayLike) -> np.ndarray:
     """In the narrowest unsigned dtype that holds the last axis."""
     bits = as_bits(xs)
@@ -48,6 +51,7 @@ def uint_min(
             "Expected integers of one width on the last axis, but got the shapes "
             f"{a.shape}, {b.shape} and, for the answer, {answer.shape}."
         )
+    check_fit(common_shape([a.shape, b.shape], "uint_min"), answer)
     # a < b exactly if a − b ends with a borrow.
     inverted, borrow = evaluator.not_(left), evaluator.constant(False)
     for place in reversed(range(left.shape[-1])):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from inspan import fhe
 from inspan.compat.nufhe.parameters import NuFHEParameters
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.atomic import Destination
 from inspan.fhe.loading import Origin
 
@@ -39,6 +40,7 @@ class Wrapper(Generic[Native]):
     def dump(self, file: Destination) -> None:
         self._native.save(file)
 
+    @reports_out_of_memory
     def dumps(self) -> bytes:
         buffer = io.BytesIO()
         self.dump(buffer)

@@ -1,5 +1,6 @@
 """Circuits from files, as users hold them."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,22 +9,25 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays import EncryptedArray
 from inspan.fhe.circuits import bristol
-from inspan.fhe.circuits.operands import (
-    Operand,
-    Plain,
-    Secret,
-    batch_shape,
-    elements_of,
-)
+from inspan.fhe.circuits.operands import Operand, Plain, Secret, elements_of
 from inspan.fhe.circuits.plan import Cost, Plan
 from inspan.fhe.circuits.planning import Bit, plan_of
 from inspan.fhe.parameters import DEFAULT, Parameters
-from inspan.fhe.plaintext import as_integers_or_booleans, bits_of, integers_of
+from inspan.fhe.plaintext import (
+    as_integers_or_booleans,
+    bits_of,
+    common_shape,
+    integers_of,
+    width_of,
+)
 from inspan.fhe.rows import pieces, require_host_memory
 
 _PLAIN_BYTES = 1 << 24  # of wires at a time
+
+_Input = EncryptedArray | np.ndarray
 
 
 class Circuit:
@@ -39,6 +43,7 @@ class Circuit:
         self._listing = listing
 
     @classmethod
+    @reports_out_of_memory
     def load(cls, file: str | os.PathLike[str] | bytes | IO[Any]) -> Self:
         """Reads Bristol Fashion or the old Bristol format, from a path, bytes or an open file."""
         if isinstance(file, bytes):
@@ -64,18 +69,20 @@ class Circuit:
     def __repr__(self) -> str:
         return f"<Circuit from {list(self.input_widths)} to {list(self.output_widths)} bits>"
 
+    @reports_out_of_memory
     def cost(self, parameters: Parameters = DEFAULT) -> Cost:
         """Its `bootstraps` and `depth` for one element, with all inputs encrypted."""
         return self._plan(parameters).cost
 
+    @reports_out_of_memory
     def evaluate(self, *values: ArrayLike) -> tuple[np.ndarray, ...]:
         """Computes it on plain values. The outputs are what those of `run` would decrypt to."""
         if any(isinstance(value, EncryptedArray) for value in values):
             raise TypeError("Circuit.evaluate takes plain values. Use Evaluator.run for others.")
-        operands = self._operands(values)
-        shape = batch_shape(operands, "the circuit")
-        plan, count = self._plan(DEFAULT), int(np.prod(shape))
+        checked, shape = self._inputs(values)
+        count = math.prod(shape)
         require_host_memory(count * sum(self.output_widths), f"The outputs of {count:,} elements")
+        operands, plan = self._operands(checked), self._plan(DEFAULT)
         bits = np.empty((count, sum(self.output_widths)), bool)
         for elements in pieces(count, max(_PLAIN_BYTES // (plan.wires + len(plan.inputs)), 1)):
             inputs = [elements_of(operand, shape, elements) for operand in operands]
@@ -92,46 +99,50 @@ class Circuit:
         signature = tuple(bytes([Bit.SECRET]) * width for width in self.input_widths)
         return plan_of(self._listing, signature, parameters, False)
 
-    def _operands(self, values: Sequence[Any]) -> list[Operand]:
+    def _inputs(self, values: Sequence[Any]) -> tuple[list[_Input], tuple[int, ...]]:
+        """The values and the shape of their batch. Nothing is expanded to bits yet."""
         if len(values) != len(self.input_widths):
             raise TypeError(
                 f"The circuit takes {len(self.input_widths)} inputs, of "
                 f"{list(self.input_widths)} bits, but got {len(values)}."
             )
         pairs = enumerate(zip(values, self.input_widths, strict=True), 1)
-        return [_operand(value, width, f"Input {number}") for number, (value, width) in pairs]
+        checked = [_checked(value, width, f"Input {number}") for number, (value, width) in pairs]
+        shapes = [each.shape[:-1] if each.dtype == bool else each.shape for each in checked]
+        return checked, common_shape(shapes, "the circuit")
+
+    def _operands(self, checked: Sequence[_Input]) -> list[Operand]:
+        return list(map(_operand, checked, self.input_widths))
 
 
 def output_type(width: int) -> np.dtype:
     return np.dtype(f"u{width // 8}" if width in (8, 16, 32, 64) else bool)
 
 
-def _operand(value: Any, width: int, name: str) -> Operand:
-    if isinstance(value, EncryptedArray):
-        numbers = value._bit_numbers()
-        if value.dtype != bool and numbers.shape[-1] != width:
+def _checked(value: Any, width: int, name: str) -> _Input:
+    array = value if isinstance(value, EncryptedArray) else as_integers_or_booleans(value)
+    if array.dtype == bool:
+        if (array.shape[-1] if array.ndim else 1) != width:
+            raise ValueError(
+                f"{name} has {width} bits, which must be on the last axis, but got bits of shape "
+                f"{array.shape}."
+            )
+    elif isinstance(array, EncryptedArray):
+        if width_of(array.dtype) != width:
             other_way = ", or convert it with astype" * (output_type(width).kind == "u")
             raise ValueError(
-                f"{name} has {width} bits, but got encrypted {value.dtype}. Encrypt it as {width} "
+                f"{name} has {width} bits, but got encrypted {array.dtype}. Encrypt it as {width} "
                 f"bits{other_way}."
             )
-        return Secret(
-            value._rows, _bits(numbers[..., 0], width, name) if value.dtype == bool else numbers
-        )
-    array = as_integers_or_booleans(value)
-    if array.dtype == bool:
-        return Plain(_bits(array, width, name))
-    if array.size and not -(1 << width - 1) <= int(array.min()) <= int(array.max()) < 1 << width:
+    elif array.size and not -(1 << width - 1) <= int(array.min()) <= int(array.max()) < 1 << width:
         raise OverflowError(f"{name} has {width} bits, but got a value too wide for that.")
-    return Plain(bits_of(array, width))
+    return array
 
 
-def _bits(array: np.ndarray, width: int, name: str) -> np.ndarray:
-    if array.shape[-1:] == (width,):
-        return array
-    if width == 1 and not array.ndim:
-        return array[None]
-    raise ValueError(
-        f"{name} has {width} bits, which must be on the last axis, but got bits of shape "
-        f"{array.shape}."
-    )
+def _operand(value: _Input, width: int) -> Operand:
+    if isinstance(value, EncryptedArray):
+        are_bits = value.dtype == bool
+        return Secret(
+            value._rows, np.atleast_1d(value._numbers) if are_bits else value._bit_numbers()
+        )
+    return Plain(np.atleast_1d(value) if value.dtype == bool else bits_of(value, width))
