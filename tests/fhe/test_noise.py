@@ -1,4 +1,7 @@
-"""Keys are truly random here, so each bound lies over six standard errors from its estimate."""
+"""Keys are truly random here, so each bound lies over six standard errors from its estimate.
+
+The noise of results is held to the chance of failure in test_failure_bound.py.
+"""
 
 import math
 import multiprocessing
@@ -15,13 +18,13 @@ from inspan.fhe import noise, randomness
 from inspan.fhe.backends import spectrum
 from inspan.fhe.keys import new_cloud_key, new_secret_key
 from tests.fhe import oracle
-from tests.fhe.pairs import SECURE, TUNED, pair
-from tests.stress.sizes import leave_to_gpus_or_the_full_run
+from tests.fhe.pairs import SECURE, pair
 
 
 def assert_deviation(errors, expected):
     """The root mean square counts a bias too."""
-    assert math.sqrt(np.mean(errors**2)) == pytest.approx(expected, rel=0.1, abs=0)
+    tolerance = 6.5 / math.sqrt(2 * errors.size)
+    assert math.sqrt(np.mean(errors**2)) == pytest.approx(expected, rel=tolerance, abs=0)
 
 
 def assert_gaussian(errors, deviation):
@@ -76,10 +79,10 @@ class TestMeasured:
         secret, step = pair(parameters)[0], oracle.TORUS // (2 * parameters.polynomial_size)
         samples = oracle.samples(secret.encrypt(coins(20_000)))
         rounding = (samples + step // 2) // step * step - samples
-        errors = oracle.errors(oracle.secret_keys(secret)[0], rounding, 0)
-        assert math.sqrt(np.mean(errors**2)) == pytest.approx(
-            math.sqrt(noise.modulus_switch_variance(parameters)), rel=0.12
-        )  # the key's weight varies too
+        s = oracle.secret_keys(secret)[0]
+        of_this_key = (1 + s.sum()) / (1 + len(s) / 2)  # the model has the average weight
+        expected = math.sqrt(noise.modulus_switch_variance(parameters) * of_this_key)
+        assert_deviation(oracle.errors(s, rounding, 0), expected)
 
     def test_both_parts_of_the_cloud_key(self, parameters):
         secret, cloud = pair(parameters)
@@ -101,29 +104,9 @@ class TestMeasured:
         for found, expected in zip(ours, oracle.cloud_keys(cloud), strict=True):
             assert np.array_equal(found.numpy().view(np.uint32), expected)
 
-    @pytest.mark.parametrize("device", TUNED)
-    def test_gate_outputs(self, parameters, device, coins):
-        if parameters == fhe.LOW_FAILURE:
-            leave_to_gpus_or_the_full_run(device)
-        (secret, cloud), plain = pair(parameters), coins(2, 2500)
-        result = fhe.Evaluator(cloud, device).nand(*secret.encrypt(plain))
-        expected = eighths(~plain.all(0))
-        errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
-        assert_gaussian(errors, math.sqrt(noise.output_variance(parameters)))
-
     def test_secret_keys_are_balanced(self, parameters):
         for key in oracle.secret_keys(pair(parameters)[0]):
             assert abs(key.mean() - 0.5) < 3 / math.sqrt(key.size)
-
-
-@pytest.mark.parametrize("device", TUNED)
-def test_the_noise_of_a_mux(device, coins):
-    leave_to_gpus_or_the_full_run(device)
-    (secret, cloud), plain = pair(fhe.DEFAULT), coins(3, 2500)
-    result = fhe.Evaluator(cloud, device).mux(*secret.encrypt(plain))
-    expected = eighths(np.where(*plain))
-    errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
-    assert_gaussian(errors, math.sqrt(noise.output_variance(fhe.DEFAULT, rotations=2)))
 
 
 def _fresh_material():
