@@ -1,4 +1,5 @@
 import itertools
+import operator
 import os
 import subprocess
 import sys
@@ -91,6 +92,48 @@ class TestAsNumPy:
             copy[...] = spread(True, homes)
         bits.reshape((6, 4)).T[0], plain.reshape((6, 4)).T[0] = spread(False, homes), False
         assert_holds(fhe.stack(bits), plain)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["iadd", "imul", "iand", "ior", "ixor"])
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("key", [..., 1, np.s_[:, ::-1], np.s_[0, 1, ...], np.s_[1, 0, ...]])
+def test_in_place_operators_write_through_views(name, is_plain, key, secret, vm):
+    table = np.array([[False, True, False, True], [False, False, True, True]])
+    bits, other = secret.encrypt(table), np.asarray(~table[key] ^ (table[::-1][key] & table[key]))
+    view, operate = bits[key], getattr(operator, name)
+    with vm:
+        assert operate(view, other if is_plain else secret.encrypt(other)) is view
+    operate(table[key], other)
+    assert_holds(bits, table)
+
+
+@pytest.mark.filterwarnings("error")
+def test_adding_to_one_bit_replaces_it_as_it_does_a_scalar(secret, vm):
+    def count(bits, one):
+        first = total = bits[0]
+        total += bits[1]
+        total += one
+        return first, total
+
+    plain = np.array([False, True]), np.uint8(1)
+    with vm:
+        found = count(*map(secret.encrypt, plain))
+    for ours, expected in zip(found, count(*plain), strict=True):
+        assert_holds(ours, np.asarray(expected))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "lshift", "rshift"])
+def test_a_result_that_bits_cannot_hold_is_not_dropped_quietly(name, secret, vm):
+    plain, numbers = np.array([True, False]), np.uint8([1, 2])
+    bits = secret.encrypt(plain)
+    with vm, pytest.warns(RuntimeWarning, match=r"unchanged.* uint8 of shape \(2,\)"):
+        result = getattr(operator, f"i{name}")(bits, secret.encrypt(numbers))
+    assert_holds(result, getattr(operator, name)(plain, numbers))
+    assert_holds(bits, plain)
+    with vm, pytest.warns(RuntimeWarning, match=r"bool of shape \(2, 2\)"):
+        bits += bits[:, None]
+    assert_holds(bits, plain + plain[:, None])
 
 
 def test_results_never_share_memory_with_operands(secret, vm):

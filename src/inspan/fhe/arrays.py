@@ -36,7 +36,8 @@ class EncryptedArray(Saveable, ABC):
 
     @classmethod
     def _of(cls, rows: Rows, shape: tuple[int, ...], dtype: DTypeLike = bool) -> Self:
-        return cls(rows, np.arange(len(rows) // width_of(np.dtype(dtype))).reshape(shape), dtype)
+        numbers = np.arange(len(rows) // width_of(np.dtype(dtype))).reshape(shape)
+        return cls(rows, numbers if shape else numbers.copy(), dtype)  # a scalar is no view
 
     @property
     def dtype(self) -> np.dtype:

@@ -1,5 +1,8 @@
 """Arrays of encrypted bits."""
 
+import operator
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +19,27 @@ if TYPE_CHECKING:
     from inspan.fhe.integers import Axes, EncryptedIntegers
 
 Operand: TypeAlias = "EncryptedBits | ArrayLike"
+
+
+def _in_place(symbol: str, compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Without such a method, Python would silently bind the name to a new array."""
+
+    def method(self: "EncryptedBits", other: Any) -> Any:
+        result = compute(self, other)
+        if not self.ndim and self._numbers.base is None:
+            return result  # one bit that is no view is replaced, as a scalar of NumPy is
+        if isinstance(result, EncryptedBits) and result.shape == self.shape:
+            return self._become(result)
+        warnings.warn(
+            f"{symbol}= leaves these bits of shape {self.shape} and their views unchanged, since "
+            f"they cannot hold its result, which is {result.dtype} of shape {result.shape}. "
+            f"Write x = x {symbol} y.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return result
+
+    return method
 
 
 class EncryptedBits(EncryptedArray):
@@ -55,6 +79,13 @@ class EncryptedBits(EncryptedArray):
         return _arithmetic("-", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
+    __iadd__ = _in_place("+", operator.add)
+    __isub__ = _in_place("-", operator.sub)
+    __imul__ = _in_place("*", operator.mul)
+    __ifloordiv__ = _in_place("//", operator.floordiv)
+    __imod__ = _in_place("%", operator.mod)
+    __ilshift__ = _in_place("<<", operator.lshift)
+    __irshift__ = _in_place(">>", operator.rshift)
 
     def __invert__(self) -> "EncryptedBits":
         return current_evaluator("~")._apply("not", self)
