@@ -84,6 +84,13 @@ def test_a_destination_may_be_an_operand_or_one_element(s):
         s.vm.gate_and(bits)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_constant_is_always_bits(s):
+    assert s.show(s.vm.gate_constant(np.int32([1, 0]))) == [1, 0]
+    with pytest.raises(ValueError, match="other than 0 and 1"):
+        s.vm.gate_constant(np.int32([2, 0]))
+
+
 def test_a_wrong_destination_costs_no_gate(s, monkeypatch):
     bits = s.hide([[1, 0]] * 3)
     monkeypatch.delattr(fhe.Evaluator, "_apply")

@@ -98,7 +98,8 @@ def test_operands_broadcast(device, data, gate):
 
 @pytest.mark.parametrize("plain", [[1, 0], (True, False), torch.tensor([1, 0]), np.uint8([1, 0])])
 def test_forms_of_plain_bits(plain, secret, vm):
-    assert secret.decrypt(vm.constant(plain)).tolist() == [True, False]
+    for bits in vm.constant(plain, bool), vm.copy(plain):
+        assert_array_equal(secret.decrypt(bits), np.array([True, False]), strict=True)
 
 
 @pytest.mark.parametrize(

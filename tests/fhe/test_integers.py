@@ -235,6 +235,38 @@ def test_a_fresh_integer_takes_four_bytes_a_bit():
     assert 64_000 < file.tell() < 65_000
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["u1", "i2", ">u4", "i8", "u8"])
+def test_constants_can_be_assigned_and_joined(dtype, vm):
+    limits = np.iinfo(dtype)
+    given = np.array([[limits.min, limits.max], [5, 1]], dtype).T
+    plain = given.astype(given.dtype.newbyteorder("="))
+    for constant in vm.constant(given), vm.constant(given.tolist(), dtype):
+        assert_holds(constant, plain)
+    x = encrypt(plain)
+    x[0, 0], plain[0, 0] = vm.constant(7, dtype), 7
+    joined = fhe.concatenate([x, vm.constant([[1, 0]], dtype), vm.constant(given[:0], dtype)])
+    assert_holds(joined, np.concatenate([plain, np.array([[1, 0]], plain.dtype)]))
+
+
+def test_the_type_of_a_constant_is_never_guessed_quietly(vm):
+    assert_holds(vm.constant([1, 0]), np.array([True, False]))
+    for typed in np.uint8([1, 0]), torch.tensor([1, 0]):
+        with pytest.warns(UserWarning, match="become bits") as caught:
+            assert_holds(vm.constant(typed), np.array([True, False]))
+        assert caught[0].filename == __file__
+    for arguments, error, reason in [
+        ((5,), ValueError, "give their type"),
+        ((np.uint8(5), bool), ValueError, "other than 0 and 1"),
+        ((256, np.uint8), OverflowError, "fit uint8"),
+        (([-1, 2**63], np.uint64), OverflowError, "fit uint64"),
+        ((1.5, np.uint8), TypeError, "booleans or integers"),
+        ((1, float), TypeError, "bool or an integer type"),
+    ]:
+        with pytest.raises(error, match=reason):
+            vm.constant(*arguments)
+
+
 def test_misuse(vm):
     x = encrypt(np.uint8([200, 7]))
     with pytest.raises(RuntimeError, match="needs an evaluator"):

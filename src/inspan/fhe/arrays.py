@@ -202,7 +202,7 @@ def common_identity(arrays: Sequence[object]) -> Identity:
         if not isinstance(each, EncryptedArray):
             raise TypeError(
                 f"Expected an encrypted array, but got {type(each).__name__}. Encrypt plain "
-                "values first; or if anyone may read them, make them a constant with an evaluator."
+                "values first; or if anyone may read them, use evaluator.constant(values, dtype)."
             )
         theirs = each._rows.identity
         identity = identity.joined(theirs, "the other bits") if identity else theirs

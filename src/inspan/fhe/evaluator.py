@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from inspan.core.agreement import Agreement
 from inspan.core.devices import DeviceNames
@@ -13,7 +13,7 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.team import Team
-from inspan.fhe import gates
+from inspan.fhe import constants, gates
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.batch import GateBatch
 from inspan.fhe.bits import EncryptedBits, Operand, shape_of
@@ -23,7 +23,7 @@ from inspan.fhe.circuits.execution import execute
 from inspan.fhe.circuits.planning import Design
 from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
-from inspan.fhe.plaintext import as_array, as_bits, common_shape
+from inspan.fhe.plaintext import as_array, as_bits, common_shape, common_type, width_of
 from inspan.fhe.rows import Rows, require_host_memory, require_room
 from inspan.fhe.same_call import check_same_call
 from inspan.fhe.scope import evaluators
@@ -82,10 +82,17 @@ class Evaluator:
         evaluators.set(tuple(entered[::-1]))
 
     @reports_out_of_memory
-    def constant(self, values: ArrayLike) -> EncryptedBits:
-        """Plain bits in the form of encrypted ones. Anyone can read them."""
-        require_room(self._identity.parameters, as_array(values).size)
-        return self._apply("copy", as_bits(values))
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Any:
+        """Plain values in the form of encrypted ones. Anyone can read them.
+
+        Args:
+            dtype: `bool` for bits, or a type of integers. Without it, booleans and integers that
+                are all 0 or 1 become bits, and other integers of NumPy or torch keep their type.
+        """
+        shape = as_array(values).shape
+        dtype = constants.implied_type(values) if dtype is None else common_type(np.dtype(dtype))
+        require_room(self._identity.parameters, math.prod(shape) * width_of(dtype))
+        return array_of(self._apply("copy", constants.flat_bits(values, dtype))._rows, shape, dtype)
 
     def copy(self, a: Operand) -> EncryptedBits:
         """The same bits, on this evaluator's devices."""

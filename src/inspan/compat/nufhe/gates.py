@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from inspan import fhe
 from inspan.compat.nufhe import ciphertexts
 from inspan.compat.nufhe.ciphertexts import (
@@ -79,7 +81,12 @@ def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
     return function
 
 
-gate_constant = _define("gate_constant", fhe.Evaluator.constant, 1)
+def _constant(evaluator: fhe.Evaluator, values: ArrayLike) -> Any:
+    """Plain bits in the form of encrypted ones. Anyone can read them."""
+    return evaluator.constant(values, bool)
+
+
+gate_constant = _define("gate_constant", _constant, 1)
 gate_copy = _define("gate_copy", fhe.Evaluator.copy, 1)
 gate_not = _define("gate_not", fhe.Evaluator.not_, 1)
 gate_and = _define("gate_and", fhe.Evaluator.and_, 2)
