@@ -1,15 +1,18 @@
 """Training on several ranks, against one process that sees the whole batch."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import inspan
 import inspan.distributed as dist
 
 
@@ -35,9 +38,9 @@ class Network(nn.Module):
         return self.head((z * self.second.weight[0]).abs().to(self.head.weight.dtype)).float()
 
 
-def networks(world):
+def networks(world, kind=Network):
     torch.manual_seed(0)
-    network = Network().to(world.device)
+    network = kind().to(world.device)
     return network, copy.deepcopy(network)
 
 
@@ -129,12 +132,145 @@ def check_fsdp_from_the_meta_device(world):
     assert whole_state(layer)["weight"].std().item() == pytest.approx(expected, rel=0.02)
 
 
-def check_fsdp_leaves_a_refused_module_alone(world):
-    module = Mixed()
-    module.scale = nn.Parameter(torch.tensor(1.0))
-    with pytest.raises(ValueError, match="scalar"):
-        dist.fully_shard(module, mesh=init_device_mesh(world.device.type, (world.size,)))
-    assert module.weight.is_complex()
+class Penalised(Network):
+    def forward(self, z):
+        penalty = sum(p.abs().sum() / p.shape[-1] for p in self.parameters() if p.is_complex())
+        return super().forward(z) + penalty / 20
+
+
+def check_fsdp_shows_complex_parameters_inside_forward(world):
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    for dtype, tolerance in (None, 1e-5), (torch.bfloat16, 2e-3):
+        network, alone = networks(world, Penalised)
+        dist.fully_shard(network, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
+        assert_trains_alike(world, network, partial(whole_state, network), alone, tolerance)
+
+
+class Calling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Mixed()
+        self.more = nn.ParameterDict({"gain": torch.randn(5, dtype=torch.complex64)})
+
+    def forward(self, function):
+        return function(self)
+
+
+def check_fsdp_shows_one_parameter_by_every_route(world):
+    z = torch.full((5,), 1 - 2j, device=world.device)
+
+    def routes(model):
+        layer, weight = model.layer, model.layer.weight
+        doubled = {name: 2 * each for name, each in layer.named_parameters()}
+        with torch.no_grad():
+            layer.weight.mul_(2)
+        return (
+            torch.func.grad(lambda x: layer(x * z).abs().sum())(z.real.clone()),
+            torch.func.functional_call(layer, doubled, (z,)),
+            layer(z),
+            torch.autograd.grad(layer(z).abs().sum(), list(layer.parameters())),
+            [each * 1 for each in model.more.values()],
+            model.get_parameter("layer.bias") * 1,
+            [(each is weight, each.shape) for each in model.parameters()],
+            copy.deepcopy(layer)(z),
+        )
+
+    network, alone = networks(world, Calling)
+    dist.fully_shard(network, mesh=init_device_mesh(world.device.type, (world.size,)))
+    torch.testing.assert_close(network(routes), alone(routes))
+
+
+def check_fsdp_with_selective_checkpoints(world):
+    saving = partial(create_selective_checkpoint_contexts, [torch.ops.aten.view_as_complex.default])
+
+    class Recomputing(Penalised):
+        def forward(self, z):
+            z = z * self.first.weight[0].abs()
+            return checkpoint(super().forward, z, use_reentrant=False, context_fn=saving)
+
+    network, alone = networks(world, Recomputing)
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    dist.fully_shard(network, mesh=mesh, reshard_after_forward=True)
+    assert_trains_alike(world, network, partial(whole_state, network), alone)
+
+
+def check_fsdp_compiled(world):
+    network, alone = networks(world, Penalised)
+    network.first.compile(backend="aot_eager", fullgraph=True)
+    dist.fully_shard(network, mesh=init_device_mesh(world.device.type, (world.size,)))
+    compiled = torch.compile(network, backend="aot_eager")
+    assert_trains_alike(world, compiled, partial(whole_state, network), alone)
+
+
+def check_fsdp_of_classes_that_watch_their_subclasses(world):
+    registry = {}
+
+    class Listed(nn.Module):
+        def __init_subclass__(cls, key):
+            registry[key] = cls
+
+    class Inner(Listed, Mixed, key="inner"):
+        pass
+
+    class Outer(Listed, Network, key="outer"):
+        def __init__(self):
+            super().__init__()
+            self.first = Inner()
+
+    network, alone = networks(world, Outer)
+    assert_trains_alike(world, sharded(world, network), partial(whole_state, network), alone)
+    assert registry == {"inner": Inner, "outer": Outer}
+
+
+def check_fsdp_places_shards_by_the_complex_shape(world):
+    layer = nn.Linear(4 * world.size, 1, bias=False, dtype=torch.complex64, device=world.device)
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    for place in lambda p: Shard(p.dim() - 1), lambda p: Shard(-1):
+        copied = dist.fully_shard(copy.deepcopy(layer), mesh=mesh, shard_placement_fn=place)
+        assert copied.state_dict()["weight"].to_local().shape == (1, 4)
+
+
+def check_fsdp_refuses_a_tie_between_two_calls(world):
+    if torch.__version__ < "2.13":  # which may not look for one
+        return
+    network, _ = networks(world)
+    dist.fully_shard(network.tied, mesh=init_device_mesh(world.device.type, (world.size,)))
+    with pytest.raises(ValueError, match="shared with a parameter already managed"):
+        sharded(world, network)(torch.ones(1, 5, dtype=torch.complex64, device=world.device))
+
+
+def check_fsdp_leaves_a_refused_model_as_it_was(world):
+    def description(model):
+        hooks = [(len(m._forward_pre_hooks), len(m._forward_hooks)) for m in model.modules()]
+        kinds = [(type(m), sorted(vars(m))) for m in model.modules()]
+        return hooks, kinds, [id(p) for p in model.parameters()]
+
+    def failing(error):
+        def place(parameter):
+            if parameter is network.head.bias:  # the last, so the others are sharded already
+                raise error
+
+        return {"shard_placement_fn": place}
+
+    network, alone = networks(world)
+    mesh, before = init_device_mesh(world.device.type, (world.size,)), description(network)
+    for options, error in (
+        ({"reshard_after_forward": "yes"}, ValueError),
+        ({"unknown": 1}, TypeError),
+        (failing(KeyboardInterrupt), KeyboardInterrupt),
+        (failing(MemoryError), inspan.OutOfMemoryError),
+        ({"shard_placement_fn": lambda p: Shard(p.dim() if p.shape == (1,) else 0)}, Exception),
+    ):
+        with pytest.raises(error):
+            dist.fully_shard(network, mesh=mesh, **options)
+        assert description(network) == before
+    for scalar in 1.0, 1j:
+        network.scale = nn.Parameter(torch.tensor(scalar))
+        with pytest.raises(ValueError, match="scalar"):
+            dist.fully_shard(network, mesh=mesh)
+        del network.scale
+        assert description(network) == before
+    assert_trains_alike(world, sharded(world, network), partial(whole_state, network), alone)
 
 
 def check_an_imaginary_overflow_skips_the_step(world):

@@ -4,121 +4,101 @@ A group of FSDP2 must have one dtype. So a complex parameter is kept as a real o
 dimension of 2, and is viewed as complex while it is unsharded, and in `state_dict`.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-_PARTS = "_inspan_parts"  # on a module: for each complex parameter, the dtype of its parts
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.subclasses import quiet_subclass, watches_subclasses
+from inspan.distributed.training.undoing import undone_on_failure
 
 
 class _Slot(NamedTuple):
     owner: nn.Module
     name: str
-    dtype: torch.dtype  # of the parts
+    original: nn.Parameter
 
 
+@reports_out_of_memory
 def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
-    """As `torch.distributed.fsdp.fully_shard`, for any mix of real and complex parameters."""
+    """As `torch.distributed.fsdp.fully_shard`, for any mix of real and complex parameters.
+
+    If it fails, the model is as it was.
+    """
+    # These take long to import, and most jobs do not need them.
     from torch.distributed import fsdp
 
-    roots = module if isinstance(module, list) else [module]
-    ignored = options.get("ignored_params") or set()
-    slots = [
-        slot for slot in _complex_slots(roots) if slot.owner._parameters[slot.name] not in ignored
-    ]
-    originals = [slot.owner._parameters[slot.name] for slot in slots]
-    classes: dict[nn.Module, Any] = {slot.owner: type(slot.owner) for slot in slots}
-    _make_real(slots)
-    for owner, kind in classes.items():
-        owner.__class__ = _showing_complex(kind)
-    try:
+    from inspan.distributed.training.parts import Parts, show_as_complex, showing_complex
+
+    roots = list(module) if isinstance(module, list | tuple) else [module]
+    if not all(isinstance(root, nn.Module) for root in roots):
+        raise TypeError(f"Expected a torch.nn.Module or a list of them, but got {module!r}.")
+    modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
+    slots = list(_complex_slots(modules, options.get("ignored_params") or ()))
+    reals = {original: _as_real(original) for original in {slot.original for slot in slots}}
+    if place := options.get("shard_placement_fn"):
+        options["shard_placement_fn"] = _placing_as_complex(place, reals)
+    classes: dict[nn.Module, Any] = {each: type(each) for each in modules}
+    with undone_on_failure(modules):
+        for owner, name, original in slots:
+            owner._parameters[name] = reals[original]
+        for root in roots:
+            if watches_subclasses(classes[root]):  # FSDP2 makes a subclass too
+                root.__class__ = _unwatched(classes[root])
+        for owner in {slot.owner for slot in slots}:
+            owner.__class__ = showing_complex(classes[owner])
         sharded = fsdp.fully_shard(module, **options)
-    except Exception:
-        for slot, original in zip(slots, originals, strict=True):
-            slot.owner._parameters[slot.name], slot.owner.__class__ = original, classes[slot.owner]
-        raise
-    for slot in slots:
-        vars(slot.owner).setdefault(_PARTS, {})[slot.name] = slot.dtype
-        _convert_state_dict(slot)
+    parts = {original: Parts(original) for original in reals}
+    for owner, name, original in slots:
+        if owner._parameters[name] is reals[original]:  # it belongs to an earlier call
+            owner._parameters[name], owner.__class__ = original, classes[owner]
+        else:
+            show_as_complex(owner, name, parts[original])
+    for original, real in reals.items():
+        vars(original).update(vars(real))
     return sharded
 
 
-def _complex_slots(roots: Sequence[nn.Module]) -> Iterator[_Slot]:
-    for owner in dict.fromkeys(each for root in roots for each in root.modules()):
-        for name, parameter in owner._parameters.items():
-            if parameter is not None and parameter.is_complex():
+def _complex_slots(modules: Sequence[nn.Module], ignored: Collection[Any]) -> Iterator[_Slot]:
+    ignored = set(ignored)
+    for owner in modules:
+        for name, parameter in dict.items(owner._parameters):
+            if parameter is not None and parameter.is_complex() and parameter not in ignored:
                 if not parameter.dim():
                     raise ValueError(
                         f"FSDP2 cannot shard the scalar {name!r}. Give it one dimension."
                     )
-                yield _Slot(owner, name, parameter.dtype.to_real())
+                yield _Slot(owner, name, parameter)
 
 
-def _make_real(slots: list[_Slot]) -> None:
-    made: dict[Any, nn.Parameter] = {}  # tied parameters stay tied
-    for owner, name, _ in slots:
-        original: Any = owner._parameters[name]
-        if original not in made:
-            parts = torch.view_as_real(original.detach().resolve_conj().contiguous())
-            made[original] = nn.Parameter(parts, original.requires_grad)
-        owner._parameters[name] = made[original]
+def _as_real(original: nn.Parameter) -> nn.Parameter:
+    """It takes over the attributes, by one of which FSDP2 finds a tie between two calls."""
+    parts = torch.view_as_real(original.detach().resolve_conj().contiguous())
+    real = nn.Parameter(parts, original.requires_grad)
+    vars(real).update(vars(original))
+    return real
+
+
+def _placing_as_complex(
+    place: Callable[[nn.Parameter], Any], reals: dict[nn.Parameter, nn.Parameter]
+) -> Callable[[nn.Parameter], Any]:
+    """The user's function must not take the last dimension for a part of the shape."""
+    from torch.distributed.tensor import Shard
+
+    originals = {real: original for original, real in reals.items()}
+
+    def placement(parameter: nn.Parameter) -> Any:
+        original = originals.get(parameter, parameter)
+        chosen = place(original)
+        counts_back = isinstance(chosen, Shard) and chosen.dim < 0
+        return Shard(chosen.dim + original.dim()) if counts_back else chosen
+
+    return placement
 
 
 @cache
-def _showing_complex(kind: Any) -> Any:
-    """A subclass whose attributes are complex while they are whole. FSDP2 reads only shards."""
-    from torch.distributed.tensor import DTensor
-
-    def get(self: nn.Module, name: str) -> Any:
-        value, dtype = kind.__getattr__(self, name), vars(self).get(_PARTS, {}).get(name)
-        if dtype is None or isinstance(value, DTensor):
-            return value
-        return torch.view_as_complex(value.to(dtype))
-
-    @torch.no_grad()
-    def reset_parameters(self: nn.Module, *arguments: Any, **options: Any) -> None:
-        """Initialisers read a weight's shape, so they must not see the last dimension."""
-        names = vars(self).get(_PARTS, {})
-        vars(self).update({name: _converted(kind.__getattr__(self, name)) for name in names})
-        try:
-            kind.reset_parameters(self, *arguments, **options)
-        finally:
-            for name in names:
-                del vars(self)[name]
-
-    resets = {"reset_parameters": reset_parameters} if hasattr(kind, "reset_parameters") else {}
-    return type(kind.__name__, (kind,), {"__getattr__": get, **resets})
-
-
-def _convert_state_dict(slot: _Slot) -> None:
-    def convert(
-        to_complex: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: object
-    ) -> None:
-        tensor = state.get(prefix + slot.name)
-        if tensor is not None and tensor.is_complex() != to_complex:
-            state[prefix + slot.name] = _converted(tensor)
-
-    slot.owner.register_state_dict_post_hook(partial(convert, True))
-    slot.owner.register_load_state_dict_pre_hook(partial(convert, False))
-
-
-def _converted(tensor: Tensor) -> Tensor:
-    """A view as complex if it is real, and the other way round."""
-    from torch.distributed.tensor import DTensor
-
-    if not isinstance(tensor, DTensor):
-        is_complex = tensor.is_complex()
-        return (
-            torch.view_as_real(tensor.resolve_conj())
-            if is_complex
-            else torch.view_as_complex(tensor)
-        )
-    shape = torch.Size((*tensor.shape, 2) if tensor.is_complex() else tensor.shape[:-1])
-    stride = torch.empty(shape, device="meta").stride()
-    local = _converted(tensor.to_local())
-    return DTensor.from_local(
-        local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride
-    )
+def _unwatched(kind: type) -> Any:
+    return quiet_subclass(kind, {})
