@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy as shallow_copy
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -165,6 +166,13 @@ def test_one_file_holds_everything_in_turn():
         context.load_cloud_key(secret.dumps())
     with pytest.raises(fhe.FileFormatError, match="Decrypt the data with nuFHE"):
         context.load_ciphertext(pickle.dumps({"a": [1]}))
+
+
+def test_what_cannot_be_pickled_says_what_to_do(s):
+    for each in s.context, s.thr, s.vm, s.secret, s.cloud, s.hide(1):
+        with pytest.raises(TypeError, match=r"dumps\(\) and loads"):
+            pickle.dumps(each)
+    assert s.show(deepcopy(s.vm).gate_not(s.hide([0, 1]))) == [1, 0]
 
 
 def test_the_recipe_for_several_gpus(devices, monkeypatch):

@@ -38,6 +38,14 @@ def test_nothing_is_pickled_but_all_can_be_copied(secret, cloud):
         )
 
 
+def test_an_evaluator_is_not_pickled_but_can_be_copied(secret, vm):
+    with pytest.raises(TypeError, match=r"cloud key with save\(\) and fhe.load"):
+        pickle.dumps(vm)
+    bits = secret.encrypt([True, False])
+    for each in copy.copy(vm), copy.deepcopy(vm):
+        assert secret.decrypt(each.nand(bits, bits[0])).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("values", [True, [], [[False]], torch.tensor([True, False]), np.True_])
 def test_a_round_trip(values, secret):
     found = secret.decrypt(secret.encrypt(values))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -70,6 +70,17 @@ class Evaluator:
 
     def __repr__(self) -> str:
         return f"<Evaluator on {self._team!r}, {self._identity}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An Evaluator cannot be pickled. Pass its cloud key with save() and fhe.load(), which "
+            "also take an io.BytesIO, and make an evaluator in each process."
+        )
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # its key and its devices never change
+
+    __copy__ = __deepcopy__
 
     def __enter__(self) -> Self:
         evaluators.set((*evaluators.get(), self))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import NoReturn, Self
 from weakref import WeakSet
 
 import torch
@@ -28,6 +29,17 @@ class Thread:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.devices = tuple(devices)
         self.keys: WeakSet[fhe.CloudKey] = WeakSet()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A context, its thread and its virtual machines cannot be pickled. Make a Context in "
+            "each process, and pass keys and ciphertexts with dumps() and loads()."
+        )
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # its devices never change
+
+    __copy__ = __deepcopy__
 
     @property
     def device_params(self) -> tuple[torch.device, ...]:
