@@ -353,9 +353,13 @@ ctx = nufhe.Context()
 secret_key, cloud_key = ctx.make_key_pair()
 a, b = ctx.encrypt(secret_key, [1, 1, 0, 1]), ctx.encrypt(secret_key, [1, 0, 1, 1])
 print(ctx.decrypt(secret_key, ctx.make_virtual_machine(cloud_key).gate_nand(a, b)).astype(int))
+thr = nufhe.Context().thread
+result = nufhe.empty_ciphertext(thr, cloud_key.params, a.shape)
+nufhe.gate_and(thr, cloud_key, result, a, b)
+print(nufhe.decrypt(thr, secret_key, result).astype(int))
 """
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output(
         [sys.executable, "-c", program], cwd=tmp_path, env=environment
     )
-    assert printed.strip() == b"[0 1 1 0]"
+    assert printed.splitlines() == [b"[0 1 1 0]", b"[1 0 0 1]"]
