@@ -13,12 +13,19 @@ from inspan.cli import app
 from inspan.cli.files import check_output
 from tests.fhe.circuits.listings import adder, listing
 from tests.fhe.pairs import pair
+from tests.fhe.permissions import ordinary_users_folder
 
 
 def inspan(command, status=0, stdin=None):
     result = CliRunner().invoke(app, ["fhe", *command.split()], stdin, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return " ".join((result.stderr if status else result.stdout).replace("│", "").split())
+
+
+def warnings_of(command, stdin=None):
+    result = CliRunner().invoke(app, ["fhe", *command.split()], stdin, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return [line for line in result.stderr.splitlines() if "insecure key" not in line]
 
 
 @pytest.fixture
@@ -90,6 +97,77 @@ class TestWithKeys:
     def test_values_as_people_save_them(self, encoding):
         inspan("encrypt --bits 16 -o x", stdin="\r\n 010\t0xFF \r\n\r\n7".encode(encoding))
         assert inspan("decrypt x") == "10 255 7"
+
+    @pytest.mark.parametrize(
+        ("table", "cell"),
+        [
+            ("1\t\n3\t4\n", "Line 1 has an empty cell in column 2"),
+            ("1\t2\r\n\t4\r\n", "Line 2 has an empty cell in column 1"),
+            ("1\t2\t3\r4\t \t6", "Line 2 has an empty cell in column 2"),
+            ("1\t2\n\t\n5\t6", "Line 2 has an empty cell in column 1"),
+        ],
+    )
+    def test_an_empty_cell_is_refused(self, table, cell):
+        assert cell in inspan("encrypt --bits 8 -o x", 2, stdin=table)
+        assert not Path("x").exists()
+
+    @pytest.mark.parametrize(
+        ("text", "gap"),
+        [
+            ("1\n\n2\n3\n", "Line 2 is blank"),
+            ("\r\n1\r\n2\r\n3", "Line 1 is blank"),
+            ("1\n2 3\n", "Line 1 has only 1 of 2 values"),
+            ("1\t\t2\t3", "Line 1 has a tab with no value before it"),
+            ("\t1\t2\t3", "Line 1 has a tab with no value before it"),
+            ("1\n2\n3\n\n\n", None),
+            ("  1   2\n  3\n", None),
+            ("1\t\t\r\n2\t\t\r\n3\t\t\r\n", None),
+        ],
+    )
+    def test_layout_that_could_hide_an_empty_cell_warns(self, text, gap):
+        found = [line.partition(".")[0] for line in warnings_of("encrypt --bits 8 -o x", text)]
+        assert found == ([f"warning: {gap}"] if gap else [])
+        assert inspan("decrypt x") == "1 2 3"
+
+    @pytest.mark.parametrize(
+        ("command", "warns"),
+        [
+            ("encrypt --bits 12 --signed -5 -o x", True),
+            ("encrypt --bits 12 5 -o x", False),
+            ("encrypt --bits 16 --signed -5 -o x", False),
+            ("run add8.txt a signed -o x", True),
+            ("run add8.txt a plain:-9 -o x", True),
+            ("run add8.txt a plain:9 -o x", False),
+        ],
+    )
+    def test_a_sign_that_a_file_cannot_record_is_pointed_out(self, command, warns):
+        pair()[0].encrypt(np.int8(-9)).save("signed")
+        assert ["with --signed" in line for line in warnings_of(command)] == [True] * warns
+
+    def test_names_that_look_like_negative_numbers(self):
+        before = set(Path().iterdir())
+        Path("secret.safetensors").rename("-0")
+        inspan("encrypt -5 --bits 8 -o -1.bin --secret -0 --signed -- -6")
+        inspan("run add8.txt -1.bin plain:1 -o -2.bin")
+        assert inspan("decrypt -2.bin --signed --secret -0") == "-4 -5"
+        assert inspan("inspect -1.bin").endswith("type: int8 shape: [2]")
+        assert {path.name for path in set(Path().iterdir()) - before} == {"-0", "-1.bin", "-2.bin"}
+        assert "requires an argument" in inspan("encrypt --bits 8 5 -o", 2)
+
+    def test_a_read_only_file_stays(self):
+        with ordinary_users_folder() as own:
+            (own / "kept").write_text("old")
+            (own / "kept").chmod(0o444)
+            (own / "add").write_text(adder(8))
+            for command in (
+                f"keygen --overwrite --secret {own}/kept --cloud {own}/new",
+                f"keygen --overwrite --secret {own}/new --cloud {own}/kept",
+                f"encrypt --bits 8 1 -o {own}/kept",
+                f"run {own}/add a a -o {own}/kept",
+            ):
+                assert "kept': This file is read-only" in inspan(command, 1)
+            assert (own / "kept").read_text() == "old"
+            assert not (own / "new").exists()
 
     def test_the_cost_of_a_circuit(self):
         assert (

@@ -4,19 +4,20 @@ The engine is imported by each command, since its extra may be missing.
 """
 
 import errno
-import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from typer.core import TyperCommand
 
 from inspan.cli.files import check_distinct, check_output, load_array, save_together
-from inspan.cli.numbers import formatted, parse_number, words_of
+from inspan.cli.numbers import TakesNegativeNumbers, formatted, parse_number, warn, words_of
 from inspan.cli.reporting import reporting
+from inspan.core.out_of_memory import raise_if_out_of_memory
 
 _MAX_BITS = 1 << 20
 _PLAIN = "plain:"
@@ -36,6 +37,17 @@ class ParameterSet(StrEnum):
 ParameterOption = Annotated[ParameterSet, typer.Option(case_sensitive=False)]
 
 
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Reading and printing values allocates too, outside the engine's entry points."""
+    with reporting():
+        try:
+            yield
+        except MemoryError as error:
+            raise_if_out_of_memory(error)
+            raise
+
+
 @app.command()
 def keygen(
     secret: SecretPath = _SECRET,
@@ -44,7 +56,7 @@ def keygen(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
 ) -> None:
     """Make a secret key to keep, and a cloud key to give to the server."""
-    with reporting():
+    with _reporting():
         from inspan import fhe
         from inspan.fhe.parameters import SETS
         from inspan.fhe.saving import check_destination
@@ -60,13 +72,7 @@ def keygen(
         typer.echo(f"Made key {secret_key.key_id}. Keep {secret}, and send {cloud}.", err=True)
 
 
-class _TakesNegativeNumbers(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """With a space before it, -5 no longer looks like an option."""
-        return super().parse_args(ctx, [re.sub(r"^-(?=\d)", " -", each) for each in args])
-
-
-@app.command(cls=_TakesNegativeNumbers)
+@app.command(cls=TakesNegativeNumbers)
 def encrypt(
     bits: Annotated[int, typer.Option(min=1, max=_MAX_BITS, help="The width of each value.")],
     output: Annotated[Path, typer.Option("--output", "-o")],
@@ -78,10 +84,11 @@ def encrypt(
     secret: SecretPath = _SECRET,
 ) -> None:
     """Encrypt a value, or a batch of them, into one file."""
-    with reporting():
+    with _reporting():
         from inspan import fhe
         from inspan.fhe.circuits.circuit import output_type
         from inspan.fhe.plaintext import bits_of
+        from inspan.fhe.rows import require_room
 
         is_integer = output_type(bits).kind == "u"
         check_distinct([output])
@@ -90,11 +97,14 @@ def encrypt(
         if not values and sys.stdin.isatty():
             typer.echo("Type the values, and then Ctrl-D.", err=True)
         numbers = _fitting(values or words_of(sys.stdin.buffer.read()), bits, signed)
+        require_room(key.parameters, numbers.size * bits)
         plain = numbers.astype(f"{'i' if signed else 'u'}{bits // 8}") if is_integer else None
         key.encrypt(bits_of(numbers, bits) if plain is None else plain).save(output)
+        if signed and not is_integer:
+            warn("A file records a sign only at 8, 16, 32 and 64 bits. Decrypt it with --signed.")
 
 
-@app.command()
+@app.command(cls=TakesNegativeNumbers)
 def run(
     circuit: Annotated[Path, typer.Argument(help="In Bristol Fashion, or old Bristol.")],
     inputs: Annotated[
@@ -105,7 +115,7 @@ def run(
     devices: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0,cuda:1.")] = None,
 ) -> None:
     """Compute a circuit on encrypted values. This needs no secret."""
-    with reporting():
+    with _reporting():
         from inspan import fhe
 
         loaded = fhe.Circuit.load(circuit)
@@ -127,9 +137,11 @@ def run(
         ]
         evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)
         save_together(dict(zip(outputs, evaluator.run(loaded, *values), strict=True)))
+        if any(each < 0 if isinstance(each, int) else each.dtype.kind == "i" for each in values):
+            warn("An input has a sign, but outputs record none. Decrypt signed ones with --signed.")
 
 
-@app.command()
+@app.command(cls=TakesNegativeNumbers)
 def decrypt(
     file: Path,
     secret: SecretPath = _SECRET,
@@ -137,7 +149,7 @@ def decrypt(
     signed: Annotated[bool, typer.Option("--signed", help="Read the top bit as a sign.")] = False,
 ) -> None:
     """Print a file's values, one to a line. Bits on the last axis are one value."""
-    with reporting():
+    with _reporting():
         from inspan import fhe
 
         plain = fhe.load(secret, fhe.SecretKey).decrypt(load_array(file))
@@ -153,10 +165,10 @@ def decrypt(
             print(line)
 
 
-@app.command()
+@app.command(cls=TakesNegativeNumbers)
 def inspect(file: Path, parameters: ParameterOption = ParameterSet.DEFAULT) -> None:
     """Check and describe a key, encrypted values or a circuit. This shows no secret."""
-    with reporting():
+    with _reporting():
         from inspan import fhe
         from inspan.fhe.parameters import SETS
 

@@ -1,13 +1,45 @@
 """Integers as people type them, and as the command prints them."""
 
 import re
+import string
 from collections.abc import Iterable
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from inspan.core.text import encoding_of
 
 _NUMBER = re.compile(r"([+-]?)(?:0x([0-9a-f][0-9a-f_]*)|([0-9][0-9_]*))", re.ASCII | re.IGNORECASE)
+_WORD = re.compile(r"\S+", re.ASCII)
+_SPARE_TAB = re.compile(r"(^|\t) *\t")
+
+
+class TakesNegativeNumbers(TyperCommand):
+    """A dash before a digit begins a number or a file's name, since no option looks like that."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Moves the arguments behind `--`, and leaves each option with its value."""
+        options = (each for each in self.params if isinstance(each, TyperOption))
+        with_values = {name for each in options if not each.is_flag for name in each.opts}
+        named, arguments, words = [], [], iter(args)
+        for word in words:
+            if word == "--":
+                arguments += list(words)
+            elif not re.match(r"-\D", word):
+                arguments.append(word)
+            elif word not in with_values:
+                named.append(word)
+            elif (value := next(words, None)) is not None:
+                named += [word, value]
+            else:  # the parser will say that the value is missing
+                return super().parse_args(ctx, [word])
+        return super().parse_args(ctx, [*named, "--", *arguments])
+
+
+def warn(message: str) -> None:
+    """Not through `warnings`, whose filters could hide that a value is in doubt."""
+    typer.echo(f"warning: {message}", err=True)
 
 
 def parse_number(text: str, name: str) -> int:
@@ -23,7 +55,39 @@ def parse_number(text: str, name: str) -> int:
 
 def words_of(content: bytes) -> list[str]:
     """Not parted by commas or no-break spaces, which could group the digits of one number."""
-    return re.findall(r"\S+", content.decode(encoding_of(content), "replace"), re.ASCII)
+    text = content.decode(encoding_of(content), "replace").rstrip(string.whitespace)
+    lines = re.split(r"\r*\n|\r", text)
+    rows = [_WORD.findall(line) for line in lines]
+    _refuse_empty_cells(lines)
+    _warn_of_gaps(lines, rows)
+    return [word for row in rows for word in row]
+
+
+def _refuse_empty_cells(lines: list[str]) -> None:
+    """Tabs part the cells of a table. A column that is empty throughout may be a margin."""
+    table = [[bool(_WORD.search(cell)) for cell in line.split("\t")] for line in lines]
+    used = {column for row in table for column, is_filled in enumerate(row) if is_filled}
+    for number, row in enumerate(table, 1):
+        for column, is_filled in enumerate(row if row[1:] else []):
+            if column in used and not is_filled:
+                raise typer.BadParameter(
+                    f"Line {number} has an empty cell in column {column + 1}, so later values "
+                    "would move up. Fill it in, or take its tab out."
+                )
+
+
+def _warn_of_gaps(lines: list[str], rows: list[list[str]]) -> None:
+    """These may be mere layout, but an empty cell looks just the same."""
+    most = max(map(len, rows))
+    for number, (line, row) in enumerate(zip(lines, rows, strict=True), 1):
+        if len(row) < most and number < len(rows):
+            gap = f"has only {len(row)} of {most} values" if row else "is blank"
+        elif _SPARE_TAB.search(line.rstrip(string.whitespace)):
+            gap = "has a tab with no value before it"
+        else:
+            continue
+        warn(f"Line {number} {gap}. If a value is missing there, later ones have moved up.")
+        return
 
 
 def formatted(values: Iterable[int], width: int, as_hex: bool) -> list[str]:
