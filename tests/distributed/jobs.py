@@ -51,7 +51,7 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
         plans = [(command, job | {"RANK": rank}) for rank in range(size) if rank not in absent]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
     processes = [
-        subprocess.Popen(each, cwd=ROOT, env=environment(**own, **more), **output)
+        subprocess.Popen(each, cwd=ROOT, env=environment(**own | more), **output)
         for each, own in plans
     ]
     try:

@@ -5,8 +5,10 @@ import itertools
 import os
 import socket
 from datetime import timedelta
+from functools import partial
 
-from torch.distributed import HashStore, PrefixStore, Store, TCPStore, rendezvous
+import torch.distributed as torch_distributed
+from torch.distributed import PrefixStore, Store
 
 from inspan.distributed.errors import BackendError
 from inspan.distributed.launchers import Launch, first_slurm_host
@@ -29,16 +31,23 @@ def meet(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, in
     if launch.size is None:
         raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE, or install mpi4py.")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=timeout))
+        store = _store(host or _default_host(launch), _port(), launch.size, None, timeout)
         return _fresh(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")), launch.size
     if launch.size == 1:
-        return HashStore(), 1
+        return _lone_store(timeout), 1
     address = host or _default_host(launch), _port()
     if address not in _stores:
         listener = _listen(*address) if launch.rank == 0 else None
         _stores[address] = _store(*address, launch.size, listener, timeout)
     _stores[address].set_timeout(timeout)
     return _fresh(_stores[address], "0"), launch.size
+
+
+def _lone_store(timeout: timedelta) -> Store:
+    if hasattr(torch_distributed, "HashStore"):  # which Windows lacks
+        return torch_distributed.HashStore()
+    listener = _listen(_LOOPBACK, 0)
+    return _store(_LOOPBACK, listener.getsockname()[1], 1, listener, timeout)
 
 
 def _fresh(store: Store, attempt: str) -> Store:
@@ -110,4 +119,11 @@ def _store(
     host: str, port: int, size: int, listener: socket.socket | None, timeout: timedelta
 ) -> Store:
     descriptor = listener.detach() if listener else None
-    return TCPStore(host, port, size, bool(listener), timeout, master_listen_fd=descriptor)
+    arguments = host, port, size, bool(listener), timeout
+    connect = partial(torch_distributed.TCPStore, *arguments, master_listen_fd=descriptor)
+    try:
+        return connect(use_libuv=os.environ.get("USE_LIBUV") != "0")
+    except RuntimeError as error:
+        if "use_libuv" not in str(error):  # torch for Windows is built without it
+            raise
+        return connect(use_libuv=False)
