@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,3 +30,10 @@ def any_device(request):
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def compile_():
+    """Inductor would add a C++ compiler and many seconds, and sees only opaque calls here."""
+    torch.compiler.reset()
+    return partial(torch.compile, fullgraph=True, backend="aot_eager")

@@ -5,6 +5,7 @@ from functools import wraps
 import pytest
 import torch
 import transformers
+from accelerate import hooks
 from torch import nn
 from torch.nn import functional
 
@@ -132,6 +133,7 @@ CHANGES = [
     lambda model: model[0].register_forward_pre_hook(lambda module, inputs: -inputs[0]),
     lambda model: model[1].register_forward_hook(lambda module, inputs, y: -y),
     lambda model: setattr(model[0], "forward", torch.neg),
+    lambda model: setattr(model[0], "forward", nn.Linear(4, 4).forward),
     lambda model: nn.utils.parametrizations.weight_norm(model[0]),
 ]
 
@@ -147,6 +149,22 @@ def test_what_cannot_be_proved_is_left_alone(calls, change):
     x = torch.randn(3, 4)
     assert torch.equal(after(x), after[1](after[0](x)))
     assert calls == []
+
+
+@pytest.mark.parametrize("fused_first", [False, True])
+def test_hooks_that_accelerate_has_removed_leave_no_trace(calls, compile_, fused_first):
+    model, x = sequential()
+    expected = model.eval()(x)
+    if fused_first:
+        fused(model)
+    for module in model.modules():
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+    assert fused(model) == ["Fused 0 linear layers in all."]
+    hooks.remove_hook_from_module(model, recurse=True)
+    assert fused(model)[-1] == "Fused 2 linear layers in all."
+    assert torch.equal(model(x), expected)
+    assert calls == ["gelu_tanh", "silu"]
+    assert torch.equal(compile_(lambda x: model(x))(x), expected)
 
 
 class Block(nn.Module):

@@ -4,7 +4,6 @@ The layers stay where they are. Their parent gets a subclass that looks at them 
 hooks, adapters and direct calls to a layer, even those added later, work as they did.
 """
 
-from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from itertools import pairwise
@@ -13,12 +12,14 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from inspan.core.subclasses import quiet_subclass, watches_subclasses
 from inspan.linear.functional import linear, two_layers
 from inspan.linear.inspection import (
     activation_of,
     chain_of,
     does_nothing,
     is_patched,
+    is_replaced,
     linear_parameters,
 )
 
@@ -43,6 +44,7 @@ def fuse(model: Model, *, report: Callable[[str], object] | None = print) -> Mod
         for method in _METHODS:
             if (pairs := _pairs(module, original, method)) and _may_subclass(module, original):
                 module.__class__ = _fused_class(original, method, getattr(original, method))
+                vars(module).pop(method, None)  # an undone wrapper's, which would hide ours
                 lines += [f"Fused {path}{'.' * bool(path)}{pair}" for pair in pairs]
                 break
     total = f"Fused {len(lines)} linear layer{'s' * (len(lines) != 1)} in all."
@@ -53,7 +55,7 @@ def fuse(model: Model, *, report: Callable[[str], object] | None = print) -> Mod
 
 
 def _pairs(module: Any, original: type, method: str) -> list[str]:
-    if method in vars(module):
+    if is_replaced(module, method):
         return []
     function = getattr(original, method, None)
     if function is None:
@@ -68,9 +70,8 @@ def _pairs(module: Any, original: type, method: str) -> list[str]:
 
 
 def _may_subclass(module: nn.Module, original: type) -> bool:
-    """Not if that would run someone's code, or get in the way of torch's own subclass."""
-    watched = any("__init_subclass__" in vars(base) for base in original.__mro__[:-1])
-    return type(original) in (type, ABCMeta) and not watched and not is_parametrized(module)
+    """Not if its author must know of each subclass, or if torch has made one of its own."""
+    return not watches_subclasses(original) and not is_parametrized(module)
 
 
 @cache
@@ -90,9 +91,7 @@ def _fused_class(original: type, method: str, function: Any) -> Any:
     # torch.compile limits the graphs of each code object, so each class gets its own.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")
     members = {method: wraps(function)(fused), "__reduce_ex__": reduce, "_unfused_class": original}
-    # Libraries know blocks by the name and module of their class.
-    members["__module__"] = original.__module__
-    return type(original.__name__, (original,), members)
+    return quiet_subclass(original, members)
 
 
 def _new_fused(original: type, method: str) -> Any:

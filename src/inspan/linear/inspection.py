@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -50,8 +50,23 @@ def is_bare(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or is_replaced(module, "forward")
         or is_patched(type(module))
+    )
+
+
+def is_replaced(module: nn.Module, method: str) -> bool:
+    """Whether this one module has another `method` than its class.
+
+    Libraries that wrap a method undo that by storing the class's own, bound, on the module.
+    """
+    if method not in module.__dict__:
+        return False
+    own = module.__dict__[method]
+    return not (
+        isinstance(own, MethodType)
+        and own.__self__ is module
+        and own.__func__ is getattr(type(module), method, None)
     )
 
 
