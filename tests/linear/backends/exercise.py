@@ -22,6 +22,7 @@ def exercise(rows, inner, columns, has_fp8):
     backend.backpropagate(x, weight.T.contiguous(), z, "gelu")
     if has_fp8:
         linear(x, weight, bias, "gelu", "fp8")
+        linear(*operands(rows, 2100, columns, paths.GPU), "gelu", "fp8")  # in several runs
         for long_row in 1100, 8201:  # shared by several warps, and too long for their registers
             backend.quantize(torch.randn(3, long_row).to(x))
 

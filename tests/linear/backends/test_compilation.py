@@ -46,6 +46,11 @@ def test_the_hopper_kernel_compiles(tiling, changes):
     assert compiles(hopper.source(problem(**changes), tiling), hopper.ARCHITECTURE)
 
 
+def test_so_does_a_long_sum_in_fp8():
+    long = problem(inner=4096, precision="fp8", dtype=torch.bfloat16)
+    assert compiles(hopper.source(long, hopper.TILINGS[0]), hopper.ARCHITECTURE)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", sanitizer.TOOLS)
 def test_the_sanitizer_finds_nothing(tool):

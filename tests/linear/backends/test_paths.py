@@ -49,7 +49,9 @@ class TestEveryTiling:
         compare(*layers, operands(2200, 77, 523, paths.GPU), train=False)
         assert len(taken) == 1
 
-    @pytest.mark.parametrize("inner", [100, 600, 2100], ids=["a step", "a run", "several runs"])
+    @pytest.mark.parametrize(
+        "inner", [100, 600, 1040, 2100], ids=["a step", "a run", "two runs", "several runs"]
+    )
     def test_fp8(self, taken, inner):
         tensors = operands(300, inner, 584, paths.GPU)
         found = linear(*tensors, "gelu_tanh", "fp8")

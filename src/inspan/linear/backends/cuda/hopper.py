@@ -32,7 +32,7 @@ _ARGUMENTS = struct.Struct(f"{4 * _MAP_BYTES}s6P3i4x")
 _MAX_SIZE = 1 << 30  # coordinates are 32-bit
 _FP8_RUN_STEPS = 8
 _MAX_DRAIN_STEPS, _MAX_UNALIGNED_DRAIN_STEPS = 16, 8  # more are slower
-_MAX_FP8_INNER = 1 << 15  # beyond this, adding the runs up in half precision would show
+_MAX_FP8_INNER = 1 << 15  # beyond this, the sum of the runs might not fit where it is carried
 _TALL_ROWS, _CACHED_WEIGHT_BYTES = 8192, 8 << 20
 _TILINGS_TRIED = 3
 # A step's time, in columns of width. Narrow tiles load more of x for the same work.
@@ -88,6 +88,8 @@ def source(problem: Problem, tiling: Tiling) -> Source:
         STAGES=memory.stages,
         SHARED_BYTES=memory.total_bytes,
         FP8_RUN_STEPS=_FP8_RUN_STEPS,
+        SEVERAL_RUNS=problem.precision == "fp8" and _steps(problem) > _FP8_RUN_STEPS,
+        MAX_FP8_INNER=_MAX_FP8_INNER,
         SPARE_SCALES=SPARE_SCALES,
         BAND_ROWS=_band_rows(problem),
     )

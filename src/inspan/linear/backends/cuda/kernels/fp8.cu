@@ -3,7 +3,7 @@
 #include "octets.cuh"
 #include "overlap.cuh"
 
-constexpr float FP8_MAX = 448, SMALLEST_NORMAL = 1.17549435e-38f;
+constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
 
 struct QuantizeArguments {
   const Half *source;  // [row][pitch]

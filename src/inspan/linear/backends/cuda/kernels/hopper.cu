@@ -121,11 +121,18 @@ __device__ inline void consume(const Arguments &in, int warp) {
       multiplier.step(false), step++;
       epilogue.fetch_z();
     }
-    epilogue.park<true>(multiplier.finish_run(step, in.steps));
-    while (FP8 && step < in.steps) {
-      multiplier.step(true), step++;
-      epilogue.park<false>(multiplier.finish_run(step, in.steps));
+    const Accumulators &sums = multiplier.finish_run(step, in.steps);
+    if (SEVERAL_RUNS) {
+      epilogue.carry<true>(sums);
+#pragma unroll 1
+      while (true) {
+        multiplier.step(true), step++;
+        multiplier.finish_run(step, in.steps);
+        if (step >= in.steps) break;
+        epilogue.carry<false>(sums);
+      }
     }
+    epilogue.park(sums);
   }
 #pragma unroll
   for (int part = 0; part < DRAIN_STEPS; part++) epilogue.drain(part);

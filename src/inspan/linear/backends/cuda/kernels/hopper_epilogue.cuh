@@ -23,13 +23,13 @@ class Epilogue {
     prefetch_line(in_.column_scales + tile.column + lane() * WIDTH / WARP);
   }
 
-  // Follows the last `drain` of the tile before. The bias goes where the sums will be added to it.
+  // Follows the last `drain` of the tile before. The bias goes where the sums will be added to it,
+  // unless earlier runs need that place.
   __device__ void begin(Corner tile) {
     row_ = tile.row + warp_ * SLAB_ROWS, column_ = tile.column;
-    if (MODE == BACKWARD) return;
+    if (MODE == BACKWARD || SEVERAL_RUNS) return;
 #pragma unroll
-    for (int j = 0; j < WIDTH / 8; j++)
-      parked_[2 * j] = __shfl_sync(ALL_LANES, bias_[j / 8], j % 8 * 4 + lane() % 4);
+    for (int j = 0; j < WIDTH / 8; j++) parked_[2 * j] = own_bias(j);
   }
 
   // Going backward, the slabs first hold z, and the results then take its place.
@@ -44,8 +44,19 @@ class Epilogue {
       load_box(buffer(slab), in_.z, column_ + slab * SLAB_COLUMNS, row_, fetched(warp_));
   }
 
-  // A tile's first run of steps is added to the bias, and a later one to the runs before it.
+  // Adds a run that is not the tile's last to those before it. No registers are left for fp32, so
+  // they are carried in fp16, without the scales and the bias, in a unit that makes any sum fit.
   template <bool IS_FIRST_RUN>
+  __device__ void carry(const Accumulators &sums) {
+#pragma unroll
+    for (int p = 0; p < WIDTH / 4; p++) {
+      const float2 before = IS_FIRST_RUN ? float2{0, 0} : unpack_float16(parked_[p]);
+      parked_[p] = pack_float16(fmaf(sums.of[2 * p], 1 / CARRY_UNIT, before.x),
+                                fmaf(sums.of[2 * p + 1], 1 / CARRY_UNIT, before.y));
+    }
+  }
+
+  // Takes the tile's last run.
   __device__ void park(const Accumulators &sums) {
     // There are spare scales past the last column, so these loads need no checks.
     static_assert(2 * WIDTH <= SPARE_SCALES);
@@ -54,14 +65,18 @@ class Epilogue {
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; j++) {
       const float2 scale = FP8 ? column_scales[4 * j] : float2{1, 1};
-      const float2 addends[] = {unpack(parked_[2 * j]), unpack(parked_[2 * j + !IS_FIRST_RUN])};
+      const float2 bias = unpack(SEVERAL_RUNS ? own_bias(j) : parked_[2 * j]);
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int p = 2 * j + half;
         float2 sum{sums.of[2 * p], sums.of[2 * p + 1]};
+        if (SEVERAL_RUNS) {
+          const float2 carried = unpack_float16(parked_[p]);
+          sum = {fmaf(carried.x, CARRY_UNIT, sum.x), fmaf(carried.y, CARRY_UNIT, sum.y)};
+        }
         if (MODE != BACKWARD)
-          sum = {fmaf(sum.x * row_scales_[half], scale.x, addends[half].x),
-                 fmaf(sum.y * row_scales_[half], scale.y, addends[half].y)};
+          sum = {fmaf(sum.x * row_scales_[half], scale.x, bias.x),
+                 fmaf(sum.y * row_scales_[half], scale.y, bias.y)};
         parked_[p] = pack(sum.x, sum.y);
       }
     }
@@ -83,6 +98,13 @@ class Epilogue {
   static constexpr int FRAGMENTS = WIDTH / 16, SLAB_FRAGMENTS = SLAB_COLUMNS / 16;
   static constexpr int TILE_SLABS = WIDTH / SLAB_COLUMNS;
   static_assert(MODE != BACKWARD || SLABS == TILE_SLABS);
+  static constexpr float CARRY_UNIT = 1 << 17;
+  static_assert(FP8_MAX * FP8_MAX * MAX_FP8_INNER / CARRY_UNIT < FLOAT16_MAX);
+
+  // For this thread's pair in columns 8j to 8j + 7.
+  __device__ Pair own_bias(int j) const {
+    return __shfl_sync(ALL_LANES, bias_[j / 8], j % 8 * 4 + lane() % 4);
+  }
 
   __device__ Pair bias_at(int column) const {
     const int left = in_.bias ? in_.columns - column : 0;

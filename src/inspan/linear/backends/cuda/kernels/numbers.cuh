@@ -7,6 +7,7 @@ using Pair = unsigned;  // two Halves, the first in the low bits
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float FP8_MAX = 448, FLOAT16_MAX = 65504;
 
 __device__ inline int lane() { return threadIdx.x % WARP; }
 
@@ -14,8 +15,7 @@ __device__ inline float2 unpack_bfloat16(Pair pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
-__device__ inline float2 unpack(Pair pair) {
-  if (BFLOAT16) return unpack_bfloat16(pair);
+__device__ inline float2 unpack_float16(Pair pair) {
   float2 values;
   asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
       : "=f"(values.x), "=f"(values.y)
@@ -23,13 +23,21 @@ __device__ inline float2 unpack(Pair pair) {
   return values;
 }
 
+__device__ inline float2 unpack(Pair pair) {
+  return BFLOAT16 ? unpack_bfloat16(pair) : unpack_float16(pair);
+}
+
 #if __CUDA_ARCH__ >= 800
-__device__ inline Pair pack(float first, float second) {
+__device__ inline Pair pack_float16(float first, float second) {
   Pair pair;
-  if (BFLOAT16)
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+__device__ inline Pair pack(float first, float second) {
+  if (!BFLOAT16) return pack_float16(first, second);
+  Pair pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
 #else
