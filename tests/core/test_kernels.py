@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import inspan
-from inspan.core import nvrtc
+from inspan.core import driver, nvrtc
 from inspan.core.launch import Kernel
 from inspan.core.nvrtc import Source, compile_source
 
@@ -99,6 +99,23 @@ def test_a_kernel_runs_on_the_current_stream_of_any_thread(source):
 
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(launch).result() == [7.5, 7.5, 7.5, 2]
+
+
+@pytest.mark.gpu
+def test_a_launch_leaves_a_new_thread_with_a_context(source):
+    kernel = Kernel(source, "scale", torch.device("cuda:0"))
+
+    def current_context():
+        return int(driver.call("cuCtxGetCurrent")[0])
+
+    def launch():
+        before = current_context()
+        kernel(None, 0, np.float32(0), blocks=1, threads=32)
+        return before, current_context()
+
+    torch.zeros(1, device="cuda:0")
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(launch).result() == (0, current_context())
 
 
 @pytest.mark.gpu

@@ -88,8 +88,18 @@ class Context:
         status, current = self._get_current()
         if not status and int(current) == self._address:
             return function(*arguments)
+        self.bind_if_none()
         with self:
             return function(*arguments)
+
+    def bind_if_none(self) -> None:
+        """Gives a new thread on this device its context, as torch's first kernel there would.
+
+        Torch warns if it comes to cuBLAS without one. Its current device stays the same.
+        """
+        _, current = self._get_current()
+        if not int(current) and torch.cuda.current_device() == self._index:
+            call("cuCtxSetCurrent", self._context)
 
     def stream(self) -> int:
         """This thread's current stream. The public way builds an object, for several µs."""

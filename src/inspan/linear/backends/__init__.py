@@ -46,6 +46,9 @@ class Backend(Protocol):
 
     def quantize(self, matrix: Tensor) -> Quantized: ...
 
+    def prepare_thread(self) -> None:
+        """Readies this thread for torch's own products on the device."""
+
 
 @cache
 def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -41,6 +41,9 @@ class ReferenceBackend:
         scales = functional.pad(scales[:, 0], (0, SPARE_SCALES))
         return Quantized(values.to(torch.float8_e4m3fn).view(torch.uint8), scales)
 
+    def prepare_thread(self) -> None:
+        pass
+
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x weightᵀ + bias, which torch can differentiate and transform in any way."""

@@ -83,6 +83,9 @@ class CudaBackend:
             return _REFERENCE.quantize(matrix)
         return fp8.quantize(self._context, matrix.resolve_neg())
 
+    def prepare_thread(self) -> None:
+        self._context.bind_if_none()
+
     def _needs_reference(self, left: Tensor, right: Tensor) -> bool:
         return self._too_old or not (left.numel() and right.numel())
 

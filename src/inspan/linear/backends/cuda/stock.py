@@ -24,6 +24,7 @@ def option(problem: Problem) -> Option:
 def _forward(
     problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    problem.context.bind_if_none()
     z = reference.affine(x, weight, bias)
     return activate_fresh(z, problem.activation, problem.mode == "keep")
 
@@ -31,6 +32,7 @@ def _forward(
 def _backward(
     problem: Problem, gradient: Tensor, weight: Tensor, z: Tensor
 ) -> tuple[Tensor, Tensor]:
+    problem.context.bind_if_none()
     product = reference.product(gradient, weight.T)
     return derive(problem.context, product, z, problem.activation)
 
