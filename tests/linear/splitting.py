@@ -143,6 +143,20 @@ def check_partial_sums_are_rounded_once(team, device):
     assert_equal(ours(x), torch.full((4, 8), 255 + team.size).bfloat16())
 
 
+def check_shares_may_overflow_where_their_sum_fits(team, device):
+    """The first and the last member's shares are 2¹⁷ and -7/8 of that, in each pass."""
+    ours, stock = pair(team, device, (8, team.size, 8), False, "relu", torch.float16)
+    first, second = (nn.init.zeros_(layer.weight).detach() for layer in (stock.fc1, stock.fc2))
+    first[[0, -1], :2] = first.new_full((2, 2), 256)
+    second[0, 0], second[0, -1] = 512, -448
+    ours.load_state_dict(stock.state_dict())
+    x = torch.eye(1, 8).to(first).requires_grad_()
+    found = ours(x)
+    assert_equal(found, 2**14 * x)
+    assert_equal(torch.autograd.grad(found[0, 0], x)[0], 2**14 * (x + x.roll(1)))
+    assert ours(8 * x)[0].tolist() == [torch.inf] + [0] * 7
+
+
 def check_training(team, device):
     for optimizer in partial(torch.optim.SGD, lr=0.02, momentum=0.9), torch.optim.AdamW:
         ours, stock = (nested(mlp, device) for mlp in pair(team, device))

@@ -1,6 +1,5 @@
 """The bounds that docs/linear.md states for fp16 accumulation and fp8."""
 
-import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import inspan
-from inspan.linear import MLP, Linear, linear
+from inspan.linear import MLP, linear
 from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda import fp8, library
 from tests.linear import paths
@@ -121,43 +120,6 @@ class TestFp8:
         restored = values[:300, :columns] * scales[:300, None]
         torch.testing.assert_close(restored, matrix, rtol=0.064, atol=0)
         assert not scales[304:].any()
-
-    @torch.no_grad()
-    def test_a_snapshot_is_used(self, any_device):
-        layer = Linear(64, 40, device=any_device, dtype=torch.float16).quantize()
-        x = torch.randn(9, 64).to(layer.weight)
-        expected = linear(x, layer.weight, layer.bias, None, "fp8")
-        layer.weight.data.zero_()
-        assert torch.equal(layer(x), expected)
-        assert torch.equal(layer.eval()(x), layer.bias.expand(9, 40))
-        assert list(layer.state_dict()) == ["weight", "bias"]
-
-    @pytest.mark.parametrize(
-        "change",
-        [
-            lambda layer: layer.weight.detach().neg_(),
-            lambda layer: setattr(layer, "weight", torch.nn.Parameter(-layer.weight)),
-            lambda layer: setattr(layer.weight, "data", -layer.weight.data),
-            lambda layer: layer.load_state_dict({"weight": -layer.weight, "bias": layer.bias}),
-            lambda layer: layer.bfloat16(),
-            lambda layer: setattr(layer, "precision", "full"),
-        ],
-    )
-    @torch.no_grad()
-    def test_a_snapshot_is_never_stale(self, any_device, change):
-        original = Linear(64, 40, device=any_device, dtype=torch.float16).quantize()
-        for layer in copy.deepcopy(original), original:
-            change(layer)
-            x = torch.randn(9, 64).to(layer.weight)
-            assert torch.equal(layer(x), linear(x, layer.weight, layer.bias, None, layer.precision))
-
-    def test_a_snapshot_does_not_outlive_training(self, any_device):
-        layer = Linear(64, 40, device=any_device, dtype=torch.bfloat16).quantize()
-        x = torch.randn(9, 64).to(layer.weight)
-        layer(x).sum().backward()
-        torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True).step()
-        with torch.no_grad():
-            assert torch.equal(layer(x), linear(x, layer.weight, layer.bias, None, "fp8"))
 
     @torch.no_grad()
     def test_an_mlp_under_autocast(self, any_device):

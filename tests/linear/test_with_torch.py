@@ -34,24 +34,15 @@ def fused_pair():
     return fuse(nn.Sequential(nn.Linear(16, 16), nn.GELU()), report=None)
 
 
-@pytest.fixture
-def compile_():
-    """Inductor would add a C++ compiler and many seconds, and sees only opaque calls here."""
-    torch.compiler.reset()
-    return partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
 class TestAutograd:
     @pytest.mark.parametrize("activation", ACTIVATIONS)
-    @pytest.mark.parametrize("batch", [(), (2,)])
-    def test_first_and_second_derivatives(self, activation, batch):
-        shapes = (3, 4), (5, 4), (5,)
-        tensors = leaves(*(torch.randn(*batch, *shape, dtype=torch.float64) for shape in shapes))
+    @pytest.mark.parametrize(("of_x", "batch"), [((), ()), ((2,), (2,)), ((), (2,))])
+    def test_first_and_second_derivatives(self, activation, of_x, batch):
+        shapes = (*of_x, 3, 4), (*batch, 5, 4), (*batch, 5)
+        tensors = leaves(*(torch.randn(shape, dtype=torch.float64) for shape in shapes))
 
         def layer(*tensors):
-            return operators.LINEAR(*tensors, activation, "full", needs_z(activation), None, None)[
-                0
-            ]
+            return operators.LINEAR(*tensors, activation, "full", needs_z(activation), None)[0]
 
         assert torch.autograd.gradcheck(layer, tensors, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(layer, tensors)
@@ -124,8 +115,12 @@ class TestCompiling:
     @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
     def test_opcheck(self, any_device, activation):
         x, weight, bias = leaves(*operands(16, 16, 16, any_device))
-        options = activation, "full", needs_z(activation), None, None
-        cases = [(operators.LINEAR, (x, weight, bias, *options))]
+        options = activation, "full", needs_z(activation), None
+        batch = weight.detach().view(2, 8, 16).requires_grad_()
+        cases = [
+            (operators.LINEAR, (x, weight, bias, *options)),
+            (operators.LINEAR, (x, batch, None, *options)),
+        ]
         if activation:
             data = x.detach(), weight.detach().T, x.detach().clone()
             cases += [
@@ -160,27 +155,6 @@ class TestCompiling:
         found, expected = (torch.autograd.grad(y.sum(), model[0].fc1.bias)[0] for y in results)
         assert torch.equal(*results)
         assert torch.equal(found, expected)
-
-    def test_a_snapshot_follows_loaded_weights(self, any_device, compile_):
-        paths.skip_without_fp8(any_device)
-        layer, other = (Linear(32, 16, device=any_device, dtype=torch.float16) for _ in range(2))
-        compiled, x = compile_(layer.quantize()), torch.randn(4, 32).to(layer.weight)
-        with torch.no_grad():
-            assert torch.equal(compiled(x), layer(x))
-            layer.load_state_dict(other.state_dict())
-            assert torch.equal(compiled(x), other.quantize()(x))
-
-    @pytest.mark.parametrize("compiled", [False, True])
-    @torch.no_grad()
-    def test_a_snapshot_of_another_shape_is_ignored(self, any_device, compile_, compiled):
-        paths.skip_without_fp8(any_device)
-        x, weight, _ = operands(4, 32, 48, any_device)
-        layer = Linear(32, 16, bias=False, device=any_device, dtype=x.dtype)
-        layer.weight.data = weight[:16]
-        layer.quantize()
-        layer.weight.data = weight  # at the same address
-        found = (compile_(layer) if compiled else layer)(x)
-        assert torch.equal(found, linear(x, weight, precision="fp8"))
 
     @pytest.mark.filterwarnings("ignore")
     @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
-from inspan.linear import operators
+from inspan.core.out_of_memory import raise_if_out_of_memory
+from inspan.linear import operators, snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation, needs_z
 from inspan.linear.arguments import batch_shape, check_operands, check_options, check_types
 from inspan.linear.backends import HALF_DTYPES, select_backend
 from inspan.linear.backends.reference import affine
 from inspan.linear.gradients import LinearFunction, MlpFunction
-from inspan.linear.precisions import Precision, Quantized
+from inspan.linear.precisions import Precision
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")  # torch 2.11 cannot compile its own query
@@ -37,7 +38,7 @@ def linear(
         precision: "full" adds up in fp32. "fp16" may add fp16 tensors up in fp16, which is twice as
             fast on GeForce cards. "fp8" rounds x and the weight to fp8 first, row by row.
     """
-    return layer(x, weight, bias, activation, precision, None)
+    return layer(x, weight, bias, activation, precision, False)
 
 
 def layer(
@@ -46,7 +47,7 @@ def layer(
     bias: Tensor | None,
     activation: Activation,
     precision: Precision,
-    snapshot: Quantized | None,
+    uses_snapshot: bool,
 ) -> Tensor:
     """`linear`, perhaps with the weight quantised already."""
     check_options(activation, precision)
@@ -56,22 +57,28 @@ def layer(
             arguments = x, weight, bias, activation, precision
             return handle_torch_function(linear, arguments[:3], *arguments)
         check_types(x, weight, bias)
-    if torch._C._is_any_autocast_enabled():
-        x, weight, bias = _autocast(x, weight, bias)
-    check_operands(x, weight, bias, precision)
+    # Autocast may convert the weight, but the snapshot is that of the original.
+    original = weight if uses_snapshot and plain and precision == "fp8" else None
+    try:
+        if torch._C._is_any_autocast_enabled():
+            x, weight, bias = _autocast(x, weight, bias)
+        check_operands(x, weight, bias, precision)
 
-    fused = plain and x.dtype in HALF_DTYPES and not is_traced()
-    if not fused and precision == "fp8" and (x.is_nested or _is_transformed()):
-        raise NotImplementedError(
-            "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
-            "derivatives. Use 'full'."
-        )
-    if weight.dim() == 2 and not fused and precision != "fp8":
-        return ACTIVATIONS[activation].apply(affine(x, weight, bias))
-    if x.dim() == 2 and weight.dim() == 2:
-        return _flat_layer(x, weight, bias, activation, precision, snapshot, fused)
-    shape, x, weight, bias = _flatten(x, weight, bias)
-    return _flat_layer(x, weight, bias, activation, precision, snapshot, fused).view(shape)
+        fused = plain and x.dtype in HALF_DTYPES and not is_traced()
+        if not fused and precision == "fp8" and (x.is_nested or _is_transformed()):
+            raise NotImplementedError(
+                "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
+                "derivatives. Use 'full'."
+            )
+        if weight.dim() == 2 and not fused and precision != "fp8":
+            return ACTIVATIONS[activation].apply(affine(x, weight, bias))
+        if x.dim() == 2 and weight.dim() == 2:
+            return _flat_layer(x, weight, bias, activation, precision, original, fused)
+        shape, x, weight, bias = _flatten(x, weight, bias, fused)
+        return _flat_layer(x, weight, bias, activation, precision, original, fused).view(shape)
+    except (MemoryError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def two_layers(
@@ -83,21 +90,25 @@ def two_layers(
 ) -> Tensor:
     """Two (weight, bias) in a row. In training, the derivative between them is fused too."""
     operands: list[Any] = [x, *first, *second]
-    if activation and are_plain(*operands) and needs_gradient(*operands) and not is_traced():
-        if torch._C._is_any_autocast_enabled():
-            operands = _autocast(*operands)
-        x, first, second = operands[0], (operands[1], operands[2]), (operands[3], operands[4])
-        if (
-            x.dtype in HALF_DTYPES
-            and first[0].dim() == 2
-            and second[0].shape[1:] == first[0].shape[:1]
-        ):
-            check_options(activation, precision)
-            check_operands(x, *first, precision)
-            check_operands(first[0].T, *second, precision)  # which ends like the hidden layer
-            run = operators.MLP if _needs_operators() else MlpFunction.apply
-            y: Tensor = run(as_rows(x), *first, *second, activation, precision)[0]
-            return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    try:
+        if activation and are_plain(*operands) and needs_gradient(*operands) and not is_traced():
+            if torch._C._is_any_autocast_enabled():
+                operands = _autocast(*operands)
+            x, first, second = operands[0], (operands[1], operands[2]), (operands[3], operands[4])
+            if (
+                x.dtype in HALF_DTYPES
+                and first[0].dim() == 2
+                and second[0].shape[1:] == first[0].shape[:1]
+            ):
+                check_options(activation, precision)
+                check_operands(x, *first, precision)
+                check_operands(first[0].T, *second, precision)  # which ends like the hidden layer
+                run = operators.MLP if _needs_operators() else MlpFunction.apply
+                y: Tensor = run(as_rows(x), *first, *second, activation, precision)[0]
+                return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    except (MemoryError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
+        raise
     return linear(linear(x, *first, activation, precision), *second, None, precision)
 
 
@@ -107,7 +118,7 @@ def _flat_layer(
     bias: Tensor | None,
     activation: Activation,
     precision: Precision,
-    snapshot: Quantized | None,
+    original: Tensor | None,
     fused: bool,
 ) -> Tensor:
     if not fused and precision != "fp8":
@@ -116,15 +127,16 @@ def _flat_layer(
     recorded = needs_gradient(x, weight, bias)
     if directly and not recorded:
         backend = select_backend(x.device, x.dtype)
+        snapshot = None if original is None else snapshots.find(original)
         return backend.forward(x, weight, bias, activation, precision, False, snapshot)[0]
     run = LinearFunction.apply if directly else operators.LINEAR
     keep = recorded and needs_z(activation)
-    y: Tensor = run(x, weight, bias, activation, precision, keep, *(snapshot or (None, None)))[0]
+    y: Tensor = run(x, weight, bias, activation, precision, keep, original)[0]
     return y
 
 
 def _flatten(
-    x: Tensor, weight: Tensor, bias: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, fused: bool
 ) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor | None]:
     """The result's shape, and operands with no batch dimension or one."""
     columns, inner = weight.shape[-2:]
@@ -136,7 +148,10 @@ def _flatten(
     if math.prod(weight.shape[:-2]) == 1:  # one tall product is faster than many
         flat_bias = None if bias is None else bias.reshape(columns)
         return shape, as_rows(x), weight.reshape(columns, inner), flat_bias
-    x = x.expand(*batch, rows, inner).reshape(count, rows, inner)
+    if fused and math.prod(x.shape[:-2]) == 1 and needs_gradient(x):
+        x = x.reshape(rows, inner)  # expanded, its gradient would be rounded for each matrix
+    else:
+        x = x.expand(*batch, rows, inner).reshape(count, rows, inner)
     weight = weight.expand(*batch, columns, inner).reshape(count, columns, inner)
     if bias is not None and bias.dim() > 1:
         bias = bias.expand(*batch, columns).reshape(count, columns)

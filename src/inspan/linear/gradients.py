@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
 from inspan.linear.activations import ACTIVATIONS, Activation, needs_z
+from inspan.linear.backends import select_backend
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -24,13 +26,19 @@ class LinearFunction(torch.autograd.Function):
         return output
 
     @staticmethod
+    @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        _, x, weight, z = ctx.saved_tensors
+        mark, x, weight, z = ctx.saved_tensors
+        _prepare_thread(mark)
         of_y, of_z = gradients
         of_z, sums = _through_activation(of_y, of_z if ctx.keep else None, z, ctx.activation)
         if ctx.bias_is_batched:
             sums = of_z.sum(-2) if of_z is not None else None
-        return *through_layer(of_z, sums, x, weight, *ctx.needs_input_grad[:3]), *(None,) * 5
+        needs_x, *needs = ctx.needs_input_grad[:3]
+        of_x, *others = through_layer(of_z, sums, x, weight, needs_x and not ctx.shares_x, *needs)
+        if needs_x and ctx.shares_x and of_z is not None:
+            of_x = _through_all_matrices(of_z, weight)
+        return of_x, *others, *(None,) * 4
 
 
 class MlpFunction(torch.autograd.Function):
@@ -41,8 +49,10 @@ class MlpFunction(torch.autograd.Function):
         return output
 
     @staticmethod
+    @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        _, x, weight1, weight2, hidden, z = ctx.saved_tensors
+        mark, x, weight1, weight2, hidden, z = ctx.saved_tensors
+        _prepare_thread(mark)
         of_y, of_hidden, of_z = gradients
         first, second = ctx.needs_input_grad[:3], ctx.needs_input_grad[3:5]
         of_z, sums = of_z if needs_z(ctx.activation) else None, None
@@ -58,7 +68,7 @@ class MlpFunction(torch.autograd.Function):
 
 
 def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.activation, _, ctx.keep, _, _ = inputs
+    x, weight, bias, ctx.activation, _, ctx.keep, _ = inputs
     if needs_z(ctx.activation) and not ctx.keep:
         raise RuntimeError(
             "This layer was traced without gradients, so it keeps nothing for a backward pass. "
@@ -66,6 +76,7 @@ def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
         )
     y, z = output
     ctx.bias_is_batched = bias is not None and bias.dim() > 1
+    ctx.shares_x = x.dim() < weight.dim()
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
         _mark(x, layers=1),
@@ -96,6 +107,12 @@ def _mark(x: Tensor, layers: int) -> Tensor:
     tensors. This one makes sure that checkpointing notices, even when all are square.
     """
     return x.new_empty((0, layers))
+
+
+def _prepare_thread(like: Tensor) -> None:
+    """Autograd has a thread of its own for each GPU, and this may be its first work."""
+    if type(like) is Tensor and not torch.compiler.is_compiling():
+        select_backend(like.device, like.dtype).prepare_thread()
 
 
 def _may_fuse() -> bool:
@@ -135,6 +152,12 @@ def through_layer(
     if needs_bias and sums is None:
         sums = _rows(of_z).sum(0)
     return of_z @ weight if needs_x else None, of_weight, sums if needs_bias else None
+
+
+def _through_all_matrices(of_z: Tensor, weight: Tensor) -> Tensor:
+    """The gradient of an x that a batch shares. As one product, it is rounded only once."""
+    count, rows, columns = of_z.shape
+    return of_z.transpose(0, 1).reshape(rows, count * columns) @ _rows(weight)
 
 
 def _rows(matrices: Tensor) -> Tensor:

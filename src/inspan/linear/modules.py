@@ -1,35 +1,30 @@
 """The layers as modules."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from inspan.core.devices import DeviceNames
+from inspan.core.out_of_memory import raise_if_out_of_memory, reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
+from inspan.linear import snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation
 from inspan.linear.arguments import check_options
-from inspan.linear.backends import select_backend
-from inspan.linear.functional import layer, two_layers
+from inspan.linear.functional import are_plain, layer, two_layers
 from inspan.linear.inspection import is_bare
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.mlp import split_forward, split_layers
 from inspan.linear.parallel.parts import SplitLinear
-from inspan.linear.precisions import Precision, Quantized
-
-
-class _Snapshot(NamedTuple):
-    quantized: Quantized
-    weight: Tensor
-    form: tuple[torch.Size, torch.device]
-    stamp: tuple[int, int]
+from inspan.linear.precisions import Precision
 
 
 class Linear(nn.Linear):
     """An `nn.Linear` with a fused activation. `linear` describes `activation` and `precision`."""
 
+    @reports_out_of_memory
     def __init__(
         self,
         in_features: int,
@@ -49,22 +44,28 @@ class Linear(nn.Linear):
         super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
         self.activation = activation
         self.precision = precision
-        self._takes_snapshots = False
-        self._snapshot: _Snapshot | None = None
+        self._takes_snapshots = self._uses_snapshot = False
 
     def forward(self, input: Tensor) -> Tensor:
         return self._forward_with(input, self.activation)
 
+    @reports_out_of_memory
     def quantize(self) -> Self:
         """Sets the precision to "fp8", and quantises the weight now instead of in every call.
 
-        This is for inference. Call it again after changing the weight through `.data`.
+        This is for inference. Call it again between changing the weight and replaying a CUDA graph.
         """
-        weight = self.weight
-        quantized = select_backend(weight.device, weight.dtype).quantize(weight.detach())
-        self._snapshot = _Snapshot(quantized, weight, (weight.shape, weight.device), _stamp(weight))
-        self._takes_snapshots, self.precision = True, "fp8"
+        if are_plain(weight := self.weight):
+            snapshots.take(weight)
+        self._takes_snapshots = self._uses_snapshot = True
+        self.precision = "fp8"
         return self
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        # After a merge, adapters put the same weight back. A graph may be the next to use it.
+        if getattr(self, "_uses_snapshot", False) and param is not None and are_plain(param):
+            snapshots.find(param)
 
     def extra_repr(self) -> str:
         return (
@@ -76,6 +77,7 @@ class Linear(nn.Linear):
         self._renew_snapshot()
         return self
 
+    @reports_out_of_memory
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._renew_snapshot()
@@ -85,35 +87,20 @@ class Linear(nn.Linear):
         super()._load_from_state_dict(*arguments, **options)
         self._renew_snapshot()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_snapshot": None}  # type: ignore[no-untyped-call]
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._renew_snapshot()
 
     def _renew_snapshot(self) -> None:
-        self._snapshot = None
+        self._uses_snapshot = False
         if self._takes_snapshots and self.precision == "fp8":
             self.quantize()
 
     def _forward_with(self, x: Tensor, activation: Activation) -> Tensor:
         weight = self.weight
-        return layer(x, weight, self.bias, activation, self.precision, self._quantized(weight))
-
-    def _quantized(self, weight: Tensor) -> Quantized | None:
-        """None has the weight quantised afresh, which is always right."""
-        snapshot = self._snapshot
-        if snapshot is None:
-            return None
-        if weight.requires_grad and torch.is_grad_enabled():
-            self._snapshot = None  # a step may follow, and fused optimisers leave no trace of it
-            return None
-        if snapshot.weight is not weight or snapshot.form != (weight.shape, weight.device):
-            return None  # a kernel would read past the snapshot's end
-        # Compiled code cannot read the stamp.
-        unchanged = torch.compiler.is_compiling() or snapshot.stamp == _stamp(weight)
-        return snapshot.quantized if unchanged else None
+        if self._uses_snapshot and weight.requires_grad and torch.is_grad_enabled():
+            self._uses_snapshot = False  # a step may follow, and fused optimisers leave no trace
+        return layer(x, weight, self.bias, activation, self.precision, self._uses_snapshot)
 
 
 class MLP(nn.Module):
@@ -150,7 +137,11 @@ class MLP(nn.Module):
         if isinstance(fc1, SplitLinear):
             return split_forward(input, fc1, self.activation, fc2)
         if not _is_affine(fc1):
-            hidden = ACTIVATIONS[self.activation].apply(fc1(input))
+            try:
+                hidden = ACTIVATIONS[self.activation].apply(fc1(input))
+            except (MemoryError, RuntimeError) as error:
+                raise_if_out_of_memory(error)
+                raise
         elif _is_affine(fc2) and _train_together(fc1, fc2):
             first, second = (fc1.weight, fc1.bias), (fc2.weight, fc2.bias)
             return two_layers(input, first, self.activation, second, fc1.precision)
@@ -173,6 +164,7 @@ class MLP(nn.Module):
         self.fc2.quantize()
         return self
 
+    @reports_out_of_memory
     def split(self, devices: Team | DeviceNames | None = None) -> Self:
         """Shares the hidden layer out over `devices`, in place. Make the optimiser afterwards.
 
@@ -206,7 +198,3 @@ def _is_affine(module: nn.Module) -> bool:
 
 def _train_together(fc1: Linear, fc2: Linear) -> bool:
     return fc1.precision == fc2.precision and not (fc1._takes_snapshots or fc2._takes_snapshots)
-
-
-def _stamp(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version

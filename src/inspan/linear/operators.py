@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.linear import snapshots
 from inspan.linear.activations import Activation, needs_z
 from inspan.linear.backends import select_backend
-from inspan.linear.precisions import Precision, Quantized
+from inspan.linear.precisions import Precision
 
 _library = torch.library.Library("inspan", "FRAGMENT")
 
@@ -25,11 +27,16 @@ def linear(
     activation: Activation,
     precision: Precision,
     keep: bool,
-    values: Tensor | None,
-    scales: Tensor | None,
+    original: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """y, and z if `keep`; otherwise that is empty. `values` and `scales` are a snapshot's."""
-    snapshot = None if values is None or scales is None else Quantized(values, scales)
+    """y, and z if `keep`; otherwise that is empty. A batch of weights may share one matrix x.
+
+    The snapshot of `original` stands for the weight. It is found here, since compiled code runs
+    this on every call.
+    """
+    snapshot = None if original is None else snapshots.find(original)
+    if x.dim() < weight.dim():
+        x = x.expand(len(weight), *x.shape)
     backend = select_backend(x.device, x.dtype)
     y, z = backend.forward(x, weight, bias, activation, precision, keep, snapshot)
     return y, x.new_empty(0) if z is None else z
@@ -45,8 +52,8 @@ def mlp(
     precision: Precision,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y, the hidden layer, and that layer's z if its derivative needs it."""
-    hidden, z = linear(x, weight1, bias1, activation, precision, needs_z(activation), None, None)
-    return linear(hidden, weight2, bias2, None, precision, False, None, None)[0], hidden, z
+    hidden, z = linear(x, weight1, bias1, activation, precision, needs_z(activation), None)
+    return linear(hidden, weight2, bias2, None, precision, False, None)[0], hidden, z
 
 
 def _derive(gradient: Tensor, z: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
@@ -60,7 +67,7 @@ def _backpropagate(
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    shape, keep = (*x.shape[:-1], weight.shape[-2]), rest[3]
+    shape, keep = (*weight.shape[:-2], x.shape[-2], weight.shape[-2]), rest[3]
     return x.new_empty(shape), x.new_empty(shape if keep else 0)
 
 
@@ -76,7 +83,7 @@ def _fake_derivative(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _flops(x: torch.Size, weight: torch.Size, *rest: Any, **ignored: Any) -> int:
-    return 2 * math.prod(x[:-1]) * weight[-2] * weight[-1]
+    return 2 * x[-2] * math.prod(weight)
 
 
 def _mlp_flops(x: torch.Size, weight1: torch.Size, *rest: Any, **ignored: Any) -> int:
@@ -85,14 +92,14 @@ def _mlp_flops(x: torch.Size, weight1: torch.Size, *rest: Any, **ignored: Any) -
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, reports_out_of_memory(real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"inspan::{name}", fake, lib=_library)
     return getattr(torch.ops.inspan, name).default
 
 
 LINEAR = _define(
     "linear(Tensor x, Tensor weight, Tensor? bias, str? activation, str precision, bool keep,"
-    " Tensor? values, Tensor? scales) -> (Tensor, Tensor)",
+    " Tensor? original) -> (Tensor, Tensor)",
     linear,
     _fake_linear,
 )

@@ -86,6 +86,7 @@ def test_so_do_those_of_the_backward_pass(path, width):
     assert torch.equal(chain(lambda: None), expected)
 
 
+@pytest.mark.filterwarnings("error:.*no current CUDA context")
 def test_a_thread_with_no_current_device(path):
     tensors = operands(64, 64, 64, paths.GPU)
     expected = linear(*tensors, "gelu_tanh")
@@ -136,6 +137,23 @@ def test_nothing_is_timed_during_a_capture(monkeypatch, tmp_path):
     graph, y = capture(lambda: linear(*tensors, "gelu"))
     graph.replay()
     assert relative_error(y, stock(*(t.double() for t in tensors), "gelu")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["Linear(64, 64)", "Linear(64, 64, activation='gelu')", "MLP(64, 64)"],
+)
+def test_a_first_backward_pass_does_not_warn(model):
+    """Given its cotangent, the layer's backward pass is the first work of autograd's thread."""
+    code = f"""
+import torch
+from inspan.linear import MLP, Linear
+x = torch.ones(64, 64, dtype=torch.float16, device="cuda")
+{model}.to(x)(x).backward(x)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "CUDA context" not in result.stderr
 
 
 def test_the_very_first_call_may_be_captured():
