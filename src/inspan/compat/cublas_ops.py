@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inspan.core.out_of_memory import raise_if_out_of_memory, reports_out_of_memory
 from inspan.linear import linear
 from inspan.linear.activations import Activation
 from inspan.linear.arguments import check_types
@@ -40,9 +41,13 @@ def cublas_half_matmul(
     dtype = x.dtype
     if not dtype.is_floating_point:
         raise TypeError(f"Expected a floating-point input, but got {dtype}.")
-    if not autocasts(x):  # which converts all three by itself
-        weight, bias = _convert(weight, dtype), None if bias is None else _convert(bias, dtype)
-    return _convert(linear(x, weight, bias, _activation(epilogue_str), "fp16"), dtype)
+    try:
+        if not autocasts(x):  # which converts all three by itself
+            weight, bias = _convert(weight, dtype), None if bias is None else _convert(bias, dtype)
+        return _convert(linear(x, weight, bias, _activation(epilogue_str), "fp16"), dtype)
+    except (MemoryError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def cublas_half_matmul_simple(a: Tensor, b: Tensor) -> Tensor:
@@ -68,6 +73,7 @@ def hgemv_simt(vec: Tensor, mat: Tensor, block_dim_x: int = 32) -> Tensor:
 class CublasLinear(nn.Linear):
     """Keeps nothing derived from its weight, and may be one of several `nn.Linear` bases."""
 
+    @reports_out_of_memory
     def __init__(
         self,
         in_features: int,

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from inspan.core.errors import DeviceError
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.views import describe
 from inspan.linear.activations import Activation
 from inspan.linear.arguments import check_options
@@ -43,6 +44,7 @@ def split_forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any)
     return _forward(x, fc1, activation, fc2)
 
 
+@reports_out_of_memory
 def _forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
     members = fc1.members
     with members.failing_together():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from inspan.core.devices import HOST
 from inspan.core.errors import DeviceError
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.views import describe
 from inspan.linear.parallel.members import Members
 from inspan.linear.precisions import Precision
@@ -96,6 +97,7 @@ class SplitLinear(nn.Module):
         copies = self.members.scatter(pieces if self._is_cut(name) else pieces * self.members.size)
         return {slot: copies[rank] for rank, slot in self._slots(name).items()}
 
+    @reports_out_of_memory
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for device in self.members.devices.values():
             if (target := fn(torch.empty(0, device=device)).device) != device:
@@ -106,6 +108,7 @@ class SplitLinear(nn.Module):
                 )
         return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
+    @reports_out_of_memory
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if keep_vars:
             raise ValueError(
@@ -119,6 +122,7 @@ class SplitLinear(nn.Module):
             self.members.gather(self._cut(name, whole), parts)
             destination[prefix + name] = whole
 
+    @reports_out_of_memory
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],

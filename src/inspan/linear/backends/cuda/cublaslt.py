@@ -15,6 +15,7 @@ from torch import Tensor
 
 from inspan.core.driver import Context, torch_cuda_major
 from inspan.core.errors import DeviceError
+from inspan.core.out_of_memory import AllocationError
 from inspan.linear.backends.cuda.problem import ALIGNMENT
 
 MAX_SIZE = (1 << 31) - 1
@@ -25,7 +26,7 @@ _COMPUTE_TYPES = {torch.float16: 64, torch.float32: 68}
 _REDUCE_IN_COMPUTE_TYPE = 2
 _ALIGNMENT_PREFERENCES = (5, 6, 7, 8)  # of A, B, C and D
 _HEURISTIC = struct.Struct("64sNif16x")  # the algorithm, its workspace, a status and its waves
-_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED = 7, 8, 15
+_ALLOC_FAILED, _INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED = 3, 7, 8, 15
 _SETTER = [c_void_p, c_int, c_void_p, c_size_t]
 _SIGNATURES: dict[str, list[Any]] = {
     "Create": [c_void_p],
@@ -255,8 +256,10 @@ def _call(name: str, *arguments: Any) -> None:
         raise _error(name, status)
 
 
-def _error(name: str, status: int) -> DeviceError:
+def _error(name: str, status: int) -> Exception:
     failure = f"cublasLt{name} failed: {_library().cublasLtGetStatusString(status).decode()}."
+    if status == _ALLOC_FAILED:
+        return AllocationError(failure)
     if status in (_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED):
         return RefusedError(failure)
     return DeviceError(
