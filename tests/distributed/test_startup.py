@@ -148,7 +148,8 @@ def test_nccl_is_chosen_only_if_every_rank_has_its_own_gpu(uuids, best, monkeypa
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=uuids[0])
     )
-    (store := dist.HashStore()).set("offer/1", f"gloo {uuids[1]}")
+    (store := dist.HashStore()).set("gpu/1", uuids[1])
+    store.set("obstacle/1", "no mpiexec started it")
     assert backends.best(Launch("Slurm", 0, 2, 0, None), store, 2) == best
 
 

@@ -12,7 +12,8 @@ from inspan.core.devices import default_devices
 from inspan.core.transfer import has_streams
 from inspan.distributed.errors import BackendError
 from inspan.distributed.launchers import Launch
-from inspan.distributed.transports import mpi, oneccl
+from inspan.distributed.roll_call import gather_text
+from inspan.distributed.transports import mpi, mpi_library, oneccl
 
 GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
 _OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"
@@ -36,7 +37,7 @@ _OBSTACLES: dict[str, Callable[[], str | None]] = {
     "nccl": lambda: _gpu_obstacle("nccl"),
     "xccl": lambda: _gpu_obstacle("xccl"),
     "gloo": _gloo_obstacle,
-    "mpi": mpi.obstacle,
+    "mpi": mpi_library.obstacle,
     "ccl": lambda: _gpu_obstacle("xccl") and oneccl.obstacle(),
 }
 NAMES = tuple(_OBSTACLES)
@@ -71,18 +72,26 @@ def best(launch: Launch, store: Store, size: int) -> str:
         if kind == device.type and not _OBSTACLES[name]()
     ]
     gpu = str(torch.get_device_module(device).get_device_properties(device).uuid) if usable else ""
-    on_host = "mpi" if launch.speaks_mpi and not mpi.obstacle() else "gloo"
-    store.set(f"offer/{launch.rank}", f"{on_host} {gpu}")
-    offers = [
-        each.decode().split(" ")
-        for each in store.multi_get([f"offer/{rank}" for rank in range(size)])
-    ]
-    if len({gpu for _, gpu in offers} - {""}) == size:
+    if len(set(gather_text(store, "gpu", launch.rank, size, gpu)) - {""}) == size:
         return usable[0]
-    name = "mpi" if all(each == "mpi" for each, _ in offers) else "gloo"
+    name = _best_on_host(launch, store, size)
     if usable and launch.rank == 0:
-        warnings.warn(f"Not every rank has a GPU of its own, so they use {name}.", stacklevel=4)
+        warnings.warn(f"Not every rank has a GPU of its own, so they use {name}.", stacklevel=5)
     return name
+
+
+def _best_on_host(launch: Launch, store: Store, size: int) -> str:
+    """No rank starts MPI unless all can, since it would wait for the others without end."""
+    obstacle = mpi_library.obstacle() if launch.speaks_mpi else "no mpiexec started it"
+    reasons = gather_text(store, "obstacle", launch.rank, size, obstacle or "")
+    if not any(reasons):
+        reasons = gather_text(store, "misfit", launch.rank, size, mpi.misfit(launch) or "")
+    if not any(reasons):
+        return "mpi"
+    if launch.rank == 0 and launch.speaks_mpi and mpi_library.is_installed():
+        rank, reason = next((rank, each) for rank, each in enumerate(reasons) if each)
+        warnings.warn(f"The ranks use gloo, not mpi. On rank {rank}, {reason}.", stacklevel=6)
+    return "gloo"
 
 
 def local_device(launch: Launch, backend: str) -> torch.device:

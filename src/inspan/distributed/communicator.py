@@ -58,7 +58,7 @@ class Communicator:
     ) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = torch_distributed.get_process_group_ranks(group)
-        self.check, self.timeout = _switch() if check is None else check, timeout
+        self.check, self.timeout = check_setting(check), timeout
         self.post: Post = TorchPost(group)
         self.sending: dict[object, Lane] = {}
         self.receiving: dict[object, Lane] = {}
@@ -211,7 +211,10 @@ def _timeout_of(group: ProcessGroup) -> timedelta:
     return getattr(options, "_timeout", DEFAULT_TIMEOUT)
 
 
-def _switch() -> bool | None:
+def check_setting(check: bool | None) -> bool | None:
+    """The argument if there is one, or else the variable."""
+    if check is not None:
+        return check
     text = os.environ.get(CHECK_VARIABLE, "")
     if text.strip().lower() not in _SWITCH:
         raise ValueError(f"Expected ${CHECK_VARIABLE} to be 1 or 0, but it is {text!r}.")

@@ -1,6 +1,5 @@
 """How ranks find each other: the store from which torch builds its default group."""
 
-import ipaddress
 import itertools
 import os
 import socket
@@ -10,9 +9,10 @@ from functools import partial
 import torch.distributed as torch_distributed
 from torch.distributed import PrefixStore, Store
 
+from inspan.distributed import hosts, roll_call
 from inspan.distributed.errors import BackendError
 from inspan.distributed.launchers import Launch, first_slurm_host
-from inspan.distributed.transports import mpi
+from inspan.distributed.transports import mpi, mpi_library
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torch's
@@ -26,28 +26,41 @@ _stores: dict[tuple[str, int], Store] = {}
 def meet(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, int]:
     """The store, and the number of ranks."""
     host = os.environ.get("MASTER_ADDR")
-    if needs_mpi or (launch.speaks_mpi and not (host and launch.size) and not mpi.obstacle()):
-        return _meet_over_mpi(launch, timeout)
+    # This comes before any socket is opened, which could take the number of a lost `$PMI_FD`.
+    no_mpi = mpi_library.obstacle() if launch.speaks_mpi else None
+    if needs_mpi or (launch.speaks_mpi and not (host and launch.size) and not no_mpi):
+        if not (no_mpi := mpi.misfit(launch)):
+            return _meet_over_mpi(timeout)
+        if needs_mpi:
+            raise BackendError(f"The back end 'mpi' cannot serve this job: {no_mpi}.")
+    aside = f" MPI cannot tell: {no_mpi}." if no_mpi else ""
     if launch.size is None:
-        raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE, or install mpi4py.")
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = _store(host or _default_host(launch), _port(), launch.size, None, timeout)
-        return _fresh(store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")), launch.size
-    if launch.size == 1:
+        raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE.{aside}")
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if launch.size == 1 and not has_agent:
         return _lone_store(timeout), 1
-    address = host or _default_host(launch), _port()
-    if address not in _stores:
-        listener = _listen(*address) if launch.rank == 0 else None
-        _stores[address] = _store(*address, launch.size, listener, timeout)
+    if not (host := host or _default_host(launch)):
+        raise BackendError(
+            f"{launch.launcher} does not say where rank 0 is. Set $MASTER_ADDR to its host.{aside}"
+        )
+    if (address := (host, _port())) not in _stores:
+        listener = _listen(*address) if launch.rank == 0 and not has_agent else None
+        _stores[address] = _store(*address, listener, timeout)
     _stores[address].set_timeout(timeout)
-    return _fresh(_stores[address], "0"), launch.size
+    if has_agent:  # which has numbered the ranks itself
+        store = _fresh(_stores[address], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    else:
+        store = _fresh(_stores[address], "0")
+        roll_call.answer(store, launch.rank, launch.size)
+    hosts.choose_interface(store, launch.rank, launch.size, host)
+    return store, launch.size
 
 
 def _lone_store(timeout: timedelta) -> Store:
     if hasattr(torch_distributed, "HashStore"):  # which Windows lacks
         return torch_distributed.HashStore()
     listener = _listen(_LOOPBACK, 0)
-    return _store(_LOOPBACK, listener.getsockname()[1], 1, listener, timeout)
+    return _store(_LOOPBACK, listener.getsockname()[1], listener, timeout)
 
 
 def _fresh(store: Store, attempt: str) -> Store:
@@ -55,31 +68,34 @@ def _fresh(store: Store, attempt: str) -> Store:
     return PrefixStore(f"inspan/{attempt}/{next(_meetings)}", store)
 
 
-def _meet_over_mpi(launch: Launch, timeout: timedelta) -> tuple[Store, int]:
+def _meet_over_mpi(timeout: timedelta) -> tuple[Store, int]:
     world = mpi.world(timeout)
-    if world.rank != launch.rank or launch.size not in (None, world.size):
-        raise BackendError(
-            f"{launch.launcher or 'No launcher'} made this rank {launch.rank} of {launch.size}, "
-            f"but to MPI it is {world.rank} of {world.size}. Start the job with the mpiexec of the "
-            "MPI that mpi4py loads, or use the back end 'gloo' with $MASTER_ADDR."
-        )
-    hosts = world.gather_text(socket.gethostname())
-    host = _LOOPBACK if len(set(hosts)) == 1 else hosts[0]
+    host = _first_host(world)
     listener = _listen(host, 0) if world.rank == 0 else None
     port = int(world.gather_text(str(listener.getsockname()[1]) if listener else "")[0])
     world.close()
-    return _store(host, port, world.size, listener, timeout), world.size
+    store = _store(host, port, listener, timeout)
+    hosts.choose_interface(store, world.rank, world.size, host)
+    return store, world.size
+
+
+def _first_host(world: mpi.MpiTransport) -> str:
+    identities = world.gather_text(hosts.identity())
+    if len(set(identities)) == 1:
+        return _LOOPBACK
+    names = dict(zip(identities, world.gather_text(socket.gethostname()), strict=True))
+    first, *others = names.values()
+    if first not in others:
+        return first
+    if given := world.gather_text(os.environ.get("MASTER_ADDR", ""))[0]:
+        return given
+    raise BackendError(f"Several hosts are named {first!r}. Set $MASTER_ADDR to that of rank 0.")
 
 
 def _default_host(launch: Launch) -> str:
     if launch.local_size == launch.size or os.environ.get("SLURM_STEP_NUM_NODES") == "1":
         return _LOOPBACK
-    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
-        return first_slurm_host(nodes)
-    raise BackendError(
-        f"{launch.launcher} does not say where rank 0 is. Set $MASTER_ADDR to its host"
-        + ", or install mpi4py." * launch.speaks_mpi
-    )
+    return first_slurm_host(os.environ.get("SLURM_STEP_NODELIST", ""))
 
 
 def _port() -> int:
@@ -96,7 +112,7 @@ def _port() -> int:
 def _listen(host: str, port: int) -> socket.socket:
     """A job on one host is not opened to the network, as torch's own store would be."""
     try:
-        if host == "localhost" or _is_loopback(host):
+        if hosts.is_loopback(host):
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             return socket.create_server((host, port), family=family)
         if socket.has_dualstack_ipv6():
@@ -108,18 +124,10 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _store(
-    host: str, port: int, size: int, listener: socket.socket | None, timeout: timedelta
-) -> Store:
+def _store(host: str, port: int, listener: socket.socket | None, timeout: timedelta) -> Store:
+    """It is not told the number of ranks, for which it would wait before they can compare that."""
     descriptor = listener.detach() if listener else None
-    arguments = host, port, size, bool(listener), timeout
+    arguments = host, port, None, bool(listener), timeout
     connect = partial(torch_distributed.TCPStore, *arguments, master_listen_fd=descriptor)
     try:
         return connect(use_libuv=os.environ.get("USE_LIBUV") != "0")

@@ -4,17 +4,19 @@ import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 from inspan.core import transfer
 from inspan.core.errors import InspanError
-from inspan.distributed import backends, communicator
+from inspan.distributed import backends, communicator, roll_call
 from inspan.distributed.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
 from inspan.distributed.errors import BackendError, CommunicationError
+from inspan.distributed.hosts import INTERFACE_VARIABLE
 from inspan.distributed.launchers import Launch, read_launch
 from inspan.distributed.meeting import meet
 from inspan.distributed.transports import mpi, oneccl
@@ -66,7 +68,7 @@ def init_process_group(
     timeout: timedelta | None = None,
     world_size: int = -1,
     rank: int = -1,
-    store: torch_distributed.Store | None = None,
+    store: Store | None = None,
     *arguments: Any,
     **options: Any,
 ) -> None:
@@ -137,7 +139,8 @@ def _start(
                     "too, or set $RANK and $WORLD_SIZE."
                 )
             options = options | {"store": store, "rank": launch.rank, "world_size": size}
-        name = name or backends.best(launch, options["store"], options["world_size"])
+            name = _settle(launch, store, size, name, check)
+        assert name is not None
         device = torch.device(options.get("device_id") or backends.local_device(launch, name))
         if transfer.has_streams(device):
             torch.get_device_module(device).set_device(device)
@@ -155,6 +158,18 @@ def _start(
         raise
     _leave_at_exit()
     return _world
+
+
+def _settle(launch: Launch, store: Store, size: int, name: str | None, check: bool | None) -> str:
+    """The back end. A rank that does not check would take another's check for its data."""
+    confirm = partial(roll_call.confirm, store, launch.rank)
+    confirm("the back end", name or "the default", "Give all ranks the same.")
+    name = name or backends.best(launch, store, size)
+    check = communicator.check_setting(check)
+    is_on = name not in backends.GPU_BACKENDS if check is None else check
+    advice = f"Set check=, or ${communicator.CHECK_VARIABLE}, alike on all ranks."
+    confirm("the check", "on" if is_on else "off", advice)
+    return name
 
 
 def _attach(
@@ -208,7 +223,8 @@ def _absence(launch: Launch, timeout: timedelta, cause: Exception) -> str:
     return (
         f"Rank {launch.rank} of {launch.size} did not meet all the "
         f"others within {timeout.total_seconds():g} s. Check that they run, and agree on "
-        f"$MASTER_ADDR and $MASTER_PORT. The cause: {cause}"
+        f"$MASTER_ADDR and $MASTER_PORT. Between hosts, ${INTERFACE_VARIABLE} may have to name "
+        f"the network interface. The cause: {cause}"
     )
 
 

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
@@ -16,7 +14,9 @@ import torch
 from torch import Tensor
 
 from inspan.distributed.errors import BackendError, MismatchError
+from inspan.distributed.launchers import Launch
 from inspan.distributed.transports import TAGS_PER_BAND, HostTransport
+from inspan.distributed.transports.mpi_library import ADVICE
 
 _SPINS = 50  # before a wait starts to read the clock, and to share its core
 _EAGER_SECONDS, _NAP_SECONDS = 0.05, 1e-4
@@ -33,13 +33,21 @@ _share_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # which Window
 _abandoned: list[object] = []  # MPI may still write to the buffers of a call that was given up
 
 
-def obstacle() -> str | None:
-    if find_spec("mpi4py") is None:
-        return "mpi4py is not installed; in Inspan's folder, run: pip install '.[mpi]' mpich"
-    try:
-        import_module("mpi4py.MPI")  # which starts MPI, as any other import of it would
-    except (ImportError, RuntimeError):
-        return "mpi4py finds no MPI library; load your cluster's, or run: pip install mpich"
+def misfit(launch: Launch) -> str | None:
+    """Starts MPI, and tells why it cannot serve this job. A launcher's ranks call this together."""
+    library = _library()
+    if library.Is_finalized():
+        return "the program has finalized MPI"
+    rank, size = library.COMM_WORLD.Get_rank(), library.COMM_WORLD.Get_size()
+    if rank != launch.rank or launch.size not in (None, size) or size < (launch.local_size or 1):
+        whole = f" of {launch.size}" * (launch.size is not None)
+        source = "its launcher" if launch.launcher else "the lack of a launcher"
+        return (
+            f"{source} makes this rank {launch.rank}{whole}, but to "
+            f"{library.get_vendor()[0]}, which mpi4py loads, it is {rank} of {size}; {ADVICE}"
+        )
+    if library.Query_thread() < library.THREAD_MULTIPLE:
+        return "MPI was started with less than the MPI_THREAD_MULTIPLE that Inspan needs"
     return None
 
 
@@ -72,10 +80,8 @@ def is_crashing() -> bool:
 
 
 def world(timeout: timedelta) -> "MpiTransport":
-    library = _library()
-    if library.Query_thread() < library.THREAD_MULTIPLE:
-        raise BackendError("Inspan needs MPI_THREAD_MULTIPLE, but MPI was started with less.")
-    return MpiTransport(library.COMM_WORLD.Dup(), timeout)
+    """Only once `misfit` has found nothing."""
+    return MpiTransport(_library().COMM_WORLD.Dup(), timeout)
 
 
 class MpiTransport(HostTransport):

@@ -6,7 +6,6 @@ those, and the checks.
 
 import ctypes
 import os
-import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -21,6 +20,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from inspan.distributed.errors import BackendError
+from inspan.distributed.hosts import identity
 from inspan.distributed.transports.builtin import GlooTransport
 
 _INTERFACE = "libccl.so.2"
@@ -57,7 +57,7 @@ class CclTransport(GlooTransport):
 
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         super().__init__(group, timeout)
-        _configure(self.gather_text(socket.gethostname()), self.rank)
+        _configure(self.gather_text(identity()), self.rank)
         identifier = _UniqueId()
         if self.rank == 0:
             _call("GetUniqueId", byref(identifier))
