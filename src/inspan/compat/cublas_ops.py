@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inspan.core.out_of_memory import raise_if_out_of_memory, reports_out_of_memory
+from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.linear import linear
 from inspan.linear.activations import Activation
 from inspan.linear.arguments import check_types
@@ -73,7 +73,6 @@ def hgemv_simt(vec: Tensor, mat: Tensor, block_dim_x: int = 32) -> Tensor:
 class CublasLinear(nn.Linear):
     """Keeps nothing derived from its weight, and may be one of several `nn.Linear` bases."""
 
-    @reports_out_of_memory
     def __init__(
         self,
         in_features: int,
@@ -84,7 +83,11 @@ class CublasLinear(nn.Linear):
         epilogue_str: str | None = "NONE",
     ) -> None:
         _activation(epilogue_str)
-        super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
+        try:
+            super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
+        except (MemoryError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
+            raise
         self._epilogue_str = epilogue_str
         self.has_bias = bias
 

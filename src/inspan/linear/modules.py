@@ -24,7 +24,6 @@ from inspan.linear.precisions import Precision
 class Linear(nn.Linear):
     """An `nn.Linear` with a fused activation. `linear` describes `activation` and `precision`."""
 
-    @reports_out_of_memory
     def __init__(
         self,
         in_features: int,
@@ -41,7 +40,11 @@ class Linear(nn.Linear):
             raise TypeError(
                 f"Expected bias to be a bool, but got {bias!r}. Name the other options."
             )
-        super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
+        try:
+            super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
+        except (MemoryError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
+            raise
         self.activation = activation
         self.precision = precision
         self._takes_snapshots = self._uses_snapshot = False
