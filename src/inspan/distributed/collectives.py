@@ -9,6 +9,7 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from inspan.core.out_of_memory import raise_if_out_of_memory, reports_out_of_memory
 from inspan.distributed import calls
 from inspan.distributed.communicator import Call, communicator_of
 from inspan.distributed.work import Handle
@@ -22,7 +23,7 @@ def all_reduce(
 ) -> Any:
     """Replaces `tensor` by the reduction of all ranks' tensors."""
     if isinstance(tensor, Tensor) and tensor.is_sparse:
-        return torch_distributed.all_reduce(tensor, op, group, async_op)
+        return reports_out_of_memory(torch_distributed.all_reduce)(tensor, op, group, async_op)
     return _submit(calls.all_reduce, group, async_op, tensor, op)
 
 
@@ -165,5 +166,6 @@ def _submit(
         call = describe(communicator, *arguments)
     except Exception as error:
         communicator.refuse(describe.__name__, error, arguments)
+        raise_if_out_of_memory(error)
         raise
     return communicator.run(call, async_op)

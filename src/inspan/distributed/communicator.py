@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -16,9 +16,14 @@ from torch.distributed import ProcessGroup
 
 from inspan.core.devices import HOST
 from inspan.core.errors import InspanError
+from inspan.core.out_of_memory import (
+    is_out_of_memory,
+    raise_if_out_of_memory,
+    reports_out_of_memory,
+)
 from inspan.distributed.agreement import Claim, agree
 from inspan.distributed.backends import GPU_BACKENDS
-from inspan.distributed.errors import CommunicationError
+from inspan.distributed.errors import CommunicationError, MismatchError
 from inspan.distributed.transports import FOREVER, HostTransport, Post, Transport
 from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchPost
 from inspan.distributed.transports.mpi import MpiTransport
@@ -88,6 +93,10 @@ class Communicator:
         """Whether this thread's collectives are compared on GPUs too."""
         return bool(self.check) or threading.get_ident() in self._insisting
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     @contextmanager
     def insisting(self) -> Iterator[None]:
         """Compares the collectives that this thread begins. Those in flight stay as they were."""
@@ -114,7 +123,7 @@ class Communicator:
             job = partial(call.perform, transport)
             if async_op:
                 return on_side_stream(job, call.inputs, call.outputs)
-            job()
+            reports_out_of_memory(job)()
         elif async_op:
             job = partial(self.guarded, call.claim.common, self._perform_on_host, call)
             return self._lane.submit(job, call.outputs, device)
@@ -129,7 +138,15 @@ class Communicator:
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
         is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
         if self.checks_all or (self.check is None and not is_on_gpu):
+            self.announce_refusal(name, error)
+
+    def announce_refusal(self, name: str, error: Exception) -> None:
+        if not is_out_of_memory(error):
             self.meet(Claim(f"{name}, refused", f": {error}"))
+            return
+        # This rank keeps its own error. The allocator's words would pass for the others' own.
+        with suppress(MismatchError):
+            self.meet(Claim(f"{name}, refused", ": it ran out of memory"))
 
     @contextmanager
     def refusing(self, name: str, arguments: Sequence[Any]) -> Iterator[None]:
@@ -140,6 +157,7 @@ class Communicator:
         except Exception as error:
             if self._begun == begun:
                 self.refuse(name, error, arguments)
+            raise_if_out_of_memory(error)
             raise
 
     def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
@@ -148,13 +166,14 @@ class Communicator:
             raise CommunicationError(f"This group can no longer be used: {self._failure}")
         try:
             return job(*arguments)
-        except InspanError:
-            raise
         except BaseException as error:
+            if isinstance(error, InspanError) and not is_out_of_memory(error):
+                raise
             self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
             if isinstance(self._host, GlooTransport):
                 GlooTransport.close(self._host)
-            if not isinstance(error, RuntimeError | TimeoutError):
+            raise_if_out_of_memory(error)
+            if is_out_of_memory(error) or not isinstance(error, RuntimeError | TimeoutError):
                 raise
             raise CommunicationError(
                 f"{self._failure} Another rank may have died, or not have made this call within "

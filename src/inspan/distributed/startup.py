@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup, Store
 
 from inspan.core import transfer
 from inspan.core.errors import InspanError
+from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.distributed import backends, communicator, roll_call
 from inspan.distributed.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
 from inspan.distributed.errors import BackendError, CommunicationError
@@ -148,6 +149,7 @@ def _start(
     except InspanError:
         raise
     except (RuntimeError, TimeoutError) as error:
+        raise_if_out_of_memory(error)
         raise CommunicationError(_absence(launch, timeout, error)) from error
     group = torch_distributed.group.WORLD
     assert group is not None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
+from inspan.core.out_of_memory import AllocationError
 from inspan.core.views import flat_input, flat_output, is_same_plain
 from inspan.distributed import collectives
 from inspan.distributed.agreement import Claim
@@ -36,7 +37,10 @@ def _new_buffer(like: Tensor, size: int) -> Tensor:
     """The host's heap would keep one freed buffer after another, where a mapping keeps none."""
     if not like.is_cpu:
         return like.new_empty(size)
-    mapping = mmap.mmap(-1, size * like.itemsize, access=mmap.ACCESS_COPY)
+    try:
+        mapping = mmap.mmap(-1, size * like.itemsize, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise AllocationError(f"The host has no room for an exchange's buffer: {error}") from error
     with suppress(AttributeError, OSError):  # only Linux has huge pages, which fault in far sooner
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(mapping, dtype=like.dtype)

@@ -17,6 +17,7 @@ from torch.futures import Future
 
 from inspan.core import transfer
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import reports_out_of_memory
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -81,7 +82,7 @@ class Handle(Work):
 
     def _complete(self, job: Callable[[], object]) -> None:
         try:
-            self._source = job()
+            self._source = reports_out_of_memory(job)()
             self._queued = transfer.mark(self._device)
         except Exception as error:
             self._error = error

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inspan.core import transfer
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import AllocationError, is_out_of_memory, reports_out_of_memory
 from inspan.core.team import Group, Item, Result
 from inspan.distributed import collectives, encoding
 from inspan.distributed.agreement import Claim
@@ -21,9 +22,8 @@ from inspan.distributed.communicator import Communicator
 from inspan.distributed.errors import CommunicationError, MismatchError
 from inspan.distributed.trading import trade_in_pairs
 
-_Outcome = tuple[
-    tuple[bool, str] | None, Any
-]  # a failure, and whether it is secondhand; or a result
+_Failure = tuple[bool, bool, str]  # whether it is secondhand, or for want of memory; and its text
+_Outcome = tuple[_Failure | None, Any]  # with a result, if there is no failure
 
 
 class World:
@@ -47,6 +47,7 @@ class World:
         """A copy of a model or a device stays in the same job."""
         return self
 
+    @reports_out_of_memory
     def map(
         self, fn: Callable[[Item, torch.device], Result], items: Iterable[Item]
     ) -> list[Result]:
@@ -55,10 +56,11 @@ class World:
             try:
                 waiting = list(items)
             except Exception as error:
-                self._communicator.meet(Claim("map, refused", f": {error}"))
+                self._communicator.announce_refusal("map", error)
                 raise
             return self._map(fn, waiting)
 
+    @reports_out_of_memory
     def run(self, fn: Callable[[Group], Result]) -> list[Result]:
         """Calls `fn(group)` on all ranks at once. Results are in the order of the ranks."""
         with self._alone():
@@ -76,6 +78,7 @@ class World:
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
         collectives.reduce_scatter_single(output, input, op)
 
+    @reports_out_of_memory
     def all_to_all(self, output: Tensor, input: Tensor) -> None:
         with self._communicator.refusing("all_to_all", [output, input]):
             check_tensors([output], [input])
@@ -128,8 +131,11 @@ class World:
         except CommunicationError:
             raise
         except Exception as error:
+            if is_out_of_memory(error) and self._communicator.has_failed:
+                raise  # inside a collective, so the others can no longer be told
             is_secondhand = isinstance(error, MismatchError)
-            failure = is_secondhand, "".join(traceback.format_exception(error))
+            text = "".join(traceback.format_exception(error))
+            failure = is_secondhand, not is_secondhand and is_out_of_memory(error), text
             outcomes = self._share((failure, None), encoding.encode((failure, None)))
             if is_secondhand:  # this rank may only have been waiting for one that failed
                 _raise_failure(outcomes)
@@ -178,6 +184,11 @@ class World:
 
 
 def _raise_failure(outcomes: list[_Outcome], secondhand: bool = False) -> None:
-    for rank, (failure, _) in enumerate(outcomes):
-        if failure and (secondhand or not failure[0]):
-            raise RuntimeError(f"Rank {rank} failed:\n{failure[1]}") from None
+    """The first of the failures that are a rank's own, which caused any others."""
+    failures = [
+        (failure[0], rank, failure) for rank, (failure, _) in enumerate(outcomes) if failure
+    ]
+    for is_secondhand, rank, failure in sorted(failures):
+        if secondhand or not is_secondhand:
+            kind = AllocationError if failure[1] else RuntimeError
+            raise kind(f"Rank {rank} failed:\n{failure[2]}") from None

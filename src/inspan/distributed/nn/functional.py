@@ -14,6 +14,7 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.distributed import collectives
 from inspan.distributed.arguments import reduction_of
 from inspan.distributed.collectives import Group, Op
@@ -36,6 +37,7 @@ class _Linear(torch.autograd.Function):
         return tuple(apply(*inputs))
 
     @staticmethod
+    @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_apply(ctx.maps[0], ctx.maps[1], gradients)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributed import GradBucket, ProcessGroup
 from torch.futures import Future
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.distributed.collectives import all_reduce
 
 
@@ -24,6 +25,7 @@ def bf16_hook(group: ProcessGroup | None, bucket: GradBucket) -> Future[Tensor]:
     return _average(group, bucket.buffer(), torch.bfloat16)
 
 
+@reports_out_of_memory
 def _average(
     group: ProcessGroup | None, buffer: Tensor, dtype: torch.dtype | None
 ) -> Future[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
 
 _PARTS = "_inspan_parts"  # on a module: the `Parts` of its complex parameters, by name
@@ -39,6 +40,7 @@ class Parts:
         if isinstance(stored, nn.Parameter) and not is_whole:
             self._views.clear()
 
+    @reports_out_of_memory
     def _lasting_view(self, stored: Tensor) -> Tensor:
         """It outlives the transform or the checkpointed region that first asks for it."""
         with torch._C._DisableFuncTorch(), _disable_current_modes():

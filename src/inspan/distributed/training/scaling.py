@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inspan.core.out_of_memory import reports_out_of_memory
+
 
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, which also unscales complex gradients, and finds their overflows."""
 
+    @reports_out_of_memory
     def _unscale_grads_(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> Any:
         parameters = [_real(each) for group in optimizer.param_groups for each in group["params"]]
         stand_in: Any = SimpleNamespace(param_groups=[{"params": parameters}])
