@@ -231,7 +231,7 @@ def check_fsdp_places_shards_by_the_complex_shape(world):
 
 
 def check_fsdp_refuses_a_tie_between_two_calls(world):
-    if torch.__version__ < "2.13":  # which may not look for one
+    if torch.__version__ < "2.13":  # 2.11 does not look for one, in real parameters either
         return
     network, _ = networks(world)
     dist.fully_shard(network.tied, mesh=init_device_mesh(world.device.type, (world.size,)))
