@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from inspan.linear import linear
+from inspan.linear.backends import select_backend
+
 STORED = Path(__file__).with_name("release_0_1_0") / "layers.pt"
 
 
@@ -20,3 +23,13 @@ def test_they_open_whole(name):
     assert not model(x).any()
     model.load_state_dict(state)
     torch.testing.assert_close(model(x), expected)
+
+
+def test_its_saved_graphs_can_call_the_operator():
+    """`torch.export` stores arguments by name, and `torch.jit` by position."""
+    x, weight = torch.randn(2, 4, 16, dtype=torch.bfloat16)
+    values, scales = select_backend(x.device, x.dtype).quantize(-weight)
+    named = {"x": x, "weight": weight, "bias": None, "activation": None, "precision": "fp8"}
+    named |= {"keep": False, "values": values, "scales": scales}
+    for y, _ in torch.ops.inspan.linear(**named), torch.ops.inspan.linear(*named.values()):
+        assert torch.equal(y, linear(x, -weight, precision="fp8"))

@@ -131,7 +131,7 @@ def _flat_layer(
         return backend.forward(x, weight, bias, activation, precision, False, snapshot)[0]
     run = LinearFunction.apply if directly else operators.LINEAR
     keep = recorded and needs_z(activation)
-    y: Tensor = run(x, weight, bias, activation, precision, keep, original)[0]
+    y: Tensor = run(x, weight, bias, activation, precision, keep, None, None, original)[0]
     return y
 
 

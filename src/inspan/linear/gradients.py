@@ -38,7 +38,7 @@ class LinearFunction(torch.autograd.Function):
         of_x, *others = through_layer(of_z, sums, x, weight, needs_x and not ctx.shares_x, *needs)
         if needs_x and ctx.shares_x and of_z is not None:
             of_x = _through_all_matrices(of_z, weight)
-        return of_x, *others, *(None,) * 4
+        return of_x, *others, *(None,) * 6
 
 
 class MlpFunction(torch.autograd.Function):
@@ -68,7 +68,7 @@ class MlpFunction(torch.autograd.Function):
 
 
 def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.activation, _, ctx.keep, _ = inputs
+    x, weight, bias, ctx.activation, _, ctx.keep, *_ = inputs
     if needs_z(ctx.activation) and not ctx.keep:
         raise RuntimeError(
             "This layer was traced without gradients, so it keeps nothing for a backward pass. "

@@ -15,7 +15,7 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import snapshots
 from inspan.linear.activations import Activation, needs_z
 from inspan.linear.backends import select_backend
-from inspan.linear.precisions import Precision
+from inspan.linear.precisions import Precision, Quantized
 
 _library = torch.library.Library("inspan", "FRAGMENT")
 
@@ -27,14 +27,18 @@ def linear(
     activation: Activation,
     precision: Precision,
     keep: bool,
-    original: Tensor | None,
+    values: Tensor | None = None,
+    scales: Tensor | None = None,
+    original: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """y, and z if `keep`; otherwise that is empty. A batch of weights may share one matrix x.
 
     The snapshot of `original` stands for the weight. It is found here, since compiled code runs
-    this on every call.
+    this on every call. Graphs that release 0.1.0 saved bring theirs as `values` and `scales`.
     """
     snapshot = None if original is None else snapshots.find(original)
+    if values is not None and scales is not None:
+        snapshot = Quantized(values, scales)
     if x.dim() < weight.dim():
         x = x.expand(len(weight), *x.shape)
     backend = select_backend(x.device, x.dtype)
@@ -52,8 +56,8 @@ def mlp(
     precision: Precision,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y, the hidden layer, and that layer's z if its derivative needs it."""
-    hidden, z = linear(x, weight1, bias1, activation, precision, needs_z(activation), None)
-    return linear(hidden, weight2, bias2, None, precision, False, None)[0], hidden, z
+    hidden, z = linear(x, weight1, bias1, activation, precision, needs_z(activation))
+    return linear(hidden, weight2, bias2, None, precision, False)[0], hidden, z
 
 
 def _derive(gradient: Tensor, z: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
@@ -99,7 +103,7 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 LINEAR = _define(
     "linear(Tensor x, Tensor weight, Tensor? bias, str? activation, str precision, bool keep,"
-    " Tensor? original) -> (Tensor, Tensor)",
+    " Tensor? values=None, Tensor? scales=None, Tensor? original=None) -> (Tensor, Tensor)",
     linear,
     _fake_linear,
 )

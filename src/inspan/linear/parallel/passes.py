@@ -40,11 +40,11 @@ class SplitMlpFunction(torch.autograd.Function):
         def second_layer(rank: int, dtype: torch.dtype) -> Tensor:
             hidden, weight = hiddens[rank].to(dtype), parameters[rank][2].to(dtype)
             bias = bias2.to(dtype) if rank == 0 and bias2 is not None else None
-            return operators.linear(hidden, weight, bias, None, precision2, False, None)[0]
+            return operators.linear(hidden, weight, bias, None, precision2, False)[0]
 
         def work(rank: int, x: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
             weight1, bias1, weight2 = parameters[rank]
-            hidden, z = operators.linear(x, weight1, bias1, activation, precision1, keep, None)
+            hidden, z = operators.linear(x, weight1, bias1, activation, precision1, keep)
             hiddens[rank] = hidden
             term = second_layer(rank, x.dtype)
             if not is_recorded:
