@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import io
 import weakref
 
 import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -55,8 +57,22 @@ CHANGES = IN_PLACE | {
 }
 
 
+def reloaded(layer):
+    torch.save(layer, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def from_safetensors(layer):
+    state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+    layer.load_state_dict(state, assign=True)
+    return layer
+
+
+@pytest.mark.parametrize("origin", [Linear.eval, Linear.share_memory, reloaded, from_safetensors])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_weight_is_quantised_once_for_each_change(layer, monkeypatch, compile_, compiled):
+def test_a_weight_is_quantised_once_for_each_change(layer, monkeypatch, compile_, compiled, origin):
+    device = layer.weight.device
+    layer = origin(layer).to(device)
     backend, weights = select_backend(layer.weight.device, layer.weight.dtype), []
 
     def quantize(matrix, real=backend.quantize):
@@ -171,6 +187,17 @@ def test_it_is_freed_with_the_weight(layer, release):
     release(layer)
     gc.collect()
     assert [each() for each in held] == [None] * 3
+
+
+def test_its_storage_can_be_emptied_and_filled_again(layer):
+    storage, other = layer.weight.untyped_storage(), -layer.weight
+    for _ in range(2):
+        held = weakref.ref(snapshots.find(layer.quantize().weight).values)
+        storage.resize_(0)
+        assert held() is None
+        storage.resize_(other.nbytes)
+        layer.weight.data.copy_(other.mul_(2))
+        assert_follows_its_weight(layer)
 
 
 def test_an_offloaded_layer_still_computes(layer, tmp_path):

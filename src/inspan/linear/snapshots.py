@@ -5,11 +5,15 @@ until then it stays at one address, where a captured CUDA graph may be reading i
 
 A write through `.data` bumps no version. To see it, the memory is marked as copy-on-write with no
 other owner. Torch removes that mark, and copies nothing, when it hands out a pointer to write to.
+Host memory that others can write to without torch is compared by a checksum instead.
 """
 
 import threading
 import weakref
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +28,7 @@ _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 @dataclass
 class _Snapshot:
     quantized: Quantized
-    version: int | None = None  # of the weight that it is known to match
+    stamp: tuple[int, ...] | None = None  # of the weight that it is known to match
 
 
 # Several weights may be views of one storage.
@@ -40,19 +44,19 @@ def take(weight: Tensor) -> None:
     storage = weight.untyped_storage()
     with _renewing, torch.inference_mode():
         views = _snapshots.get(storage, {})
-        if not _is_marked(weight):
+        if _lost_its_mark(weight):
             for each in views.values():
-                each.version = None
-        # Memory that cannot be resized is shared with NumPy or a file, which write to it unseen.
-        if not storage.nbytes() or (weight.is_cpu and not storage.resizable()):
+                each.stamp = None
+        if not storage.nbytes():
             return
+        stamp = _stamp(weight)
         quantized = select_backend(weight.device, weight.dtype).quantize(weight)
         snapshot = views.setdefault(_view(weight), _Snapshot(quantized))
-        snapshot.version = None
+        snapshot.stamp = None
         if snapshot.quantized is not quantized:
             for target, source in zip(snapshot.quantized, quantized, strict=True):
                 target.copy_(source)
-        if not _mark(weight):
+        if not (_may_be_shared(weight) or _mark(weight)):
             return
         if storage not in _snapshots:
             _snapshots[storage] = views
@@ -60,7 +64,7 @@ def take(weight: Tensor) -> None:
         if not _is_capturing(weight):  # which only records the work
             if weight.is_cuda:  # the next call may be on another stream
                 torch.cuda.current_stream(weight.device).synchronize()
-            snapshot.version = _version(weight)
+            snapshot.stamp = stamp
 
 
 def find(weight: Tensor) -> Quantized | None:
@@ -69,19 +73,35 @@ def find(weight: Tensor) -> Quantized | None:
     snapshot = views.get(_view(weight)) if views else None
     if snapshot is None:
         return None
-    if not _is_marked(weight) or snapshot.version != _version(weight):
+    if _lost_its_mark(weight) or snapshot.stamp != _stamp(weight):
         if _is_capturing(weight):  # the change may be part of the graph
             return None
         take(weight)
-    return None if snapshot.version is None else snapshot.quantized
+    return None if snapshot.stamp is None else snapshot.quantized
 
 
 def _view(weight: Tensor) -> tuple[Any, ...]:
     return weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, weight.is_neg()
 
 
-def _version(weight: Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
+def _stamp(weight: Tensor) -> tuple[int, ...]:
+    version = 0 if weight.is_inference() else weight._version
+    if not _may_be_shared(weight):
+        return (version,)
+    content = weight.detach().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return version, zlib.crc32(content.numpy().data)
+
+
+def _may_be_shared(weight: Tensor) -> bool:
+    """Torch does not tell NumPy's memory from a loaded file's: neither can be resized."""
+    if not weight.is_cpu:
+        return False
+    storage = weight.untyped_storage()
+    return storage.is_shared() or not storage.resizable()
+
+
+def _lost_its_mark(weight: Tensor) -> bool:
+    return not (_is_marked(weight) or _may_be_shared(weight))
 
 
 def _mark(weight: Tensor) -> bool:
@@ -90,7 +110,23 @@ def _mark(weight: Tensor) -> bool:
         torch._lazy_clone(weight)
     except RuntimeError:
         return False
+    storage = weight.untyped_storage()
+    vars(storage)["resize_"] = partial(_resize, weakref.ref(storage))
     return bool(_is_marked(weight))
+
+
+def _resize(reference: Callable[[], Any], size: int) -> Any:
+    """Stands in for a marked storage's `resize_`, with which FSDP and offloaders free a weight.
+
+    Torch 2.13 fails on every later write if memory is resized while it is marked.
+    """
+    storage = reference()
+    with _renewing:
+        if views := _snapshots.get(storage):
+            _await_streams(storage.device)
+            views.clear()
+        storage.data_ptr()  # removes the mark
+    return UntypedStorage.resize_(storage, size)
 
 
 def _is_capturing(weight: Tensor) -> bool:
@@ -101,7 +137,10 @@ def _is_capturing(weight: Tensor) -> bool:
 
 
 def _await_streams(device: torch.device) -> None:
-    """`record_stream` protects neither marked memory nor its snapshot from being reused early."""
+    """Lets other streams finish reading a weight and its snapshot before these are freed.
+
+    A caller's `record_stream` would not do that: it skips marked memory, and cannot reach ours.
+    """
     is_usable = device.type == "cuda" and torch.cuda.is_initialized()  # it is not, after a fork
     if is_usable and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize(device)
