@@ -241,7 +241,7 @@ def test_constants_can_be_assigned_and_joined(dtype, vm):
     limits = np.iinfo(dtype)
     given = np.array([[limits.min, limits.max], [5, 1]], dtype).T
     plain = given.astype(given.dtype.newbyteorder("="))
-    for constant in vm.constant(given), vm.constant(given.tolist(), dtype):
+    for constant in vm.constant(given, dtype), vm.constant(given.tolist(), dtype):
         assert_holds(constant, plain)
     x = encrypt(plain)
     x[0, 0], plain[0, 0] = vm.constant(7, dtype), 7
@@ -249,14 +249,17 @@ def test_constants_can_be_assigned_and_joined(dtype, vm):
     assert_holds(joined, np.concatenate([plain, np.array([[1, 0]], plain.dtype)]))
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_type_of_a_constant_is_never_guessed_quietly(vm):
-    assert_holds(vm.constant([1, 0]), np.array([True, False]))
-    for typed in np.uint8([1, 0]), torch.tensor([1, 0]):
-        with pytest.warns(UserWarning, match="become bits") as caught:
-            assert_holds(vm.constant(typed), np.array([True, False]))
-        assert caught[0].filename == __file__
+    for bits in [1, 0], np.uint8([1, 0]), torch.tensor([1, 0]):
+        assert_holds(vm.constant(bits), np.array([True, False]))
+    assert_holds(vm.constant(np.int16(-5)), np.array(-5, np.int16))
+    with pytest.warns(UserWarning, match="becomes a bit") as caught:
+        assert_holds(vm.constant(np.uint8(1)), np.array(True))
+    assert caught[0].filename == __file__
     for arguments, error, reason in [
         ((5,), ValueError, "give their type"),
+        ((np.uint8([5, 1]),), ValueError, "give their type"),
         ((np.uint8(5), bool), ValueError, "other than 0 and 1"),
         ((256, np.uint8), OverflowError, "fit uint8"),
         (([-1, 2**63], np.uint64), OverflowError, "fit uint64"),

@@ -97,8 +97,8 @@ class Evaluator:
         """Plain values in the form of encrypted ones. Anyone can read them.
 
         Args:
-            dtype: `bool` for bits, or a type of integers. Without it, booleans and integers that
-                are all 0 or 1 become bits, and other integers of NumPy or torch keep their type.
+            dtype: `bool` for bits, or a type of integers. Without it, the values must be bits, or
+                one integer of NumPy, which keeps its type unless it is 0 or 1.
         """
         shape = as_array(values).shape
         dtype = constants.implied_type(values) if dtype is None else common_type(np.dtype(dtype))

@@ -20,7 +20,7 @@ from inspan.compat.nufhe.wrapping import unwrap
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.bits import shape_of
 from inspan.fhe.loading import Origin
-from inspan.fhe.plaintext import common_shape
+from inspan.fhe.plaintext import as_array, common_shape
 
 _Gate = Callable[..., fhe.EncryptedBits]
 
@@ -81,9 +81,9 @@ def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
     return function
 
 
-def _constant(evaluator: fhe.Evaluator, values: ArrayLike) -> Any:
+def _constant(evaluator: fhe.Evaluator, values: ArrayLike) -> fhe.EncryptedBits:
     """Plain bits in the form of encrypted ones. Anyone can read them."""
-    return evaluator.constant(values, bool)
+    return evaluator.copy(as_array(values))
 
 
 gate_constant = _define("gate_constant", _constant, 1)
