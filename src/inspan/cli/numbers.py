@@ -55,16 +55,21 @@ def parse_number(text: str, name: str) -> int:
 
 def words_of(content: bytes) -> list[str]:
     """Not parted by commas or no-break spaces, which could group the digits of one number."""
-    text = content.decode(encoding_of(content), "replace").rstrip(string.whitespace)
+    text = content.decode(encoding_of(content), "replace")
     lines = re.split(r"\r*\n|\r", text)
     rows = [_WORD.findall(line) for line in lines]
+    while len(rows) > 1 and not rows[-1]:
+        del lines[-1], rows[-1]
     _refuse_empty_cells(lines)
     _warn_of_gaps(lines, rows)
     return [word for row in rows for word in row]
 
 
 def _refuse_empty_cells(lines: list[str]) -> None:
-    """Tabs part the cells of a table. A column that is empty throughout may be a margin."""
+    """A table has as many tabs in each line. A column that is empty throughout may be a margin."""
+    if len({line.count("\t") for line in lines}) > 1:
+        return
+    lines = [*lines[:-1], lines[-1].rstrip(string.whitespace)]  # no value follows these cells
     table = [[bool(_WORD.search(cell)) for cell in line.split("\t")] for line in lines]
     used = {column for row in table for column, is_filled in enumerate(row) if is_filled}
     for number, row in enumerate(table, 1):
