@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -76,6 +77,34 @@ def test_a_containers_limit_caps_the_host(tmp_path, monkeypatch):
     assert memory.memory_of(CPU) == (600, 1000)
     (tmp_path / "job/memory.max").write_text("max\n")
     assert memory.memory_of(CPU).total > 1 << 28
+
+
+@pytest.mark.parametrize("controllers", ["memory", "cpu,memory"])
+@pytest.mark.parametrize("visible", ["job", ""], ids=["on the host", "in a container"])
+def test_a_limit_of_cgroup_v1_caps_the_host(controllers, visible, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    (tmp_path / "membership").write_text(f"5:pids:/other\n4:{controllers}:/job/step\n0::/\n")
+    (group := tmp_path / "memory" / visible).mkdir(parents=True)
+    usage = "rss 1\ntotal_rss 300\ntotal_cache 600\ntotal_shmem 100\n"
+    for own, inherited, expected in ((1000, 1000, (600, 1000)), (2**63 - 4096, 900, (500, 900))):
+        (group / "memory.limit_in_bytes").write_text(f"{own}\n")
+        (group / "memory.stat").write_text(f"{usage}hierarchical_memory_limit {inherited}\n")
+        assert memory.memory_of(CPU) == expected
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("kind", "usage"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_ulimit_caps_the_host_for_this_process_alone(kind, usage):
+    process, kind, room = psutil.Process(), getattr(psutil, kind), 256 << 20
+    before, shared_name = process.rlimit(kind), memory.memory_name(CPU)
+    process.rlimit(kind, (getattr(process.memory_info(), usage) + room, before[1]))
+    try:
+        free, own_name = memory.memory_of(CPU).free, memory.memory_name(CPU)
+    finally:
+        process.rlimit(kind, before)
+    assert free == pytest.approx(room, rel=0.1)
+    assert own_name != shared_name
 
 
 @pytest.mark.parametrize(

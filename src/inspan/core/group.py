@@ -9,6 +9,7 @@ import torch
 
 from inspan.core import transfer
 from inspan.core.member import Cancelled, checkpoint
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.reductions import check_reduction, reduce_in_order
 from inspan.core.views import describe, flat_input, flat_output, is_same_plain, write
 
@@ -75,6 +76,7 @@ class ThreadGroup:
         self._calls = 0
 
     @torch.no_grad()
+    @reports_out_of_memory
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
         self._calls += 1
         check_reduction(op, tensor.dtype)
@@ -86,6 +88,7 @@ class ThreadGroup:
                 transfer.copy(part, offer.tensor, offer.ready)
 
     @torch.no_grad()
+    @reports_out_of_memory
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
         self._calls += 1
         if not 0 <= src < self.size:
@@ -95,6 +98,7 @@ class ThreadGroup:
                 transfer.copy(tensor, offers[src].tensor, offers[src].ready)
 
     @torch.no_grad()
+    @reports_out_of_memory
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> None:
         self._calls += 1
         _check_sizes("all_gather", output, input, input.numel() * self.size)
@@ -107,6 +111,7 @@ class ThreadGroup:
                 transfer.copy(part, offer.tensor, offer.ready)
 
     @torch.no_grad()
+    @reports_out_of_memory
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: str = "sum") -> None:
         self._calls += 1
         check_reduction(op, input.dtype)
@@ -115,6 +120,7 @@ class ThreadGroup:
         transfer.copy(output, share.view(output.shape))
 
     @torch.no_grad()
+    @reports_out_of_memory
     def all_to_all(self, output: torch.Tensor, input: torch.Tensor) -> None:
         self._calls += 1
         _check_sizes("all_to_all", output, input, self._part_size("all_to_all", input) * self.size)

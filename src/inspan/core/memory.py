@@ -1,7 +1,9 @@
 """How much memory a device has, and how much of it new work may take."""
 
+import os
 import re
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +37,9 @@ def memory_of(device: torch.device) -> Memory:
 def memory_name(device: torch.device) -> str:
     """The same for all who draw on one memory. To each rank of a job, another GPU may be cuda:0."""
     if device.type not in ("cuda", "xpu"):
-        return socket.gethostname()
+        own = _process_limits()
+        is_own = bool(own) and min(own).free < _shared_host_memory().free
+        return socket.gethostname() + f":{os.getpid()}" * is_own
     return str(torch.get_device_module(device).get_device_properties(device).uuid)
 
 
@@ -48,21 +52,52 @@ def format_bytes(count: int) -> str:
 
 
 def _host_memory() -> Memory:
+    return _tightest([_shared_host_memory(), *_process_limits()])
+
+
+def _shared_host_memory() -> Memory:
+    """A container or a batch job is killed at its own limit, however much the host has left."""
     host = psutil.virtual_memory()
-    free, total = host.available, host.total
-    # A container or a batch job is killed at its own limit, however much the host has left.
-    for group in _control_groups():
+    return _tightest([Memory(host.available, host.total), *_cgroup_limits()])
+
+
+def _tightest(limits: list[Memory]) -> Memory:
+    return Memory(max(min(each.free for each in limits), 0), min(each.total for each in limits))
+
+
+def _process_limits() -> list[Memory]:
+    """Those of `ulimit -v` and `ulimit -d`, where the system enforces them."""
+    if not psutil.LINUX:
+        return []
+    process, limits = psutil.Process(), []
+    for kind, usage in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            limits.append(Memory(limit - getattr(process.memory_info(), usage), limit))
+    return limits
+
+
+def _cgroup_limits() -> Iterator[Memory]:
+    """Cached files do not count as used, since the kernel drops them before it kills."""
+    for group in _control_groups("0:", _CGROUP):
         with suppress(OSError, ValueError, KeyError):
-            limit = int((group / "memory.max").read_text())
-            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            used = int(stat["anon"]) + int(stat["shmem"])
-            free, total = min(free, max(limit - used, 0)), min(total, limit)
-    return Memory(free, total)
+            limit, stat = int((group / "memory.max").read_text()), _statistics(group)
+            yield Memory(limit - stat["anon"] - stat["shmem"], limit)
+    for group in _control_groups(r"\d+:(?:\w+,)*memory(?:,\w+)*", _CGROUP / "memory"):
+        with suppress(OSError, ValueError, KeyError):
+            limit, stat = int((group / "memory.limit_in_bytes").read_text()), _statistics(group)
+            # This also has the limits of groups above those that a container can see.
+            limit = min(limit, stat.get("hierarchical_memory_limit", limit))
+            yield Memory(limit - stat["total_rss"] - stat.get("total_shmem", 0), limit)
 
 
-def _control_groups() -> list[Path]:
-    """This process's group under cgroup v2, and those above it."""
+def _statistics(group: Path) -> dict[str, int]:
+    pairs = map(str.split, (group / "memory.stat").read_text().splitlines())
+    return {name: int(value) for name, value in pairs}
+
+
+def _control_groups(hierarchy: str, mount: Path) -> list[Path]:
+    """This process's group in the hierarchy of cgroup v2 or of v1, and those above it."""
     with suppress(OSError):
-        if found := re.search(r"^0::/(.*)", _MEMBERSHIP.read_text(), re.MULTILINE):
-            return [_CGROUP / group for group in (Path(found[1]), *Path(found[1]).parents)]
+        if found := re.search(f"^{hierarchy}:/(.*)", _MEMBERSHIP.read_text(), re.MULTILINE):
+            return [mount / group for group in (Path(found[1]), *Path(found[1]).parents)]
     return []
