@@ -30,7 +30,7 @@ def random_hermitian(width, rng):
 
 
 def hermitian(*wires):
-    return qml.Hermitian(random_hermitian(len(wires), np.random.default_rng(len(wires))), wires)
+    return qml.Hermitian(random_hermitian(len(wires), np.random.default_rng(len(wires))), [*wires])
 
 
 def random_amplitudes(width, rng):
@@ -81,7 +81,7 @@ _TWO_OR_MORE = {
     "IntegerComparator": (
         0,
         lambda a, w, rng: qml.IntegerComparator(
-            int(rng.integers(1, 2 ** (len(w) - 1) + 1)), wires=w
+            int(rng.integers(1, 2 ** (len(w) - 1) + 1)), wires=[*w[:-1], qml.wires.Wires(w[-1:])]
         ),
     ),
     "GroverOperator": (0, lambda a, w, rng: qml.GroverOperator(w)),
@@ -97,8 +97,8 @@ KINDS = [
 def entangle(angles, wires):
     """Two angles for each wire. Leaves a generic state, in a frame that is not the identity."""
     for index, wire in enumerate(wires):
-        qml.RY(angles[2 * index], wire)
-        qml.RZ(angles[2 * index + 1], wire)
+        qml.RY(angles[2 * index], [wire])
+        qml.RZ(angles[2 * index + 1], [wire])
     for index in range(len(wires) if len(wires) > 1 else 0):
         qml.CNOT([wires[index], wires[(index + 1) % len(wires)]])
 

@@ -28,6 +28,15 @@ def interface(request):
 
 
 @pytest.fixture
+def jax():
+    """In double precision. Its context manager for that does not reach callbacks' threads."""
+    module = pytest.importorskip("jax")
+    module.config.update("jax_enable_x64", True)
+    yield module
+    module.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
 def deal_small_jobs(monkeypatch):
     """Cuts jobs that are small enough for the oracle as if they were large."""
     monkeypatch.setattr("inspan.quantum.dealing.MIN_WORK", 1)

@@ -9,30 +9,36 @@ from hypothesis import strategies as st
 from tests.quantum.circuits import KINDS, apply_kind, entangle, hermitian, random_angles
 from tests.quantum.oracle import assert_close, value_and_gradients
 
-LABELS = [0, 1, 2, 7, "a", "b"]
+LABELS = [0, 1, 2, 7, "a", "b", (0,), (0, 1), ("a", (1, 2)), frozenset({1, 7})]
 
 
-def factors(wires):
+def labels(wires, is_oracle):
+    """default.qubit splits tuples in places, so it gets each of those as a string."""
+    return [repr(w) if is_oracle and not isinstance(w, int | str) else w for w in wires]
+
+
+def factors(width):
     def on(count, make):
-        return st.permutations(wires).map(lambda order: lambda: make(*order[:count]))
+        orders = st.permutations(range(width))
+        return orders.map(lambda order: lambda wires: make([wires[k] for k in order[:count]]))
 
     return st.one_of(
         *(on(1, make) for make in (qml.X, qml.Y, qml.Z, qml.Hadamard)),
-        *(on(count, hermitian) for count in (2, 4)),
-        on(4, lambda *some: qml.Projector(np.arange(len(some)) % 2, some)),
+        *(on(count, lambda some: hermitian(*some)) for count in (2, 4)),
+        on(4, lambda some: qml.Projector(np.arange(len(some)) % 2, some)),
     )
 
 
-def observables(wires):
+def observables(width):
     def compose(inner):
         pairs = st.tuples(inner, inner)
         return st.one_of(
-            pairs.map(lambda p: lambda: qml.sum(p[0](), p[1]())),
-            pairs.map(lambda p: lambda: qml.prod(p[0](), p[1](), p[0]())),  # Hermitian again
-            inner.map(lambda make: lambda: qml.s_prod(-0.7, make())),
+            pairs.map(lambda p: lambda w: qml.sum(p[0](w), p[1](w))),
+            pairs.map(lambda p: lambda w: qml.prod(p[0](w), p[1](w), p[0](w))),  # Hermitian again
+            inner.map(lambda make: lambda w: qml.s_prod(-0.7, make(w))),
         )
 
-    return st.recursive(factors(wires), compose, max_leaves=3)
+    return st.recursive(factors(width), compose, max_leaves=3)
 
 
 @st.composite
@@ -40,7 +46,7 @@ def cases(draw):
     wires = draw(st.permutations(LABELS))[: draw(st.integers(2, 5))]
     subsets = st.permutations(wires).flatmap(lambda p: st.integers(1, len(p)).map(lambda k: p[:k]))
     of_wires = st.tuples(st.sampled_from([qml.probs, qml.density_matrix, qml.purity]), subsets)
-    of_observables = st.tuples(st.sampled_from([qml.expval, qml.var]), observables(wires))
+    of_observables = st.tuples(st.sampled_from([qml.expval, qml.var]), observables(len(wires)))
     return {
         "wires": wires,
         "device_wires": draw(st.none() | st.permutations([*wires, "idle"])),
@@ -57,10 +63,11 @@ def cases(draw):
 @settings(max_examples=60)
 @given(case=cases())
 def test_any_circuit_matches_default_qubit(device, case):
-    wires, seed = case["wires"], case["seed"]
+    seed = case["seed"]
     given = [random_angles(shape, seed) for shape in (10, case["batch"], 3)]
 
-    def circuit(as_matrices, *trained):
+    def circuit(is_oracle, *trained):
+        wires = labels(case["wires"], is_oracle)
         values = dict(enumerate(given)) | dict(zip(case["trained"], trained, strict=True))
         rng = np.random.default_rng(seed)
         kinds = [kind for kind in KINDS if kind.width <= len(wires)]
@@ -71,22 +78,25 @@ def test_any_circuit_matches_default_qubit(device, case):
             apply_kind(
                 kind, values[2], order, rng, int(kind.width < len(wires) and rng.integers(2))
             )
-        qml.Rot(*values[2], wires[0])
+        qml.Rot(*values[2], wires[:1])
         results = []
         for measure, subject in case["measured"]:
             if callable(subject):
                 with qml.QueuingManager.stop_recording():
-                    subject = subject()
+                    subject = subject(wires)
                     subject = (
-                        qml.Hermitian(subject.matrix(), subject.wires) if as_matrices else subject
+                        qml.Hermitian(subject.matrix(), subject.wires) if is_oracle else subject
                     )
+            else:
+                subject = labels(subject, is_oracle)
             results.append(measure(subject))
         return [*results, qml.state()] if case["with_state"] else results
 
     ours = qml.QNode(
         circuit, qml.device("inspan.qubit", wires=case["device_wires"], devices=device)
     )
-    oracle = qml.QNode(circuit, qml.device("default.qubit", wires=case["device_wires"]))
+    oracle_wires = case["device_wires"] and labels(case["device_wires"], is_oracle=True)
+    oracle = qml.QNode(circuit, qml.device("default.qubit", wires=oracle_wires))
     arguments = [np.array(given[index]) for index in case["trained"]]
     expected, slopes = value_and_gradients(
         lambda *a: oracle(True, *a), arguments, case["interface"]

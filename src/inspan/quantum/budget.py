@@ -124,6 +124,15 @@ def check_host_room(result_bytes: int, free: int | None = None) -> None:
         )
 
 
+def check_room_for(subject: str, needed: int, advice: str) -> None:
+    """For what is built on the host before a job can run."""
+    if needed > SMALL_BYTES and needed > (free := memory_of(HOST).free):
+        raise OutOfMemoryError(
+            f"{subject} needs {_exactly(needed)} on the host, which has {_exactly(free)} free. "
+            f"{advice}"
+        )
+
+
 def check_piece_room(needed: int, device: torch.device) -> None:
     """A GPU says when it is full, but a host lets memory be promised, and then kills."""
     if device == HOST and needed > SMALL_BYTES and needed > (free := memory_of(HOST).free):

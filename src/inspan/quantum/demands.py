@@ -72,12 +72,20 @@ def _spare_bytes(
         entries = sum(_entries(factor.matrix) for factor in term.factors)
         return (len(term.factors) > 1) * state_bytes + chunks + 3 * amplitude_bytes * entries
 
+    def of_sum(observable: Expectation) -> int:
+        of_products = (
+            # A factor's input and image, and the image under its anti-Hermitian part.
+            (2 if factor.has_real_words else 3) * state_bytes + of_sum(factor)
+            for product in observable.products
+            for factor in product.factors
+        )
+        return max((*map(of_term, observable.terms), *of_products), default=0)
+
     match measurement:
         case Expectation():
-            return max(map(of_term, measurement.terms), default=0)
+            return of_sum(measurement)
         case Square(observable):
-            images = (2 if rows else 1) * state_bytes
-            return images + max(map(of_term, observable.terms), default=0)
+            return (2 if rows else 1) * state_bytes + of_sum(observable)
         case Density(wires):
             return 2 * amplitude_bytes << 2 * len(wires)
     return 0

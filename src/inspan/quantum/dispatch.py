@@ -38,6 +38,14 @@ class Options(NamedTuple):
     shard: bool | None
 
 
+class Placement(NamedTuple):
+    request: Request  # with the seeds of rank 0
+    whole: _Demands
+    budgets: dict[int, int]  # in bytes, for each rank that can hold the whole states
+    sharded: _Demands
+    shard_budget: int
+
+
 class Dispatcher:
     def __init__(self, team: Team, options: Options) -> None:
         self._team = team
@@ -48,20 +56,24 @@ class Dispatcher:
         """The outcomes of each job's pieces. `unshardable` is a reason that holds for all."""
         if not request.jobs:
             return []
-        others = request.rows, request.vectors, self._options
-        request = request._replace(jobs=self._same_jobs.checked(request.jobs, others))
-        whole, sharded, survey = self._divide(request, unshardable)
-        # All refusals come before any work.
-        budgets = self._budgets(request, whole, survey, unshardable) if whole else {}
-        room = self._room_for_shards(request, sharded, survey) if sharded else 0
-        if survey:
-            survey.check_host_room(self._result_bytes(request.jobs, sharded))
+        request, whole, budgets, sharded, room = self.place(request, unshardable)
         done = self._run_whole(request, whole, budgets) if whole else []
         done += self._run_sharded(request, sharded, room) if sharded else []
         by_job: list[Parts] = [[] for _ in request.jobs]
         for position, parts in done:
             by_job[position] += parts
         return by_job
+
+    def place(self, request: Request, unshardable: str | None = None) -> Placement:
+        """Refuses what does not fit. It does no work, so all refusals come before any."""
+        others = request.rows, request.vectors, self._options
+        request = request._replace(jobs=self._same_jobs.checked(request.jobs, others))
+        whole, sharded, survey = self._divide(request, unshardable)
+        budgets = self._budgets(request, whole, survey, unshardable) if whole else {}
+        room = self._room_for_shards(request, sharded, survey) if sharded else 0
+        if survey:
+            survey.check_host_room(self._result_bytes(request.jobs, sharded))
+        return Placement(request, whole, budgets, sharded, room)
 
     def _divide(
         self, request: Request, unshardable: str | None

@@ -5,7 +5,7 @@ branches of a circuit, and lets one adjoint state stand for any mix of them. Var
 and the like are functions of these, which the plugin leaves to the user's framework.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -49,12 +49,41 @@ class Term(NamedTuple):
     controls: Controls = ()  # a projector on other wires; only beside at most one factor
 
 
+class Product(NamedTuple):
+    """The Hermitian part of scale × a product of sums, which act in turn, not multiplied out.
+
+    A factor need not be Hermitian: its coefficients are complex, and its terms count whole.
+    """
+
+    scale: complex
+    factors: tuple["Expectation", ...]
+
+
 class Expectation(NamedTuple):
-    """Of H = Σ coefficient × word + Σ term."""
+    """Of H = Σ coefficient × word + Σ term + Σ product."""
 
     words: PauliWords
     coefficients: np.ndarray
     terms: tuple[Term, ...] = ()
+    products: tuple[Product, ...] = ()
+
+    @property
+    def only_words(self) -> bool:
+        return not (self.terms or self.products)
+
+    @property
+    def has_real_words(self) -> bool:
+        """Whether it has nothing else, which makes it Hermitian as it stands."""
+        return self.only_words and not self.coefficients.imag.any()
+
+    def hermitian_part(self, scale: complex = 1) -> "Expectation":
+        """The observable that is the Hermitian part of scale × this factor of a product."""
+        return Expectation(
+            self.words,
+            (scale * self.coefficients).real,
+            tuple(term._replace(scale=scale * term.scale) for term in self.terms),
+            tuple(product._replace(scale=scale * product.scale) for product in self.products),
+        )
 
 
 class Square(NamedTuple):
@@ -104,8 +133,17 @@ def is_complex(measurement: Measurement) -> bool:
     return isinstance(measurement, Amplitudes | Density)
 
 
+def sums_in(measurements: Sequence[Measurement]) -> Iterator[Expectation]:
+    """Their observables, and the factors of every product in those."""
+    for measurement in measurements:
+        observable = measurement.observable if isinstance(measurement, Square) else measurement
+        if isinstance(observable, Expectation):
+            yield observable
+            for product in observable.products:
+                yield from sums_in(product.factors)
+
+
 def flipped_wires(measurements: Sequence[Measurement]) -> list[int]:
     """Each set of wires, as bits, that some Pauli word of theirs flips."""
-    observables = (m.observable if isinstance(m, Square) else m for m in measurements)
-    sets = [each.words.x for each in observables if isinstance(each, Expectation)]
+    sets = [each.words.x for each in sums_in(measurements)]
     return list(np.unique(np.concatenate(sets)).tolist()) if sets else []

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 
 import numpy as np
 import torch
@@ -11,13 +10,14 @@ import torch
 from inspan.quantum.circuit import Inputs
 from inspan.quantum.evolution import advance, norms_of
 from inspan.quantum.frame import Frame
-from inspan.quantum.indexing import Subsystem, like, to_host
+from inspan.quantum.indexing import Subsystem, like, real_overlaps, to_host
 from inspan.quantum.measurements import (
     Amplitudes,
     Density,
     Expectation,
     Measurement,
     Probabilities,
+    Product,
     Square,
 )
 from inspan.quantum.paulis import WHOLE, Share
@@ -64,8 +64,10 @@ class Readout:
             value = self._state.real.new_zeros(len(self._state))
             if image is not None:
                 image.zero_()
-        for observable, weight in pairs:
-            for term in observable.terms if share.part == 0 else ():
+        for observable, weight in pairs if share.part == 0 else ():
+            for product in observable.products:
+                value = value + self._expect_product(product, weight, image)
+            for term in observable.terms:
                 wires = {wire for factor in term.factors for wire in factor.wires}
                 with self._bringing(wires, image) as frame:
                     value = value + expect_term(term, weight, frame, self._state, image)
@@ -119,6 +121,30 @@ class Readout:
         self.expect([observable], weights, WHOLE, image)
         return image
 
+    def _expect_product(
+        self, product: Product, weights: np.ndarray, image: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Re <ψ|A|ψ> for A = weight[sample] × product. Adds (A + A†)ψ / 2 to `image`."""
+        scales = like(self._state, weights * complex(product.scale))[:, None]
+        result = self._after(product.factors[::-1], daggers=False).mul_(scales)
+        value = real_overlaps(self._state, result)
+        if image is not None:
+            image.add_(result, alpha=0.5)
+            del result  # The memory plan has no room for it beside the next two states.
+            image.add_(self._after(product.factors, daggers=True).mul_(scales.conj()), alpha=0.5)
+        return value
+
+    def _after(self, factors: Sequence[Expectation], daggers: bool) -> torch.Tensor:
+        """A new state. Each factor is H + iK with H and K Hermitian, so its dagger is H - iK."""
+        state = self._state
+        for factor in factors:
+            readout = Readout(self._worker, self._frame, state)
+            state = readout._image(factor.hermitian_part(), None)
+            if not factor.has_real_words:
+                skew = factor.hermitian_part(-1j)
+                state.add_(readout._image(skew, None), alpha=-1j if daggers else 1j)
+        return state
+
     def _observe(
         self, tour: Tour, coefficients: np.ndarray, image: torch.Tensor | None
     ) -> torch.Tensor:
@@ -142,6 +168,7 @@ class Readout:
         self._move(detour.back, self._state, image)
 
     def _move(self, steps: Sequence[UnitaryStep], *states: torch.Tensor | None) -> None:
-        for step, state in product(steps, states):
-            if state is not None:
-                advance(self._worker, step, _NO_INPUTS, state)
+        for step in steps:
+            for state in states:
+                if state is not None:
+                    advance(self._worker, step, _NO_INPUTS, state)

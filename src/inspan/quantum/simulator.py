@@ -67,6 +67,11 @@ class Simulator:
             self._kept.append(_Kept(jobs[0], held))
         return [join_results(job, parts) for job, parts in zip(jobs, outcomes, strict=True)]
 
+    def check_room(self, job: Job, gradient: bool = False) -> None:
+        """Raises the error that running `job` would, if the team cannot hold it."""
+        self._kept.clear()
+        self._dispatcher.place(Request([job], [int(gradient)], lambda *_: Outcome([]), {}))
+
     def forget(self, job: Job) -> None:
         """Says that no gradient of `job` will follow."""
         if any(kept.job is job for kept in tuple(self._kept)):

@@ -13,8 +13,7 @@ from inspan.quantum.joining import Results
 from inspan.quantum.measurements import shape_of
 from inspan.quantum.plugin.recording import Recording, recording_of
 from inspan.quantum.plugin.routes import vjp_for_interface
-from inspan.quantum.plugin.tapes import ParsedTape, as_tuple
-from inspan.quantum.plugin.values import to_array
+from inspan.quantum.plugin.tapes import ParsedTape
 from inspan.quantum.simulator import Simulator
 
 
@@ -33,7 +32,10 @@ class Derivatives:
     def results_and_jacobians(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Expectation values are differentiated by rows, and other results by columns."""
         self._check(as_jacobian=True)
-        by_rows = [tape.is_trainable and tape.job.only_expectations for tape in self._tapes]
+        by_rows = [
+            tape.is_trainable and bool(tape.job.measurements) and tape.job.only_expectations
+            for tape in self._tapes
+        ]
         pairs = list(zip(self._tapes, by_rows, strict=True))
         swept = iter(self._simulator.jacobians([tape.job for tape, rows in pairs if rows]))
         others = iter(self._simulator.evaluate([tape.job for tape, rows in pairs if not rows]))
@@ -47,8 +49,9 @@ class Derivatives:
 
     def jvps(self, tangents: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
         self._check(as_jacobian=False)
+        self._check_count("tangents", tangents)
         trained = {i: tape for i, tape in enumerate(self._tapes) if tape.is_trainable}
-        inputs = [t.tangents([to_array(v)[None] for v in tangents[i]]) for i, t in trained.items()]
+        inputs = [tape.checked_tangents(tangents[index]) for index, tape in trained.items()]
         products = iter(self._simulator.jvps([tape.job for tape in trained.values()], inputs))
         return tuple(
             tape.results(next(products) if tape.is_trainable else _zeros(tape))
@@ -57,8 +60,9 @@ class Derivatives:
 
     def vjps(self, cotangents: Sequence[Any], interface: Interface) -> tuple[Any, ...]:
         self._check(as_jacobian=False)
+        self._check_count("cotangents", cotangents)
         shaped = {
-            index: tape.cotangents(as_tuple(cotangents[index], len(tape.job.measurements)))
+            index: tape.checked_cotangents(cotangents[index])
             for index, tape in enumerate(self._tapes)
             if tape.is_trainable
         }
@@ -81,6 +85,12 @@ class Derivatives:
     def _check(self, as_jacobian: bool) -> None:
         for tape in self._tapes:
             tape.check_derivatives(as_jacobian)
+
+    def _check_count(self, subject: str, vectors: Sequence[Any]) -> None:
+        if len(vectors) != len(self._tapes):
+            raise ValueError(
+                f"Expected {subject} for each of {len(self._tapes)} tapes, but got {len(vectors)}."
+            )
 
     def _columns(self, tape: ParsedTape) -> list[np.ndarray]:
         """A forward derivative for each parameter, all in one batch."""

@@ -1,5 +1,6 @@
 """`qml.device("inspan.qubit")`."""
 
+import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pennylane as qml
 from pennylane import CompilePipeline
 from pennylane.devices import Device, ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
@@ -14,9 +16,10 @@ from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 
 from inspan.core.devices import DeviceNames
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.plugin import dynamic, options, preprocess, routes, shifts
+from inspan.quantum.plugin import compilers, dynamic, options, preprocess, routes, shifts
 from inspan.quantum.plugin.derivatives import Derivatives
 from inspan.quantum.plugin.native import NotNativeError
 from inspan.quantum.plugin.recording import recording_of
@@ -66,6 +69,8 @@ class QubitDevice(Device):
         if backend not in (None, "reference"):
             raise ValueError(f"Expected backend to be None or 'reference', but got {backend!r}.")
         options.check_lightning_options(lightning_options)
+        if obstacle := compilers.jax_obstacle():
+            warnings.warn(f"{obstacle} {compilers.JAX_ADVICE}", stacklevel=2)
         super().__init__(wires=wires, shots=shots)
         dtype, batching = options.parse_dtype(c_dtype), options.parse_batch_obs(batch_obs)
         team = as_team(devices)
@@ -80,6 +85,11 @@ class QubitDevice(Device):
     @property
     def c_dtype(self) -> type[np.complexfloating]:
         return np.complex128 if self._simulator.dtype.itemsize == 16 else np.complex64
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "qjit_capabilities":  # It is the first thing that Catalyst asks of a device.
+            raise compilers.qjit_error()
+        return super().__getattr__(name)
 
     def supports_derivatives(
         self, execution_config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
@@ -100,11 +110,13 @@ class QubitDevice(Device):
         self, config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
     ) -> ExecutionConfig:
         """PennyLane calls this twice, so it must leave its own result as it is."""
+        if circuit is None and qml.capture.enabled():
+            raise compilers.qjit_error() if qml.compiler.active() else compilers.capture_error()
         config = config or ExecutionConfig()
         if config.gradient_method in routes.ADJOINT_METHODS:
             changes = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
         else:
-            changes = {"gradient_method": shifts.guarded(config.gradient_method)}
+            changes = {"gradient_method": shifts.guarded(config.gradient_method, self._simulator)}
         if (mcm_config := dynamic.resolve_method(config, circuit)) is not config.mcm_config:
             changes["mcm_config"] = mcm_config
         return replace(config, **changes) if changes else config
@@ -113,13 +125,14 @@ class QubitDevice(Device):
         self, execution_config: ExecutionConfig | None = None
     ) -> CompilePipeline:
         config = execution_config or ExecutionConfig()
-        transforms = preprocess.pipeline(self.wires, config, self._debugger)
+        transforms = preprocess.pipeline(self.wires, self._simulator, config, self._debugger)
         if routes.uses_jax(config):
             from inspan.quantum.plugin.jax_route import run_under_jax
 
             transforms.add_transform(run_under_jax, self.wires, self._simulator, self.tracker)
         return transforms
 
+    @reports_out_of_memory
     def execute(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
@@ -127,19 +140,25 @@ class QubitDevice(Device):
         with suppress(NotNativeError):
             return self._execute(circuits, config)
         # Bare tapes, which Lightning runs without preprocessing too.
-        circuits, finish = preprocess.pipeline(self.wires, ExecutionConfig())(circuits)
+        transforms = preprocess.pipeline(self.wires, self._simulator, ExecutionConfig())
+        circuits, finish = transforms(circuits)
         return tuple(finish(self._execute(circuits, config)))
 
+    @reports_out_of_memory
     def execute_and_compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        for recording in filter(None, map(recording_of, circuits)):
+            recording.clear()  # This is a forward pass, which reads the numbers as they are now.
         return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()
 
+    @reports_out_of_memory
     def compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
         return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()[1]
 
+    @reports_out_of_memory
     def compute_jvp(
         self,
         circuits: Sequence[QuantumScript],
@@ -148,6 +167,7 @@ class QubitDevice(Device):
     ) -> tuple[Any, ...]:
         return Derivatives(self._simulator, circuits, self.wires).jvps(tangents)
 
+    @reports_out_of_memory
     def compute_vjp(
         self,
         circuits: Sequence[QuantumScript],
@@ -174,6 +194,7 @@ class QubitDevice(Device):
         if (recording := recording_of(circuit)) is None:
             return ParsedTape(circuit, self.wires)
         tape = ParsedTape(circuit, self.wires, set(circuit.trainable_params))
-        recording.tape, recording.jacobian = tape, None
+        recording.clear()
+        recording.tape = tape
         weakref.finalize(recording, self._simulator.forget, tape.job)
         return tape

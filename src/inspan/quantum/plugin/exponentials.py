@@ -1,39 +1,31 @@
-"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`.
+"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`, as rotations about Pauli words.
 
-PennyLane decomposes only a single Pauli word, and not under torch. Its matrix of a sum is wrong
-under autograd.
+PennyLane decomposes only a single Pauli word, and not under torch.
 """
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations
-from operator import matmul
 from typing import Any
 
-import numpy as np
 import pennylane as qml
-from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.ops import Evolution, Exp
 from pennylane.pauli import PauliWord
 
+from inspan.quantum.bits import Span, parity
+from inspan.quantum.plugin.algebra import count_multiplied_out, linear_terms, weighted_words
+from inspan.quantum.plugin.dense import MAX_MATRIX_WIRES
 from inspan.quantum.plugin.templates import PauliRotations
-from inspan.quantum.plugin.values import (
-    has_complex_type,
-    is_traced,
-    is_trainable,
-    linear_terms,
-    numbers_of,
-    plain_sentence,
-    to_array,
-)
+from inspan.quantum.plugin.values import is_real, is_trainable, stacked, to_array
+
+_MAX_WORDS_OF_PRODUCTS = 4096  # Beyond, a matrix is cheaper if the wires are few enough for one.
 
 
 def commuting_rotations(op: Exp) -> list[Operator] | None:
     """A rotation for each term, if they are commuting Pauli words and the result is unitary."""
     # Only an Evolution's form says that the exponent stays imaginary as the coefficient moves.
     if isinstance(op, Evolution):
-        if not _is_real(op.param):
+        if not is_real(op.param):
             return None
     elif is_trainable(op.coeff) or to_array(op.coeff).real.any():
         return None
@@ -53,7 +45,7 @@ def trotter_rotations(op: qml.TrotterProduct) -> PauliRotations | None:
     time, options = op.data[-1], op.hyperparameters
     operands = [_commuting_terms(operand) for operand in options["base"].operands]
     groups = [terms for terms in operands if terms is not None]
-    if len(groups) < len(operands) or not _is_real(time) or not any(groups):
+    if len(groups) < len(operands) or not is_real(time) or not any(groups):
         return None
     coefficients, words = zip(*(term for terms in groups for term in terms), strict=True)
     starts = [0, *accumulate(map(len, groups))]
@@ -66,11 +58,7 @@ def trotter_rotations(op: qml.TrotterProduct) -> PauliRotations | None:
     )
     # Like PennyLane's, this approximates exp(+iHt).
     step = qml.math.expand_dims(qml.math.real(time), -1) * (-2 / options["n"])
-    weights = (
-        qml.math.stack(coefficients)
-        if any(map(is_traced, coefficients))
-        else np.array(list(map(to_array, coefficients)))
-    )
+    weights = stacked(coefficients)
     step, weights = qml.math.coerce(
         [step, weights + 0.0], like=qml.math.get_interface(step, weights)
     )
@@ -92,37 +80,22 @@ def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:
 
 def _commuting_terms(generator: Operator) -> list[tuple[Any, PauliWord]] | None:
     """Real coefficients, as the tensors that they are, with their words."""
-    terms = []
-    for coefficient, factors in linear_terms(generator):
-        sentences: list[Any] = [plain_sentence(factor) for factor in factors]
-        if not _is_real(coefficient) or any(sentence is None for sentence in sentences):
-            return None
-        for word, weight in reduce(matmul, sentences).items():
-            if np.imag(weight):
-                return None
-            terms.append((qml.math.real(coefficient) * float(np.real(weight)), word))
-    commuting = all(a.commutes_with(b) for (_, a), (_, b) in combinations(terms, 2))
-    return terms if commuting else None
+    terms = linear_terms(generator)
+    is_long = count_multiplied_out(terms) > max(_MAX_WORDS_OF_PRODUCTS, len(terms))
+    if is_long and len(generator.wires) <= MAX_MATRIX_WIRES:
+        return None
+    words = weighted_words(terms)
+    if words is None or not all(is_real(coefficient) for coefficient, _ in words):
+        return None
+    if not _all_commute([word for _, word in words]):
+        return None
+    return [(qml.math.real(coefficient) * 1.0, word) for coefficient, word in words]
 
 
-def _is_real(value: Any) -> bool:
-    """Whether it is, and stays so as it is trained."""
-    return not has_complex_type(value) or not (is_traced(value) or to_array(value).imag.any())
-
-
-def exponential_matrix(op: Exp) -> Operator:
-    numbers = [value for value in numbers_of(op) if is_trainable(value)]
-    if not numbers or qml.math.get_interface(*numbers) != "autograd":
-        return qml.QubitUnitary(op.matrix(), op.wires)
-    generator = op.base.matrix(op.wires)
-    if (
-        not isinstance(generator, np.ndarray)
-        or np.abs(generator - generator.conj().T).max() > 1e-13
-    ):
-        raise DeviceError(
-            f"Under autograd, {op.name} needs commuting Pauli words or a constant Hermitian "
-            "operator. Use qml.TrotterProduct, or torch."
-        )
-    energies, basis = np.linalg.eigh(np.asarray(generator))
-    phases = qml.math.exp(qml.math.expand_dims(op.coeff, -1) * energies)
-    return qml.QubitUnitary((basis * phases[..., None, :]) @ basis.conj().T, op.wires)
+def _all_commute(words: Sequence[PauliWord]) -> bool:
+    """Commutation is bilinear over GF(2), so a basis of at most 2n words decides it."""
+    wires = {wire for word in words for wire in word}
+    position, n = {wire: index for index, wire in enumerate(wires)}, len(wires)
+    bits = {"X": 1, "Z": 1 << n, "Y": 1 | 1 << n}
+    span = Span(sum(bits[letter] << position[w] for w, letter in word.items()) for word in words)
+    return not any(parity(a & b >> n) ^ parity(b & a >> n) for a, b in combinations(span.basis, 2))

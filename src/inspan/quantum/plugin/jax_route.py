@@ -20,12 +20,14 @@ from jax.interpreters import ad, batching, mlir
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.quantum.budget import SMALL_BYTES
 from inspan.quantum.circuit import Job
 from inspan.quantum.measurements import is_complex, shape_of
 from inspan.quantum.plugin.second_order import second_derivative_error
 from inspan.quantum.plugin.sources import with_values
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, bare_if_single
-from inspan.quantum.plugin.values import to_array
+from inspan.quantum.plugin.values import is_tracer, to_array
 from inspan.quantum.simulator import Simulator
 
 
@@ -43,7 +45,7 @@ def run_under_jax(
     tape: QuantumScript, device_wires: Wires | None, simulator: Simulator, tracker: qml.Tracker
 ) -> Transformed:
     values = tape.get_parameters(trainable_only=False, operations_only=True)
-    traced = {index: value for index, value in enumerate(values) if _is_tracer(value)}
+    traced = {index: value for index, value in enumerate(values) if is_tracer(value)}
     if not traced or not tape.measurements:
         return [tape], lambda results: jax.tree.map(jnp.asarray, results[0])
     parsed = ParsedTape(tape, device_wires, traced.keys(), _placeholder)
@@ -55,19 +57,15 @@ def run_under_jax(
 
 
 def key_words(key: Any) -> np.ndarray:
-    if _is_tracer(key):
+    if is_tracer(key):
         raise ValueError("inspan.qubit cannot take a traced key. Create the device outside jit.")
     is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     with jax.ensure_compile_time_eval():
         return np.ravel(jax.random.key_data(key) if is_typed else key)
 
 
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
 def _placeholder(value: Any) -> np.ndarray:
-    return np.zeros(value.shape, value.dtype) if _is_tracer(value) else to_array(value)
+    return np.zeros(value.shape, value.dtype) if is_tracer(value) else to_array(value)
 
 
 class _Circuit:
@@ -94,6 +92,15 @@ class _Circuit:
             for measurement in self._tape.job.measurements
         ]
 
+    def check_room(self, task: _Task, copies: int) -> None:
+        """XLA allocates the results before the callback runs, and wraps the callback's errors."""
+        job = self._tape.job
+        angles = np.broadcast_to(0.0, (job.circuit.angle_count, copies * job.inputs.samples))
+        job = job._replace(inputs=job.inputs._replace(angles=angles))
+        if 16 * copies * job.inputs.samples << job.circuit.wire_count > SMALL_BYTES:
+            self._simulator.check_room(job, gradient=task in (_Task.JVP, _Task.VJP))
+
+    @reports_out_of_memory
     def run(self, task: _Task, *operands: Any) -> list[np.ndarray]:
         arrays = [np.array(operand) for operand in operands]
         job, vectors = self._job(arrays[: self.parameter_count]), arrays[self.parameter_count :]
@@ -134,6 +141,7 @@ def _abstractly(*operands: Any, circuit: _Circuit, task: _Task) -> list[Any]:
 
 
 def _compiled(*operands: Any, circuit: _Circuit, task: _Task) -> Any:
+    circuit.check_room(task, len(operands[0]))
     return jax.pure_callback(partial(circuit.run, task), circuit.shapes(task, operands), *operands)
 
 

@@ -6,11 +6,12 @@ import numpy as np
 import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
+from pennylane.ops import Prod
 from pennylane.ops.qubit.observables import BasisStateProjector, StateVectorProjector
 from scipy.sparse import csr_array
 
 from inspan.quantum.measurements import Factor, Outer, Term
-from inspan.quantum.plugin.native import MAX_MATRIX_WIRES
+from inspan.quantum.plugin.dense import MAX_MATRIX_WIRES, matrix_of
 from inspan.quantum.plugin.values import to_array
 
 # Up to this width, one matrix is quicker to apply than two.
@@ -18,7 +19,8 @@ _MAX_MERGED_WIRES = 6
 
 
 def read_term(scale: complex, ops: Sequence[Operator], positions: Mapping[Hashable, int]) -> Term:
-    ops = [op for op in ops if not isinstance(op, qml.Identity)]
+    letters = (each for op in ops for each in (op.operands if type(op) is Prod else [op]))
+    ops = [op for op in letters if not isinstance(op, qml.Identity)]
     # A projector onto a basis state only says where to look, if nothing else acts on its wires.
     apart = len({wire for op in ops for wire in op.wires}) == sum(len(op.wires) for op in ops)
     if apart and any(type(op) is BasisStateProjector for op in ops):
@@ -37,7 +39,7 @@ def projected_bits(projector: Operator) -> Iterator[tuple[Hashable, int]]:
 def dense_matrix(op: Operator) -> np.ndarray:
     if not (op.has_matrix or op.has_sparse_matrix):
         raise _unsupported(op)
-    matrix = to_array(op.matrix() if op.has_matrix else op.sparse_matrix())
+    matrix = to_array(matrix_of(op))
     if matrix.ndim != 2:
         raise DeviceError(f"An observable cannot be a batch, but {op.name} is {matrix.shape}.")
     return matrix.astype(complex)
@@ -62,14 +64,18 @@ def _factors(op: Operator, positions: Mapping[Hashable, int]) -> list[Factor]:
     if type(op) is BasisStateProjector:
         return [Factor((positions[w],), np.diag([1.0 - b, b])) for w, b in projected_bits(op)]
     if type(op) is StateVectorProjector:
-        return [Factor(wires, Outer(to_array(op.data[0])))]
+        return [Factor(wires, Outer(to_array(op.data[0]).copy()))]
     if isinstance(op, qml.Hermitian) or (op.has_matrix and len(wires) <= MAX_MATRIX_WIRES):
         return [Factor(wires, dense_matrix(op))]
     if not op.has_sparse_matrix:
         raise _unsupported(op)
-    matrix = csr_array(op.sparse_matrix())
-    if not matrix.has_canonical_format:
-        matrix = matrix.tocoo(copy=True).tocsr()
+    # The backward pass needs the entries as they are now, whatever the user does to them.
+    matrix = csr_array(op.sparse_matrix(), copy=True)
+    matrix.sum_duplicates()
+    if matrix.shape != (1 << len(wires),) * 2:
+        raise ValueError(
+            f"{op.name} acts on {len(wires)} wires, but its matrix has the shape {matrix.shape}."
+        )
     return [Factor(wires, matrix)]
 
 

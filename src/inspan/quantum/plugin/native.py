@@ -9,19 +9,18 @@ import torch
 from autograd.tracer import isbox
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
-from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure
+from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure, Pow
 from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.composites import FOURIER, GROVER
 from inspan.quantum.gates import FIXED_WIDTH
-from inspan.quantum.plugin.exponentials import (
-    commuting_rotations,
-    exponential_matrix,
-    trotter_rotations,
-)
+from inspan.quantum.plugin.dense import MAX_MATRIX_WIRES, matrix_of
+from inspan.quantum.plugin.exponentials import commuting_rotations, trotter_rotations
 from inspan.quantum.plugin.mid_circuit import with_one_condition
+from inspan.quantum.plugin.sizes import check_length, repeats_of
 from inspan.quantum.plugin.templates import dimensions_of
-from inspan.quantum.plugin.values import is_traced, is_trainable, numbers_of
+from inspan.quantum.plugin.values import has_complex_type, is_traced, is_trainable, numbers_of
+from inspan.quantum.plugin.wires import with_opaque_labels
 
 _FERMIONIC = "FermionicSingleExcitation", "FermionicDoubleExcitation"
 _ANY_WIDTH = "MultiRZ", "PauliRot", "GlobalPhase", FOURIER, GROVER, *_FERMIONIC
@@ -30,7 +29,7 @@ ANGLE_GATES: dict[type, str] = {getattr(qml, name): name for name in (*FIXED_WID
 _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubitUnitary)
 
 MAX_FUSED_MATRIX_WIRES = 3
-MAX_MATRIX_WIRES = 12  # 256 MiB
+_MIN_SQUARED_POWER = 256  # From here on, squaring a matrix beats repeating its gates.
 
 
 class NotNativeError(DeviceError):
@@ -81,6 +80,36 @@ def to_native(op: Operator, is_first: bool, keep_arrays: bool) -> list[Operator]
     return list(_reduce(op, keep_arrays))
 
 
+def has_complex_angles(op: Operator) -> bool:
+    """Whether a traced number of it has a complex type, so that it has two derivatives."""
+    numbers = op.data if type(op) in ANGLE_GATES else numbers_of(op)
+    return any(type(v) is not float and has_complex_type(v) and is_traced(v) for v in numbers)
+
+
+def as_matrices(op: Operator) -> list[Operator]:
+    """Rewrites a native operation, since the engine differentiates angles along the reals only."""
+    core = core_of(op)
+    if isinstance(core.op, (*_OTHER_GATES, qml.StatePrep)) or not has_complex_angles(op):
+        return [op]
+    if isinstance(op, Conditional):
+        return [Conditional(op.meas_val, part) for part in as_matrices(op.base)]
+    if type(core.op) is qml.GlobalPhase:
+        phase = qml.math.exp(-1j * core.op.data[0])
+        parts = [qml.QubitUnitary(qml.math.reshape(phase, (*phase.shape, 1, 1)), [])]
+    elif core.op.has_matrix and 0 < len(core.op.wires) <= MAX_FUSED_MATRIX_WIRES + 1:
+        parts = [qml.QubitUnitary(matrix_of(core.op), core.op.wires)]
+    else:
+        natives = (each for part in _decompose(core.op) for each in to_native(part, False, True))
+        parts = [matrix for each in natives for matrix in as_matrices(each)]
+    return list(_modified(parts, core))
+
+
+def _modified(parts: list[Operator], core: Core) -> Iterator[Operator]:
+    """The parts of a core, each under that core's controls and adjoint."""
+    for part in map(Adjoint, reversed(parts)) if core.inverse else parts:
+        yield Controlled(part, *zip(*core.controls, strict=True)) if core.controls else part
+
+
 def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
     if type(op) in ANGLE_GATES or type(op) is qml.CNOT:
         yield op
@@ -98,9 +127,7 @@ def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
         for part in _expand(op, keep_arrays):
             yield from to_native(part, False, keep_arrays)
     else:
-        inner = list(_reduce(core.op, keep_arrays))
-        for part in map(Adjoint, reversed(inner)) if core.inverse else inner:
-            yield Controlled(part, *zip(*core.controls, strict=True)) if core.controls else part
+        yield from _modified(list(_reduce(core.op, keep_arrays)), core)
 
 
 def _is_native(op: Any, keep_arrays: bool) -> bool:
@@ -122,28 +149,31 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
             "adjoint, nor in any basis but the computational one."
         )
     _refuse_lost_gradient(op)
-    if type(op) is qml.TrotterProduct and (whole := trotter_rotations(op)):
-        return [whole]
+    if type(op) is qml.TrotterProduct:
+        check_length(op)
+        if whole := trotter_rotations(op):
+            return [whole]
     has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
     if isinstance(op, Exp):
         if (rotations := commuting_rotations(op)) is not None:
             return rotations
         if has_matrix:
-            return [exponential_matrix(op)]
+            return [qml.QubitUnitary(matrix_of(op), op.wires)]
         raise DeviceError(
             f"{op.name} on more than {MAX_MATRIX_WIRES} wires must be qml.evolve of commuting "
             "Pauli words. For others, use qml.TrotterProduct."
         )
     # The matrix is exact. A decomposition is faster for wide gates and for trainable angles.
+    is_long = isinstance(op, Pow) and repeats_of(op) >= max(_MIN_SQUARED_POWER, 1 << len(op.wires))
     if any(map(is_trainable, numbers_of(op))):
-        prefers_matrix = has_matrix and keep_arrays and isinstance(op, qml.SpecialUnitary)
+        prefers_matrix = keep_arrays and (is_long or isinstance(op, qml.SpecialUnitary))
     else:
-        prefers_matrix = has_matrix and len(op.wires) <= MAX_FUSED_MATRIX_WIRES
-    if not prefers_matrix and op.has_decomposition:
+        prefers_matrix = is_long or len(op.wires) <= MAX_FUSED_MATRIX_WIRES
+    if not (has_matrix and prefers_matrix) and op.has_decomposition:
         with suppress(qml.exceptions.DecompositionUndefinedError):
             return _decompose(op)
     if has_matrix:
-        return [qml.QubitUnitary(op.matrix(), op.wires)]
+        return [qml.QubitUnitary(matrix_of(op), op.wires)]
     if isinstance(op, qml.operation.Channel):
         reason = "it is a noise channel, which needs a simulator such as default.mixed"
     else:
@@ -167,7 +197,8 @@ def _refuse_lost_gradient(op: Operator) -> None:
 
 
 def _decompose(op: Operator) -> list[Operator]:
-    parts = op.decomposition()
+    check_length(op)
+    parts = with_opaque_labels(op).decomposition()
     parts = [parts] if isinstance(parts, Operator) else list(parts)
     if parts and any(map(is_traced, numbers_of(op))):
         passed_on = any(is_traced(value) for part in parts for value in numbers_of(part))

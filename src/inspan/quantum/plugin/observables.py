@@ -1,21 +1,27 @@
 """Reading observables into sums of Pauli words, and of matrices too wide for those."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import product
 from math import prod
 from operator import matmul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.pauli import PauliSentence, PauliWord
 
 from inspan.quantum.interning import interned
-from inspan.quantum.measurements import Expectation, PauliWords, Square
+from inspan.quantum.measurements import Expectation, PauliWords, Product, Square, Term
+from inspan.quantum.plugin.algebra import (
+    as_scalars,
+    constant_sentence,
+    is_compound,
+    linear_terms,
+    sum_of_words,
+)
+from inspan.quantum.plugin.dense import matrix_of
 from inspan.quantum.plugin.matrices import dense_matrix, read_term
-from inspan.quantum.plugin.values import linear_terms, plain_sentence, to_array
 
 # A matrix on k wires makes 4^k words, and beyond these sizes is cheaper as it is.
 _MAX_EXPANDED_WIRES = 3
@@ -27,7 +33,7 @@ class Constant(Operator):
     """An observable whose numbers are hidden from PennyLane.
 
     PennyLane lists a tape's parameters several times a call, each time walking every term. For a
-    molecule that takes longer than the simulation. The device, too, reads it only once.
+    molecule that takes longer than the simulation.
     """
 
     def __init__(self, base: Operator, squared: bool = False) -> None:
@@ -35,7 +41,6 @@ class Constant(Operator):
         self.hyperparameters["squared"] = self.squared = squared
         self.hyperparameters["base"] = self.base = base
         self._name, self.num_wires = base.name, len(base.wires)
-        self.reading: tuple[Mapping[Hashable, int], Expectation] | None = None
 
     def __repr__(self) -> str:
         return f"({self.base!r})**2" if self.squared else repr(self.base)
@@ -53,11 +58,19 @@ class Constant(Operator):
         return str(self.base.label(*args, **kwargs))
 
     def matrix(self, wire_order: Any = None) -> Any:
-        matrix = self.base.matrix(wire_order)
+        matrix = matrix_of(self.base, wire_order)
         return matrix @ matrix if self.squared else matrix
 
     def map_wires(self, wire_map: Any) -> "Constant":
         return Constant(self.base.map_wires(wire_map), self.squared)
+
+
+class _Sum(NamedTuple):
+    """An operator that need not be Hermitian."""
+
+    sentence: dict[PauliWord, complex]
+    terms: Sequence[Term] = ()
+    products: Sequence[Product] = ()
 
 
 def read_expectation(
@@ -65,51 +78,87 @@ def read_expectation(
 ) -> Expectation | Square:
     if not isinstance(observable, Constant):
         return read_observable(observable, positions)
-    if observable.reading is None or observable.reading[0] != positions:
-        observable.reading = positions, read_observable(observable.base, positions)
-    reading = observable.reading[1]
+    reading = read_observable(observable.base, positions)
     if not observable.squared:
         return reading
-    if len(reading.words) == 1 and not reading.terms:
+    if len(reading.words) == 1 and reading.only_words:
         return Expectation(_shared_words((PauliWord({}),), ()), reading.coefficients**2)
     return Square(reading)
 
 
-def read_observable(observable: Operator, positions: Mapping[Hashable, int]) -> Expectation:
-    """Only the Hermitian part counts: like `default.qubit`, the device returns the real part."""
-    sentence, terms = plain_sentence(observable), []
-    if sentence is None:
-        sentence = PauliSentence()
-        for coefficient, factors in linear_terms(observable):
-            scale = _scalars([to_array(coefficient)])[0]
-            if (words := _product_sentence(factors)) is not None:
-                for word, value in words.items():
-                    sentence[word] += scale * value
-            else:
-                terms.append(read_term(scale, factors, positions))
-    placed = tuple((label, positions[label]) for label in observable.wires.labels)
-    coefficients = _scalars(list(sentence.values())).real
-    return Expectation(_shared_words(tuple(sentence), placed), coefficients, tuple(terms))
+def read_observable(
+    observable: Operator, positions: Mapping[Hashable, int], max_words: float = _MAX_PRODUCT_WORDS
+) -> Expectation:
+    """Only the Hermitian part counts: like `default.qubit`, the device returns the real part.
+
+    A product is multiplied out only if that gives at most `max_words`.
+    """
+    return read_factor(observable, positions, max_words).hermitian_part()
 
 
-def _scalars(values: list[Any]) -> np.ndarray:
-    array = np.array(values, complex)
-    if array.ndim != 1:
-        raise DeviceError(
-            f"An observable's coefficients must be scalars, but got the shape {array.shape[1:]}."
-        )
-    return array
+def read_factor(
+    op: Operator, positions: Mapping[Hashable, int], max_words: float = _MAX_PRODUCT_WORDS
+) -> Expectation:
+    """The whole operator, with complex coefficients."""
+    return _placed(_read_sum(op, positions, max_words), op, positions)
 
 
-def _product_sentence(factors: list[Operator]) -> PauliSentence | None:
-    sentences = [plain_sentence(factor) for factor in factors]
-    for index, factor in enumerate(factors):
-        if sentences[index] is None and len(factor.wires) <= _MAX_EXPANDED_WIRES:
-            sentences[index] = _expand(dense_matrix(factor), factor.wires.labels)
-    known = [sentence for sentence in sentences if sentence is not None]
-    if len(known) < len(factors) or prod(map(len, known)) > _MAX_PRODUCT_WORDS:
+def _read_sum(op: Operator, positions: Mapping[Hashable, int], max_words: float) -> _Sum:
+    if flat := sum_of_words(op):
+        return _Sum(_collected(zip(as_scalars(flat[0]).tolist(), flat[1], strict=True)))
+    sentences, terms, products = [], [], []
+    linear = linear_terms(op)
+    scales = as_scalars([coefficient for coefficient, _ in linear]).tolist()
+    for scale, (_, factors) in zip(scales, linear, strict=True):
+        parts = [_read_part(factor, positions, max_words) for factor in factors]
+        if (words := _multiplied(parts, max_words)) is not None:
+            sentences.append((scale, words))
+        elif any(map(is_compound, factors)):
+            readings = (
+                _placed(part or _Sum({}, [read_term(1, [f], positions)]), f, positions)
+                for part, f in zip(parts, factors, strict=True)
+            )
+            products.append(Product(scale, tuple(readings)))
+        else:
+            terms.append(read_term(scale, factors, positions))
+    return _Sum(_collected(sentences), terms, products)
+
+
+def _collected(sentences: Iterable[tuple[complex, PauliSentence]]) -> dict[PauliWord, complex]:
+    total: dict[PauliWord, complex] = {}
+    for scale, sentence in sentences:
+        for word, value in sentence.items():
+            total[word] = total.get(word, 0) + scale * value
+    return total
+
+
+def _read_part(
+    factor: Operator, positions: Mapping[Hashable, int], max_words: float
+) -> _Sum | None:
+    """None for a matrix that is too wide to expand into words."""
+    if is_compound(factor):
+        return _read_sum(factor, positions, max_words)
+    if (sentence := constant_sentence(factor)) is not None:
+        return _Sum(sentence)
+    if len(factor.wires) <= _MAX_EXPANDED_WIRES:
+        return _Sum(_expand(dense_matrix(factor), factor.wires.labels))
+    return None
+
+
+def _multiplied(parts: Sequence[_Sum | None], max_words: float) -> PauliSentence | None:
+    sentences = [PauliSentence(p.sentence) for p in parts if p and not (p.terms or p.products)]
+    sizes = list(map(len, sentences))
+    # Single words leave a sum as long as it was.
+    if len(sentences) < len(parts) or prod(filter(None, sizes)) > max(max_words, *sizes):
         return None
-    return reduce(matmul, known) if all(known) else PauliSentence()
+    return reduce(matmul, sentences)
+
+
+def _placed(read: _Sum, op: Operator, positions: Mapping[Hashable, int]) -> Expectation:
+    placed = tuple((label, positions[label]) for label in op.wires.labels)
+    words = _shared_words(tuple(read.sentence), placed)
+    coefficients = np.array(list(read.sentence.values()), complex)
+    return Expectation(words, coefficients, tuple(read.terms), tuple(read.products))
 
 
 def _expand(matrix: np.ndarray, labels: tuple[Hashable, ...]) -> PauliSentence:

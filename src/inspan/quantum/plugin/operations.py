@@ -22,11 +22,11 @@ from inspan.quantum.circuit import (
     Switch,
 )
 from inspan.quantum.interning import interned
+from inspan.quantum.plugin.dense import MAX_MATRIX_WIRES
 from inspan.quantum.plugin.mid_circuit import MidMeasurements
 from inspan.quantum.plugin.native import (
     ANGLE_GATES,
     MAX_FUSED_MATRIX_WIRES,
-    MAX_MATRIX_WIRES,
     NotNativeError,
     core_of,
     native_wires,
@@ -34,6 +34,7 @@ from inspan.quantum.plugin.native import (
 from inspan.quantum.plugin.sources import Source, real_angles
 from inspan.quantum.plugin.templates import dimensions_of
 from inspan.quantum.plugin.values import to_array
+from inspan.quantum.plugin.wires import with_opaque_labels
 from inspan.quantum.unitaries import TOLERANCE, diagonal_angles, is_unitary, unitary_angles
 
 
@@ -108,7 +109,8 @@ class OperationReader:
         angles = np.repeat(real_angles(np.array(self._angles))[:, None], samples, axis=1)
         for first, rows in self._batched_angles:
             angles[first : first + len(rows)] = real_angles(rows)
-        circuit = _shared_circuit(len(self._positions), len(angles), tuple(self._gates))
+        wire_count = max(len(self._positions), 1)  # A global phase needs a wire to act on.
+        circuit = _shared_circuit(wire_count, len(angles), tuple(self._gates))
         return Job(circuit, Inputs(angles, tuple(self._arrays)), (), tuple(self._switches))
 
     def _read_measurement(self, op: MidMeasure, wires: tuple[int, ...]) -> None:
@@ -225,7 +227,11 @@ def _template_key(op: Operator, *placement: Hashable) -> tuple[Any, ...]:
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list | np.ndarray) else value
+    """By value, since the user may change a list, an array or a tensor between two calls."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    is_array = hasattr(value, "shape") and not isinstance(value, type)
+    return _hashable(to_array(value).tolist()) if is_array else value
 
 
 @interned(_template_key)
@@ -238,6 +244,7 @@ def _template_gates(op: Operator, shape: tuple[int, ...], placed: Gate) -> tuple
     position = dict(zip(op.wires.labels, placed.wires, strict=True))
     gates = []
     with qml.QueuingManager.stop_recording():
+        op = with_opaque_labels(op)
         for whole in op.compute_decomposition(rows, wires=op.wires, **op.hyperparameters):
             for part in _flips(whole) if isinstance(whole, qml.BasisState) else [whole]:
                 core, controls, _ = core_of(part)
@@ -254,4 +261,4 @@ def _template_gates(op: Operator, shape: tuple[int, ...], placed: Gate) -> tuple
 
 
 def _flips(op: qml.BasisState) -> list[Operator]:
-    return [qml.X(wire) for wire, bit in zip(op.wires, to_array(op.data[0]), strict=True) if bit]
+    return [qml.X([wire]) for wire, bit in zip(op.wires, to_array(op.data[0]), strict=True) if bit]

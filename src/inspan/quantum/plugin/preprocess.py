@@ -12,27 +12,31 @@ from pennylane.devices import ExecutionConfig
 from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
-from pennylane.measurements import ProbabilityMP
 from pennylane.operation import Operator
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.plugin import routes, second_order
-from inspan.quantum.plugin.exact_results import joined, reading_of
+from inspan.quantum.plugin.exact_results import reading_of
 from inspan.quantum.plugin.mid_circuit import with_one_condition
-from inspan.quantum.plugin.native import to_native
+from inspan.quantum.plugin.native import as_matrices, has_complex_angles, to_native
+from inspan.quantum.plugin.readings import Reading
 from inspan.quantum.plugin.recording import Recording, with_recording
+from inspan.quantum.plugin.result_cache import KeyedTape, keyed
+from inspan.quantum.plugin.sizes import check_width
 from inspan.quantum.plugin.snapshots import take_snapshots
 from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
-from inspan.quantum.plugin.values import are_same, has_traced_entries, is_trainable, traced_numbers
+from inspan.quantum.plugin.values import are_same, is_trainable, traced_numbers
 from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
+from inspan.quantum.simulator import Simulator
 
 _first = itemgetter(0)
 
 
 def pipeline(
-    device_wires: Wires | None, config: ExecutionConfig, debugger: Any = None
+    device_wires: Wires | None, simulator: Simulator, config: ExecutionConfig, debugger: Any = None
 ) -> qml.CompilePipeline:
     adjoint = config.gradient_method == "adjoint"
     keep_arrays = bool(config.use_device_jacobian_product) or not adjoint
@@ -40,14 +44,13 @@ def pipeline(
     transforms = qml.CompilePipeline()
     if debugger:
         transforms.add_transform(take_snapshots, device_wires, debugger)
-    transforms.add_transform(settle_wires, device_wires, defers)
+    transforms.add_transform(settle_wires, device_wires, simulator, defers)
     recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not recorded:
         transforms.add_transform(refuse_lost_gradients, config.interface)
-    transforms.add_transform(rotate_probabilities)
     transforms.add_transform(reduce_measurements, adjoint)
-    transforms.add_transform(decompose, keep_arrays)
+    transforms.add_transform(decompose, keep_arrays, adjoint)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
     # Last, so that its guard stands between the device and all that is done to the results.
@@ -57,7 +60,9 @@ def pipeline(
 
 
 @qml.transform
-def settle_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) -> Transformed:
+def settle_wires(
+    tape: QuantumScript, device_wires: Wires | None, simulator: Simulator, defers: bool
+) -> Transformed:
     """Fixes the order of all-wire results before deferral or a decomposition can change it."""
     kinds = set(map(type, tape.operations))
     if Allocate in kinds:
@@ -67,6 +72,7 @@ def settle_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) 
         order = Wires(wire_order(tape, device_wires))
         measurements = [on_wires(measurement, order) for measurement in tape.measurements]
         tape = QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
+    check_width(tape, simulator)
     if not (defers and MidMeasure in kinds):
         return [tape], _first
     with qml.QueuingManager.stop_recording():
@@ -105,53 +111,39 @@ def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
 
 
 @qml.transform
-def rotate_probabilities(tape: QuantumScript) -> Transformed:
-    """Each `probs(op=...)` gets a tape of its own, which ends by turning to the op's eigenbasis."""
-    rotated = [isinstance(m, ProbabilityMP) and m.obs is not None for m in tape.measurements]
-    if tape.shots or not any(rotated):
-        return [tape], _first
-    others = [m for m, own in zip(tape.measurements, rotated, strict=True) if not own]
-    tapes = []
-    with qml.QueuingManager.stop_recording():
-        for measurement in (m for m, own in zip(tape.measurements, rotated, strict=True) if own):
-            if has_traced_entries(measurement.obs):
-                raise DeviceError(
-                    f"The eigenbasis of {measurement.obs.name} cannot be traced. Detach its "
-                    "entries, or turn to that basis with gates."
-                )
-            operations = [*tape.operations, *measurement.diagonalizing_gates()]
-            tapes.append(QuantumScript(operations, [qml.probs(wires=measurement.wires)]))
-        if others:
-            tapes.append(QuantumScript(tape.operations, others))
-
-    def merge(results: Sequence[Any]) -> Any:
-        own_results, rest = iter(results), iter(as_tuple(results[-1], len(others) or 1))
-        return bare_if_single([next(own_results if own else rest) for own in rotated])
-
-    return tapes, merge
-
-
-@qml.transform
+@reports_out_of_memory
 def reduce_measurements(tape: QuantumScript, adjoint: bool) -> Transformed:
     """Without shots, leaves only the engine's measurements, and no observable with parameters."""
     if tape.shots:
         return [tape], _first
     with qml.QueuingManager.stop_recording():
         readings = [reading_of(measurement, tape, adjoint) for measurement in tape.measurements]
-    natives, finish = joined(readings, lambda *answers: bare_if_single(answers))
-    is_direct = not any(reading.finish for reading in readings)
+    shared = [reading for reading in readings if not reading.gates]
+    natives = [native for reading in shared for native in reading.natives]
+    is_direct = len(shared) == len(readings) and not any(reading.finish for reading in readings)
     if is_direct and are_same(natives, tape.measurements):
         return [tape], _first
     of_gates = sum(len(op.data) for op in tape.operations)
     trainable = [index for index in tape.trainable_params if index < of_gates]
-    reduced = QuantumScript(tape.operations, natives, trainable_params=trainable)
-    if is_direct or finish is None:
-        return [reduced], _first
-    return [reduced], lambda results: finish(*as_tuple(results[0], len(natives)))
+    parts = [Reading(natives)] * bool(shared) + [reading for reading in readings if reading.gates]
+    tapes = [
+        QuantumScript([*tape.operations, *part.gates], part.natives, trainable_params=trainable)
+        for part in parts
+    ]
+    if is_direct:
+        return tapes, _first
+
+    def finish(results: Sequence[Any]) -> Any:
+        by_tape = (iter(as_tuple(r, len(p.natives))) for r, p in zip(results, parts, strict=True))
+        common = next(by_tape) if shared else iter(())
+        return bare_if_single([r.answer(next(by_tape) if r.gates else common) for r in readings])
+
+    return tapes, reports_out_of_memory(finish)
 
 
 @qml.transform
-def decompose(tape: QuantumScript, keep_arrays: bool) -> Transformed:
+@reports_out_of_memory
+def decompose(tape: QuantumScript, keep_arrays: bool, adjoint: bool) -> Transformed:
     """Unlike PennyLane's own, this does not copy the observables."""
     operations: list[Operator] = []
     flags: list[bool] = []  # for each new parameter, whether it is trainable
@@ -160,15 +152,17 @@ def decompose(tape: QuantumScript, keep_arrays: bool) -> Transformed:
         for position, op in enumerate(tape.operations):
             own = [seen + index in trainable for index in range(len(op.data))]
             parts = to_native(op, position == 0, keep_arrays)
+            if adjoint and has_complex_angles(op):
+                parts = [matrix for part in parts for matrix in as_matrices(part)]
             flags += (
                 own if are_same(parts, [op]) else [any(own) for part in parts for _ in part.data]
             )
             operations += parts
             seen += len(own)
     if are_same(operations, tape.operations):
-        return [tape], _first
+        return [keyed(tape)], _first
     indices = [index for index, flag in enumerate(flags) if flag]
-    return [QuantumScript(operations, tape.measurements, tape.shots, indices)], _first
+    return [KeyedTape(operations, tape.measurements, tape.shots, indices)], _first
 
 
 @qml.transform
@@ -176,6 +170,6 @@ def expand_trainable_batch(tape: QuantumScript) -> Transformed:
     """The route is chosen from the first tape, so a later one may bring a batch that needs VJPs."""
     for op in tape.operations:
         if any(getattr(value, "ndim", 0) and is_trainable(value) for value in op.data):
-            transformed: Transformed = qml.transforms.broadcast_expand(tape)
-            return transformed
+            tapes, finish = qml.transforms.broadcast_expand(tape)
+            return list(map(keyed, tapes)), finish
     return [tape], _first

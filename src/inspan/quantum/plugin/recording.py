@@ -22,12 +22,15 @@ class Recording:
     single_rows: int = 0  # how many backward passes have asked for one row of the Jacobian
     jacobian: Gradients | None = None
 
+    def clear(self) -> None:
+        self.tape, self.single_rows, self.jacobian = None, 0, None
+
 
 def with_recording(tape: QuantumScript, recording: Recording) -> QuantumScript:
     first = copy.copy(tape.measurements[0])
     setattr(first, _ATTRIBUTE, recording)
     measurements = [first, *tape.measurements[1:]]
-    return QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
+    return type(tape)(tape.operations, measurements, tape.shots, tape.trainable_params)
 
 
 def recording_of(tape: QuantumScript) -> Recording | None:

@@ -14,11 +14,11 @@ from pennylane.math import Interface, get_interface
 from pennylane.measurements import ExpectationMP
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.plugin.native import ANGLE_GATES, core_of
+from inspan.quantum.plugin.algebra import has_traced_factors
+from inspan.quantum.plugin.native import ANGLE_GATES, core_of, has_complex_angles
 from inspan.quantum.plugin.second_order import second_derivative_error
 from inspan.quantum.plugin.values import (
     has_history,
-    has_traced_entries,
     is_trainable,
     numbers_of,
     traced_numbers,
@@ -72,11 +72,13 @@ def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def wants_vjp_route(tape: QuantumScript) -> bool:
     if not all(
-        type(m) is ExpectationMP and m.obs and not has_traced_entries(m.obs)
+        type(m) is ExpectationMP and m.obs and not has_traced_factors(m.obs)
         for m in tape.measurements
     ):
         return True
     if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_SWEEP:
+        return True
+    if any(map(has_complex_angles, tape.operations)):
         return True
     return any(
         getattr(value, "ndim", 0) > 0

@@ -6,9 +6,11 @@ back to finite differences under the noise of shots. Here such circuits are rewr
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import reduce
+from operator import matmul
 from typing import Any
 
+import numpy as np
 import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import (
@@ -23,33 +25,35 @@ from pennylane.operation import Operator
 from pennylane.ops import Conditional, Exp
 from pennylane.tape import QuantumScript
 
+from inspan.quantum.plugin.algebra import is_word, linear_terms, product_of
 from inspan.quantum.plugin.dynamic import postselects
-from inspan.quantum.plugin.exact_results import Reading, joined
 from inspan.quantum.plugin.exponentials import commuting_rotations
+from inspan.quantum.plugin.readings import Reading, joined
+from inspan.quantum.plugin.sizes import check_length, check_width
 from inspan.quantum.plugin.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.values import (
     are_same,
+    has_complex_type,
     is_differentiated,
     is_trainable,
     numbers_of,
-    plain_sentence,
+    to_array,
 )
+from inspan.quantum.plugin.wires import with_opaque_labels
+from inspan.quantum.simulator import Simulator
 
 _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
 _ADVICE = "Use diff_method='adjoint', without shots."
 
 
-def guarded(method: Any) -> Any:
+def guarded(method: Any, simulator: Simulator) -> Any:
     """The gradient method to use in place of `method`."""
-    is_known = method is qml.gradients.param_shift or method is qml.gradients.finite_diff
-    return _guarded(method is qml.gradients.param_shift) if is_known else method
-
-
-@cache
-def _guarded(by_rule: bool) -> Any:
-    method = qml.gradients.param_shift if by_rule else qml.gradients.finite_diff
+    by_rule = method is qml.gradients.param_shift
+    if not by_rule and method is not qml.gradients.finite_diff:
+        return method
 
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
+        check_width(tape, simulator)
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
         tapes, combine = method.expand_transform(tape, **options)
@@ -84,7 +88,7 @@ def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:
     operations = [part for op in tape.operations for part in _shiftable(op)]
     readings = [_linear(m) if by_rule else Reading([m]) for m in tape.measurements]
     is_direct = not any(reading.finish for reading in readings)
-    natives, finish = joined(readings, lambda *answers: bare_if_single(answers))
+    natives, finish, _ = joined(readings, lambda *answers: bare_if_single(answers))
     if not (is_direct and are_same(operations, tape.operations)):
         tape = QuantumScript(operations, natives, tape.shots)
         tape.trainable_params = qml.math.get_trainable_indices(tape.get_parameters(False))
@@ -99,10 +103,11 @@ def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:
 
 
 def _shiftable(op: Operator) -> Sequence[Operator]:
-    if type(op) is not Conditional and not isinstance(op, Exp):
-        return [op]
     if not any(map(is_trainable, op.data)):
         return [op]
+    if type(op) is not Conditional and not isinstance(op, Exp):
+        check_length(op)  # PennyLane is about to decompose it, unless it has a rule.
+        return [with_opaque_labels(op)]
     if isinstance(op, Exp):
         if any(map(is_trainable, numbers_of(op.base))):  # preprocess.py refuses these
             return [op]
@@ -113,7 +118,7 @@ def _shiftable(op: Operator) -> Sequence[Operator]:
                 f"Pauli words. {_ADVICE}"
             )
         return rotations or [op]
-    base = op.base
+    base = with_opaque_labels(op.base)
     has_rule = getattr(base, "grad_method", None) is not None or not base.has_decomposition
     if has_rule and not isinstance(base, Exp):
         return [_ShiftedConditional(op.meas_val, base)]
@@ -134,13 +139,16 @@ def _linear(measurement: MeasurementProcess) -> Reading:
     elif _squares_to_one(observable):
         return Reading([measurement])
     else:
-        parts = [ExpectationMP(each) for each in (qml.prod(observable, observable), observable)]
+        parts = [ExpectationMP(each) for each in (product_of([observable] * 2), observable)]
     return Reading(parts, lambda square, mean: square - mean**2)
 
 
 def _squares_to_one(observable: Operator) -> bool:
-    sentence = plain_sentence(observable)
-    return sentence is not None and list(sentence.values()) in ([1], [-1])
+    (coefficient, factors), *others = linear_terms(observable)
+    if others or is_trainable(coefficient) or not all(map(is_word, factors)):
+        return False
+    (phase,) = reduce(matmul, (factor.pauli_rep for factor in factors)).values()
+    return bool(np.all((phase * to_array(coefficient)) ** 2 == 1))
 
 
 def _check(tape: QuantumScript, by_rule: bool) -> None:
@@ -156,6 +164,12 @@ def _check(tape: QuantumScript, by_rule: bool) -> None:
                 f"{op.name} has no shift rule, and finite differences would drown in the noise of "
                 f"shots. Give it a generator, or leave the shots out."
             )
+    if any(map(has_complex_type, tape.get_parameters(operations_only=True))):
+        warnings.warn(
+            "A trainable parameter has a complex type, but shifts give only its derivative along "
+            "the reals. Give it a real type, or use diff_method='adjoint' without shots.",
+            stacklevel=2,
+        )
     if not (by_rule and tape.trainable_params):
         return
     if curved := [m for m in tape.measurements if isinstance(m, _NOT_LINEAR)]:

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from math import inf, prod
 
 import numpy as np
-import pennylane as qml
-from pennylane.exceptions import DeviceError
 from pennylane.measurements import (
     CountsMP,
     ExpectationMP,
@@ -14,31 +13,33 @@ from pennylane.measurements import (
     VarianceMP,
 )
 from pennylane.operation import Operator
-from pennylane.ops import MeasurementValue
+from pennylane.ops import MeasurementValue, SProd
 from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.bits import packed
 from inspan.quantum.budget import check_host_room
 from inspan.quantum.fates import Drawn
-from inspan.quantum.measurements import Expectation
-from inspan.quantum.plugin.bases import Bases
-from inspan.quantum.plugin.matrices import dense_matrix, projected_bits
-from inspan.quantum.plugin.mid_circuit import MidMeasurements, evaluate, measured_in
-from inspan.quantum.plugin.observables import Constant, read_observable
-from inspan.quantum.plugin.values import (
-    is_plainly_hermitian,
+from inspan.quantum.measurements import Expectation, sums_in
+from inspan.quantum.plugin.algebra import (
+    has_only_words,
+    is_compound,
     linear_terms,
-    plain_sentence,
     product_of,
-    to_array,
 )
+from inspan.quantum.plugin.bases import Bases
+from inspan.quantum.plugin.eigenbases import eigenbasis_of, gates_for_probabilities, widest_block
+from inspan.quantum.plugin.mid_circuit import MidMeasurements, evaluate, measured_in
+from inspan.quantum.plugin.observables import Constant, read_factor, read_observable
+from inspan.quantum.plugin.values import to_array
 
 # Gives values [sample, shot], or bits [sample, shot, wire].
 Observer = Callable[[Drawn], np.ndarray]
 
 # With more words than this to a draw, it pays to work on its distinct outcomes only.
 _FEW_WORDS = 16
-_BYTES_PER_MATRIX_ENTRY = 64  # with the copies that diagonalising makes
+_MAX_PRODUCT_WORDS = 64  # Each may need a draw, where the eigenbasis of a product needs one.
+# A product that would need a wider matrix diagonalised is multiplied out instead.
+_MAX_QUICK_BLOCK_WIRES = 8
 
 
 def observer_of(
@@ -52,7 +53,7 @@ def observer_of(
     observable = measurement.obs.base if isinstance(measurement.obs, Constant) else measurement.obs
     if observable is not None and has_values:
         return _values(observable, bases, termwise=type(measurement) is ExpectationMP)
-    gates = () if observable is None else _diagonalizing_gates(observable)
+    gates = () if observable is None else gates_for_probabilities(observable)
     bits = _wire_bits(measurement.wires or list(bases.positions), bases, gates)
     if has_values and (spectrum := measurement.eigvals()) is not None:
         return lambda drawn: to_array(spectrum)[packed(bits(drawn))]
@@ -61,15 +62,20 @@ def observer_of(
 
 def spectrum_of(measurement: MeasurementProcess) -> np.ndarray:
     """The values that a shot could show."""
-    sentence = None if measurement.obs is None else plain_sentence(measurement.obs)
-    if sentence is not None and len(sentence) == 1:
-        ((word, coefficient),) = sentence.items()
-        return np.array([coefficient, -coefficient] if word else [coefficient], complex).real
-    if type(measurement.obs) is BasisStateProjector:
+    if (observable := measurement.obs) is None:
+        check_host_room(32 << len(measurement.wires))
+        return to_array(measurement.eigvals()).real.astype(float)
+    if type(observable) is BasisStateProjector:
         return np.array([0.0, 1.0])
-    return _eigenvalues(
-        measurement if measurement.obs is None else _diagonalizable(measurement.obs)
-    )
+    position = {label: index for index, label in enumerate(observable.wires)}
+    if has_only_words(observable):
+        reading = read_observable(observable, position)
+        if reading.only_words and len(reading.words) == 1:
+            signs = [1, -1] if reading.words.x[0] | reading.words.z[0] else [1]
+            return np.asarray(reading.coefficients * signs)
+    check_host_room((32 + 9 * len(position)) << len(position))
+    bits = (np.arange(1 << len(position))[:, None] >> np.arange(len(position)) & 1).astype(np.uint8)
+    return eigenbasis_of(observable).values(lambda wires: bits[:, [position[w] for w in wires]])
 
 
 def _outcome_bits(
@@ -95,70 +101,80 @@ def _wire_bits(wires: Sequence[Hashable], bases: Bases, gates: Sequence[Operator
 
 def _values(observable: Operator, bases: Bases, termwise: bool) -> Observer:
     """`termwise` lets terms come from different draws, which is right for their mean alone."""
-    if plain_sentence(observable) is not None:
-        if observer := _pauli_values(read_observable(observable, bases.positions), bases, termwise):
-            return observer
-    elif termwise and not _has_plain_terms(observable):
-        reading = read_observable(observable, bases.positions)
-        if not reading.terms and (observer := _pauli_values(reading, bases, termwise)):
-            return observer
-    elif termwise and observable.arithmetic_depth:
-        terms = [
-            (to_array(coefficient).real, _values(product_of(factors), bases, termwise=False))
-            for coefficient, factors in linear_terms(observable)
-        ]
-        return lambda drawn: np.asarray(sum(c * observe(drawn) for c, observe in terms))
-    observable = _diagonalizable(observable)
-    bits = _wire_bits(observable.wires, bases, _diagonalizing_gates(observable))
-    if type(observable) is BasisStateProjector:
-        wanted = [bit for _, bit in projected_bits(observable)]
-        return lambda drawn: (bits(drawn) == wanted).all(axis=-1) + 0.0
-    spectrum = _eigenvalues(observable)
-    return lambda drawn: spectrum[packed(bits(drawn))]
+    if only_words := has_only_words(observable):
+        reading = read_factor(observable, bases.positions, _MAX_PRODUCT_WORDS)
+        if reading.only_words and (termwise or _agree([reading])):
+            return _in_groups(reading.hermitian_part(), bases)
+        sums = list(sums_in([reading]))
+        if not any(each.terms for each in sums) and _agree(sums):
+            return _in_one_draw(reading, bases.for_word(*_union(sums)))
+    terms = linear_terms(observable)
+    if termwise and len(terms) > 1:
+        observers = [_values(SProd(c, product_of(f)), bases, termwise) for c, f in terms]
+        return lambda drawn: np.asarray(sum(observe(drawn) for observe in observers))
+    if len(terms) == 1 and is_compound(observable):
+        observable = SProd(terms[0][0], product_of(terms[0][1]))  # Flat, its blocks are narrowest.
+    if widest_block(observable) > _MAX_QUICK_BLOCK_WIRES and (only_words or termwise):
+        # PennyLane has already multiplied out Pauli words, but no matrices.
+        reading = read_observable(observable, bases.positions, inf if only_words else 2**20)
+        if reading.only_words and (termwise or _agree([reading])):
+            return _in_groups(reading, bases)
+    gates, values = eigenbasis_of(observable)
+    observe = _wire_bits(observable.wires, bases, gates)
+    column = {label: index for index, label in enumerate(observable.wires)}
+
+    def eigenvalues(drawn: Drawn) -> np.ndarray:
+        bits = observe(drawn)
+        return values(lambda wires: bits[..., [column[label] for label in wires]])
+
+    return eigenvalues
 
 
-def _pauli_values(reading: Expectation, bases: Bases, termwise: bool) -> Observer | None:
-    """None if the words need one draw, but disagree on a wire."""
+def _in_one_draw(reading: Expectation, draw: int) -> Observer:
+    """All words commute, so a product's value is the product of its factors' values."""
+
+    def total(operator: Expectation, drawn: Drawn) -> np.ndarray:
+        values = _word_values(operator, {draw: list(range(len(operator.words)))})(drawn)
+        for scale, factors in operator.products:
+            values = values + prod((total(factor, drawn) for factor in factors), start=scale)
+        return values
+
+    return lambda drawn: total(reading, drawn).real
+
+
+def _union(sums: Sequence[Expectation]) -> tuple[int, int]:
+    x, z = np.hstack([(each.words.x, each.words.z) for each in sums])
+    return int(np.bitwise_or.reduce(x)), int(np.bitwise_or.reduce(z))
+
+
+def _agree(sums: Sequence[Expectation]) -> bool:
+    """Whether all words have the same letter on any wire that they share."""
+    all_x, all_z = _union(sums)
+    x, z = np.hstack([(each.words.x, each.words.z) for each in sums])
+    return not (((x ^ all_x) | (z ^ all_z)) & (x | z)).any()
+
+
+def _in_groups(reading: Expectation, bases: Bases) -> Observer:
     x, z = reading.words.x, reading.words.z
-    all_x, all_z = (int(np.bitwise_or.reduce(masks)) for masks in (x, z))
-    if not (((x ^ all_x) | (z ^ all_z)) & (x | z)).any():
-        return _word_values(reading, {bases.for_word(all_x, all_z): list(range(len(x)))})
-    if not termwise:
-        return None
+    if _agree([reading]):
+        return _word_values(reading, {bases.for_word(*_union([reading])): list(range(len(x)))})
     groups = defaultdict(list)
     for k in np.argsort(-np.bitwise_count(x | z).astype(int), kind="stable").tolist():
         groups[bases.for_word(int(x[k]), int(z[k]))].append(k)
     return _word_values(reading, groups)
 
 
-def _has_plain_terms(observable: Operator) -> bool:
-    return all(is_plainly_hermitian(*term) for term in linear_terms(observable))
-
-
-def _diagonalizable(observable: Operator) -> Operator:
-    """PennyLane's eigenbases are right only where each term is Hermitian by itself."""
-    if _has_plain_terms(observable) or not observable.has_diagonalizing_gates:
-        return observable
-    _check_room_to_diagonalize(len(observable.wires))
-    matrix = dense_matrix(observable)
-    return qml.Hermitian((matrix + matrix.conj().T) / 2, observable.wires)
-
-
-def _check_room_to_diagonalize(wires: int) -> None:
-    check_host_room(_BYTES_PER_MATRIX_ENTRY << 2 * wires)
-
-
 def _word_values(reading: Expectation, groups: dict[int, list[int]]) -> Observer:
     supports = reading.words.x | reading.words.z
 
     def total(outcomes: np.ndarray, members: list[int]) -> np.ndarray:
-        sums = np.zeros(outcomes.shape)
+        sums = np.zeros(outcomes.shape, reading.coefficients.dtype)
         for support, c in zip(supports[members], reading.coefficients[members], strict=True):
             sums += np.where(np.bitwise_count(outcomes & support) & 1, -c, c)
         return sums
 
     def observe(drawn: Drawn) -> np.ndarray:
-        values = np.zeros(drawn.kept.shape)
+        values = np.zeros(drawn.kept.shape, reading.coefficients.dtype)
         for draw, members in groups.items():
             if len(members) <= _FEW_WORDS:
                 values += total(drawn.outcomes[:, draw], members)
@@ -168,20 +184,3 @@ def _word_values(reading: Expectation, groups: dict[int, list[int]]) -> Observer
         return values
 
     return observe
-
-
-def _diagonalizing_gates(observable: Operator) -> list[Operator]:
-    if not observable.has_diagonalizing_gates:
-        raise DeviceError(
-            f"{observable.name} is not supported on inspan.qubit with shots, since it has no "
-            "diagonalizing gates. Write it as a sum of Pauli words, or leave the shots out."
-        )
-    if getattr(observable, "has_overlapping_wires", False):
-        for group in observable.overlapping_ops:  # PennyLane diagonalises the matrix of each
-            _check_room_to_diagonalize(len({wire for op in group for wire in op.wires}))
-    return list(observable.diagonalizing_gates())
-
-
-def _eigenvalues(source: Operator | MeasurementProcess) -> np.ndarray:
-    check_host_room(32 << len(source.wires))
-    return to_array(source.eigvals()).real.astype(float)

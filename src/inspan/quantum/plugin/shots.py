@@ -142,11 +142,12 @@ def _counts(measurement: CountsMP, seen: np.ndarray) -> dict[Any, Any]:
     possible: list[Any] = []
     if seen.ndim == 2:
         width = seen.shape[1]
-        strings = np.ascontiguousarray(seen + ord("0")).view(f"S{width}")
+        digits = np.ascontiguousarray(seen + ord("0"))
+        strings = digits.view(f"S{width}") if width else np.full(len(seen), b"")
         outcomes, counts = np.unique(strings, return_counts=True)
         keys = outcomes.astype(str).tolist()
         if measurement.all_outcomes:
-            possible = [f"{outcome:0{width}b}" for outcome in range(1 << width)]
+            possible = [f"{outcome:0{width}b}"[:width] for outcome in range(1 << width)]
     else:
         outcomes, counts = np.unique(_rounded(seen), return_counts=True)
         keys = list(outcomes)

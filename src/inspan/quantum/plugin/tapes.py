@@ -1,6 +1,7 @@
 """From a preprocessed tape without shots to a job, and from the job's arrays back to PennyLane."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,8 @@ class ParsedTape:
         """From [parameter, sample, ...] for each measurement."""
         if not self.is_trainable:
             return bare_if_single([np.zeros(0)] * len(self.job.measurements))
-        return bare_if_single([bare_if_single(c if self.batched else c[:, 0]) for c in columns])
+        entries = ([np.asarray(e if self.batched else e[0]) for e in column] for column in columns)
+        return bare_if_single(list(map(bare_if_single, entries)))
 
     def columns(self, gradients: Gradients) -> list[np.ndarray]:
         """Of the Jacobian of expectation values."""
@@ -104,6 +106,33 @@ class ParsedTape:
             array = array.astype(complex) if is_complex(measurement) else array.real + 0.0
             shaped.append(array.reshape(-1, *shape_of(measurement)))
         return shaped
+
+    def checked_cotangents(self, given: Any) -> list[np.ndarray]:
+        """As `cotangents`, from a caller's own: one for each result, and of its shape."""
+        count, samples = len(self.job.measurements), self.job.inputs.samples
+        is_wrapped = isinstance(given, tuple | list) and len(given) == 1
+        cotangents = [given] if count == 1 and not is_wrapped else _entries(given)
+        if len(cotangents) != count:
+            raise ValueError(
+                f"Expected a cotangent for each of {count} measurements, but got {len(cotangents)}."
+            )
+        for measurement, cotangent in zip(self.job.measurements, cotangents, strict=True):
+            shape = shape_of(measurement)
+            _check_shape("cotangent", to_array(cotangent), (samples,) * self.batched + shape, shape)
+        return [np.broadcast_to(c, (samples, *c.shape[1:])) for c in self.cotangents(cotangents)]
+
+    def checked_tangents(self, given: Any) -> Inputs:
+        """As `tangents`, from a caller's own: one for each trainable parameter, of its shape."""
+        values = list(map(to_array, _entries(given)))
+        if len(values) != len(self.sources):
+            raise ValueError(
+                f"Expected a tangent for each of {len(self.sources)} trainable parameters, but "
+                f"got {len(values)}."
+            )
+        for source, value in zip(self.sources, values, strict=True):
+            batch = (self.job.inputs.samples,) * source.batched
+            _check_shape("tangent", value, batch + source.shape)
+        return self.tangents([value[None] for value in values])
 
     def tangents(self, values: Sequence[np.ndarray]) -> Inputs:
         """From [copy, ...] for each trainable parameter."""
@@ -124,6 +153,19 @@ class ParsedTape:
             else:
                 products.append(totals[source.at])
         return products
+
+
+def _entries(given: Any) -> list[Any]:
+    has_entries = isinstance(given, tuple | list) or getattr(given, "ndim", 0) > 0
+    return list(given) if has_entries else [given]
+
+
+def _check_shape(subject: str, array: np.ndarray, *shapes: tuple[int, ...]) -> None:
+    """A flat array passes too, and so do extra axes of length 1."""
+    for shape in shapes:
+        if array.squeeze().shape in (tuple(n for n in shape if n != 1), (prod(shape),)):
+            return
+    raise ValueError(f"Expected a {subject} of the shape {shapes[0]}, but got {array.shape}.")
 
 
 def is_native(measurement: MeasurementProcess) -> bool:
@@ -155,6 +197,10 @@ def _read_measurement(
         raise DeviceError(
             "After a mid-circuit measurement the state is mixed, so it has no amplitudes. "
             "Use qml.density_matrix."
+        )
+    if not wires:
+        raise NotNativeError(
+            "A state of no wires needs the device's preprocess_transforms() first."
         )
     # The work wires of a decomposition come last.
     return Amplitudes((*wires, *sorted(set(positions.values()) - set(wires))))

@@ -1,8 +1,7 @@
 """The numbers inside PennyLane's operators, and which of them are being differentiated."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
-from math import prod
+import sys
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -13,18 +12,20 @@ import torch
 from autograd.tracer import getval, isbox
 from pennylane.exceptions import QuantumFunctionError
 from pennylane.operation import Operator
-from pennylane.ops import Conditional, LinearCombination, Prod, SProd, Sum
-from pennylane.pauli import PauliSentence
+from pennylane.ops import Conditional
 from pennylane.tape import QuantumScript
 
+from inspan.quantum.budget import check_room_for
+
 _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.complex128})
+_DENSE_COPIES = 3  # that exist at once while an array is read
 
 
 def numbers_of(op: Operator) -> Sequence[Any]:
     """Unlike `op.data`, with those of inner operators, and the entries of arrays of objects."""
     if isinstance(op, Conditional):
         return numbers_of(op.base)
-    leaves = qml.pytrees.flatten(op)[0] if _holds_operators(op) else op.data
+    leaves = qml.pytrees.flatten(op)[0] if holds_operators(op) else op.data
     return [
         number
         for leaf in leaves
@@ -34,11 +35,15 @@ def numbers_of(op: Operator) -> Sequence[Any]:
     ]
 
 
-def _holds_operators(op: Operator) -> bool:
+def holds_operators(op: Operator) -> bool:
     if not op.hyperparameters or type(op) is qml.CNOT:
         return False
     values = (v[0] if isinstance(v, list | tuple) and v else v for v in op.hyperparameters.values())
     return any(isinstance(value, Operator) for value in values)
+
+
+def are_plain(values: Iterable[Any]) -> bool:
+    return _PLAIN_NUMBERS.issuperset(map(type, values))
 
 
 def is_trainable(value: Any) -> bool:
@@ -65,8 +70,15 @@ def has_complex_type(value: Any) -> bool:
     return bool(np.iscomplexobj(getval(value)))
 
 
+def is_real(value: Any) -> bool:
+    """Whether it is, and stays so as it is trained."""
+    return not has_complex_type(value) or not (is_traced(value) or to_array(value).imag.any())
+
+
 def is_traced(value: Any) -> bool:
     """Whether a framework is recording it, so that its derivative matters."""
+    if type(value) in _PLAIN_NUMBERS:
+        return False
     if isinstance(value, torch.Tensor):
         if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
             raise QuantumFunctionError(
@@ -74,6 +86,11 @@ def is_traced(value: Any) -> bool:
             )
         return value.requires_grad and torch.is_grad_enabled()
     return not isinstance(value, np.ndarray) and is_trainable(value)
+
+
+def is_tracer(value: Any) -> bool:
+    """Whether JAX stands in for it, so that it has no value yet."""
+    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
 def is_differentiated(value: Any) -> bool:
@@ -85,63 +102,40 @@ def to_array(value: Any) -> np.ndarray:
     if type(value) in _PLAIN_NUMBERS or isinstance(value, np.ndarray | list | tuple):
         return np.asarray(value)
     if scipy.sparse.issparse(value):
+        needed = _DENSE_COPIES * 16 * value.shape[0] * value.shape[1]
+        check_room_for(f"A sparse array of the shape {value.shape}", needed, "It is made dense.")
         return np.asarray(value.toarray())
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(qml.math.to_numpy(value))
 
 
-def plain_sentence(observable: Operator) -> PauliSentence | None:
-    """The words that PennyLane has worked out, unless they hold tensors, which may have changed."""
-    sentence = observable.pauli_rep
-    if sentence is None:
-        return None
-    kinds = set(map(type, sentence.values())) - _PLAIN_NUMBERS
-    return sentence if kinds <= {np.ndarray, np.float32, np.complex64} else None
+def in_one_framework(left: Any, right: Any) -> tuple[Any, Any]:
+    """Torch takes no NumPy operand, nor a tensor from another device. The others mix freely."""
+    if isinstance(right, torch.Tensor) and isinstance(left, torch.Tensor | np.ndarray):
+        return _tensor_on(right.device, left), right
+    if isinstance(left, torch.Tensor) and isinstance(right, np.ndarray):
+        return left, _tensor_on(left.device, right)
+    return left, right
 
 
-def has_traced_entries(observable: Operator) -> bool:
-    """Whether it has traced numbers other than coefficients, as those of a Hermitian are."""
-    if observable.pauli_rep is not None:
-        return False
-    factors = (factor for _, factors in linear_terms(observable) for factor in factors)
-    return any(is_traced(value) for factor in factors for value in numbers_of(factor))
+def _tensor_on(device: torch.device, value: torch.Tensor | np.ndarray) -> torch.Tensor:
+    tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    return tensor.to(device)
 
 
-def product_of(factors: Sequence[Operator]) -> Operator:
-    return qml.prod(*factors) if factors[1:] else factors[0]
+def times(left: Any, right: Any) -> Any:
+    left, right = in_one_framework(left, right)
+    # NumPy's scalars would try to read a traced operand on their right.
+    return right * left if isinstance(left, np.generic) else left * right
+
+
+def stacked(scalars: Sequence[Any]) -> Any:
+    if any(map(is_traced, scalars)):
+        return qml.math.stack(scalars)
+    return np.array(list(map(to_array, scalars)))
 
 
 def are_same(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """By identity, since comparing operators is slow."""
     return len(left) == len(right) and all(map(is_, left, right))
-
-
-def is_plainly_hermitian(coefficient: Any, factors: Sequence[Operator]) -> bool:
-    """Whether a term of `linear_terms` is real times Hermitian factors on different wires."""
-    wires = [wire for factor in factors for wire in factor.wires]
-    is_real = not has_complex_type(coefficient) or not (
-        is_traced(coefficient) or to_array(coefficient).imag
-    )
-    return (
-        is_real and len(set(wires)) == len(wires) and all(f.is_verified_hermitian for f in factors)
-    )
-
-
-def linear_terms(observable: Operator) -> Iterator[tuple[Any, list[Operator]]]:
-    """Coefficients, as the tensors that they are, each with the factors that it multiplies."""
-    if isinstance(observable, LinearCombination):
-        for coefficient, term in zip(*observable.terms(), strict=True):
-            yield from ((coefficient * inner, factors) for inner, factors in linear_terms(term))
-    elif isinstance(observable, Sum):
-        for operand in observable.operands:
-            yield from linear_terms(operand)
-    elif isinstance(observable, SProd):
-        yield from (
-            (observable.scalar * c, factors) for c, factors in linear_terms(observable.base)
-        )
-    elif isinstance(observable, Prod):
-        for choice in product(*map(linear_terms, observable.operands)):
-            yield prod(c for c, _ in choice), [factor for _, part in choice for factor in part]
-    else:
-        yield 1, [observable]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from inspan.quantum.bits import bits_of
 from inspan.quantum.circuit import Job
-from inspan.quantum.measurements import Density, Expectation, Square
+from inspan.quantum.measurements import Density, sums_in
 from inspan.quantum.program import OWN_STEPS, moved_wires
 from inspan.quantum.sharding.exchanges import most_local_flips
 
@@ -30,9 +30,6 @@ def _widths(job: Job) -> Iterator[int]:
     """Of all that needs the amplitudes of several wires in one place."""
     if not OWN_STEPS.isdisjoint(job.circuit.counts):
         yield from (len(moved_wires(gate)) for gate in job.circuit.gates if gate.name in OWN_STEPS)
-    for measurement in job.measurements:
-        match measurement:
-            case Density(wires):
-                yield len(wires)
-            case Expectation(terms=terms) | Square(Expectation(terms=terms)):
-                yield from (len({w for factor in t.factors for w in factor.wires}) for t in terms)
+    yield from (len(m.wires) for m in job.measurements if isinstance(m, Density))
+    for observable in sums_in(job.measurements):
+        yield from (len({w for f in term.factors for w in f.wires}) for term in observable.terms)

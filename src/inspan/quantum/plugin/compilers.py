@@ -1,0 +1,33 @@
+"""What to tell those who compile a QNode in a way that cannot work."""
+
+import sys
+
+import pennylane as qml
+from pennylane.exceptions import DeviceError
+
+JAX_ADVICE = "Install a JAX that PennyLane works with: pip install 'jax<0.11' 'jaxlib<0.11'"
+_INSTEAD = "Use jax.jit, with jax<0.11, or a plain QNode."
+
+
+def jax_obstacle() -> str | None:
+    """Why the imported JAX cannot trace a QNode. PennyLane fails before it reaches the device."""
+    if (jax := sys.modules.get("jax")) is None or hasattr(jax.core, "is_concrete"):
+        return None
+    return (
+        f"PennyLane {qml.__version__} calls jax.core.is_concrete, which JAX {jax.__version__} no "
+        "longer has, so jax.jit and jax.grad of a QNode fail."
+    )
+
+
+def qjit_error() -> DeviceError:
+    return DeviceError(
+        "qml.qjit cannot compile for inspan.qubit: Catalyst needs a device with a C++ runtime, and "
+        f"jax==0.7.1. {_INSTEAD}"
+    )
+
+
+def capture_error() -> DeviceError:
+    return DeviceError(
+        "inspan.qubit runs tapes, not captured programs, which need qml.qjit and jax==0.7.1. Call "
+        f"qml.capture.disable(). {_INSTEAD}"
+    )
