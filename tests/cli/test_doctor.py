@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -65,3 +66,17 @@ def test_a_missing_extra_is_skipped_with_advice():
     (finding,) = findings(subprocess.run(command, capture_output=True, check=True), "quantum")
     assert finding["status"] == "skipped"
     assert "pip install '.[quantum]'" in finding["advice"]
+
+
+def test_a_jax_that_pennylane_cannot_use_is_named(monkeypatch):
+    jax = pytest.importorskip("jax")
+    for name in list(checks.CHECKS):
+        monkeypatch.setitem(checks.CHECKS, name, lambda pool: 0.0)
+    monkeypatch.setattr(jax, "core", SimpleNamespace(is_concrete=bool))
+    assert not findings(doctor("--json"), "jax")
+    monkeypatch.setattr(jax, "core", SimpleNamespace())
+    result = doctor("--json")
+    (finding,) = findings(result, "jax")
+    assert (result.exit_code, finding["status"]) == (0, "skipped")
+    assert "jax.core.is_concrete" in finding["detail"]
+    assert "'jax<0.11'" in finding["advice"]

@@ -1,5 +1,6 @@
 """Quick checks of each part against known answers, and advice for those that fail."""
 
+import importlib
 import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -9,9 +10,10 @@ import torch
 from inspan import DeviceError, Group, MissingExtraError, OutOfMemoryError, Pool
 from inspan.core.cache import CACHE_VARIABLE, cache_folder
 from inspan.core.devices import DEVICES_VARIABLE
-from inspan.core.errors import InstallationError
+from inspan.core.errors import InstallationError, is_installed
 
 _TOLERANCE = 1e-4  # of single precision, which every device has
+_BROKEN = "A dependency is broken. Run `pip check`, and reinstall what it names."
 
 
 class Finding(NamedTuple):
@@ -82,13 +84,26 @@ def run_check(name: str, pool: Pool) -> Finding:
     return Finding(name, devices, "ok", f"error {error:.0e}, {time.perf_counter() - start:.1f} s")
 
 
+def check_jax() -> list[Finding]:
+    """JAX is optional, so one that PennyLane cannot use fails no check."""
+    if not (is_installed("jax") and is_installed("pennylane")):
+        return []
+    try:
+        importlib.import_module("jax")
+        from inspan.quantum.plugin.compilers import JAX_ADVICE, jax_obstacle
+    except Exception as failure:
+        return [Finding("jax", [], "skipped", f"{type(failure).__name__}: {failure}", _BROKEN)]
+    obstacle = jax_obstacle()
+    return [Finding("jax", [], "skipped", obstacle, JAX_ADVICE)] if obstacle else []
+
+
 def _advice(failure: Exception) -> str:
     if isinstance(failure, InstallationError):
         return str(failure)
     if isinstance(failure, OutOfMemoryError | torch.OutOfMemoryError):
         return "Free some of the device's memory: another program may be holding it."
     if isinstance(failure, ImportError):
-        return "A dependency is broken. Run `pip check`, and reinstall what it names."
+        return _BROKEN
     if isinstance(failure, DeviceError):
         return (
             "Check that the driver supports torch's CUDA version (see nvidia-smi), or choose other "

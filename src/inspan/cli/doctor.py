@@ -11,7 +11,7 @@ from rich.text import Text
 
 from inspan import DeviceError, Pool
 from inspan.cli import inventory, ranks
-from inspan.cli.checks import CHECKS, Finding, run_check
+from inspan.cli.checks import CHECKS, Finding, check_jax, run_check
 from inspan.core.devices import DEVICES_VARIABLE, gpus
 from inspan.core.memory import format_bytes
 from inspan.core.progress import working
@@ -58,6 +58,7 @@ def _examine(names: str | None, across_ranks: list[Finding]) -> dict[str, Any]:
         for pool in pools:
             with working(f"Checking {name} on {', '.join(map(str, pool.devices))}"):
                 findings.append(run_check(name, pool))
+    findings += check_jax()
     return {
         "ok": all(finding.status != "failed" for finding in findings),
         "versions": inventory.versions(),

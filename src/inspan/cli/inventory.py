@@ -12,7 +12,7 @@ from inspan.core.devices import has_peer_access, is_nvidia, model_name
 from inspan.core.memory import memory_of
 from inspan.core.nvrtc import nvrtc_version
 
-_PACKAGES = ("numpy", "numba", "pennylane", "cuda-bindings")
+_PACKAGES = ("numpy", "numba", "pennylane", "jax", "cuda-bindings")
 
 
 def versions() -> dict[str, str | None]:
