@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.pages import circuits, distributed, fhe, linear, quantum, scaling
 from inspan.cli import inventory
-from inspan.core.cache import write_atomically
+from inspan.core.disk_cache import write_atomically
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"

@@ -35,8 +35,8 @@ def test_imports_run_one_way(part):
 
 def test_only_back_ends_know_numba_or_cuda():
     compilers = "numba", "llvmlite", "cuda", "torch.cuda"
-    names = "jit", "simd", "complex_vectors", "nvrtc", "launch", "driver"
-    wrappers = (f"inspan.core.{name}" for name in names)
+    wrappers = "inspan.core.cuda", "inspan.core.cpu.jit", "inspan.core.cpu.simd"
+    wrappers += ("inspan.core.cpu.complex_vectors",)
     users = {m.parts[:2] for m in importers_of(*compilers, *wrappers) if m.parts[0] in ENGINES}
     assert users == {(engine, "backends") for engine in ENGINES}
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import inspan
-from inspan.core.cores import core_count, spread
+from inspan.core.cpu.threads import core_count, spread
 from inspan.core.member import checkpoint
 
 PATIENCE = 60

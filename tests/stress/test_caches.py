@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import inspan
-from inspan.core import nvrtc
+from inspan.core.cuda import nvrtc
 from tests.stress.processes import PATIENCE, Child, forked, fresh, spawned
 from tests.stress.sizes import full_size_only
 from tests.stress.workloads import WORKLOADS
@@ -34,7 +34,7 @@ _MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
 def folder(tmp_path, monkeypatch):
     """Holds a small kernel of each kind, and their caches."""
     (tmp_path / "shifting.py").write_text(
-        f"from inspan.core.jit import kernel\n@kernel\ndef shift(x):\n    return x + {CONSTANT}\n"
+        f"from inspan.core.cpu.jit import kernel\n@kernel\ndef shift(x):\n    return x + {CONSTANT}\n"
     )
     (tmp_path / "shift.cu").write_text(
         f'extern "C" __global__ void NAME(int *x) {{ *x += {CONSTANT}; }}'
@@ -115,7 +115,7 @@ def test_an_upgrade_of_an_imported_constant_reaches_the_kernel(folder):
     shutil.copytree(Path(inspan.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
     (package / "core/near.py").write_text("from inspan.core.far import STEP\n")
     (folder / "stepping.py").write_text(
-        "from inspan.core.jit import kernel\nfrom inspan.core.near import STEP\n"
+        "from inspan.core.cpu.jit import kernel\nfrom inspan.core.near import STEP\n"
         "print(kernel(lambda x: x + STEP)(1))\n"
     )
     for step in 1, 20:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from inspan import DeviceError, Group, MissingExtraError, OutOfMemoryError, Pool
-from inspan.core.cache import CACHE_VARIABLE, cache_folder
 from inspan.core.devices import DEVICES_VARIABLE
+from inspan.core.disk_cache import CACHE_VARIABLE, cache_folder
 from inspan.core.errors import InstallationError, is_installed
 
 _TOLERANCE = 1e-4  # of single precision, which every device has

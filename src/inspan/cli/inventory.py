@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import inspan
+from inspan.core.cuda.nvrtc import nvrtc_version
 from inspan.core.devices import has_peer_access, is_nvidia, model_name
 from inspan.core.memory import memory_of
-from inspan.core.nvrtc import nvrtc_version
 
 _PACKAGES = ("numpy", "numba", "pennylane", "jax", "cuda-bindings")
 

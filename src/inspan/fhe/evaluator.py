@@ -7,11 +7,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from inspan.core.agreement import Agreement
 from inspan.core.devices import DeviceNames
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
+from inspan.core.rank_check import Agreement
 from inspan.core.team import Team
 from inspan.fhe import constants, gates
 from inspan.fhe.backends import BackendName, select_backend

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from inspan.core.agreement import Agreement
 from inspan.core.devices import HOST
+from inspan.core.rank_check import Agreement
 from inspan.fhe.rows import Rows, pieces
 
 # Plain values, or rows and their numbers.

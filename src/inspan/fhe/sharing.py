@@ -3,8 +3,8 @@
 import io
 from typing import Any
 
-from inspan.core.agreement import Agreement
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.rank_check import Agreement
 from inspan.core.team import Group, Team
 from inspan.fhe.bits import EncryptedBits
 from inspan.fhe.integers import EncryptedIntegers

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inspan.core.agreement import Agreement
+from inspan.core.rank_check import Agreement
 from inspan.core.team import Team
 from inspan.quantum.circuit import Job
 from inspan.quantum.digests import digest_of, parts_of

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inspan import fhe
-from inspan.core.nvrtc import ARCHITECTURES, compile_source
+from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
 from inspan.fhe.backends.cuda import key_switch
 from inspan.fhe.backends.cuda.shapes import launches, shapes_for
 from tests.fhe.pairs import SECURE

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from inspan.core.driver import context_of
+from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
 from tests.linear import paths

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from inspan.core.nvrtc import ARCHITECTURES, compile_source
+from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
 from inspan.linear.backends.cuda import FIRST_ARCHITECTURES, derivative, fp8, hopper, padding
 from tests import sanitizer
 from tests.linear.backends.problems import problem

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from inspan.core.driver import context_of
+from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda import choosing, cublaslt, hopper

@@ -6,8 +6,8 @@ import pytest
 import torch
 from numba.core import event
 
-from inspan.core import launch
-from inspan.core.nvrtc import ARCHITECTURES, compile_source
+from inspan.core.cuda import launch
+from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
 from inspan.quantum.backends.cuda import sources
 from tests import sanitizer
 from tests.quantum.circuits import random_angles, random_gates

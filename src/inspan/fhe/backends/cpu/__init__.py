@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.cores import core_count, spread
-from inspan.core.simd import aligned_empty
+from inspan.core.cpu.simd import aligned_empty
+from inspan.core.cpu.threads import core_count, spread
 from inspan.fhe.backends.cpu import grouped, single
 from inspan.fhe.backends.cpu.digits import SPARE_WORDS
 from inspan.fhe.backends.cpu.key_switch import KeySwitch

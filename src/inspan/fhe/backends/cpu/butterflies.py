@@ -8,9 +8,9 @@ from math import sqrt
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex, plus_times, times
-from inspan.core.jit import routine
-from inspan.core.simd import splat
+from inspan.core.cpu.complex_vectors import Complex, plus_times, times
+from inspan.core.cpu.jit import routine
+from inspan.core.cpu.simd import splat
 from inspan.fhe.backends.cpu.words import LANES, PIECE_LANES, load_from, store_piece
 
 Four = tuple[Complex, Complex, Complex, Complex]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from inspan.core.jit import inlined
-from inspan.core.simd import load, splat, store
+from inspan.core.cpu.jit import inlined
+from inspan.core.cpu.simd import load, splat, store
 from inspan.fhe.backends.cpu.words import WORDS, flip_bits, load_from
 
 # A polynomial has this many words after its coefficients. They also spread rows over the cache.

@@ -6,9 +6,9 @@ reads. The samples' words are interleaved on their way to the transforms, and se
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex
-from inspan.core.jit import inlined, kernel, routine
-from inspan.core.simd import Vector, aligned_empty, load, prefetch, prefetch_close, splat, store
+from inspan.core.cpu.complex_vectors import Complex
+from inspan.core.cpu.jit import inlined, kernel, routine
+from inspan.core.cpu.simd import Vector, aligned_empty, load, prefetch, prefetch_close, splat, store
 from inspan.fhe.backends.cpu.butterflies import get, put_four
 from inspan.fhe.backends.cpu.digits import SPARE_WORDS, accumulate, decompose
 from inspan.fhe.backends.cpu.interleaving import interleave, separate

@@ -7,7 +7,7 @@ from numba.core import types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from inspan.core.simd import shuffle, vector_address
+from inspan.core.cpu.simd import shuffle, vector_address
 from inspan.fhe.backends.cpu.words import LANES
 
 

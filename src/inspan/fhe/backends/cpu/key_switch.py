@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from inspan.core.jit import kernel
-from inspan.core.simd import aligned_empty, load, splat, store
+from inspan.core.cpu.jit import kernel
+from inspan.core.cpu.simd import aligned_empty, load, splat, store
 from inspan.fhe.backends.cpu.words import WORDS
 from inspan.fhe.key_material import KeyMaterial
 

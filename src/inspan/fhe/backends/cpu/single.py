@@ -5,9 +5,9 @@ A block is eight vectors. They are transposed for the inner pass, which runs acr
 
 import numpy as np
 
-from inspan.core.complex_vectors import plus_times
-from inspan.core.jit import kernel, routine
-from inspan.core.simd import aligned_empty, prefetch, splat
+from inspan.core.cpu.complex_vectors import plus_times
+from inspan.core.cpu.jit import kernel, routine
+from inspan.core.cpu.simd import aligned_empty, prefetch, splat
 from inspan.fhe.backends.cpu.butterflies import get, put_four
 from inspan.fhe.backends.cpu.digits import accumulate, decompose
 from inspan.fhe.backends.cpu.interleaving import interleave

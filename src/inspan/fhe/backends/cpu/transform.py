@@ -8,9 +8,9 @@ the streams of a pass fall into different sets of the cache, and no load seems t
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex
-from inspan.core.jit import inlined, routine
-from inspan.core.simd import aligned_empty
+from inspan.core.cpu.complex_vectors import Complex
+from inspan.core.cpu.jit import inlined, routine
+from inspan.core.cpu.simd import aligned_empty
 from inspan.fhe.backends.cpu.butterflies import (
     Four,
     forward_eight,

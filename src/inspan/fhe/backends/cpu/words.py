@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from inspan.core.simd import VECTOR_BYTES, VectorType, has_wide_registers, shuffle
+from inspan.core.cpu.simd import VECTOR_BYTES, VectorType, has_wide_registers, shuffle
 
 LANES = VECTOR_BYTES // 8
 WORDS = 2 * LANES

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from inspan.core.driver import context_of
-from inspan.core.launch import Kernel
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.driver import context_of
+from inspan.core.cuda.launch import Kernel
+from inspan.core.cuda.nvrtc import Source
 from inspan.core.progress import working
 from inspan.fhe.backends.cuda.key_switch import KeySwitch
 from inspan.fhe.backends.cuda.shapes import RING_POINTS, SQUARE_SIDE, Shape, launches, shapes_for

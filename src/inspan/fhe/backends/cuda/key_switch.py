@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inspan.core.launch import Kernel
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.launch import Kernel
+from inspan.core.cuda.nvrtc import Source
 from inspan.fhe.backends.cuda.shapes import source_of
 from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import Parameters

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.nvrtc import Source
 from inspan.fhe.parameters import Gadget, Parameters
 
 SQUARE_SIDE, RING_POINTS = 16, 64

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspan.core.driver import context_of
+from inspan.core.cuda.driver import context_of
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda import choosing, fp8, stock
 from inspan.linear.backends.cuda.cublaslt import RefusedError

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import inspan
-from inspan.core import cache
+from inspan.core import disk_cache as cache
 from inspan.core.forks import refuse_inherited_cuda
 from inspan.core.progress import working
 from inspan.linear.backends.cuda import cublaslt, hopper, library, stock

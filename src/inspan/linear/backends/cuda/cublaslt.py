@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.driver import Context, torch_cuda_major
+from inspan.core.cuda.driver import Context, torch_cuda_major
 from inspan.core.errors import DeviceError
 from inspan.core.out_of_memory import AllocationError
 from inspan.linear.backends.cuda.problem import ALIGNMENT

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from inspan.core.driver import Context
-from inspan.core.launch import Kernel
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.driver import Context
+from inspan.core.cuda.launch import Kernel
+from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda.problem import ALIGNMENT, OCTET, ceil_div
 from inspan.linear.backends.cuda.sources import kernel_of, source_of

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core import driver
-from inspan.core.nvrtc import Source
+from inspan.core.cuda import driver
+from inspan.core.cuda.nvrtc import Source
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import Option, Plan, Problem, ceil_div
 from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.driver import Context
-from inspan.core.launch import Kernel
+from inspan.core.cuda.driver import Context
+from inspan.core.cuda.launch import Kernel
 from inspan.linear.backends.cuda.problem import OCTET, Layout, Problem, ceil_div
 from inspan.linear.backends.cuda.sources import kernel_of, source_of
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.driver import Context
+from inspan.core.cuda.driver import Context
 from inspan.linear.activations import Activation
 from inspan.linear.precisions import Precision
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from inspan.core.launch import Kernel
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.launch import Kernel
+from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
 
 FOLDER = Path(__file__).with_name("kernels")

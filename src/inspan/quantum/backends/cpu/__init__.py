@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from inspan.core.cores import spread
+from inspan.core.cpu.simd import VECTOR_BYTES, aligned_empty
+from inspan.core.cpu.threads import spread
 from inspan.core.member import checkpoint
-from inspan.core.simd import VECTOR_BYTES, aligned_empty
 from inspan.quantum.backends.cpu import kernels
 from inspan.quantum.bits import bits_of
 from inspan.quantum.paulis import PauliSum

@@ -7,8 +7,8 @@ Several passes may be given at once only if a sample is a single chunk.
 
 import numpy as np
 
-from inspan.core.jit import kernel, routine
-from inspan.core.simd import gather_complex, lanes_of, load, scatter_complex, splat, total
+from inspan.core.cpu.jit import kernel, routine
+from inspan.core.cpu.simd import gather_complex, lanes_of, load, scatter_complex, splat, total
 from inspan.quantum.backends.cpu.pairs import apply_pairs, are_idle, undo_pairs
 from inspan.quantum.backends.cpu.phases import apply_phases, signed_sums, undo_phases
 from inspan.quantum.backends.cpu.tile import (

@@ -7,9 +7,9 @@ other lanes get the identity.
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex, plus_times, times
-from inspan.core.jit import routine
-from inspan.core.simd import Vector, parity, select, splat, total, trailing_zeros
+from inspan.core.cpu.complex_vectors import Complex, plus_times, times
+from inspan.core.cpu.jit import routine
+from inspan.core.cpu.simd import Vector, parity, select, splat, total, trailing_zeros
 from inspan.quantum.backends.cpu.tile import (
     Record,
     get,

@@ -8,9 +8,9 @@ from math import factorial, pi
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex, times
-from inspan.core.jit import routine
-from inspan.core.simd import Vector, load, nearest_integer, splat, store, total
+from inspan.core.cpu.complex_vectors import Complex, times
+from inspan.core.cpu.jit import routine
+from inspan.core.cpu.simd import Vector, load, nearest_integer, splat, store, total
 from inspan.quantum.backends.cpu.tile import (
     Record,
     get,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from inspan.core.complex_vectors import Complex
-from inspan.core.jit import routine
-from inspan.core.simd import (
+from inspan.core.cpu.complex_vectors import Complex
+from inspan.core.cpu.jit import routine
+from inspan.core.cpu.simd import (
     Vector,
     gather_complex,
     lanes_of,

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from inspan.core.launch import Argument, Kernel
+from inspan.core.cuda.launch import Argument, Kernel
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.cuda.passes import kernel_passes
 from inspan.quantum.backends.cuda.sources import PATCH_WIDTH, WARP, layout_of, source_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from inspan.core.nvrtc import Source
+from inspan.core.cuda.nvrtc import Source
 from inspan.quantum import tables
 from inspan.quantum.bits import bits_of
 from inspan.quantum.tiling import MAX_BLOCKS_PER_PASS

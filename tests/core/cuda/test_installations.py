@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 import inspan
 from inspan import fhe
 from inspan.cli import app, checks
-from inspan.core import driver, launch, nvrtc
-from inspan.core.launch import Kernel
+from inspan.core.cuda import driver, launch, nvrtc
+from inspan.core.cuda.launch import Kernel
 from inspan.fhe.backends import select_backend as fhe_backend
 from inspan.linear.backends import select_backend as linear_backend
 from inspan.linear.backends.cuda import cublaslt, padding

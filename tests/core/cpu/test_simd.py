@@ -5,7 +5,7 @@ import numba
 import numpy as np
 import pytest
 
-from inspan.core import simd
+from inspan.core.cpu import simd
 
 
 @numba.njit
@@ -62,9 +62,9 @@ def test_bit_counts():
 
 
 def test_the_kernel_cache_follows_routines_and_survives_damage(tmp_path):
-    routine = "from inspan.core.jit import routine\n@routine\ndef offset():\n    return {}\n"
+    routine = "from inspan.core.cpu.jit import routine\n@routine\ndef offset():\n    return {}\n"
     (tmp_path / "entry.py").write_text(
-        "from inspan.core.jit import kernel\nfrom helper import offset\n"
+        "from inspan.core.cpu.jit import kernel\nfrom helper import offset\n"
         "@kernel\ndef answer():\n    return 40 + offset()\n"
     )
 

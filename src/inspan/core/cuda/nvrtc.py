@@ -5,8 +5,8 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from inspan.core.cache import load_or_build
-from inspan.core.driver import require_bindings, torch_cuda_major
+from inspan.core.cuda.driver import require_bindings, torch_cuda_major
+from inspan.core.disk_cache import load_or_build
 from inspan.core.errors import DeviceError, InstallationError
 
 # Turing to Blackwell, as compute capability × 10.

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import inspan
-from inspan.core import driver, nvrtc
-from inspan.core.launch import Kernel
-from inspan.core.nvrtc import Source, compile_source
+from inspan.core.cuda import driver, nvrtc
+from inspan.core.cuda.launch import Kernel
+from inspan.core.cuda.nvrtc import Source, compile_source
 
 SCALE = """
 #include "factor.cuh"

@@ -40,8 +40,8 @@ def test_the_kernels_pass_with_narrower_vectors(cpu, torchs, expected, tmp_path)
     # With a name alone, Numba would still add this machine's features, AVX-512 among them.
     settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": "", "ATEN_CPU_CAPABILITY": torchs}
     environment = os.environ | settings | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.core.test_narrow_cpus"]
-    root = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.core.cpu.test_narrow_cpus"]
+    root = Path(__file__).parents[3]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     print(done.stdout)

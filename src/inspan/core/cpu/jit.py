@@ -16,14 +16,14 @@ from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 
-from inspan.core.cache import read_entry, write_entry
+from inspan.core.disk_cache import read_entry, write_entry
 from inspan.core.forks import hold_over_forks
 from inspan.core.progress import working
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROUTINE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _IMPORT = re.compile(rb"^from inspan\.([\w.]+) import ", re.MULTILINE)
 
 # A child that was forked in the middle of a compilation could never load a kernel.

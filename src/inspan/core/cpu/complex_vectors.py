@@ -1,7 +1,7 @@
 """Complex arithmetic for Numba kernels, on a vector of real parts and one of imaginary parts."""
 
-from inspan.core.jit import routine
-from inspan.core.simd import Vector
+from inspan.core.cpu.jit import routine
+from inspan.core.cpu.simd import Vector
 
 Complex = tuple[Vector, Vector]
 

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from inspan.core.driver import Context, bindings, call, context_of, driver_version, failure
+from inspan.core.cuda.driver import Context, bindings, call, context_of, driver_version, failure
+from inspan.core.cuda.nvrtc import (
+    ARCHITECTURES,
+    Source,
+    compile_source,
+    nvrtc_package,
+    nvrtc_version,
+)
 from inspan.core.errors import DeviceError, InstallationError
-from inspan.core.nvrtc import ARCHITECTURES, Source, compile_source, nvrtc_package, nvrtc_version
 
 # A tensor is passed as its address and None as a null one, an int as a `long long`, and a NumPy
 # scalar or record as its own bytes.

@@ -1,0 +1,1 @@
+"""Compiling CUDA kernels with NVRTC, and launching them through the driver API."""
