@@ -51,6 +51,11 @@ def format_bytes(count: int) -> str:
     return f"about 2^{count.bit_length() - 1} bytes"
 
 
+def format_exactly(count: int) -> str:
+    """For example "1.5 KiB (1,536 bytes)"."""
+    return f"{format_bytes(count)} ({count:,} bytes)"
+
+
 def _host_memory() -> Memory:
     return _tightest([_shared_host_memory(), *_process_limits()])
 

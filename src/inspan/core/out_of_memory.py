@@ -1,15 +1,21 @@
-"""One error for running out of memory, whichever allocator it was that ran out."""
+"""Running out of memory: refusing in advance, retrying in parts, and one error for the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 
+from inspan.core import memory
+from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Work = TypeVar("_Work")
+
+# Work below this size starts without asking what is free, which would take longer than it does.
+SMALL_BYTES = 128 << 20
 
 # Torch's host allocator, its C++ containers and the CUDA driver all raise a plain RuntimeError.
 _MESSAGES = (
@@ -49,3 +55,44 @@ def reports_out_of_memory(function: Callable[_P, _R]) -> Callable[_P, _R]:
             raise
 
     return reporting
+
+
+def require_host_memory(
+    needed: int, subject: str, advice: str = "", unchecked: int | None = None
+) -> None:
+    """Refuses in advance. A GPU says when it is full, but a host overcommits, and then kills.
+
+    Sizes up to `unchecked`, which by default is `SMALL_BYTES`, pass without a look.
+    """
+    if needed > (SMALL_BYTES if unchecked is None else unchecked):
+        check_fits_host(needed, memory.memory_of(HOST).free, subject, advice)
+
+
+def check_fits_host(needed: int, free: int, subject: str, advice: str = "") -> None:
+    """For a team, whose ranks must all refuse by the same figure for what is free."""
+    if needed > free:
+        sizes = memory.format_exactly(needed), memory.format_exactly(free)
+        message = "{} would need {} on the host, which has {} free. ".format(subject, *sizes)
+        raise OutOfMemoryError((message + advice).rstrip())
+
+
+def retry_in_parts(
+    attempt: Callable[[_Work], _R], work: _Work, split: Callable[[_Work], Sequence[_Work]]
+) -> Iterator[tuple[_Work, _R]]:
+    """Yields `work` with its result, or, if memory runs out, each of its parts with theirs.
+
+    Another program may have taken memory since the work was sized. `split` returns no parts for
+    work that cannot shrink, and then the error stands.
+    """
+    try:
+        result = attempt(work)
+    except (MemoryError, RuntimeError) as error:
+        if not (is_out_of_memory(error) and (parts := split(work))):
+            raise_if_out_of_memory(error)
+            raise
+    else:
+        yield work, result
+        return
+    # Out here, the error no longer keeps the failed attempt's tensors alive.
+    for part in parts:
+        yield from retry_in_parts(attempt, part, split)
