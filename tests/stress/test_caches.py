@@ -34,7 +34,8 @@ _MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
 def folder(tmp_path, monkeypatch):
     """Holds a small kernel of each kind, and their caches."""
     (tmp_path / "shifting.py").write_text(
-        f"from inspan.core.cpu.jit import kernel\n@kernel\ndef shift(x):\n    return x + {CONSTANT}\n"
+        "from inspan.core.cpu.jit import kernel\n"
+        f"@kernel\ndef shift(x):\n    return x + {CONSTANT}\n"
     )
     (tmp_path / "shift.cu").write_text(
         f'extern "C" __global__ void NAME(int *x) {{ *x += {CONSTANT}; }}'

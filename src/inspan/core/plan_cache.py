@@ -1,4 +1,4 @@
-"""The one cache for plans: whatever is derived from a job's structure, and holds none of its data."""
+"""The one cache for plans: what is derived from a job's structure, and holds none of its data."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
