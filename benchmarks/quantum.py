@@ -23,7 +23,7 @@ from benchmarks.floors import Ceilings, ceilings_of, of_simulation
 from benchmarks.quantum_programs import PROGRAMS, long_circuit
 from benchmarks.quantum_workloads import WORKLOADS, Call, layers
 from inspan.core.memory import memory_of
-from inspan.quantum.dispatch import Dispatcher
+from inspan.quantum.scheduling.dispatch import Dispatcher
 
 OURS = "inspan.qubit"
 PEERS = {"gpu": "lightning.gpu", "cpu": "lightning.qubit"}

@@ -39,9 +39,9 @@ def jax():
 @pytest.fixture
 def deal_small_jobs(monkeypatch):
     """Cuts jobs that are small enough for the oracle as if they were large."""
-    monkeypatch.setattr("inspan.quantum.dealing.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.dispatch.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.dispatch.GPU_SPEED", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.GPU_SPEED", 1)
 
 
 @pytest.fixture
@@ -50,11 +50,15 @@ def limit_memory(monkeypatch):
 
     def limit(state_bytes, table_bytes=0, apart=False):
         free = int(state_bytes * 8 / 7) + 8  # an eighth is held in reserve
-        monkeypatch.setattr("inspan.quantum.dispatch.SMALL_BYTES", 0)
-        monkeypatch.setattr("inspan.quantum.demands._TABLE_BYTES", table_bytes)
-        monkeypatch.setattr("inspan.quantum.budget.memory_of", lambda _: Memory(free, free))
+        monkeypatch.setattr("inspan.quantum.scheduling.dispatch.SMALL_BYTES", 0)
+        monkeypatch.setattr("inspan.quantum.scheduling.cost_model._TABLE_BYTES", table_bytes)
+        monkeypatch.setattr(
+            "inspan.quantum.scheduling.memory.memory_of", lambda _: Memory(free, free)
+        )
         if apart:
-            monkeypatch.setattr("inspan.quantum.budget.memory_name", lambda _: uuid.uuid4())
+            monkeypatch.setattr(
+                "inspan.quantum.scheduling.memory.memory_name", lambda _: uuid.uuid4()
+            )
         return free
 
     return limit

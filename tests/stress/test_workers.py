@@ -117,8 +117,8 @@ def fork_during_workload(target, name):
     [
         ("inspan.core.member.Member.submit", "split_mlp"),
         ("cachetools.LRUCache.__getitem__", "tapes"),
-        ("inspan.quantum.circuit.Counter", "tapes"),
-        ("inspan.quantum.program.lower", "tapes"),
+        ("inspan.quantum.ir.circuit.Counter", "tapes"),
+        ("inspan.quantum.compiler.lowering.lower", "tapes"),
         ("inspan.core.cpu.jit._sources_digest", "encrypted"),
         ("inspan.core.cpu.jit._KernelCache.load_overload", "encrypted"),
         ("inspan.fhe.backends.cpu.CpuBackend.__init__", "encrypted"),

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from inspan.core.team import Team
-from inspan.quantum.adjoint import FinalStates
-from inspan.quantum.circuit import POSTSELECT, Gradients, Inputs, Job
-from inspan.quantum.dealing import Piece
-from inspan.quantum.dispatch import Dispatcher, Options
-from inspan.quantum.joining import Outcome, Results, join_gradients, join_results
-from inspan.quantum.measurements import Expectation
-from inspan.quantum.pieces import Held, Request, place_of
-from inspan.quantum.program import program_of
-from inspan.quantum.tangents import coupled_job, measure_tangents
+from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.ir.circuit import POSTSELECT, Gradients, Inputs, Job
+from inspan.quantum.ir.measurements import Expectation
+from inspan.quantum.scheduling.dispatch import Dispatcher, Options
+from inspan.quantum.scheduling.merging import Outcome, Results, join_gradients, join_results
+from inspan.quantum.scheduling.partition import Piece
+from inspan.quantum.scheduling.tasks import Held, Request, place_of
+from inspan.quantum.statevector.adjoint import FinalStates
+from inspan.quantum.statevector.forward_mode import coupled_job, measure_tangents
 
 
 class _Kept(NamedTuple):

@@ -23,7 +23,7 @@ from tests.quantum import programs
 @contextmanager
 def dealing_small_jobs():
     with pytest.MonkeyPatch.context() as patch:
-        for module in "dealing", "dispatch":
+        for module in "scheduling.partition", "scheduling.dispatch":
             patch.setattr(f"inspan.quantum.{module}.MIN_WORK", 1)
         yield
 

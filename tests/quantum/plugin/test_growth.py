@@ -7,7 +7,8 @@ import scipy.sparse
 import torch
 
 import inspan
-from inspan.quantum.plugin import exponentials, traced_observables
+from inspan.quantum.plugin.convert import exponentials
+from inspan.quantum.plugin.measure import traced_observables
 from tests.quantum.circuits import entangle, hermitian, random_angles, random_hamiltonian
 from tests.quantum.oracle import assert_close, assert_matches_oracle, assert_same_derivatives
 
@@ -264,7 +265,9 @@ def test_jit_refuses_before_it_allocates_the_results(jax):
 @pytest.mark.parametrize(
     "error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
-@pytest.mark.parametrize("place", ["evolution.empty_states", "plugin.native.matrix_of"])
+@pytest.mark.parametrize(
+    "place", ["statevector.evolution.empty_states", "plugin.convert.native.matrix_of"]
+)
 def test_a_failed_allocation_is_inspans_error(place, error, monkeypatch):
     def fail(*arguments):
         raise error

@@ -8,8 +8,8 @@ import torch
 
 from inspan.core.devices import is_nvidia
 from inspan.core.forks import importing
-from inspan.quantum.paulis import PauliSum
-from inspan.quantum.sweep import Sweep
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.sweep import Sweep
 
 MAX_PADDING_BITS = 8  # no back end's `min_bits` is larger
 

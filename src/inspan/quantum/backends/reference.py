@@ -5,11 +5,11 @@ import torch
 
 from inspan.core.errors import DeviceError
 from inspan.core.member import checkpoint
-from inspan.quantum.bits import ONE
-from inspan.quantum.indexing import like, to_host
-from inspan.quantum.paulis import PauliSum
-from inspan.quantum.sweep import PARAMETERS_PER_PAIR, Block, PairBlock, PhaseBlock, Sweep
-from inspan.quantum.turns import overlaps_of
+from inspan.quantum.backends.indexing import like, to_host
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.rotations import overlaps_of
+from inspan.quantum.compiler.sweep import PARAMETERS_PER_PAIR, Block, PairBlock, PhaseBlock, Sweep
+from inspan.quantum.ir.gf2 import ONE
 
 
 class ReferenceBackend:

@@ -19,12 +19,13 @@ from inspan.core.devices import DeviceNames
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.plugin import compilers, dynamic, options, preprocess, routes, shifts
-from inspan.quantum.plugin.derivatives import Derivatives
-from inspan.quantum.plugin.native import NotNativeError
-from inspan.quantum.plugin.recording import recording_of
-from inspan.quantum.plugin.shots import SampledTape
-from inspan.quantum.plugin.tapes import ParsedTape
+from inspan.quantum.plugin import compilers, mcm_method, options, preprocess
+from inspan.quantum.plugin.convert.native import NotNativeError
+from inspan.quantum.plugin.convert.tapes import ParsedTape
+from inspan.quantum.plugin.gradients import parameter_shift, routes
+from inspan.quantum.plugin.gradients.adjoint import Derivatives
+from inspan.quantum.plugin.gradients.recording import recording_of
+from inspan.quantum.plugin.measure.shots import SampledTape
 from inspan.quantum.simulator import Simulator
 
 
@@ -99,7 +100,9 @@ class QubitDevice(Device):
         if execution_config is None:
             return True
         if execution_config.gradient_method == "best":
-            if circuit is not None and dynamic.prefers_parameter_shift(execution_config, circuit):
+            if circuit is not None and mcm_method.prefers_parameter_shift(
+                execution_config, circuit
+            ):
                 return False
             return bool(execution_config.derivative_order == 1)
         return execution_config.gradient_method in routes.ADJOINT_METHODS
@@ -116,8 +119,10 @@ class QubitDevice(Device):
         if config.gradient_method in routes.ADJOINT_METHODS:
             changes = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
         else:
-            changes = {"gradient_method": shifts.guarded(config.gradient_method, self._simulator)}
-        if (mcm_config := dynamic.resolve_method(config, circuit)) is not config.mcm_config:
+            changes = {
+                "gradient_method": parameter_shift.guarded(config.gradient_method, self._simulator)
+            }
+        if (mcm_config := mcm_method.resolve_method(config, circuit)) is not config.mcm_config:
             changes["mcm_config"] = mcm_config
         return replace(config, **changes) if changes else config
 
@@ -127,7 +132,7 @@ class QubitDevice(Device):
         config = execution_config or ExecutionConfig()
         transforms = preprocess.pipeline(self.wires, self._simulator, config, self._debugger)
         if routes.uses_jax(config):
-            from inspan.quantum.plugin.jax_route import run_under_jax
+            from inspan.quantum.plugin.gradients.jax_primitive import run_under_jax
 
             transforms.add_transform(run_under_jax, self.wires, self._simulator, self.tracker)
         return transforms

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from pennylane.math import get_interface
 
-from inspan.quantum.sharding.limits import team_obstacle
+from inspan.quantum.scheduling.shard_limits import team_obstacle
 
 _DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
 # These choose how Lightning works, and have no counterpart here.
@@ -52,7 +52,7 @@ def parse_seed(seed: Any) -> np.random.Generator:
     if isinstance(seed, str) and seed == "global":
         seed = np.random.randint(2**31 - 1)  # noqa: NPY002  (that is what "global" asks for)
     elif get_interface(seed) == "jax":
-        from inspan.quantum.plugin.jax_route import key_words
+        from inspan.quantum.plugin.gradients.jax_primitive import key_words
 
         seed = key_words(seed)
     try:

@@ -18,18 +18,23 @@ from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.quantum.plugin import routes, second_order
-from inspan.quantum.plugin.exact_results import reading_of
-from inspan.quantum.plugin.mid_circuit import with_one_condition
-from inspan.quantum.plugin.native import as_matrices, has_complex_angles, to_native
-from inspan.quantum.plugin.readings import Reading
-from inspan.quantum.plugin.recording import Recording, with_recording
+from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
+from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
+from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
+from inspan.quantum.plugin.convert.size_checks import check_width
+from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
+from inspan.quantum.plugin.convert.wires import (
+    check_on_device,
+    on_wires,
+    spans_all_wires,
+    wire_order,
+)
+from inspan.quantum.plugin.gradients import routes, second_order
+from inspan.quantum.plugin.gradients.recording import Recording, with_recording
+from inspan.quantum.plugin.measure.analytic import reading_of
+from inspan.quantum.plugin.measure.recipes import Reading
+from inspan.quantum.plugin.measure.snapshots import take_snapshots
 from inspan.quantum.plugin.result_cache import KeyedTape, keyed
-from inspan.quantum.plugin.sizes import check_width
-from inspan.quantum.plugin.snapshots import take_snapshots
-from inspan.quantum.plugin.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
-from inspan.quantum.plugin.values import are_same, is_trainable, traced_numbers
-from inspan.quantum.plugin.wires import check_on_device, on_wires, spans_all_wires, wire_order
 from inspan.quantum.simulator import Simulator
 
 _first = itemgetter(0)

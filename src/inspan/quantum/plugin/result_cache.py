@@ -20,12 +20,12 @@ from pennylane.operation import Operator
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.digests import digest_of
-from inspan.quantum.plugin.observables import Constant, read_factor
-from inspan.quantum.plugin.operations import OperationReader
-from inspan.quantum.plugin.tapes import ParsedTape
-from inspan.quantum.plugin.values import is_tracer, numbers_of, to_array
-from inspan.quantum.plugin.wires import positions_of
+from inspan.quantum.ir.digests import digest_of
+from inspan.quantum.plugin.convert.observables import Constant, read_factor
+from inspan.quantum.plugin.convert.operations import OperationReader
+from inspan.quantum.plugin.convert.parameters import is_tracer, numbers_of, to_array
+from inspan.quantum.plugin.convert.tapes import ParsedTape
+from inspan.quantum.plugin.convert.wires import positions_of
 
 _STATISTICS = (SampleMP, CountsMP, ProbabilityMP, ExpectationMP, VarianceMP)
 

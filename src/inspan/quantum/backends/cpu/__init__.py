@@ -13,17 +13,17 @@ from inspan.core.cpu.simd import VECTOR_BYTES, aligned_empty
 from inspan.core.cpu.threads import spread
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.cpu import kernels
-from inspan.quantum.bits import bits_of
-from inspan.quantum.paulis import PauliSum
-from inspan.quantum.sweep import Sweep
-from inspan.quantum.tables import (
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.compiler.tables import (
     KernelShape,
     PauliTables,
     SweepTables,
     pauli_tables,
     sweep_tables,
 )
-from inspan.quantum.tiling import TileShape
+from inspan.quantum.compiler.tiling import TileShape
+from inspan.quantum.ir.gf2 import bits_of
 
 # The lanes' tiles of ψ and λ take 512 KiB at this size, and stay in the level-2 cache.
 MAX_TILE_BITS = 11

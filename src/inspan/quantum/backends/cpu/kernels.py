@@ -21,8 +21,8 @@ from inspan.quantum.backends.cpu.tile import (
     store_tile,
     tile_base,
 )
-from inspan.quantum.bits import ONE
-from inspan.quantum.tables import PHASE
+from inspan.quantum.compiler.tables import PHASE
+from inspan.quantum.ir.gf2 import ONE
 
 # Buffers for the tiles of ψ and λ, a table of one vector per position, and `map_tile`'s positions.
 Scratch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]

@@ -17,7 +17,7 @@ from inspan.quantum.backends.cpu.tile import (
     negate_lanes,
     put,
 )
-from inspan.quantum.tables import PAIR, SKIP, UNMEASURED
+from inspan.quantum.compiler.tables import PAIR, SKIP, UNMEASURED
 
 Matrix = tuple[Complex, Complex, Complex, Complex]  # by rows
 

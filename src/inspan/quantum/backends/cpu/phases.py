@@ -18,7 +18,7 @@ from inspan.quantum.backends.cpu.tile import (
     negate_lanes,
     put,
 )
-from inspan.quantum.tables import UNMEASURED
+from inspan.quantum.compiler.tables import UNMEASURED
 
 # Taylor series of cos(πx/2) and sin(πx/2) / x in x², exact in float64 for |x| ≤ 1.
 _COSINE = tuple((-1) ** k * (pi / 2) ** (2 * k) / factorial(2 * k) for k in range(10, -1, -1))

@@ -11,12 +11,12 @@ from inspan.core.cuda.launch import Argument, Kernel
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.cuda.passes import kernel_passes
 from inspan.quantum.backends.cuda.sources import PATCH_WIDTH, WARP, layout_of, source_of
-from inspan.quantum.bits import bits_of
-from inspan.quantum.indexing import like, to_host
-from inspan.quantum.paulis import PauliSum
-from inspan.quantum.sweep import Sweep
-from inspan.quantum.tables import MAX_AXES, KernelShape, pauli_tables, sweep_tables
-from inspan.quantum.tiling import TileShape
+from inspan.quantum.backends.indexing import like, to_host
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.compiler.tables import MAX_AXES, KernelShape, pauli_tables, sweep_tables
+from inspan.quantum.compiler.tiling import TileShape
+from inspan.quantum.ir.gf2 import bits_of
 
 _HALVES = np.dtype(
     [(name, "i8") for name in ("upper", "lower", "upper_stride", "lower_stride", "height", "bits")]

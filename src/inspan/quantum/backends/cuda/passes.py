@@ -3,8 +3,8 @@
 import numpy as np
 
 from inspan.quantum.backends.cuda.sources import Layout
-from inspan.quantum.bits import combinations_of
-from inspan.quantum.tables import MAX_AXES, MAX_TILE_BITS, swizzle
+from inspan.quantum.compiler.tables import MAX_AXES, MAX_TILE_BITS, swizzle
+from inspan.quantum.ir.gf2 import combinations_of
 
 _PER_THREAD = 1 << MAX_AXES
 _PASS = np.dtype(

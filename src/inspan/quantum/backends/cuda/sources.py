@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from inspan.core.cuda.nvrtc import Source
-from inspan.quantum import tables
-from inspan.quantum.bits import bits_of
-from inspan.quantum.tiling import MAX_BLOCKS_PER_PASS
+from inspan.quantum.compiler import tables
+from inspan.quantum.compiler.tiling import MAX_BLOCKS_PER_PASS
+from inspan.quantum.ir.gf2 import bits_of
 
 WARP = 32
 PATCH_WIDTH = 256

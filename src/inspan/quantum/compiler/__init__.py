@@ -1,0 +1,1 @@
+"""From a circuit to a program of fused steps. All of it is pure, and needs no device."""

@@ -1,0 +1,130 @@
+"""The steps of a program other than sweeps. evolution.py and branching.py carry them out."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from inspan.quantum.compiler.frame import Frame
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.rotations import AngleMap, Runs
+from inspan.quantum.compiler.sweep import PARAMETERS_PER_PAIR, PairBlock, Sweep
+from inspan.quantum.ir.circuit import Gate
+from inspan.quantum.ir.gf2 import Span
+from inspan.quantum.ir.measurements import Wires
+
+_MAX_AXES = 16  # of a tensor, on the device that allows the fewest
+
+
+@dataclass(frozen=True)
+class DenseStep:
+    """A matrix that is wide, trainable or not unitary."""
+
+    gate: Gate
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class ReflectionStep:
+    """Reflects amplitudes about their mean over some bits of the index: Grover's operator."""
+
+    bits: int
+    spans_shards: bool  # whether the mean is over all of them too
+
+    @classmethod
+    def of(cls, frame: Frame, wires: Wires) -> "ReflectionStep | None":
+        """None if CNOTs have mixed these wires with others, or they are too scattered."""
+        basis = Span(frame.flips[wire] for wire in wires).basis
+        if any(vector.bit_count() > 1 for vector in basis):
+            return None
+        local = list(filter(frame.is_local, basis))
+        if not local or len(basis) - len(local) not in (0, frame.shard.bits):
+            return None
+        step = cls(sum(local), len(local) < len(basis))
+        return step if len(step.axes()[0]) <= _MAX_AXES else None
+
+    def axes(self) -> tuple[list[int], list[int]]:
+        """A shape in which to view any number of states, and the axes to average."""
+        runs = [(digit, len(list(run))) for digit, run in groupby(f"{self.bits:b}")]
+        averaged = [axis for axis, (digit, _) in enumerate(runs, 1) if digit == "1"]
+        return [-1, *(1 << length for _, length in runs)], averaged
+
+
+@dataclass(frozen=True)
+class ExchangeStep:
+    """The members of a sharded state trade the top bits of the index for the next ones."""
+
+    local_bits: int
+
+
+@dataclass(frozen=True)
+class PostselectStep:
+    projector: Sweep  # a block for each wire
+    values: tuple[int, ...]
+    coupled: bool  # whether the upper half of the state is a tangent
+
+    @classmethod
+    def of(cls, frame: Frame, gate: Gate) -> "PostselectStep":
+        wires, values = zip(*gate.controls, strict=True)
+        return cls(_one_block_each(frame, wires), values, gate.coupled)
+
+
+@dataclass(frozen=True)
+class MeasureStep:
+    number: int  # among the circuit's measurements
+    wanted: int | None
+    norm: PauliSum
+    z: PauliSum
+    projector: Sweep
+
+    @classmethod
+    def of(cls, frame: Frame, gate: Gate, number: int) -> "MeasureStep":
+        norm, z = (_diagonal_word(frame, mask) for mask in (0, frame.read(gate.wires)))
+        wanted = int(gate.word) if gate.word else None
+        return cls(number, wanted, norm, z, _one_block_each(frame, gate.wires))
+
+
+@dataclass(frozen=True)
+class DrawStep:
+    number: int  # among the circuit's draws
+    frame: Frame  # as if the state were whole
+    layout: Frame  # where each bit of that frame's index is stored
+
+
+UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep
+ChanceStep = PostselectStep | MeasureStep | DrawStep
+Step = UnitaryStep | ChanceStep
+
+
+def is_trainable(step: Step) -> bool:
+    if isinstance(step, DenseStep):
+        return step.gate.trainable
+    return isinstance(step, Sweep) and step.trainable
+
+
+def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """For a step's projector: keeps `values` [sample or 1, wire], times `scales` [sample or 1]."""
+    matrices = np.zeros((*values.shape, 2, 2), complex)
+    matrices[..., 0, 0], matrices[..., 1, 1] = 1 - values, values
+    matrices[:, 0] *= scales[:, None, None]
+    return matrices.reshape(len(values), -1).view(float)
+
+
+def _one_block_each(frame: Frame, wires: Wires) -> Sweep:
+    """A sweep whose matrices are given outright."""
+    blocks = (
+        PairBlock(
+            frame.flips[wire],
+            (frame.local_mask(frame.reads[wire]),),
+            False,
+            PARAMETERS_PER_PAIR * index,
+            0,
+        )
+        for index, wire in enumerate(wires)
+    )
+    return Sweep(frame.local_bits, tuple(blocks), Runs([]), AngleMap([]))
+
+
+def _diagonal_word(frame: Frame, mask: int) -> PauliSum:
+    zero = np.zeros(1, np.int64)
+    return PauliSum(frame.local_bits, zero, zero + frame.local_mask(mask), zero, zero, np.ones(1))

@@ -1,0 +1,238 @@
+"""The tables that the CPU and CUDA kernels interpret, so that a new circuit compiles nothing.
+
+A sweep is a list of passes, and a pass a list of stages. tile.cuh mirrors the records below.
+
+A stage of pair blocks visits the positions origin ^ (any combination of its `free` vectors): just
+those that meet its conditions, so kernels test nothing per amplitude. The origin depends on the
+tile. It is the XOR of the offsets of those of the stage's shifts whose masks read 1 from the base.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from inspan.quantum.compiler.fusion import commute
+from inspan.quantum.compiler.paulis import PauliSum
+from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN
+from inspan.quantum.compiler.sweep import Block, PairBlock, PhaseBlock, Sweep
+from inspan.quantum.compiler.tiling import Tile, TileShape, tile_blocks, tile_flips
+from inspan.quantum.ir.gf2 import Span, parity
+
+MAX_TILE_BITS = 12
+MAX_AXES = 3
+
+# The kinds of stage.
+PAIR = 0  # one pair block
+AXES = 1  # up to MAX_AXES commuting pair blocks without conditions, on amplitudes in registers
+PHASE = 2
+
+SKIP = -1  # as the offset of a shift: where its mask reads 1, no pair of the tile takes part
+UNMEASURED = -1  # as the overlap of a block that is not trainable
+
+PASS = np.dtype(
+    [
+        ("basis", "i8", (MAX_TILE_BITS,)),
+        ("pivots", "i8"),
+        ("first", "i4"),  # its stages, or its groups
+        ("end", "i4"),
+        ("first_overlap", "i4"),
+        ("overlaps", "i4"),
+    ]
+)
+STAGE = np.dtype(
+    [
+        ("free", "u2", (MAX_TILE_BITS,)),
+        ("kind", "i2"),
+        ("free_bits", "i2"),
+        ("blocks", "i4"),
+        ("first", "i4"),  # its shifts, or its terms
+        ("end", "i4"),
+        ("flips", "i4", (MAX_AXES,)),
+        ("parameters", "i4", (MAX_AXES,)),
+        ("overlaps", "i4", (MAX_AXES,)),  # counted from the pass's first
+        ("padding", "i4", ((MAX_AXES - 2) % 4,)),  # to a multiple of 16 bytes
+    ]
+)
+# A shift, with its offset; or a term, with its local mask.
+MASK = np.dtype([("mask", "i8"), ("local", "i8")])
+# Pauli terms that read the same partner amplitude.
+GROUP = np.dtype([("flip", "i4"), ("imaginary", "i4"), ("first", "i4"), ("end", "i4")])
+
+
+class KernelShape(NamedTuple):
+    tile: TileShape
+    axes: int = 1  # pair blocks per stage: 1 or MAX_AXES
+    bank_bits: int = 0  # 2^this neighbouring amplitudes span the banks of shared memory
+    stride: int = 1  # of the stored amplitudes: 1 to count slots, or their size to count bytes
+
+
+class SweepTables(NamedTuple):
+    passes: np.ndarray
+    stages: np.ndarray
+    masks: np.ndarray
+    overlap_order: np.ndarray  # where each of the kernels' overlaps belongs among the sweep's
+
+
+class PauliTables(NamedTuple):
+    passes: np.ndarray
+    groups: np.ndarray
+    masks: np.ndarray  # one for each term
+
+
+def swizzle(position: int, bank_bits: int) -> int:
+    """Where a position is stored. Folding the upper bits into the lowest spreads strided reads."""
+    folded = 0
+    for shift in range(bank_bits, MAX_TILE_BITS, bank_bits) if bank_bits else ():
+        folded ^= position >> shift
+    return position ^ (folded & ((1 << bank_bits) - 1))
+
+
+def sweep_tables(sweep: Sweep, shape: KernelShape) -> SweepTables:
+    passes = []
+    stages: list[tuple[object, ...]] = []
+    masks: list[tuple[int, int]] = []
+    overlap_order: list[int] = []
+    for tile, blocks in tile_blocks(sweep.blocks, shape.tile):
+        first_stage = len(stages)
+        measured: list[int] = []
+        for group in _stage_groups(blocks, shape.axes):
+            kind, flips, free, stage_masks = _lay_out(group, tile, shape)
+            stage = _record(
+                STAGE,
+                kind=kind,
+                free=free,
+                free_bits=len(free),
+                blocks=len(group),
+                first=len(masks),
+                end=len(masks) + len(stage_masks),
+                flips=flips,
+                parameters=[block.parameter for block in group],
+                overlaps=[_claim_overlaps(block, measured) for block in group],
+            )
+            stages.append(stage)
+            masks += stage_masks
+        overlaps = {"first_overlap": len(overlap_order), "overlaps": len(measured)}
+        passes.append(_pass(tile, first=first_stage, end=len(stages), **overlaps))
+        overlap_order += measured
+    tables = np.array(passes, PASS), np.array(stages, STAGE), np.array(masks, MASK)
+    return SweepTables(*tables, np.array(overlap_order, int))
+
+
+def pauli_tables(terms: PauliSum, shape: TileShape) -> PauliTables:
+    keys = 2 * terms.flips + terms.imaginary
+    bounds = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(terms)]
+    ranges = list(pairwise(bounds))
+    passes = []
+    groups: list[tuple[int, ...]] = []
+    masks = np.zeros(len(terms), MASK)
+    masks["mask"] = terms.masks
+    for tile, chosen in tile_flips(terms.flips[bounds[:-1]], shape):
+        passes.append(_pass(tile, first=len(groups), end=len(groups) + len(chosen)))
+        for first, end in (ranges[group] for group in chosen):
+            flip = tile.local_flip(int(terms.flips[first]))
+            groups.append((flip, terms.imaginary[first], first, end))
+        members = np.concatenate([np.arange(*ranges[group]) for group in chosen])
+        reads = np.bitwise_count(terms.masks[members, None] & np.array(tile.basis)) & 1
+        masks["local"][members] = reads @ (1 << np.arange(len(tile.basis)))
+    return PauliTables(np.array(passes, PASS), np.array(groups, GROUP), masks)
+
+
+def _stage_groups(blocks: Sequence[Block], axes: int) -> Iterator[list[Block]]:
+    group: list[Block] = []
+    for block in blocks:
+        joins = len(group) < axes and all(
+            _is_plain(block)
+            and _is_plain(other)
+            and commute(block.flip, block.masks, other.flip, other.masks)
+            for other in group
+        )
+        if not joins:
+            yield group
+            group = []
+        group.append(block)
+    yield group
+
+
+def _is_plain(block: Block) -> bool:
+    return isinstance(block, PairBlock) and len(block.masks) == 1
+
+
+def _lay_out(
+    group: Sequence[Block], tile: Tile, shape: KernelShape
+) -> tuple[int, list[int], list[int], list[tuple[int, int]]]:
+    """A stage's kind, flips, free vectors and masks."""
+    if isinstance(group[0], PhaseBlock):
+        return PHASE, [], [], [(mask, tile.local_mask(mask)) for mask in group[0].masks]
+    solution = _Solution(tile)
+    flips = [tile.local_flip(block.flip) for block in group]
+    for block, flip in zip(group, flips, strict=True):
+        solution.require(block.masks[0], flip)
+    for condition in group[0].masks[1:]:
+        solution.require(condition)
+
+    def stored(position: int) -> int:
+        return position if position == SKIP else swizzle(position, shape.bank_bits) * shape.stride
+
+    flips = list(map(stored, flips))
+    free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
+    kind = AXES if shape.axes > 1 and _is_plain(group[0]) else PAIR
+    while kind == AXES and len(flips) < MAX_AXES:  # spare axes only carry amplitudes along
+        flips.append(free.pop())
+    return kind, flips, free, [(mask, stored(offset)) for mask, offset in solution.shifts]
+
+
+class _Solution:
+    """The positions of a tile from which some masks all read 0, by Gaussian elimination."""
+
+    def __init__(self, tile: Tile) -> None:
+        self._tile = tile
+        self.free = [1 << bit for bit in range(len(tile.basis))]
+        self.shifts: list[tuple[int, int]] = []
+
+    def require(self, mask: int, flip: int | None = None) -> None:
+        """Adds a mask. A given `flip` becomes its shift, and must leave earlier masks alone."""
+        local = self._tile.local_mask(mask)
+        for earlier, offset in self.shifts:
+            if offset != SKIP and parity(local & offset):
+                mask ^= earlier
+        offset = flip or next((v for v in reversed(self.free) if parity(local & v)), SKIP)
+        self.shifts.append((mask, offset))
+        if offset != SKIP:
+            self.free = Span(v ^ offset if parity(local & v) else v for v in self.free).basis
+
+
+def _across_banks_first(vectors: list[int], bank_bits: int) -> list[int]:
+    """Neighbouring threads differ by the first vectors, which should lead to different banks."""
+    banks = Span()
+    leading = []
+    for vector in vectors:
+        if (bank := swizzle(vector, bank_bits) & ((1 << bank_bits) - 1)) not in banks:
+            banks.add(bank)
+            leading.append(vector)
+    return leading + [vector for vector in vectors if vector not in leading]
+
+
+def _claim_overlaps(block: Block, measured: list[int]) -> int:
+    """Appends the block's overlaps to those of its pass, and returns where they begin."""
+    if not block.trainable:
+        return UNMEASURED
+    count = len(block.masks) if isinstance(block, PhaseBlock) else OVERLAPS_PER_RUN
+    measured += range(block.overlap, block.overlap + count)
+    return len(measured) - count
+
+
+def _pass(tile: Tile, **ranges: int) -> tuple[object, ...]:
+    return _record(PASS, basis=tile.basis, pivots=tile.pivots, **ranges)
+
+
+def _record(dtype: np.dtype, **fields: int | list[int]) -> tuple[object, ...]:
+    """A row for `dtype`, with zeros for what is left out."""
+    row = []
+    for name in dtype.names or ():
+        value = fields.get(name, 0)
+        if isinstance(value, list):
+            value = value + [0] * (dtype[name].shape[0] - len(value))
+        row.append(value)
+    return tuple(row)

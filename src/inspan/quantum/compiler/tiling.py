@@ -1,0 +1,91 @@
+"""Dividing a sweep, or a sum of Pauli words, into few passes over memory.
+
+A pass loads the state one tile at a time. A tile is all indices that differ from some base by a
+combination of the tile's basis vectors. Any block whose flip is such a combination can be applied
+within it, however many wires it has: conditions and phases need no room in the tile.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inspan.quantum.compiler.fusion import commute
+from inspan.quantum.compiler.sweep import Block
+from inspan.quantum.ir.gf2 import Span, parity, top_bit
+
+MAX_BLOCKS_PER_PASS = 64
+# How many blocks a pass steps over in search of more. A bound keeps planning linear in time.
+_LOOKAHEAD = 96
+
+
+class TileShape(NamedTuple):
+    state_bits: int
+    bits: int
+    contiguous_bits: int  # every tile has this many of the lowest bits, so that it loads quickly
+    lane_bits: int = 0  # 2^this neighbouring tiles load together, and get the lowest spare bits
+
+
+class Tile:
+    """Position p within a tile is the index base ^ (the combination of the basis that p spells)."""
+
+    def __init__(self, span: Span, shape: TileShape) -> None:
+        taken = sum(map(top_bit, span.basis))
+        spare = [1 << bit for bit in range(shape.state_bits) if not taken >> bit & 1]
+        for vector in spare[shape.lane_bits :][: shape.bits - len(span)]:
+            span.add(vector)
+        self.basis = span.basis
+        self._pivots = [top_bit(vector) for vector in self.basis]
+
+    @property
+    def pivots(self) -> int:
+        """The bases of the tiles are the indices that have none of these bits."""
+        return sum(self._pivots)
+
+    def local_flip(self, flip: int) -> int:
+        return sum(1 << bit for bit, pivot in enumerate(self._pivots) if flip & pivot)
+
+    def local_mask(self, mask: int) -> int:
+        """What `mask` reads from an index is what it reads from the base, XOR this from p."""
+        return sum(parity(mask & vector) << bit for bit, vector in enumerate(self.basis))
+
+
+def tile_blocks(blocks: Sequence[Block], shape: TileShape) -> Iterator[tuple[Tile, list[Block]]]:
+    """Each pass takes the earliest blocks that fit, and later ones that may overtake the rest."""
+    waiting = deque(blocks)
+    while waiting:
+        span = _lowest_bits(shape)
+        taken: list[Block] = []
+        skipped: list[Block] = []
+        while waiting and len(skipped) < _LOOKAHEAD and len(taken) < MAX_BLOCKS_PER_PASS:
+            block = waiting.popleft()
+            if (len(span) < shape.bits or block.flip in span) and all(
+                commute(block.flip, block.masks, other.flip, other.masks) for other in skipped
+            ):
+                span.add(block.flip)
+                taken.append(block)
+            else:
+                skipped.append(block)
+        waiting.extendleft(reversed(skipped))
+        yield Tile(span, shape), taken
+
+
+def tile_flips(flips: np.ndarray, shape: TileShape) -> Iterator[tuple[Tile, np.ndarray]]:
+    """Tiles, and the positions in `flips` of those that each serves. Their order is free."""
+    waiting = np.arange(len(flips))
+    while len(waiting):
+        span = _lowest_bits(shape)
+        remainders = flips[waiting] >> len(span) << len(span)
+        while len(span) < shape.bits and remainders.any():
+            # The vector that brings in the most flips; of several, the lowest.
+            candidates, counts = np.unique(remainders[remainders != 0], return_counts=True)
+            vector = int(candidates[counts.argmax()])
+            span.add(vector)
+            remainders = np.where(remainders & top_bit(vector), remainders ^ vector, remainders)
+        yield Tile(span, shape), waiting[remainders == 0]
+        waiting = waiting[remainders != 0]
+
+
+def _lowest_bits(shape: TileShape) -> Span:
+    return Span(1 << bit for bit in range(shape.contiguous_bits))

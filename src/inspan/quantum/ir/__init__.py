@@ -1,0 +1,1 @@
+"""The intermediate representation: circuits, native gates and measurements, free of PennyLane."""

@@ -1,0 +1,1 @@
+"""From PennyLane's tapes, operators and parameters to the engine's jobs."""

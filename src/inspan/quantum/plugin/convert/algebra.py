@@ -1,0 +1,237 @@
+"""Sums, products and multiples of operators, read from their operands as those are now.
+
+An operator's `pauli_rep` is worked out when it is built, so it misses every later change to its
+numbers. It is trusted only where no number went into it.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+from math import prod
+from operator import matmul
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+import torch
+from pennylane.exceptions import DeviceError
+from pennylane.operation import Operator
+from pennylane.ops import Adjoint, LinearCombination, Pow, Prod, SProd, Sum
+from pennylane.pauli import PauliSentence, PauliWord
+
+from inspan.quantum.plugin.convert.parameters import (
+    are_plain,
+    is_real,
+    is_traced,
+    numbers_of,
+    times,
+    to_array,
+)
+
+# A coefficient, as the tensor that it is, and the factors that it multiplies.
+LinearTerm = tuple[Any, Sequence[Operator]]
+
+_PAULIS = frozenset({qml.X, qml.Y, qml.Z, qml.Identity})
+_MAX_REPEATS = 8  # A higher power of a matrix is cheaper by squaring.
+
+# By the id of a living sum. Only its numbers can change, not its form.
+_words_by_sum: dict[int, list[PauliSentence] | None] = {}
+
+
+class LazyProduct(Prod):
+    """A product that PennyLane does not multiply out as it is built."""
+
+    def _build_pauli_rep(self) -> None:
+        return None
+
+
+def product_of(factors: Sequence[Operator]) -> Operator:
+    return LazyProduct(*factors) if factors[1:] else factors[0]
+
+
+def is_word(op: Operator) -> bool:
+    kind = type(op)
+    return kind in _PAULIS or (kind is Prod and _PAULIS.issuperset(map(type, op.operands)))
+
+
+def is_compound(op: Operator) -> bool:
+    """Whether `linear_terms` takes it apart. As a factor of a term, it is then a sum."""
+    if is_word(op):
+        return False
+    if isinstance(op, Sum | SProd | Prod):
+        return True
+    if isinstance(op, Pow):
+        is_natural = type(op.z) is int and op.z > 0
+        repeats = is_natural and (op.z <= _MAX_REPEATS or op.pauli_rep is not None)
+        return repeats and is_compound(op.base)
+    return isinstance(op, Adjoint) and is_compound(op.base)
+
+
+def linear_terms(op: Operator) -> list[LinearTerm]:
+    """A product of sums stays one term, so this takes time in proportion to the operator."""
+    if not is_compound(op):
+        return [(1, (op,))]
+    if isinstance(op, Sum):
+        return [term for addend in zip(*_addends(op), strict=True) for term in _scaled(*addend)]
+    if isinstance(op, SProd):
+        return _scaled(op.scalar, op.base)
+    if isinstance(op, Adjoint):
+        return list(map(dagger, linear_terms(op.base)))
+    coefficient, factors = 1, list[Operator]()
+    for operand in [op.base] * op.z if isinstance(op, Pow) else op.operands:
+        inner = linear_terms(operand)
+        scalar, own = inner[0] if len(inner) == 1 else (1, [operand])
+        coefficient = _times(coefficient, scalar)
+        factors += own
+    return [(coefficient, factors)]
+
+
+def sum_of_words(op: Operator) -> tuple[Sequence[Any], Sequence[PauliSentence]] | None:
+    """The coefficients and words of a plain Hamiltonian, many times sooner than `linear_terms`."""
+    if not isinstance(op, Sum):
+        return None
+    if id(op) not in _words_by_sum:
+        _, bases = _addends(op)
+        _words_by_sum[id(op)] = [b.pauli_rep for b in bases] if all(map(is_word, bases)) else None
+        weakref.finalize(op, _words_by_sum.pop, id(op), None)
+    words = _words_by_sum[id(op)]
+    return None if words is None else (_scalars(op), words)
+
+
+def _addends(op: Sum) -> tuple[Sequence[Any], Sequence[Operator]]:
+    return _scalars(op), [o.base if type(o) is SProd else o for o in op.operands]
+
+
+def _scalars(op: Sum) -> Sequence[Any]:
+    scalars = [o.scalar if type(o) is SProd else 1 for o in op.operands]
+    if isinstance(op, LinearCombination) and isinstance(whole := op.coeffs, torch.Tensor):
+        # Torch cannot differentiate the old views of a tensor that an optimiser has changed.
+        owner = whole if whole._base is None else whole._base
+        if all(getattr(scalar, "_base", None) is owner for scalar in scalars):
+            return whole.unbind()
+    return scalars
+
+
+def dagger(term: LinearTerm) -> LinearTerm:
+    coefficient, factors = term
+    daggers = [f if is_plainly_hermitian(1, [f]) else Adjoint(f) for f in reversed(factors)]
+    return coefficient if is_real(coefficient) else qml.math.conj(coefficient), daggers
+
+
+def is_plainly_hermitian(coefficient: Any, factors: Sequence[Operator]) -> bool:
+    """Whether a term is real times Hermitian factors on different wires."""
+    wires = [wire for factor in factors for wire in factor.wires.labels]
+    return is_real(coefficient) and len(set(wires)) == len(wires) and all(map(_is_plain, factors))
+
+
+def leaves_of(op: Operator) -> Iterator[Operator]:
+    """The operators in it that are neither sums, products nor multiples, or are Pauli words."""
+    for _, factors in linear_terms(op):
+        for factor in factors:
+            yield from leaves_of(factor) if is_compound(factor) else [factor]
+
+
+def has_traced_numbers(op: Operator) -> bool:
+    if not is_compound(op):
+        return not is_word(op) and any(map(is_traced, numbers_of(op)))
+    if flat := sum_of_words(op):
+        return not are_plain(flat[0]) and any(map(is_traced, flat[0]))
+    return any(
+        is_traced(coefficient) or any(map(has_traced_numbers, factors))
+        for coefficient, factors in linear_terms(op)
+    )
+
+
+def has_traced_factors(op: Operator) -> bool:
+    """Whether it has traced numbers other than the coefficients of its outermost sum."""
+    if is_word(op) or sum_of_words(op):
+        return False
+    return any(any(map(has_traced_numbers, factors)) for _, factors in linear_terms(op))
+
+
+def has_traced_entries(op: Operator) -> bool:
+    """Whether it has traced numbers other than coefficients, as those of a Hermitian are."""
+    return any(map(has_traced_numbers, leaves_of(op)))
+
+
+def multiplied_out(terms: Sequence[LinearTerm]) -> Iterator[LinearTerm]:
+    """The same sum, with every traced coefficient in front. Constant sums stay whole."""
+    for coefficient, factors in terms:
+        options = (
+            multiplied_out(linear_terms(f)) if _is_traced_sum(f) else [(1, [f])] for f in factors
+        )
+        for choice in product(*options):
+            scalar = reduce(_times, (c for c, _ in choice), coefficient)
+            yield scalar, [factor for _, own in choice for factor in own]
+
+
+def count_multiplied_out(terms: Sequence[LinearTerm]) -> int:
+    return sum(
+        prod(count_multiplied_out(linear_terms(f)) for f in factors if _is_traced_sum(f))
+        for _, factors in terms
+    )
+
+
+def has_only_words(op: Operator) -> bool:
+    return bool(sum_of_words(op)) or all(constant_sentence(o) is not None for o in leaves_of(op))
+
+
+def constant_sentence(leaf: Operator) -> PauliSentence | None:
+    """PennyLane's own words, unless the operator has numbers from which to make a matrix."""
+    return leaf.pauli_rep if is_word(leaf) or not (leaf.data and leaf.has_matrix) else None
+
+
+def weighted_words(terms: Sequence[LinearTerm]) -> list[tuple[Any, PauliWord]] | None:
+    """All multiplied out, if they are Pauli words. Coefficients stay the tensors that they are."""
+    leaves = (leaf for _, factors in terms for factor in factors for leaf in leaves_of(factor))
+    if any(constant_sentence(leaf) is None for leaf in leaves):
+        return None
+    words: list[tuple[Any, PauliWord]] = []
+    for coefficient, factors in multiplied_out(terms):
+        for word, weight in reduce(matmul, map(_merged_sentence, factors)).items():
+            plain = complex(weight)
+            words.append((_times(coefficient, plain if plain.imag else plain.real), word))
+    return words
+
+
+def as_scalars(values: Sequence[Any]) -> np.ndarray:
+    """The present values of coefficients."""
+    array = np.array(values if are_plain(values) else list(map(to_array, values)), complex)
+    if array.ndim != 1:
+        raise DeviceError(
+            f"An observable's coefficients must be scalars, but got the shape {array.shape[1:]}."
+        )
+    return array
+
+
+def _merged_sentence(factor: Operator) -> PauliSentence:
+    if not is_compound(factor):
+        return factor.pauli_rep
+    words, sentence = weighted_words(linear_terms(factor)) or [], PauliSentence()
+    for value, (_, word) in zip(as_scalars([c for c, _ in words]), words, strict=True):
+        sentence[word] += value
+    return sentence
+
+
+def _is_plain(factor: Operator) -> bool:
+    if is_compound(factor):
+        return all(is_plainly_hermitian(*term) for term in linear_terms(factor))
+    if type(factor) is Prod:  # PennyLane would compare all pairs of the word's letters.
+        return sum(len(letter.wires) for letter in factor.operands) == len(factor.wires)
+    return bool(factor.is_verified_hermitian)
+
+
+def _is_traced_sum(factor: Operator) -> bool:
+    return is_compound(factor) and has_traced_numbers(factor)
+
+
+def _scaled(scalar: Any, op: Operator) -> list[LinearTerm]:
+    return [(_times(scalar, coefficient), factors) for coefficient, factors in linear_terms(op)]
+
+
+def _times(left: Any, right: Any) -> Any:
+    """A plain 1 is skipped, which would cost the framework a node in its graph."""
+    if type(right) in (int, float) and right == 1:
+        return left
+    return right if type(left) is int and left == 1 else times(left, right)

@@ -1,0 +1,101 @@
+"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`, as rotations about Pauli words.
+
+PennyLane decomposes only a single Pauli word, and not under torch.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, combinations
+from typing import Any
+
+import pennylane as qml
+from pennylane.operation import Operator
+from pennylane.ops import Evolution, Exp
+from pennylane.pauli import PauliWord
+
+from inspan.quantum.ir.gf2 import Span, parity
+from inspan.quantum.plugin.convert.algebra import count_multiplied_out, linear_terms, weighted_words
+from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
+from inspan.quantum.plugin.convert.parameters import is_real, is_trainable, stacked, to_array
+from inspan.quantum.plugin.convert.templates import PauliRotations
+
+_MAX_WORDS_OF_PRODUCTS = 4096  # Beyond, a matrix is cheaper if the wires are few enough for one.
+
+
+def commuting_rotations(op: Exp) -> list[Operator] | None:
+    """A rotation for each term, if they are commuting Pauli words and the result is unitary."""
+    # Only an Evolution's form says that the exponent stays imaginary as the coefficient moves.
+    if isinstance(op, Evolution):
+        if not is_real(op.param):
+            return None
+    elif is_trainable(op.coeff) or to_array(op.coeff).real.any():
+        return None
+    if (terms := _commuting_terms(op.base)) is None:
+        return None
+    rotations = []
+    for coefficient, word in terms:
+        angle, letters = -2 * coefficient * qml.math.imag(op.coeff), "".join(word.values())
+        rotations.append(
+            qml.PauliRot(angle, letters, [*word]) if word else qml.GlobalPhase(angle / 2)
+        )
+    return rotations
+
+
+def trotter_rotations(op: qml.TrotterProduct) -> PauliRotations | None:
+    """All its rotations as one operation, if each operand is a sum of commuting Pauli words."""
+    time, options = op.data[-1], op.hyperparameters
+    operands = [_commuting_terms(operand) for operand in options["base"].operands]
+    groups = [terms for terms in operands if terms is not None]
+    if len(groups) < len(operands) or not is_real(time) or not any(groups):
+        return None
+    coefficients, words = zip(*(term for terms in groups for term in terms), strict=True)
+    starts = [0, *accumulate(map(len, groups))]
+    stages = list(_suzuki(options["order"], len(groups)))
+    fractions = sorted({fraction for _, fraction in stages})
+    order = tuple(
+        fractions.index(fraction) * len(words) + term
+        for operand, fraction in stages
+        for term in range(starts[operand], starts[operand + 1])
+    )
+    # Like PennyLane's, this approximates exp(+iHt).
+    step = qml.math.expand_dims(qml.math.real(time), -1) * (-2 / options["n"])
+    weights = stacked(coefficients)
+    step, weights = qml.math.coerce(
+        [step, weights + 0.0], like=qml.math.get_interface(step, weights)
+    )
+    angles = qml.math.concatenate([fraction * step * weights for fraction in fractions], axis=-1)
+    return PauliRotations(angles, op.wires, words, order * options["n"])
+
+
+def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:
+    """One step of the product formula: which operand acts, for what fraction of the time."""
+    if order == 1:
+        yield from ((operand, 1.0) for operand in reversed(range(operands)))
+    elif order == 2:
+        yield from ((operand, 0.5) for operand in (*range(operands), *reversed(range(operands))))
+    else:
+        outer = 1 / (4 - 4 ** (1 / (order - 1)))
+        for part in (outer, outer, 1 - 4 * outer, outer, outer):
+            yield from ((operand, part * inner) for operand, inner in _suzuki(order - 2, operands))
+
+
+def _commuting_terms(generator: Operator) -> list[tuple[Any, PauliWord]] | None:
+    """Real coefficients, as the tensors that they are, with their words."""
+    terms = linear_terms(generator)
+    is_long = count_multiplied_out(terms) > max(_MAX_WORDS_OF_PRODUCTS, len(terms))
+    if is_long and len(generator.wires) <= MAX_MATRIX_WIRES:
+        return None
+    words = weighted_words(terms)
+    if words is None or not all(is_real(coefficient) for coefficient, _ in words):
+        return None
+    if not _all_commute([word for _, word in words]):
+        return None
+    return [(qml.math.real(coefficient) * 1.0, word) for coefficient, word in words]
+
+
+def _all_commute(words: Sequence[PauliWord]) -> bool:
+    """Commutation is bilinear over GF(2), so a basis of at most 2n words decides it."""
+    wires = {wire for word in words for wire in word}
+    position, n = {wire: index for index, wire in enumerate(wires)}, len(wires)
+    bits = {"X": 1, "Z": 1 << n, "Y": 1 | 1 << n}
+    span = Span(sum(bits[letter] << position[w] for w, letter in word.items()) for word in words)
+    return not any(parity(a & b >> n) ^ parity(b & a >> n) for a, b in combinations(span.basis, 2))

@@ -1,0 +1,65 @@
+"""The values of mid-circuit measurements, read from the engine's records of their outcomes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from pennylane.exceptions import DeviceError
+from pennylane.measurements import MeasurementProcess
+from pennylane.operation import Operator
+from pennylane.ops import Conditional, MeasurementValue, MidMeasure
+
+from inspan.quantum.ir.gf2 import packed
+
+
+class MidMeasurements:
+    """A tape's mid-circuit measurements, numbered in the order in which they act."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[MidMeasure, int] = {}
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, op: MidMeasure) -> int:
+        self._numbers[op] = self._count
+        self._count += 1
+        return self._count - 1
+
+    def numbers(self, ops: Sequence[MidMeasure]) -> list[int]:
+        if missing := [op for op in ops if op not in self._numbers]:
+            raise DeviceError(
+                f"The circuit uses the outcome of a measurement on wire {missing[0].wires[0]!r} "
+                "that it has not made by then."
+            )
+        return [self._numbers[op] for op in ops]
+
+    def reader(self, value: MeasurementValue) -> Callable[[np.ndarray], np.ndarray]:
+        """From records [..., measurement] to the value [...]."""
+        numbers = self.numbers(value.measurements)
+        return lambda records: evaluate(value, records[..., numbers])
+
+
+def evaluate(value: MeasurementValue, bits: np.ndarray) -> np.ndarray:
+    """`bits` is [..., one for each of the value's measurements]."""
+    # One row of Python's integers at a time: on NumPy's booleans, + would be an OR.
+    rows = bits.reshape(-1, bits.shape[-1]).astype(np.uint8)
+    keys = packed(rows) if rows.shape[1] < 63 else np.packbits(rows, axis=1)
+    _, firsts, which = np.unique(keys, return_index=True, return_inverse=True, axis=0)
+    values = np.array([value.processing_fn(*row) for row in rows[firsts].tolist()])
+    return np.asarray(values[which].reshape(bits.shape[:-1]))
+
+
+def measured_in(measurement: MeasurementProcess) -> list[MidMeasure]:
+    values = [measurement.mv] if isinstance(measurement.mv, MeasurementValue) else measurement.mv
+    return [op for value in values for op in value.measurements]
+
+
+def with_one_condition(op: Operator) -> Operator:
+    """PennyLane's deferral takes no condition within another, and no subclass of its own."""
+    if not isinstance(op, Conditional):
+        return op
+    condition, base = op.meas_val, op.base
+    while isinstance(base, Conditional):
+        condition, base = condition & base.meas_val, base.base
+    return Conditional(condition, base)

@@ -1,0 +1,1 @@
+"""The device's derivatives under autograd, torch and JAX."""

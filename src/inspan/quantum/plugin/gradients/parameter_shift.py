@@ -1,0 +1,182 @@
+"""Guards around PennyLane's gradients by shifted parameters, which are silently wrong in places.
+
+They take the variance of a sum as if its square were 1, treat a purity as an expectation, and fall
+back to finite differences under the noise of shots. Here such circuits are rewritten or refused.
+"""
+
+import warnings
+from collections.abc import Sequence
+from functools import reduce
+from operator import matmul
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+from pennylane.exceptions import DeviceError
+from pennylane.measurements import (
+    ExpectationMP,
+    MeasurementProcess,
+    MutualInfoMP,
+    PurityMP,
+    VarianceMP,
+    VnEntropyMP,
+)
+from pennylane.operation import Operator
+from pennylane.ops import Conditional, Exp
+from pennylane.tape import QuantumScript
+
+from inspan.quantum.plugin.convert.algebra import is_word, linear_terms, product_of
+from inspan.quantum.plugin.convert.exponentials import commuting_rotations
+from inspan.quantum.plugin.convert.parameters import (
+    are_same,
+    has_complex_type,
+    is_differentiated,
+    is_trainable,
+    numbers_of,
+    to_array,
+)
+from inspan.quantum.plugin.convert.size_checks import check_length, check_width
+from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
+from inspan.quantum.plugin.convert.wires import with_opaque_labels
+from inspan.quantum.plugin.mcm_method import postselects
+from inspan.quantum.plugin.measure.recipes import Reading, joined
+from inspan.quantum.simulator import Simulator
+
+_NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
+_ADVICE = "Use diff_method='adjoint', without shots."
+
+
+def guarded(method: Any, simulator: Simulator) -> Any:
+    """The gradient method to use in place of `method`."""
+    by_rule = method is qml.gradients.param_shift
+    if not by_rule and method is not qml.gradients.finite_diff:
+        return method
+
+    def expand(tape: QuantumScript, **options: Any) -> Transformed:
+        check_width(tape, simulator)
+        with qml.QueuingManager.stop_recording():
+            tape, finish = _rewritten(tape, by_rule)
+        tapes, combine = method.expand_transform(tape, **options)
+        return tapes, lambda results: finish(combine(results))
+
+    def gradient(tape: QuantumScript, **options: Any) -> Transformed:
+        _check(tape, by_rule)  # only now is it certain that a gradient is wanted
+        transformed: Transformed = method.tape_transform(tape, **options)
+        return transformed
+
+    gradient.__name__ = method.__name__
+    return qml.transform(gradient, expand_transform=expand, final_transform=True)
+
+
+class _ShiftedConditional(Conditional):
+    """Under a classical condition, a gate has the shift rule that it has alone."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.grad_recipe = self.base.grad_recipe
+
+    @property
+    def grad_method(self) -> Any:
+        return self.base.grad_method
+
+    @property
+    def parameter_frequencies(self) -> Any:
+        return self.base.parameter_frequencies
+
+
+def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:
+    operations = [part for op in tape.operations for part in _shiftable(op)]
+    readings = [_linear(m) if by_rule else Reading([m]) for m in tape.measurements]
+    is_direct = not any(reading.finish for reading in readings)
+    natives, finish, _ = joined(readings, lambda *answers: bare_if_single(answers))
+    if not (is_direct and are_same(operations, tape.operations)):
+        tape = QuantumScript(operations, natives, tape.shots)
+        tape.trainable_params = qml.math.get_trainable_indices(tape.get_parameters(False))
+    if is_direct or finish is None:
+        return tape, lambda result: result
+
+    def finish_each(result: Any) -> Any:
+        parts = as_tuple(result, tape.shots.num_copies if tape.shots else 1)
+        return bare_if_single([finish(*as_tuple(part, len(natives))) for part in parts])
+
+    return tape, finish_each
+
+
+def _shiftable(op: Operator) -> Sequence[Operator]:
+    if not any(map(is_trainable, op.data)):
+        return [op]
+    if type(op) is not Conditional and not isinstance(op, Exp):
+        check_length(op)  # PennyLane is about to decompose it, unless it has a rule.
+        return [with_opaque_labels(op)]
+    if isinstance(op, Exp):
+        if any(map(is_trainable, numbers_of(op.base))):  # preprocess.py refuses these
+            return [op]
+        rotations = commuting_rotations(op)
+        if rotations is None and any(map(is_differentiated, op.data)):
+            raise DeviceError(
+                f"Shifts cannot differentiate {op.name}, unless it is qml.evolve of commuting "
+                f"Pauli words. {_ADVICE}"
+            )
+        return rotations or [op]
+    base = with_opaque_labels(op.base)
+    has_rule = getattr(base, "grad_method", None) is not None or not base.has_decomposition
+    if has_rule and not isinstance(base, Exp):
+        return [_ShiftedConditional(op.meas_val, base)]
+    parts = _shiftable(base) if isinstance(base, Exp) else base.decomposition()
+    if len(parts) == 1 and parts[0] is base:
+        return [op]
+    return [each for part in parts for each in _shiftable(Conditional(op.meas_val, part))]
+
+
+def _linear(measurement: MeasurementProcess) -> Reading:
+    if type(measurement) is not VarianceMP:
+        return Reading([measurement])
+    if (value := measurement.mv) is not None:
+        parts = [ExpectationMP(obs=each) for each in (value * value, value)]
+    elif (observable := measurement.obs) is None:
+        values = measurement.eigvals()
+        parts = [ExpectationMP(eigvals=values**power, wires=measurement.wires) for power in (2, 1)]
+    elif _squares_to_one(observable):
+        return Reading([measurement])
+    else:
+        parts = [ExpectationMP(each) for each in (product_of([observable] * 2), observable)]
+    return Reading(parts, lambda square, mean: square - mean**2)
+
+
+def _squares_to_one(observable: Operator) -> bool:
+    (coefficient, factors), *others = linear_terms(observable)
+    if others or is_trainable(coefficient) or not all(map(is_word, factors)):
+        return False
+    (phase,) = reduce(matmul, (factor.pauli_rep for factor in factors)).values()
+    return bool(np.all((phase * to_array(coefficient)) ** 2 == 1))
+
+
+def _check(tape: QuantumScript, by_rule: bool) -> None:
+    for index in tape.trainable_params:
+        op = tape.par_info[index]["op"]
+        if tape.par_info[index]["op_idx"] >= len(tape.operations):
+            if any(map(qml.math.ndim, op.data)):
+                raise DeviceError(
+                    f"Shifts cannot differentiate the entries of {op.name}. {_ADVICE}"
+                )
+        elif by_rule and tape.shots and op.grad_method == "F":
+            raise DeviceError(
+                f"{op.name} has no shift rule, and finite differences would drown in the noise of "
+                f"shots. Give it a generator, or leave the shots out."
+            )
+    if any(map(has_complex_type, tape.get_parameters(operations_only=True))):
+        warnings.warn(
+            "A trainable parameter has a complex type, but shifts give only its derivative along "
+            "the reals. Give it a real type, or use diff_method='adjoint' without shots.",
+            stacklevel=2,
+        )
+    if not (by_rule and tape.trainable_params):
+        return
+    if curved := [m for m in tape.measurements if isinstance(m, _NOT_LINEAR)]:
+        raise DeviceError(f"Shift rules do not hold for {curved[0]}. {_ADVICE}")
+    if postselects(tape):
+        warnings.warn(
+            "Postselection divides by a probability, so shift rules give wrong gradients for the "
+            f"gates that change it. {_ADVICE}",
+            stacklevel=2,
+        )

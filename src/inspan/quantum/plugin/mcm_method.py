@@ -1,0 +1,52 @@
+"""How mid-circuit measurements are to be simulated and differentiated."""
+
+from dataclasses import replace
+
+import pennylane as qml
+from pennylane.devices import ExecutionConfig, MCMConfig
+from pennylane.exceptions import DeviceError
+from pennylane.measurements import ExpectationMP, ProbabilityMP, VarianceMP
+from pennylane.ops import MidMeasure
+from pennylane.tape import QuantumScript
+
+from inspan.quantum.plugin.convert.parameters import traced_numbers
+from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
+
+_BRANCHING = ("tree-traversal", "device")
+_SHIFTABLE = (ExpectationMP, VarianceMP, ProbabilityMP)
+
+
+def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> bool:
+    """Adjoint gradients defer measurements, which takes the memory that a tree was to save."""
+    return (
+        config.mcm_config.mcm_method in _BRANCHING
+        and any(type(op) is MidMeasure for op in tape.operations)
+        and all(type(measurement) in _SHIFTABLE for measurement in tape.measurements)
+        and not postselects(tape)
+    )
+
+
+def postselects(tape: QuantumScript) -> bool:
+    return any(
+        isinstance(op, qml.Projector) or (type(op) is MidMeasure and op.postselect is not None)
+        for op in tape.operations
+    )
+
+
+def resolve_method(config: ExecutionConfig, tape: QuantumScript | None) -> MCMConfig:
+    method, mode = config.mcm_config.mcm_method, config.mcm_config.postselect_mode
+    has_shots = tape is not None and bool(tape.shots)
+    if method is None:
+        method = "one-shot" if has_shots and mode != "fill-shots" else "deferred"
+    elif method in _BRANCHING:
+        needs_adjoint = config.gradient_method in ADJOINT_METHODS and tape and traced_numbers(tape)
+        method = "deferred" if needs_adjoint else "tree-traversal"
+    elif method not in ("one-shot", "deferred"):
+        raise DeviceError(
+            f"mcm_method={method!r} is not supported on inspan.qubit. Use 'deferred', 'one-shot' "
+            "or 'tree-traversal'."
+        )
+    if mode == "fill-shots" and has_shots and method != "deferred":
+        raise DeviceError("postselect_mode='fill-shots' needs mcm_method='deferred'.")
+    is_new = method != config.mcm_config.mcm_method
+    return replace(config.mcm_config, mcm_method=method) if is_new else config.mcm_config

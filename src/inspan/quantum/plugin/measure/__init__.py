@@ -1,0 +1,1 @@
+"""PennyLane's measurements, analytic or with shots, from those of the engine."""

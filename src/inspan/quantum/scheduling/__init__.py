@@ -1,0 +1,1 @@
+"""Partitioning jobs over a team, within its memory."""

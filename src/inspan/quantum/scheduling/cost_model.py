@@ -1,0 +1,95 @@
+"""What a job asks for in memory and work, before any of it runs."""
+
+from math import prod
+
+from inspan.quantum.backends import MAX_PADDING_BITS
+from inspan.quantum.backends.indexing import CHUNK_BITS
+from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES
+from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Circuit, Job
+from inspan.quantum.ir.composites import GROVER
+from inspan.quantum.ir.measurements import (
+    Density,
+    Expectation,
+    Matrix,
+    Measurement,
+    Outer,
+    Square,
+    Term,
+    is_complex,
+    shape_of,
+)
+from inspan.quantum.scheduling.partition import Demand
+
+_TERMS_PER_BLOCK = 4  # in cost: terms that share a flip share most of their work
+_TABLE_BYTES = 128  # of matrices and overlaps that go with a state, for each gate or angle
+_WALKER_BYTES = 160  # of the arrays that follow a shot through the circuit
+_CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
+
+
+def demand_of(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) -> Demand:
+    """Of one member."""
+    circuit, bits = job.circuit, job.circuit.wire_count - shard_bits
+    amplitudes = 1 << bits
+    words = sum(len(m.words) for m in job.measurements if isinstance(m, Expectation))
+    observable_work = amplitudes * words // _TERMS_PER_BLOCK if job.only_expectations else 0
+    state_bytes = amplitude_bytes << max(bits, MAX_PADDING_BITS)
+    spare_bytes = max(
+        (_spare_bytes(m, rows, state_bytes, amplitude_bytes) for m in job.measurements), default=0
+    )
+    if rows:
+        spare_bytes += state_bytes * circuit.counts[POSTSELECT]
+    if job.draws:
+        spare_bytes += _WALKER_BYTES * job.draws.shots
+    if GROVER in circuit.counts:
+        spare_bytes += state_bytes >> MIN_REFLECTED_WIRES  # for the means
+    state_bytes += table_bytes(circuit)
+    for gate in circuit.gates[:1]:
+        if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
+            state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1 >> shard_bits
+    circuit_work = amplitudes * (len(circuit) + 1)
+    return Demand(state_bytes, job.inputs.samples, rows, circuit_work, observable_work, spare_bytes)
+
+
+def table_bytes(circuit: Circuit) -> int:
+    return _TABLE_BYTES * (len(circuit) + circuit.angle_count)
+
+
+def result_bytes(job: Job, amplitude_bytes: int) -> int:
+    counts = job.circuit.counts
+    of_shots = job.draws.shots * (8 * counts[DRAW] + 2 * counts[MEASURE]) if job.draws else 0
+    reals = sum(prod(shape_of(m)) << is_complex(m) for m in job.measurements)
+    return job.inputs.samples * (of_shots + reals * amplitude_bytes // 2)
+
+
+def _spare_bytes(
+    measurement: Measurement, rows: int, state_bytes: int, amplitude_bytes: int
+) -> int:
+    """What measuring takes beside the states."""
+
+    def of_term(term: Term) -> int:
+        wires = max((len(factor.wires) for factor in term.factors), default=0)
+        chunks = _CHUNK_COPIES * amplitude_bytes << wires if wires > CHUNK_BITS else 0
+        entries = sum(_entries(factor.matrix) for factor in term.factors)
+        return (len(term.factors) > 1) * state_bytes + chunks + 3 * amplitude_bytes * entries
+
+    def of_sum(observable: Expectation) -> int:
+        of_products = (
+            # A factor's input and image, and the image under its anti-Hermitian part.
+            (2 if factor.has_real_words else 3) * state_bytes + of_sum(factor)
+            for product in observable.products
+            for factor in product.factors
+        )
+        return max((*map(of_term, observable.terms), *of_products), default=0)
+
+    match measurement:
+        case Expectation():
+            return of_sum(measurement)
+        case Square(observable):
+            return (2 if rows else 1) * state_bytes + of_sum(observable)
+        case Density(wires):
+            return 2 * amplitude_bytes << 2 * len(wires)
+    return 0
+
+
+def _entries(matrix: Matrix) -> int:
+    return int(matrix.vector.size if isinstance(matrix, Outer) else matrix.size)

@@ -1,0 +1,57 @@
+"""Making sure that the processes of a team run the same jobs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from inspan.core.rank_check import Agreement
+from inspan.core.team import Team
+from inspan.quantum.ir.circuit import Job
+from inspan.quantum.ir.digests import digest_of, parts_of
+
+# Of an array's largest entry. Layers that add with atomics round differently on each rank.
+_SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-5, 1e-13
+
+
+class SameJobs:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._agreement = Agreement(team)
+
+    def checked(self, jobs: Sequence[Job], request: object) -> Sequence[Job]:
+        """The jobs with the seeds of rank 0. `request` is all else that the results depend on."""
+        if not self._agreement.has_processes:
+            return jobs
+        if rank := self._differing_rank((jobs, request)):
+            raise ValueError(
+                f"Rank {rank} has another circuit, other parameters or other options than rank 0. "
+                "All ranks must make the same calls, so seed their random weights alike, or "
+                "broadcast them. For circuits of its own, give each rank devices=world.device."
+            )
+        if not any(job.draws for job in jobs):
+            return jobs
+        draws = self._team.run(lambda _: [job.draws for job in jobs])[0]
+        return [job._replace(draws=each) for job, each in zip(jobs, draws, strict=True)]
+
+    def holds_on_all(self, condition: bool) -> bool:
+        has_processes = self._agreement.has_processes
+        return all(self._team.run(lambda _: condition)) if has_processes else condition
+
+    def _differing_rank(self, value: object) -> int | None:
+        if not self._agreement.differing_rank(lambda: digest_of(value)):
+            return None
+        if rank := self._agreement.differing_rank(lambda: digest_of(value, with_numbers=False)):
+            return rank
+        numbers = [part for part in parts_of(value) if isinstance(part, np.ndarray)]
+        firsts = self._team.run(lambda group: [] if group.rank else numbers)[0]
+        verdicts = self._team.run(lambda _: all(map(_differ_by_rounding, firsts, numbers)))
+        return None if all(verdicts) else verdicts.index(False)
+
+
+def _differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
+    """That of single precision counts only for numbers that have come from it."""
+    with np.errstate(all="ignore"):
+        are_single = (first.astype(np.complex64) == first) & (second.astype(np.complex64) == second)
+        scale = np.abs(first[np.isfinite(first)]).max(initial=0)
+        allowed = scale * np.where(are_single, _SINGLE_ROUNDING, _DOUBLE_ROUNDING)
+        return bool(np.isclose(first, second, rtol=0, atol=allowed, equal_nan=True).all())

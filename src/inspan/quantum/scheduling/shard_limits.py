@@ -1,0 +1,35 @@
+"""Which teams and jobs can be sharded."""
+
+from collections.abc import Iterator
+
+from inspan.quantum.compiler.exchanges import most_local_flips
+from inspan.quantum.compiler.lowering import OWN_STEPS, moved_wires
+from inspan.quantum.ir.circuit import Job
+from inspan.quantum.ir.gf2 import bits_of
+from inspan.quantum.ir.measurements import Density, sums_in
+
+
+def team_obstacle(members: int) -> str | None:
+    if members.bit_count() == 1:
+        return None
+    return f"sharding needs 2, 4, 8 or another power of two of members, and there are {members}"
+
+
+def job_obstacle(job: Job, members: int) -> str | None:
+    """Why the job's state cannot be sharded, if that is so."""
+    wires, shard_bits = job.circuit.wire_count, bits_of(members)
+    if wires < 2 * shard_bits:
+        return f"{members} members need at least {2 * shard_bits} qubits"
+    widest, most = max(_widths(job), default=0), most_local_flips(wires, shard_bits)
+    if widest > most:
+        return f"it has a matrix or a projector on {widest} wires, and the limit is {most}"
+    return None
+
+
+def _widths(job: Job) -> Iterator[int]:
+    """Of all that needs the amplitudes of several wires in one place."""
+    if not OWN_STEPS.isdisjoint(job.circuit.counts):
+        yield from (len(moved_wires(gate)) for gate in job.circuit.gates if gate.name in OWN_STEPS)
+    yield from (len(m.wires) for m in job.measurements if isinstance(m, Density))
+    for observable in sums_in(job.measurements):
+        yield from (len({w for f in term.factors for w in f.wires}) for term in observable.terms)

@@ -1,1 +1,0 @@
-"""One state across the members of a team. `exchanges.py` explains the method."""

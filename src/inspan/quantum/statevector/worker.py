@@ -1,0 +1,47 @@
+"""A member at work on states: whole ones, or its shards of them."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from inspan.core.member import checkpoint
+from inspan.core.team import Group
+from inspan.core.transfer import MIN_EXCHANGE_BYTES
+from inspan.quantum.backends import Backend
+from inspan.quantum.compiler.frame import UNSHARDED, Shard
+from inspan.quantum.ir.gf2 import bits_of
+
+_MAX_GATHERED_BYTES = 64 << 10  # below this, one round of messages beats sending less
+
+
+class Worker(NamedTuple):
+    backend: Backend
+    group: Group | None = None  # which shares each state, and in which all make the same calls
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(bits_of(self.group.size), self.group.rank) if self.group else UNSHARDED
+
+    def total(self, addend: np.ndarray) -> np.ndarray:
+        """The sum over the shards, with the same bits on each. It may overwrite `addend`."""
+        if not (self.group and addend.size):
+            return addend
+        addend = np.require(addend, requirements=["C", "W"])
+        if addend.nbytes > _MAX_GATHERED_BYTES:
+            self.group.all_reduce(torch.from_numpy(addend))
+            return addend
+        addends = np.empty((self.group.size, *addend.shape), addend.dtype)
+        self.group.all_gather(torch.from_numpy(addends), torch.from_numpy(addend))
+        return np.asarray(reduce(np.add, addends))
+
+    def exchange(self, states: torch.Tensor, local_bits: int) -> None:
+        """Trades the top local bits of the index for those of the rank. It is its own inverse."""
+        assert self.group
+        shards = states.view(-1, states.shape[-1])[:, : 1 << local_bits]
+        # One shard is contiguous, and needs no copy. Small ones are quicker together.
+        for some in shards.split(max(MIN_EXCHANGE_BYTES // shards[0].nbytes, 1)):
+            checkpoint()
+            parts = some.unflatten(1, (self.group.size, -1)).transpose(0, 1)
+            self.group.all_to_all(parts, parts)

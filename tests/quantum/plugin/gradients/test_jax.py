@@ -1,0 +1,166 @@
+import numpy as np
+import pennylane as qml
+import pytest
+from pennylane.exceptions import QuantumFunctionError
+
+from inspan.quantum.statevector.adjoint import FinalStates
+from tests.quantum.circuits import entangle, random_amplitudes, random_angles, random_unitary
+from tests.quantum.oracle import assert_close, value_and_gradients
+
+jax = pytest.importorskip("jax")
+# Its CUDA back end polls its streams from a thread, which would break other tests' graph captures.
+jax.config.update("jax_platforms", "cpu")
+jnp = jax.numpy
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(autouse=True)
+def double_precision():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(params=[lambda function: function, jax.jit], ids=["eager", "jit"])
+def compile(request):
+    return request.param
+
+
+def node(circuit, c_dtype=np.complex128, **options):
+    device = qml.device("inspan.qubit", seed=KEY, c_dtype=c_dtype)
+    return qml.QNode(circuit, device, **options)
+
+
+def cosine(x):
+    qml.RY(x, 0)
+    return qml.expval(qml.Z(0))
+
+
+def everything(angles, features, matrix, amplitudes, weights):
+    qml.StatePrep(amplitudes, [0, 1])
+    entangle(angles, range(3))
+    qml.AngleEmbedding(features, [2, 1])
+    qml.QubitUnitary(matrix, 1)
+    qml.evolve(qml.X(0) @ qml.Y(2), angles[0])
+    qml.TrotterProduct(qml.X(0) + qml.Z(0) @ qml.Z(1), angles[1], n=2)
+    energy = qml.Hamiltonian(weights, [qml.X(0), qml.Y(1) @ qml.Z(2)])
+    return (
+        qml.expval(energy),
+        qml.var(qml.X(1) + qml.Z(0)),
+        qml.probs([2]),
+        qml.purity(0),
+        qml.state(),
+    )
+
+
+def test_everything_forward_and_backward(compile):
+    rng = np.random.default_rng(0)
+    arguments = (
+        random_angles(6),
+        random_angles((3, 2)),
+        random_unitary(1, rng),
+        random_amplitudes(2, rng),
+        random_angles(2),
+    )
+    oracle = qml.QNode(everything, qml.device("default.qubit"))
+    values, slopes = value_and_gradients(oracle, arguments, "torch")
+
+    def loss(*arguments):  # the mix that value_and_gradients makes
+        parts = [jnp.ravel(part) for part in node(everything)(*arguments)]
+        flat = jnp.concatenate([*map(jnp.real, parts), *map(jnp.imag, parts)])
+        return flat @ np.random.default_rng(7).normal(size=len(flat)) / np.sqrt(len(flat)), flat
+
+    arrays = tuple(map(jnp.asarray, arguments))
+    gradients, flat = compile(jax.grad(loss, range(5), has_aux=True))(*arrays)
+    assert_close(flat, values)
+    for gradient, slope in zip(gradients, slopes, strict=True):
+        assert_close(gradient, slope.conj())  # torch's convention is the conjugate of JAX's
+    _, (along, _) = compile(lambda *a: jax.jvp(loss, a, a))(*arrays)
+    assert_close(
+        along, sum((s.conj() * a).real.sum() for s, a in zip(slopes, arguments, strict=True))
+    )
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_jacobians_mapped_over_broadcast_samples(jacobian, compile):
+    def circuit(x, y):
+        qml.RY(x, 0)
+        qml.RY(y, 0)
+        qml.RY(np.array([0.1, 0.2, 0.3]), 0)
+        return qml.probs(0)
+
+    x = random_angles((2, 4))
+    slopes = compile(jax.vmap(jax.vmap(jacobian(node(circuit)), (0, None)), (1, None)))(x, 0.5)
+    expected = np.sin(x.T[..., None] + np.array([0.6, 0.7, 0.8]))[..., None] * [-0.5, 0.5]
+    assert_close(slopes, expected)
+
+
+@pytest.mark.parametrize("device_vjp", [False, True])
+@pytest.mark.parametrize(
+    "second", [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.jacfwd(jax.jacfwd(f))]
+)
+def test_a_second_derivative_is_an_error(second, device_vjp, compile):
+    with pytest.raises(QuantumFunctionError, match="parameter-shift"):
+        compile(second(node(cosine, device_vjp=device_vjp)))(0.4)
+
+
+def test_the_advice_for_second_derivatives_works(compile):
+    assert_close(compile(jax.hessian(node(cosine, max_diff=2)))(0.4), -np.cos(0.4))
+
+
+def test_a_compiled_gradient_runs_the_circuit_once(monkeypatch):
+    runs, start = [], FinalStates.__init__
+    monkeypatch.setattr(FinalStates, "__init__", lambda *given: runs.append(start(*given)))
+    qnode = node(cosine)
+    step = jax.jit(jax.value_and_grad(lambda x: qnode(x) ** 2))
+    with qml.Tracker(qnode.device) as tracker:
+        for x in (0.3, 0.4):
+            assert_close(step(x), (np.cos(x) ** 2, -np.sin(2 * x)))
+    assert (len(runs), tracker.totals["executions"], tracker.totals["vjps"]) == (2, 2, 2)
+
+
+def test_traced_bits_matrices_and_postselection():
+    def circuit(bits, matrix, x):
+        qml.BasisState(bits, [0, 1])
+        qml.RY(x, 0)
+        qml.CRX(x, [0, 1])
+        qml.cond(qml.measure(1, postselect=1), qml.RX)(x, 0)
+        return qml.expval(qml.Hermitian(matrix, 0))
+
+    arguments = jnp.array([0, 1]), jnp.array([[1, 2.0], [2, -3]]), 0.8
+    oracle = qml.QNode(circuit, qml.device("default.qubit"))
+    ours, expected = (
+        jax.jit(jax.value_and_grad(f, 2))(*arguments) for f in (node(circuit), oracle)
+    )
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift", None])
+@pytest.mark.parametrize(("x64", "c_dtype"), [(False, np.complex128), (True, np.complex64)])
+def test_precisions_that_differ(x64, c_dtype, diff_method, compile):
+    jax.config.update("jax_enable_x64", x64)
+    result = compile(node(cosine, c_dtype, diff_method=diff_method))(jnp.array(0.4))
+    assert isinstance(result, jax.Array)
+    assert_close(result, np.cos(0.4), 1e-6)
+
+
+@pytest.mark.parametrize("method", ["deferred", "one-shot"])
+def test_shots_under_jit(method):
+    def circuit(x):
+        qml.RY(x, 0)
+        qml.cond(outcome := qml.measure(0), qml.X)(1)
+        return qml.sample(wires=[0, 1]), qml.sample(outcome), qml.sample(qml.Z(1)), qml.probs(1)
+
+    bits, outcomes, values, probabilities = jax.jit(node(circuit, shots=50, mcm_method=method))(1.5)
+    assert 10 < bits[:, 0].sum() == round(50 * probabilities[1]) < 40
+    assert outcomes.ravel().tolist() == bits[:, 1].tolist() == (values == -1).tolist()
+
+
+def test_discarded_shots_are_padded_as_pennylane_asks():
+    def circuit(x):
+        qml.RY(x, 0)
+        qml.measure(0, postselect=1)
+        return qml.sample(wires=0), qml.expval(qml.Z(0))
+
+    bits, mean = jax.jit(node(circuit, shots=50, mcm_method="one-shot", diff_method=None))(1.5)
+    assert (set(bits.ravel().tolist()), mean) == ({1, np.iinfo(np.int32).min}, -1)
