@@ -14,7 +14,7 @@ _ADVICE = "Check that the ranks can reach each other. $GLOO_SOCKET_IFNAME choose
 
 
 def backends_found() -> dict[str, Any]:
-    from inspan.distributed import backends
+    from inspan.distributed.startup import discovery as backends
 
     return {"backends": backends.survey(), "leftovers": backends.leftovers()}
 
@@ -22,7 +22,7 @@ def backends_found() -> dict[str, Any]:
 def check_job() -> tuple[list[Finding], int]:
     """The findings, which are none unless a launcher started this process, and its rank."""
     from inspan import distributed
-    from inspan.distributed.launchers import read_launch
+    from inspan.distributed.startup.launchers import read_launch
 
     rank, start = 0, time.perf_counter()
     try:

@@ -22,12 +22,17 @@ from inspan.distributed.collectives import (
     scatter,
 )
 from inspan.distributed.errors import BackendError, CommunicationError, MismatchError
-from inspan.distributed.messages import P2POp, batch_isend_irecv, irecv, isend, recv, send
-from inspan.distributed.startup import destroy_process_group, init, init_process_group, new_group
+from inspan.distributed.p2p import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from inspan.distributed.startup.groups import (
+    destroy_process_group,
+    init,
+    init_process_group,
+    new_group,
+)
+from inspan.distributed.team.world import World
 from inspan.distributed.training.hooks import allreduce_hook, bf16_hook, fp16_hook
 from inspan.distributed.training.scaling import GradScaler
 from inspan.distributed.training.sharding import fully_shard
-from inspan.distributed.world import World
 
 __all__ = [
     "BackendError",

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from inspan.core.out_of_memory import raise_if_out_of_memory, reports_out_of_memory
-from inspan.distributed import calls
-from inspan.distributed.communicator import Call, communicator_of
-from inspan.distributed.work import Handle
+from inspan.distributed.runtime import calls
+from inspan.distributed.runtime.communicator import Call, communicator_of
+from inspan.distributed.runtime.work import Handle
 
 Group = ProcessGroup | None
 Op = Any  # torch has two types for them

@@ -11,8 +11,8 @@ import torch.distributed as torch_distributed
 
 import inspan
 import inspan.distributed as dist
-from inspan.distributed.communicator import communicator_of
-from inspan.distributed.encoding import Parcel
+from inspan.distributed.runtime.communicator import communicator_of
+from inspan.distributed.team.serialization import Parcel
 
 
 def make(world, values, dtype=None):

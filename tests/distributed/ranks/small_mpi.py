@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import inspan.distributed as dist
-from inspan.distributed.communicator import communicator_of
+from inspan.distributed.runtime.communicator import communicator_of
 from inspan.distributed.transports import mpi
 
 MAX_COUNT, MAX_TAG = 9, 32767

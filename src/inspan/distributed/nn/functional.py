@@ -16,9 +16,9 @@ from torch.distributed import ReduceOp
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.distributed import collectives
-from inspan.distributed.arguments import reduction_of
 from inspan.distributed.collectives import Group, Op
-from inspan.distributed.communicator import communicator_of
+from inspan.distributed.runtime.arguments import reduction_of
+from inspan.distributed.runtime.communicator import communicator_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -13,7 +13,7 @@ from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass, watches_subclasses
-from inspan.distributed.training.undoing import undone_on_failure
+from inspan.distributed.training.rollback import undone_on_failure
 
 
 class _Slot(NamedTuple):
@@ -31,7 +31,7 @@ def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
     # These take long to import, and most jobs do not need them.
     from torch.distributed import fsdp
 
-    from inspan.distributed.training.parts import Parts, show_as_complex, showing_complex
+    from inspan.distributed.training.complex_views import Parts, show_as_complex, showing_complex
 
     roots = list(module) if isinstance(module, list | tuple) else [module]
     if not all(isinstance(root, nn.Module) for root in roots):

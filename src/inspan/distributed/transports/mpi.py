@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from inspan.distributed.errors import BackendError, MismatchError
-from inspan.distributed.launchers import Launch
+from inspan.distributed.startup.launchers import Launch
 from inspan.distributed.transports import TAGS_PER_BAND, HostTransport
-from inspan.distributed.transports.mpi_library import ADVICE
+from inspan.distributed.transports.mpi_probe import ADVICE
 
 _SPINS = 50  # before a wait starts to read the clock, and to share its core
 _EAGER_SECONDS, _NAP_SECONDS = 0.05, 1e-4

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from inspan.distributed.errors import BackendError
-from inspan.distributed.hosts import identity
+from inspan.distributed.startup.hosts import identity
 from inspan.distributed.transports.builtin import GlooTransport
 
 _INTERFACE = "libccl.so.2"

@@ -14,16 +14,18 @@ from torch.distributed import ProcessGroup, Store
 from inspan.core import transfer
 from inspan.core.errors import InspanError
 from inspan.core.out_of_memory import raise_if_out_of_memory
-from inspan.distributed import backends, communicator, roll_call
-from inspan.distributed.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
 from inspan.distributed.errors import BackendError, CommunicationError
-from inspan.distributed.hosts import INTERFACE_VARIABLE
-from inspan.distributed.launchers import Launch, read_launch
-from inspan.distributed.meeting import meet
+from inspan.distributed.runtime import communicator
+from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
+from inspan.distributed.startup import discovery as backends
+from inspan.distributed.startup import handshake as roll_call
+from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
+from inspan.distributed.startup.launchers import Launch, read_launch
+from inspan.distributed.startup.rendezvous import meet
+from inspan.distributed.team.world import World
 from inspan.distributed.transports import mpi, oneccl
 from inspan.distributed.transports.builtin import GlooTransport
 from inspan.distributed.transports.oneccl import CclTransport
-from inspan.distributed.world import World
 
 Seconds = timedelta | float
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as torch_distributed
 
 import inspan.distributed as dist
-from inspan.distributed import backends
-from inspan.distributed.launchers import Launch
+from inspan.distributed.startup import discovery as backends
+from inspan.distributed.startup.launchers import Launch
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 

@@ -1,7 +1,8 @@
 import pytest
 
-from inspan.distributed import BackendError, meeting
-from inspan.distributed.launchers import Launch, first_slurm_host, read_launch
+from inspan.distributed import BackendError
+from inspan.distributed.startup import rendezvous as meeting
+from inspan.distributed.startup.launchers import Launch, first_slurm_host, read_launch
 
 
 def variables(text):

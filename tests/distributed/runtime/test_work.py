@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.distributed.work import on_side_stream
+from inspan.distributed.runtime.work import on_side_stream
 
 
 @pytest.mark.gpu

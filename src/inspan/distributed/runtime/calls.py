@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.distributed import moves
-from inspan.distributed.agreement import Claim, balance, claimed
-from inspan.distributed.arguments import (
+from inspan.distributed.runtime import algorithms as moves
+from inspan.distributed.runtime.arguments import (
     check_shape,
     check_size,
     check_tensors,
@@ -19,7 +18,8 @@ from inspan.distributed.arguments import (
     split_sizes,
     tensor_list,
 )
-from inspan.distributed.communicator import Call, Communicator
+from inspan.distributed.runtime.call_check import Claim, balance, claimed
+from inspan.distributed.runtime.communicator import Call, Communicator
 
 
 def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:

@@ -15,12 +15,13 @@ from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import AllocationError, is_out_of_memory, reports_out_of_memory
 from inspan.core.team import Group, Item, Result
-from inspan.distributed import collectives, encoding
-from inspan.distributed.agreement import Claim
-from inspan.distributed.arguments import check_size, check_tensors
-from inspan.distributed.communicator import Communicator
+from inspan.distributed import collectives
 from inspan.distributed.errors import CommunicationError, MismatchError
-from inspan.distributed.trading import trade_in_pairs
+from inspan.distributed.runtime.arguments import check_size, check_tensors
+from inspan.distributed.runtime.call_check import Claim
+from inspan.distributed.runtime.communicator import Communicator
+from inspan.distributed.team import serialization as encoding
+from inspan.distributed.team.pairwise import trade_in_pairs
 
 _Failure = tuple[bool, bool, str]  # whether it is secondhand, or for want of memory; and its text
 _Outcome = tuple[_Failure | None, Any]  # with a result, if there is no failure

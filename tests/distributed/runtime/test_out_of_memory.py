@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import inspan
-from inspan.distributed import trading
+from inspan.distributed.team import pairwise as trading
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
 PROGRAM = f"""{PREAMBLE}
 import inspan
-from inspan.distributed import moves
+from inspan.distributed.runtime import algorithms as moves
 
 world = dist.init(timeout=30)
 HUGE = 1 << 58

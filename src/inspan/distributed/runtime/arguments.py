@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from inspan.core.reductions import check_reduction
 from inspan.core.views import describe
-from inspan.distributed.moves import Reduction
+from inspan.distributed.runtime.algorithms import Reduction
 
 _OPS = {
     ReduceOp.SUM: "sum",

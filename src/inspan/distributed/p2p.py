@@ -18,14 +18,14 @@ from torch import Tensor
 
 from inspan.core.devices import HOST
 from inspan.core.views import describe, flat_input, flat_output, write
-from inspan.distributed.agreement import claimed
-from inspan.distributed.arguments import check_tensors, rank_in_group
 from inspan.distributed.collectives import Group, warn_of_outsider
-from inspan.distributed.communicator import Communicator, communicator_of
 from inspan.distributed.errors import MismatchError
-from inspan.distributed.moves import as_bytes
+from inspan.distributed.runtime.algorithms import as_bytes
+from inspan.distributed.runtime.arguments import check_tensors, rank_in_group
+from inspan.distributed.runtime.call_check import claimed
+from inspan.distributed.runtime.communicator import Communicator, communicator_of
+from inspan.distributed.runtime.work import Handle, Lane, on_side_stream
 from inspan.distributed.transports import FOREVER, TAGS_PER_BAND, Transfer
-from inspan.distributed.work import Handle, Lane, on_side_stream
 
 MAX_TAG = TAGS_PER_BAND - 1
 

@@ -9,10 +9,12 @@ from functools import partial
 import torch.distributed as torch_distributed
 from torch.distributed import PrefixStore, Store
 
-from inspan.distributed import hosts, roll_call
 from inspan.distributed.errors import BackendError
-from inspan.distributed.launchers import Launch, first_slurm_host
-from inspan.distributed.transports import mpi, mpi_library
+from inspan.distributed.startup import handshake as roll_call
+from inspan.distributed.startup import hosts
+from inspan.distributed.startup.launchers import Launch, first_slurm_host
+from inspan.distributed.transports import mpi
+from inspan.distributed.transports import mpi_probe as mpi_library
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torch's

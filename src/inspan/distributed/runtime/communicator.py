@@ -21,13 +21,13 @@ from inspan.core.out_of_memory import (
     raise_if_out_of_memory,
     reports_out_of_memory,
 )
-from inspan.distributed.agreement import Claim, agree
-from inspan.distributed.backends import GPU_BACKENDS
 from inspan.distributed.errors import CommunicationError, MismatchError
+from inspan.distributed.runtime.call_check import Claim, agree
+from inspan.distributed.runtime.work import Handle, Lane, on_side_stream
+from inspan.distributed.startup.discovery import GPU_BACKENDS
 from inspan.distributed.transports import FOREVER, HostTransport, Post, Transport
 from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchPost
 from inspan.distributed.transports.mpi import MpiTransport
-from inspan.distributed.work import Handle, Lane, on_side_stream
 
 Result = TypeVar("Result")
 

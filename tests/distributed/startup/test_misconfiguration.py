@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as torch_distributed
 
-from inspan.distributed import BackendError, roll_call
-from inspan.distributed.launchers import Launch
-from inspan.distributed.transports import mpi, mpi_library
+from inspan.distributed import BackendError
+from inspan.distributed.startup import handshake as roll_call
+from inspan.distributed.startup.launchers import Launch
+from inspan.distributed.transports import mpi
+from inspan.distributed.transports import mpi_probe as mpi_library
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 

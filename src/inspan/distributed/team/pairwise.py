@@ -11,8 +11,8 @@ from inspan.core import transfer
 from inspan.core.out_of_memory import AllocationError
 from inspan.core.views import flat_input, flat_output, is_same_plain
 from inspan.distributed import collectives
-from inspan.distributed.agreement import Claim
-from inspan.distributed.communicator import Communicator
+from inspan.distributed.runtime.call_check import Claim
+from inspan.distributed.runtime.communicator import Communicator
 
 
 def trade_in_pairs(world: Communicator, output: Tensor, input: Tensor) -> None:

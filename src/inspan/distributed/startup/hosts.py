@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from torch.distributed import Store
 
-from inspan.distributed.roll_call import gather_text
+from inspan.distributed.startup.handshake import gather_text
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 

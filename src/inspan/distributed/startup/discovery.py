@@ -11,9 +11,10 @@ from torch.distributed import Store
 from inspan.core.devices import default_devices
 from inspan.core.transfer import has_streams
 from inspan.distributed.errors import BackendError
-from inspan.distributed.launchers import Launch
-from inspan.distributed.roll_call import gather_text
-from inspan.distributed.transports import mpi, mpi_library, oneccl
+from inspan.distributed.startup.handshake import gather_text
+from inspan.distributed.startup.launchers import Launch
+from inspan.distributed.transports import mpi, oneccl
+from inspan.distributed.transports import mpi_probe as mpi_library
 
 GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
 _OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"

@@ -1,6 +1,6 @@
 """What clusters do otherwise than the MPICH wheel and a plain shell."""
 
-from inspan.distributed.launchers import read_launch
+from inspan.distributed.startup.launchers import read_launch
 from tests.distributed import jobs
 
 

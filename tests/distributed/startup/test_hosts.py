@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from inspan.distributed import BackendError, meeting
+from inspan.distributed import BackendError
+from inspan.distributed.startup import rendezvous as meeting
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 

@@ -1,0 +1,1 @@
+"""From a launcher's variables to a process group: rendezvous, and the choice of a back end."""

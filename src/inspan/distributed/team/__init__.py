@@ -1,0 +1,1 @@
+"""The ranks of a job as a `Team`, on which the engines run."""
