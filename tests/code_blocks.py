@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 import inspan.distributed as dist
-from tests.fhe.circuits.listings import adder
+from tests.fhe.circuits.netlists import adder
 
 _BLOCK = re.compile(r"^ *```python\b.*\n((?s:.*?))^ *```$", re.MULTILINE)
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from inspan import fhe
 from inspan.cli import app
 from inspan.cli.files import check_output
-from tests.fhe.circuits.listings import adder, listing
+from tests.fhe.circuits.netlists import adder, listing
 from tests.fhe.pairs import pair
 from tests.fhe.permissions import ordinary_users_folder
 

@@ -25,7 +25,7 @@ from inspan.compat.nufhe.operators_integer import (
     uintarray_to_bitarray,
 )
 from inspan.fhe.keys import new_secret_key
-from inspan.fhe.randomness import system_entropy
+from inspan.fhe.scheme.randomness import system_entropy
 from tests.fhe import oracle
 from tests.fhe.pairs import pair
 

@@ -71,7 +71,7 @@ def test_the_cpu_carries_on_when_the_gpu_is_lost_to_the_process():
     program = """
 import numpy as np, pennylane as qml, pytest, torch
 from inspan import Pool, fhe
-from inspan.fhe.dealing import Pace
+from inspan.fhe.runtime.partition import Pace
 from inspan.quantum.backends.cuda import CudaBackend
 pool = Pool("cuda:0,cpu")
 secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)

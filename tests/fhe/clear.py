@@ -6,8 +6,8 @@ Its ciphertexts are those of the tests' key, and all but the rotation is the pro
 import torch
 
 from inspan import fhe
-from inspan.fhe.dealing import Pace
 from inspan.fhe.parameters import EIGHTH
+from inspan.fhe.runtime.partition import Pace
 from tests.fhe.pairs import pair
 
 

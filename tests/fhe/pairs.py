@@ -7,7 +7,7 @@ import pytest
 
 from inspan import fhe
 from inspan.fhe.keys import new_cloud_key, new_secret_key
-from inspan.fhe.randomness import system_entropy
+from inspan.fhe.scheme.randomness import system_entropy
 
 SECURE = [pytest.param(each, id=each.name) for each in (fhe.DEFAULT, fhe.LOW_FAILURE)]
 BACKENDS = [

@@ -16,9 +16,9 @@ from inspan.cli import app
 from inspan.compat import nufhe
 from inspan.compat.nufhe.operators_integer import bitarray_to_uintarray, uintarray_to_bitarray
 from inspan.core.memory import Memory
-from inspan.fhe import rows
+from inspan.fhe.scheme import lwe_list as rows
 from tests.fhe import oracle
-from tests.fhe.circuits.listings import adder
+from tests.fhe.circuits.netlists import adder
 from tests.fhe.pairs import pair
 
 SPARE_BYTES = 24 << 20

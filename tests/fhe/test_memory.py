@@ -13,8 +13,8 @@ import pytest
 from inspan import OutOfMemoryError, fhe
 from inspan.compat import nufhe
 from inspan.core.memory import Memory
-from inspan.fhe import rows
-from tests.fhe.circuits.listings import adder
+from inspan.fhe.scheme import lwe_list as rows
+from tests.fhe.circuits.netlists import adder
 from tests.fhe.pairs import pair
 
 MANY = 1 << 23

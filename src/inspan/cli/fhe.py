@@ -58,8 +58,8 @@ def keygen(
     """Make a secret key to keep, and a cloud key to give to the server."""
     with _reporting():
         from inspan import fhe
+        from inspan.fhe.io.saving import check_destination
         from inspan.fhe.parameters import SETS
-        from inspan.fhe.saving import check_destination
 
         check_distinct([secret, cloud])
         for path in secret, cloud:
@@ -87,8 +87,8 @@ def encrypt(
     with _reporting():
         from inspan import fhe
         from inspan.fhe.circuits.circuit import output_type
-        from inspan.fhe.plaintext import bits_of
-        from inspan.fhe.rows import require_room
+        from inspan.fhe.scheme.lwe_list import require_room
+        from inspan.fhe.scheme.plaintext import bits_of
 
         is_integer = output_type(bits).kind == "u"
         check_distinct([output])

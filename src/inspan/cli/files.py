@@ -22,7 +22,7 @@ def load_array(path: Path) -> Any:
 
 def check_output(path: Path) -> None:
     """For encrypted values, before the work that makes them."""
-    from inspan.fhe.saving import check_destination, kind_at
+    from inspan.fhe.io.saving import check_destination, kind_at
 
     check_destination(path)
     if kind_at(path) == "cloud key":
@@ -48,7 +48,7 @@ def check_distinct(written: Sequence[Path], kept: Sequence[Path] = ()) -> None:
 def save_together(things: Mapping[Path, Any], overwrite: bool = True) -> None:
     """No file changes until all are on the disk."""
     from inspan.fhe import SecretKey
-    from inspan.fhe.atomic import drafted
+    from inspan.fhe.io.atomic import drafted
 
     with ExitStack() as drafts:
         placings = []

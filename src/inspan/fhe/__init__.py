@@ -5,12 +5,12 @@ from inspan.core.errors import require_extra
 
 require_extra("fhe", "numba", "safetensors")
 
-from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.arrays.bits import EncryptedBits
+from inspan.fhe.arrays.integers import EncryptedIntegers, maximum, minimum, where
+from inspan.fhe.arrays.joining import concatenate, roll, stack
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.errors import FileFormatError, KeyMismatchError
 from inspan.fhe.evaluator import Evaluator
-from inspan.fhe.integers import EncryptedIntegers, maximum, minimum, where
-from inspan.fhe.joining import concatenate, roll, stack
 from inspan.fhe.keys import CloudKey, SecretKey, keygen
 from inspan.fhe.loading import load
 from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, LOW_FAILURE, Parameters

@@ -13,21 +13,21 @@ from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.rank_check import Agreement
 from inspan.core.team import Team
-from inspan.fhe import constants, gates
+from inspan.fhe.arrays.bits import EncryptedBits, Operand, shape_of
+from inspan.fhe.arrays.context import evaluators
+from inspan.fhe.arrays.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.backends import BackendName, select_backend
-from inspan.fhe.batch import GateBatch
-from inspan.fhe.bits import EncryptedBits, Operand, shape_of
 from inspan.fhe.circuits import operands as circuit_operands
 from inspan.fhe.circuits.circuit import Circuit, output_type
+from inspan.fhe.circuits.compiler import Design
 from inspan.fhe.circuits.execution import execute
-from inspan.fhe.circuits.planning import Design
-from inspan.fhe.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.keys import CloudKey
-from inspan.fhe.plaintext import as_array, as_bits, common_shape, common_type, width_of
-from inspan.fhe.rows import Rows, require_host_memory, require_room
-from inspan.fhe.same_call import check_same_call
-from inspan.fhe.scope import evaluators
-from inspan.fhe.splitting import Splitter
+from inspan.fhe.runtime.batch import GateBatch
+from inspan.fhe.runtime.rank_check import check_same_call
+from inspan.fhe.runtime.scheduler import Splitter
+from inspan.fhe.scheme import constants, gates
+from inspan.fhe.scheme.lwe_list import Rows, require_host_memory, require_room
+from inspan.fhe.scheme.plaintext import as_array, as_bits, common_shape, common_type, width_of
 
 _INDEX_BYTES = 8
 

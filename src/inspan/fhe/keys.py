@@ -10,24 +10,26 @@ from inspan.core.errors import OutOfMemoryError
 from inspan.core.forks import ProcessLock
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.progress import working
-from inspan.fhe import encryption, key_material, saving
-from inspan.fhe.arrays import EncryptedArray
-from inspan.fhe.atomic import Destination
+from inspan.fhe.arrays.base import EncryptedArray
+from inspan.fhe.arrays.integers import array_of
 from inspan.fhe.backends import Backend
-from inspan.fhe.identity import KEY_ID_BYTES, Identity
-from inspan.fhe.integers import array_of
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.io import saving
+from inspan.fhe.io.atomic import Destination
+from inspan.fhe.io.saveable import Saveable
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
-from inspan.fhe.plaintext import (
+from inspan.fhe.scheme import encryption
+from inspan.fhe.scheme import evaluation_keys as key_material
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
+from inspan.fhe.scheme.lwe_list import check_count, require_host_memory, settle, size_in_bytes
+from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
     bits_of,
     common_type,
     integers_of,
     width_of,
 )
-from inspan.fhe.randomness import Entropy, secret_bits, system_entropy
-from inspan.fhe.rows import check_count, require_host_memory, settle, size_in_bytes
-from inspan.fhe.saveable import Saveable
+from inspan.fhe.scheme.randomness import Entropy, secret_bits, system_entropy
 
 
 class _Key(Saveable):

@@ -10,15 +10,16 @@ import numpy as np
 
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe import container, encryption, formats
-from inspan.fhe.bits import EncryptedBits
+from inspan.fhe.arrays.bits import EncryptedBits
+from inspan.fhe.arrays.integers import EncryptedIntegers, array_of
 from inspan.fhe.errors import FileFormatError
-from inspan.fhe.formats import Description, Kind
-from inspan.fhe.integers import EncryptedIntegers, array_of
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.io import container, formats
+from inspan.fhe.io.formats import Description, Kind
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
-from inspan.fhe.rows import Rows, room_for
+from inspan.fhe.scheme import encryption
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.lwe_list import Rows, room_for
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Loaded = SecretKey | CloudKey | EncryptedBits | EncryptedIntegers

@@ -3,10 +3,10 @@
 import numpy as np
 
 from inspan.core.team import Team
-from inspan.fhe.encryption import phases
 from inspan.fhe.evaluator import Evaluator
 from inspan.fhe.keys import keygen
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
+from inspan.fhe.scheme.encryption import phases
 
 _COUNTS = 1, 100, 200, 500, 1000  # between them, they take each of an H100's kernels
 

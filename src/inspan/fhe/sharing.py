@@ -6,8 +6,8 @@ from typing import Any
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.rank_check import Agreement
 from inspan.core.team import Group, Team
-from inspan.fhe.bits import EncryptedBits
-from inspan.fhe.integers import EncryptedIntegers
+from inspan.fhe.arrays.bits import EncryptedBits
+from inspan.fhe.arrays.integers import EncryptedIntegers
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.loading import load
 

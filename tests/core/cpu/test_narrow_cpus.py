@@ -12,8 +12,8 @@ import pytest
 
 KERNELS = [
     "inspan.quantum.backends.cpu.kernels",
-    "inspan.fhe.backends.cpu.grouped",
-    "inspan.fhe.backends.cpu.single",
+    "inspan.fhe.backends.cpu.blind_rotate_grouped",
+    "inspan.fhe.backends.cpu.blind_rotate_single",
 ]
 SUBSET = [
     "tests/core/test_simd.py",

@@ -13,10 +13,10 @@ from numpy.testing import assert_array_equal
 from inspan import fhe
 from inspan.fhe import backends
 from inspan.fhe.circuits.circuit import Circuit
-from inspan.fhe.dealing import Pace
+from inspan.fhe.runtime.partition import Pace
 from inspan.quantum.backends import select_backend
 from tests.failures import failing_member
-from tests.fhe.circuits.listings import adder
+from tests.fhe.circuits.netlists import adder
 from tests.quantum import programs
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from inspan import fhe
-from inspan.fhe import key_material
 from inspan.fhe.backends import select_backend
 from inspan.fhe.backends.cpu import cut
 from inspan.fhe.backends.reference import ReferenceBackend
+from inspan.fhe.scheme import evaluation_keys as key_material
 from tests.fhe import oracle
 from tests.fhe.backends.exercise import by_each_shape
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair, shortened

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan import fhe
+from inspan.fhe.circuits.compiler import Bit, plan_of
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
-from inspan.fhe.circuits.planning import Bit, plan_of
-from inspan.fhe.plaintext import bits_of, integers_of
+from inspan.fhe.scheme.plaintext import bits_of, integers_of
 
 BINARY = {
     "+": operator.add,

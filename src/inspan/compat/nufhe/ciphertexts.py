@@ -12,9 +12,9 @@ from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.wrapping import Wrapper, unwrap
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.bits import Operand as NativeOperand
-from inspan.fhe.encryption import unclaimed
-from inspan.fhe.rows import check_count
+from inspan.fhe.arrays.bits import Operand as NativeOperand
+from inspan.fhe.scheme.encryption import unclaimed
+from inspan.fhe.scheme.lwe_list import check_count
 
 Operand: TypeAlias = "LweSampleArray | ArrayLike"
 

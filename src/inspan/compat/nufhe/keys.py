@@ -15,8 +15,8 @@ from inspan.compat.nufhe.randomness import Rng, entropy_of
 from inspan.compat.nufhe.wrapping import Native, Wrapper, unwrap
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.keys import new_cloud_key, new_secret_key
-from inspan.fhe.plaintext import as_array, as_bits
-from inspan.fhe.rows import require_room
+from inspan.fhe.scheme.lwe_list import require_room
+from inspan.fhe.scheme.plaintext import as_array, as_bits
 
 
 class _Key(Wrapper[Native]):

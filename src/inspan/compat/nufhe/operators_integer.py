@@ -7,7 +7,7 @@ from inspan.compat.nufhe.ciphertexts import LweSampleArray, check_fit, deliver
 from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.wrapping import unwrap
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.plaintext import as_bits, common_shape
+from inspan.fhe.scheme.plaintext import as_bits, common_shape
 
 __all__ = ["bitarray_to_uintarray", "uint_min", "uintarray_to_bitarray"]
 

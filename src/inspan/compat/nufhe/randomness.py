@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.randomness import Entropy, Use, normal, system_entropy
-from inspan.fhe.rows import require_host_memory
+from inspan.fhe.scheme.lwe_list import require_host_memory
+from inspan.fhe.scheme.randomness import Entropy, Use, normal, system_entropy
 
 _Shape = int | Sequence[int]
 _BYTES_PER_VALUE = 40  # over all temporaries of a Gaussian one

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 from inspan import fhe
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.atomic import Destination
+from inspan.fhe.io.atomic import Destination
 from inspan.fhe.loading import Origin
 
 Native = TypeVar("Native", fhe.SecretKey, fhe.CloudKey, fhe.EncryptedBits)

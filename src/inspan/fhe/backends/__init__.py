@@ -7,7 +7,7 @@ from torch import Tensor
 
 from inspan.core.devices import is_nvidia
 from inspan.core.forks import importing
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 BackendName = Literal["reference"] | None
 

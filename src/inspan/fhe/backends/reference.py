@@ -5,9 +5,9 @@ from torch import Tensor
 
 from inspan.core.errors import DeviceError
 from inspan.core.member import checkpoint
-from inspan.fhe.backends import spectrum
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.backends import negacyclic_fft as spectrum
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS, Gadget
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 _CPU_WAVE, _GPU_WAVE = 16, 1024
 _BYTES_PER_DIGIT = 64  # over all temporaries

@@ -10,20 +10,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.arrays import EncryptedArray
+from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.circuits import bristol
+from inspan.fhe.circuits.compiler import Bit, plan_of
 from inspan.fhe.circuits.operands import Operand, Plain, Secret, elements_of
 from inspan.fhe.circuits.plan import Cost, Plan
-from inspan.fhe.circuits.planning import Bit, plan_of
 from inspan.fhe.parameters import DEFAULT, Parameters
-from inspan.fhe.plaintext import (
+from inspan.fhe.scheme.lwe_list import pieces, require_host_memory
+from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
     bits_of,
     common_shape,
     integers_of,
     width_of,
 )
-from inspan.fhe.rows import pieces, require_host_memory
 
 _PLAIN_BYTES = 1 << 24  # of wires at a time
 

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from inspan.core.devices import HOST
 from inspan.core.progress import counting
+from inspan.fhe.circuits.compiler import Bit, Design, quickest_plan
 from inspan.fhe.circuits.operands import Operand, Secret, elements_of, signature_of
 from inspan.fhe.circuits.plan import Action, Plan, Step
-from inspan.fhe.circuits.planning import Bit, Design, quickest_plan
-from inspan.fhe.encryption import unmasked
-from inspan.fhe.identity import Identity
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.rows import (
+from inspan.fhe.runtime.scheduler import Splitter
+from inspan.fhe.scheme.encryption import unmasked
+from inspan.fhe.scheme.identity import Identity
+from inspan.fhe.scheme.lwe_list import (
     SMALL_BYTES,
     Rows,
     check_count,
@@ -29,7 +30,6 @@ from inspan.fhe.rows import (
     room_for,
     size_in_bytes,
 )
-from inspan.fhe.splitting import Splitter
 
 # With this many elements, a level of one gate still fills a large GPU several times.
 _MAX_ELEMENTS = 1 << 13

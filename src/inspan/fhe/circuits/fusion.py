@@ -9,9 +9,9 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from inspan.fhe import noise
 from inspan.fhe.circuits.netlist import FALSE, Kind, Netlist, Word, decided_majority
 from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, Parameters
+from inspan.fhe.scheme import noise
 
 _MAX_ADDENDS = 12  # wider sums save next to nothing
 

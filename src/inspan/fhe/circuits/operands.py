@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.fhe.circuits.planning import Bit, Signature
-from inspan.fhe.plaintext import common_shape
-from inspan.fhe.rows import Rows
+from inspan.fhe.circuits.compiler import Bit, Signature
+from inspan.fhe.scheme.lwe_list import Rows
+from inspan.fhe.scheme.plaintext import common_shape
 
 
 class Secret(NamedTuple):

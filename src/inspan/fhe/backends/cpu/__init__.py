@@ -8,14 +8,15 @@ from torch import Tensor
 
 from inspan.core.cpu.simd import aligned_empty
 from inspan.core.cpu.threads import core_count, spread
-from inspan.fhe.backends.cpu import grouped, single
-from inspan.fhe.backends.cpu.digits import SPARE_WORDS
+from inspan.fhe.backends.cpu import blind_rotate_grouped as grouped
+from inspan.fhe.backends.cpu import blind_rotate_single as single
+from inspan.fhe.backends.cpu.decomposition import SPARE_WORDS
+from inspan.fhe.backends.cpu.fft import BLOCK_POINTS, RADIX, twiddle_table
+from inspan.fhe.backends.cpu.intrinsics import LANES
 from inspan.fhe.backends.cpu.key_switch import KeySwitch
-from inspan.fhe.backends.cpu.transform import BLOCK_POINTS, RADIX, twiddle_table
-from inspan.fhe.backends.cpu.words import LANES
-from inspan.fhe.backends.spectrum import key_spectrum
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.backends.negacyclic_fft import key_spectrum
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 _GROUPS_AT_ONCE = 4  # they share each read of the key, and still fit a core's level-2 cache
 _MIN_SHARES = 2  # for each core, before groups are joined

@@ -11,7 +11,7 @@ import numpy as np
 from inspan.core.cpu.complex_vectors import Complex, plus_times, times
 from inspan.core.cpu.jit import routine
 from inspan.core.cpu.simd import splat
-from inspan.fhe.backends.cpu.words import LANES, PIECE_LANES, load_from, store_piece
+from inspan.fhe.backends.cpu.intrinsics import LANES, PIECE_LANES, load_from, store_piece
 
 Four = tuple[Complex, Complex, Complex, Complex]
 Eight = tuple[Complex, Complex, Complex, Complex, Complex, Complex, Complex, Complex]

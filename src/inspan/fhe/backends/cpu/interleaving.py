@@ -8,7 +8,7 @@ from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
 from inspan.core.cpu.simd import shuffle, vector_address
-from inspan.fhe.backends.cpu.words import LANES
+from inspan.fhe.backends.cpu.intrinsics import LANES
 
 
 def _zipped(builder: Any, rows: list[Any]) -> list[Any]:

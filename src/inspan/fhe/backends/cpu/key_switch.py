@@ -4,8 +4,8 @@ import numpy as np
 
 from inspan.core.cpu.jit import kernel
 from inspan.core.cpu.simd import aligned_empty, load, splat, store
-from inspan.fhe.backends.cpu.words import WORDS
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.backends.cpu.intrinsics import WORDS
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 
 class KeySwitch:

@@ -12,8 +12,8 @@ from inspan.core.cuda.nvrtc import Source
 from inspan.core.progress import working
 from inspan.fhe.backends.cuda.key_switch import KeySwitch
 from inspan.fhe.backends.cuda.shapes import RING_POINTS, SQUARE_SIDE, Shape, launches, shapes_for
-from inspan.fhe.backends.spectrum import key_spectrum
-from inspan.fhe.key_material import KeyMaterial
+from inspan.fhe.backends.negacyclic_fft import key_spectrum
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 _ARGUMENTS = struct.Struct("3P2i")
 
@@ -66,7 +66,7 @@ def _kernel(source: Source, device: torch.device) -> Kernel:
 
 
 def _in_rings(spectrum: Tensor) -> Tensor:
-    """In the order that rotate_rings.cu gives."""
+    """In the order that blind_rotate_rings.cu gives."""
     pairs = spectrum.unflatten(-1, (-1, RING_POINTS // 2, 2)).transpose(-1, -2)
     key: Tensor = pairs.new_empty(pairs.shape)
     for own in range(key.shape[1]):
@@ -75,7 +75,7 @@ def _in_rings(spectrum: Tensor) -> Tensor:
 
 
 def _for_tensor_cores(spectrum: Tensor) -> Tensor:
-    """In the order that rotate_tensor.cu gives."""
+    """In the order that blind_rotate_tensor.cu gives."""
     parts = torch.view_as_real(spectrum.unflatten(-1, (SQUARE_SIDE, -1, 2)))
     step, polynomial, level, output, row, pair, point, part = range(8)
     return parts.permute(step, level, row, pair, output, part, polynomial, point).contiguous()

@@ -9,8 +9,8 @@ from torch.nn import functional
 from inspan.core.cuda.launch import Kernel
 from inspan.core.cuda.nvrtc import Source
 from inspan.fhe.backends.cuda.shapes import source_of
-from inspan.fhe.key_material import KeyMaterial
 from inspan.fhe.parameters import Parameters
+from inspan.fhe.scheme.evaluation_keys import KeyMaterial
 
 _THREADS = 256
 _ROW_MULTIPLE = 32  # cuBLASLt refuses int8 products of few rows

@@ -31,7 +31,7 @@ class Shape(NamedTuple):
 
     def source(self, parameters: Parameters) -> Source:
         defines = ("SHARED_BYTES", self.shared_bytes), *self.defines
-        return source_of(f"rotate_{self.kind}.cu", parameters, parameters.bootstrap, *defines)
+        return source_of(f"blind_rotate_{self.kind}.cu", parameters, parameters.bootstrap, *defines)
 
     def wave(self, multiprocessors: int) -> int:
         return multiprocessors // self.blocks * self.samples * self.depth

@@ -1,0 +1,1 @@
+"""Arrays of encrypted bits and integers that behave as NumPy's do."""

@@ -1,0 +1,127 @@
+"""Blind rotation of groups of samples, one in each lane, so that the transforms shuffle nothing.
+
+An accumulator keeps its words together, so that each can turn by its own power with contiguous
+reads. The samples' words are interleaved on their way to the transforms, and separated again.
+"""
+
+import numpy as np
+
+from inspan.core.cpu.complex_vectors import Complex
+from inspan.core.cpu.jit import inlined, kernel, routine
+from inspan.core.cpu.simd import Vector, aligned_empty, load, prefetch, prefetch_close, splat, store
+from inspan.fhe.backends.cpu.butterflies import get, put_four
+from inspan.fhe.backends.cpu.decomposition import SPARE_WORDS, accumulate, decompose
+from inspan.fhe.backends.cpu.fft import (
+    BLOCK_POINTS,
+    GAP,
+    RADIX,
+    empty_spectra,
+    forward_outer,
+    forward_pass,
+    inverse_outer,
+    inverse_pass,
+)
+from inspan.fhe.backends.cpu.interleaving import interleave, separate
+from inspan.fhe.backends.cpu.intrinsics import LANES, PIECES, WORDS, load_from
+
+_SPAN = BLOCK_POINTS
+
+# Of (a + ib)(c + id), Karatsuba's three real products: ac, bd and (a + b)(c + d).
+Products = tuple[Vector, Vector, Vector]
+
+
+def scratch(key: np.ndarray) -> tuple[np.ndarray, ...]:
+    _, blocks, _, rows, outputs = key.shape[:5]
+    size, word = 2 * blocks * BLOCK_POINTS, np.dtype(np.int32)
+    words = aligned_empty((size * LANES,), word), aligned_empty((LANES, size + SPARE_WORDS), word)
+    key_sums = aligned_empty((rows * outputs * RADIX,), key.dtype)
+    return empty_spectra(rows, blocks, _SPAN), *words, key_sums
+
+
+@kernel
+def rotate(
+    accumulators: np.ndarray,  # [sample, polynomial, word], for whole groups
+    powers: np.ndarray,  # [sample, step]
+    key: np.ndarray,  # [step, block, part, row, output, real or imaginary, entry]
+    table: np.ndarray,
+    gadget: tuple[int, int, int],
+    spectra: np.ndarray,
+    words: np.ndarray,
+    by_sample: np.ndarray,
+    key_sums: np.ndarray,
+) -> None:
+    bits, levels, offset = gadget
+    steps, blocks, _, rows, polynomials = key.shape[:5]
+    pitch = blocks * (_SPAN + GAP)
+    squares, apart = len(words) // (LANES * WORDS), by_sample.shape[1] // WORDS
+    for step in range(steps):
+        for first in range(0, len(accumulators), LANES):
+            for p in range(polynomials):
+                for lane in range(LANES):
+                    power = powers[first + lane, step]
+                    decompose(accumulators[first + lane, p], power, offset, by_sample[lane])
+                for square in range(squares):
+                    interleave(words, (square * LANES, 1), by_sample, (square, apart))
+                for level in range(levels):
+                    field, spectrum = (32 - bits * (level + 1), bits), spectra[p * levels + level]
+                    forward_outer(words, field, table, spectrum, _SPAN)
+                    for block in range(blocks):
+                        at = block * (_SPAN + GAP)
+                        forward_pass(spectrum, range(at, at + RADIX), RADIX, table, 1 + block)
+            # Each part stays in the level-1 cache from its inner pass to the inverse of that.
+            for number in range(blocks * RADIX):
+                block, part = divmod(number, RADIX)
+                at, twiddles = number * RADIX + block * GAP, 1 + blocks + number
+                forward_pass(spectra, range(at, rows * pitch, pitch), 1, table, twiddles)
+                _multiply(spectra, at, pitch, key[step, block, part], key_sums, key.size // steps)
+                inverse_pass(spectra, range(at, polynomials * pitch, pitch), 1, table, twiddles)
+            for p in range(polynomials):
+                for block in range(blocks):
+                    at = block * (_SPAN + GAP)
+                    inverse_pass(spectra[p], range(at, at + RADIX), RADIX, table, 1 + block)
+                inverse_outer(spectra[p], _SPAN, table, words)
+                for square in range(squares):
+                    separate(by_sample, (square, apart), words, (square * LANES, 1))
+                for lane in range(LANES):
+                    accumulate(accumulators[first + lane, p], by_sample[lane])
+
+
+@inlined
+def _multiply(
+    spectra: np.ndarray, first: int, pitch: int, key: np.ndarray, sums: np.ndarray, next_step: int
+) -> None:
+    """The products replace the first rows. There are three or four of them."""
+    rows, outputs = key.shape[:2]
+    for pair in range(rows * outputs):
+        store(sums, pair, load(key, 2 * pair) + load(key, 2 * pair + 1))
+    zero = splat(load_from(key, 0), 0.0)
+    for number in range(RADIX * PIECES):
+        entry, piece = divmod(number, PIECES)
+        a = b = c = d = zero, zero, zero
+        for row in range(rows):
+            ahead = (entry * rows + row) * 2 * outputs
+            prefetch(key, next_step + ahead)
+            prefetch_close(key, key.size + ahead)
+            x, pair = get(spectra, first + entry + row * pitch, piece), row * outputs
+            a = _add_products(a, x, key, sums, pair, entry)
+            b = _add_products(b, x, key, sums, pair + 1, entry)
+            c = _add_products(c, x, key, sums, pair + 2, entry)
+            if outputs == 4:
+                d = _add_products(d, x, key, sums, pair + 3, entry)
+        put_four(spectra, first + entry, pitch, piece, (_total(a), _total(b), _total(c), _total(d)))
+
+
+@routine
+def _add_products(
+    total: Products, x: Complex, key: np.ndarray, sums: np.ndarray, pair: int, entry: int
+) -> Products:
+    return (
+        total[0] + x[0] * splat(x[0], key.flat[2 * pair * RADIX + entry]),
+        total[1] + x[1] * splat(x[0], key.flat[(2 * pair + 1) * RADIX + entry]),
+        total[2] + (x[0] + x[1]) * splat(x[0], sums.flat[pair * RADIX + entry]),
+    )
+
+
+@routine
+def _total(products: Products) -> Complex:
+    return products[0] - products[1], products[2] - (products[0] + products[1])

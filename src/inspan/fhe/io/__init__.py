@@ -1,0 +1,1 @@
+"""The file format of keys and ciphertexts, and writing files safely."""

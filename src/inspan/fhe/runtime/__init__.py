@@ -1,0 +1,1 @@
+"""Running batches of gates on a team of devices."""

@@ -1,0 +1,146 @@
+"""Flat batches of gates, and how one member computes its share of one."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inspan.core import transfer
+from inspan.core.devices import HOST
+from inspan.core.errors import OutOfMemoryError
+from inspan.core.member import checkpoint
+from inspan.core.memory import format_bytes, memory_of
+from inspan.core.out_of_memory import is_out_of_memory
+from inspan.fhe.backends import Backend
+from inspan.fhe.parameters import EIGHTH, Parameters
+from inspan.fhe.scheme.gates import Recipe
+from inspan.fhe.scheme.lwe_list import PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_bytes
+
+_WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
+
+
+class Batch(Protocol):
+    @property
+    def parameters(self) -> Parameters: ...
+
+    @property
+    def gates(self) -> int: ...
+
+    @property
+    def terms(self) -> int:
+        """The rotations of each gate."""
+
+    @property
+    def bootstrapped(self) -> bool:
+        """If not, the one term of a gate is its result."""
+
+    @property
+    def rows_per_gate(self) -> int:
+        """Of memory, while the sums are made."""
+
+    def sums(self, piece: slice, device: torch.device) -> Tensor:
+        """The linear step, as samples [term, gate, word]."""
+
+
+class GateBatch(NamedTuple):
+    """One kind of gate throughout."""
+
+    parameters: Parameters
+    gates: int
+    recipe: Recipe
+    operands: list[tuple[Rows, np.ndarray]]  # the encrypted ones, with a row number for each gate
+    combinations: np.ndarray | None  # of the plain ones, if there are any
+
+    @property
+    def terms(self) -> int:
+        return int(self.recipe.weights.shape[1])
+
+    @property
+    def bootstrapped(self) -> bool:
+        return self.recipe.bootstrapped
+
+    @property
+    def rows_per_gate(self) -> int:
+        return 2 * len(self.operands) + self.terms
+
+    def sums(self, piece: slice, device: torch.device) -> Tensor:
+        words = self.parameters.sample_words
+        shape = self.terms, piece.stop - piece.start, words
+        result = torch.empty(shape, dtype=torch.int32, device=device)
+        operands = [rows.read(numbers[piece], device) for rows, numbers in self.operands]
+        for term in range(self.terms):
+            weights, eighths = self.recipe.weights[:, term], self.recipe.eighths[:, term]
+            total = result[term]
+            if self.combinations is None:  # each launch shows in the time of a single gate
+                so_far = _constant(int(eighths[0]), words, device)
+                for operand, weight in zip(operands, weights[0].tolist(), strict=True):
+                    so_far = torch.add(so_far, operand, alpha=weight, out=total)
+            else:
+                table = np.column_stack([weights, eighths * EIGHTH])[self.combinations[piece]]
+                *factors, addends = torch.from_numpy(table).to(device).T
+                total.zero_()[:, -1] = addends
+                for operand, factor in zip(operands, factors, strict=True):
+                    total.addcmul_(operand, factor[:, None])
+        return result
+
+
+@cache
+def _constant(eighths: int, words: int, device: torch.device) -> Tensor:
+    """A sample with no mask. The copy waits for the device, so any stream may read it."""
+    return torch.tensor([0] * (words - 1) + [eighths * EIGHTH], dtype=torch.int32, device=device)
+
+
+def compute(
+    batch: Batch,
+    share: slice,
+    device: torch.device,
+    backend: Backend | None,
+    advance: Callable[[int], None],
+) -> Tensor:
+    """The results stay on `device` if they fit. A batch with no bootstrap needs no back end."""
+    count = share.stop - share.start
+    results = room_for(batch.parameters, count, device)
+    size, done, earlier = _piece_size(batch, count, device, backend), 0, None
+    while done < count:
+        checkpoint()
+        size = min(size, count - done)
+        try:
+            piece = slice(share.start + done, share.start + done + size)
+            transfer.copy(results[done : done + size], _evaluate(batch, piece, device, backend))
+        except (MemoryError, RuntimeError) as error:  # another program may have taken memory since
+            if not is_out_of_memory(error):
+                raise
+            if size == 1:
+                raise OutOfMemoryError(f"{device} has no memory left for even one gate.") from error
+            size //= 2
+            continue
+        done += size
+        if done < count:  # the host stays one piece ahead of the device
+            transfer.wait(earlier, HOST)
+            earlier = transfer.mark(device)
+        advance(size)
+    return results
+
+
+def _evaluate(batch: Batch, piece: slice, device: torch.device, backend: Backend | None) -> Tensor:
+    sums = batch.sums(piece, device)
+    return backend.bootstrap(sums) if backend else sums[0]
+
+
+def _piece_size(batch: Batch, count: int, device: torch.device, backend: Backend | None) -> int:
+    each = size_in_bytes(batch.parameters, batch.rows_per_gate)
+    size = min(count, PIECE_ROWS)
+    if backend:
+        each += batch.terms * backend.bytes_per_rotation
+        size = min(count, _WAVES_AT_ONCE * backend.wave() // batch.terms)
+    if size * each < SMALL_BYTES:
+        return size
+    free = memory_of(device).free
+    if free < each:
+        raise OutOfMemoryError(
+            f"One gate needs {format_bytes(each)}, but {device} has {format_bytes(free)} free."
+        )
+    return max(min(size, free // 2 // each), 1)

@@ -1,0 +1,38 @@
+"""Checking that the processes of a team make the same call on the same ciphertexts."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from inspan.core.devices import HOST
+from inspan.core.rank_check import Agreement
+from inspan.fhe.scheme.lwe_list import Rows, pieces
+
+# Plain values, or rows and their numbers.
+Content = np.ndarray | tuple[Rows, np.ndarray]
+
+
+def check_same_call(agreement: Agreement, call: object, operands: Iterable[Content]) -> None:
+    """`call` is all but the operands, by its `repr`."""
+    if rank := agreement.differing_rank(partial(_digest, call, operands)):
+        raise ValueError(
+            f"Rank {rank} has another key, operation or operands than rank 0. All ranks must make "
+            "the same calls on the same key and ciphertexts: load those from files, or get them "
+            "by fhe.share. For data of its own, give each rank an evaluator on its own device."
+        )
+
+
+def _digest(call: object, operands: Iterable[Content]) -> str:
+    digest = hashlib.sha256(repr(call).encode())
+    for operand in operands:
+        if isinstance(operand, np.ndarray):
+            digest.update(repr(operand.shape).encode() + operand.tobytes())
+            continue
+        rows, numbers = operand
+        digest.update(repr(numbers.shape).encode())
+        flat = numbers.ravel()
+        for piece in pieces(len(flat)):  # a body depends on its whole mask
+            digest.update(rows.read(flat[piece], HOST).numpy()[:, -1].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The TFHE scheme on the host: ciphertexts, encryption, evaluation keys, gates and noise."""

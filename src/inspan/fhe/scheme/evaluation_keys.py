@@ -1,0 +1,103 @@
+"""The two parts of a cloud key: making their bodies, and joining those to their seeded masks.
+
+With s the LWE key, z the GLWE key and g a level's gadget value:
+
+- The bootstrap key is [n, k + 1, level, k + 1, N]. Entry [i, p, level] is a GLWE sample of
+  −s[i]·g·z[p], or for p = k, of s[i]·g.
+- The key switch key is [level, kN, n + 1]. Entry [level, j] is an LWE sample of g·z[j].
+
+Textbooks add s[i]·g to mask p instead. With a public seed, that would show s[i].
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from inspan.fhe.parameters import Gadget, Parameters
+from inspan.fhe.scheme.randomness import SEED_BYTES, Entropy, gaussian, hedged, masks
+
+_BLAS_BYTES = 48 << 20
+
+
+class KeyMaterial(NamedTuple):
+    parameters: Parameters
+    seed: bytes
+    bootstrap_bodies: np.ndarray
+    key_switch_bodies: np.ndarray
+
+    def bootstrap_key(self) -> torch.Tensor:
+        bodies = self.bootstrap_bodies
+        mask = _bootstrap_masks(self.parameters, self.seed)
+        mask = mask.reshape(*bodies.shape[:-1], -1, bodies.shape[-1])
+        return _as_tensor(np.concatenate([mask, bodies[..., None, :]], axis=-2))
+
+    def key_switch_key(self) -> torch.Tensor:
+        bodies = self.key_switch_bodies
+        mask = _key_switch_masks(self.parameters, self.seed).reshape(*bodies.shape, -1)
+        return _as_tensor(np.concatenate([mask, bodies[..., None]], axis=-1))
+
+
+def bootstrap_shape(parameters: Parameters) -> tuple[int, int, int, int]:
+    """Of the bodies."""
+    rows = parameters.polynomials, parameters.bootstrap.levels
+    return parameters.lwe_dimension, *rows, parameters.polynomial_size
+
+
+def key_switch_shape(parameters: Parameters) -> tuple[int, int]:
+    return parameters.key_switch.levels, parameters.extracted_dimension
+
+
+def bytes_to_generate(parameters: Parameters) -> int:
+    """About the peak: the bootstrap key's masks as words and as floats, and their products.
+
+    Memory is checked first, since BLAS ends the process when it finds none for its buffers.
+    """
+    bodies = math.prod(bootstrap_shape(parameters))
+    return bodies * (12 * parameters.glwe_dimension + 24) + _BLAS_BYTES
+
+
+def generate(
+    parameters: Parameters, lwe_key: np.ndarray, glwe_key: np.ndarray, entropy: Entropy
+) -> KeyMaterial:
+    entropy = hedged(entropy, lwe_key, glwe_key)
+    seed = entropy(SEED_BYTES, "public")
+    s, z = lwe_key.astype(np.uint32), glwe_key.astype(np.uint32)
+
+    factors = np.concatenate([-z, np.eye(1, parameters.polynomial_size, dtype=np.uint32)])
+    bootstrap = gaussian(entropy, parameters.glwe_deviation, *bootstrap_shape(parameters))
+    bootstrap += s[:, None, None, None] * (factors[:, None] * _values(parameters.bootstrap))
+    bootstrap += _times_key(_bootstrap_masks(parameters, seed), glwe_key).reshape(bootstrap.shape)
+
+    key_switch = gaussian(entropy, parameters.lwe_deviation, *key_switch_shape(parameters))
+    key_switch += _values(parameters.key_switch) * z.ravel()
+    key_switch += (_key_switch_masks(parameters, seed) @ s).reshape(key_switch.shape)
+    return KeyMaterial(parameters, seed, bootstrap, key_switch)
+
+
+def _values(gadget: Gadget) -> np.ndarray:
+    return np.array([[1 << shift] for shift in gadget.shifts], np.uint32)
+
+
+def _bootstrap_masks(parameters: Parameters, seed: bytes) -> np.ndarray:
+    rows = parameters.lwe_dimension * parameters.polynomials * parameters.bootstrap.levels
+    return masks(seed, "bootstrap", parameters.extracted_dimension, 0, rows)
+
+
+def _key_switch_masks(parameters: Parameters, seed: bytes) -> np.ndarray:
+    rows = parameters.key_switch.levels * parameters.extracted_dimension
+    return masks(seed, "key switch", parameters.lwe_dimension, 0, rows)
+
+
+def _times_key(mask: np.ndarray, glwe_key: np.ndarray) -> np.ndarray:
+    """Σ mask[p]·z[p] modulo X^N + 1. The sums stay under 2⁴⁴, so float64 is exact."""
+    size = glwe_key.shape[1]
+    lag = np.arange(size) - np.arange(size)[:, None]
+    matrix = (glwe_key[:, lag] * np.where(lag < 0, -1.0, 1.0)).reshape(-1, size)
+    product: np.ndarray = mask.astype(np.float64) @ matrix
+    return product.astype(np.int64).astype(np.uint32)
+
+
+def _as_tensor(words: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(words.view(np.int32))

@@ -1,0 +1,103 @@
+"""Plain values: checking them, their shapes and types, and the bits of integers."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from inspan.fhe.scheme.lwe_list import check_count, require_host_memory
+
+
+def as_array(values: ArrayLike) -> np.ndarray:
+    if np.ma.is_masked(values):
+        raise ValueError("Expected bits or integers, but some are masked. Fill them in first.")
+    array = np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
+    check_count(array.size)
+    return array
+
+
+def as_integers_or_booleans(values: ArrayLike) -> np.ndarray:
+    """Python integers that no one type of NumPy holds come as an array of objects."""
+    array = as_array(values)
+    if array.dtype.kind in "biu":
+        return array
+    if isinstance(values, list | tuple) and not array.size:
+        return array.astype(bool)
+    if array.dtype == object or (array.dtype.kind == "f" and isinstance(values, list | tuple)):
+        objects = np.array(values, object)
+        if all(isinstance(each, int | np.integer) for each in objects.flat):
+            fits = objects.size and 0 <= objects.min() <= objects.max() < 1 << 64
+            return objects.astype(np.uint64) if fits else objects
+    raise TypeError(f"Expected booleans or integers, but got {_describe(values)}.")
+
+
+def as_bits(values: ArrayLike) -> np.ndarray:
+    """Booleans, or integers that are all 0 or 1. Nothing else is taken for its truth value."""
+    array = as_array(values)
+    if array.dtype == bool or not array.size:
+        return array.astype(bool, copy=False)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Expected bits, as booleans or as 0 and 1, but got {_describe(values)}.")
+    if array.min() < 0 or array.max() > 1:
+        raise ValueError("Expected bits, but got integers other than 0 and 1.")
+    return array.astype(bool)
+
+
+def common_type(*types: np.dtype | int) -> np.dtype:
+    """As NumPy promotes them, in the host's byte order. A Python integer adapts to the others."""
+    dtype = np.result_type(*(0 if isinstance(each, int) else each for each in types))
+    if dtype.kind in "biu":
+        return dtype.newbyteorder("=")
+    if dtype.kind == "O":
+        raise OverflowError(
+            "These integers fit no type of 64 bits. Give an array with a dtype, or their bits."
+        )
+    if len(types) == 1:
+        raise TypeError(f"Expected bool or an integer type, but got {dtype}.")
+    raise TypeError(
+        f"NumPy's common type for {' and '.join(map(str, types))} is {dtype}, which cannot be "
+        "encrypted. Convert one of them with astype."
+    )
+
+
+def common_shape(shapes: list[tuple[int, ...]], what: str) -> tuple[int, ...]:
+    try:
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValueError(f"The operands of {what} do not broadcast: {listed}.") from None
+    check_count(math.prod(shape))
+    return shape
+
+
+def width_of(dtype: np.dtype) -> int:
+    return 1 if dtype.kind == "b" else 8 * dtype.itemsize
+
+
+def bits_of(integers: np.ndarray, width: int) -> np.ndarray:
+    """[..., bit], the lowest first, in two's complement."""
+    check_count(integers.size * width)
+    require_host_memory(integers.size * (width + 8), f"The bits of {integers.size:,} integers")
+    if integers.dtype == object or width > 64:
+        size = -(-width // 8)
+        joined = b"".join(
+            (int(each) % (1 << width)).to_bytes(size, "little") for each in integers.flat
+        )
+        octets = np.frombuffer(joined, np.uint8).reshape(*integers.shape, size)
+    else:
+        octets = integers.astype("<u8", order="C")[..., None].view(np.uint8)
+    return np.unpackbits(octets, axis=-1, count=width, bitorder="little").view(bool)
+
+
+def integers_of(bits: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The reverse of `bits_of`."""
+    octets = np.ascontiguousarray(np.packbits(bits, axis=-1, bitorder="little"))
+    return octets.view(dtype.newbyteorder("<"))[..., 0].astype(dtype)
+
+
+def _describe(values: ArrayLike) -> str:
+    """Without the values themselves, which may be secret."""
+    name = type(values).__name__
+    is_container = isinstance(values, np.ndarray | torch.Tensor | list | tuple)
+    return f"{name} of {as_array(values).dtype}" if is_container else name
