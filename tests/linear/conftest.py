@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.linear import paths
+from tests.linear import providers
 
 
 @pytest.fixture(autouse=True)
@@ -11,20 +11,20 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in paths.PATHS)])
+@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in providers.PATHS)])
 def device(request):
     """The reference back end, and then each path of the CUDA one."""
     if request.param == "cpu":
         yield "cpu"
     else:
-        with paths.forcing(request.param):
-            yield paths.GPU
+        with providers.forcing(request.param):
+            yield providers.GPU
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def any_device(request):
     """Each back end, left to choose its own path."""
-    return "cpu" if request.param == "cpu" else paths.GPU
+    return "cpu" if request.param == "cpu" else providers.GPU
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

@@ -9,8 +9,8 @@ from torch import nn
 import inspan
 from inspan.compat.cublas_ops import CublasLinear, cublas_half_matmul
 from inspan.linear import MLP, Linear, fuse, linear, operators
-from inspan.linear.backends.cuda import cublaslt
-from tests.linear import paths
+from inspan.linear.backends.cuda.gemm import cublaslt
+from tests.linear import providers
 
 HUGE = 1 << 52
 
@@ -67,7 +67,7 @@ def test_in_a_conversion(any_device):
 
 
 def test_in_making_a_layer(any_device):
-    paths.skip_without_fp8(any_device)
+    providers.skip_without_fp8(any_device)
     for kind in Linear, MLP, CublasLinear:
         with running_out():
             kind(8, HUGE, device=any_device)

@@ -5,7 +5,7 @@ import torch
 
 from inspan.linear import linear
 from inspan.linear.functional import two_layers
-from tests.linear import paths
+from tests.linear import providers
 from tests.linear.oracle import differentiate, relative_error, stock
 
 TOTAL = 3 * 2**14
@@ -22,7 +22,7 @@ def rise_and_fall(length, device):
 @pytest.mark.parametrize("size", [(136, 512, 264), (136, 2048, 131), (16, 32768, 16)], ids=str)
 def test_in_a_product(device, size, precision):
     if precision == "fp8":
-        paths.skip_without_fp8(device)
+        providers.skip_without_fp8(device)
     rows, inner, columns = size
     weight = rise_and_fall(inner, device).repeat(columns, 1)
     x = weight.new_ones(rows, inner)
@@ -34,7 +34,7 @@ def test_in_a_product(device, size, precision):
 @pytest.mark.parametrize("inner", [512, 4096, 32768])
 def test_in_fp8_before_the_bias_is_added(device, inner):
     """Every value is rounded to the largest in fp8, so no unscaled sum is larger than this."""
-    paths.skip_without_fp8(device)
+    providers.skip_without_fp8(device)
     x = torch.ones(136, inner, dtype=torch.float16, device=device)
     y = linear(x, x * (2**16 / inner), x.new_full((136,), TOTAL - 2**16), None, "fp8")
     assert relative_error(y, torch.full_like(y, TOTAL).double()) <= 0.03
@@ -43,7 +43,7 @@ def test_in_fp8_before_the_bias_is_added(device, inner):
 @pytest.mark.parametrize("peak", [2.0**-12, 2.0**6])
 def test_long_sums_in_fp8_keep_their_small_terms(device, peak):
     """An outlier that meets only zeros sets the scale, and adds nothing."""
-    paths.skip_without_fp8(device)
+    providers.skip_without_fp8(device)
     x, weight = (torch.randn(136, 4096).to(device, torch.bfloat16) * peak / 1000 for _ in range(2))
     x[:, :2], weight[:, :2] = x.new_tensor([peak, 0]), x.new_tensor([0, peak])
     exact = x.double() @ weight.double().T

@@ -9,8 +9,9 @@ import torch
 import inspan
 from inspan.linear import MLP, linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda import fp8, library
-from tests.linear import paths
+from inspan.linear.backends.cuda import fp8
+from inspan.linear.backends.cuda.gemm import cublaslt_plans
+from tests.linear import providers
 from tests.linear.oracle import ACTIVATIONS, differentiate, operands, relative_error, stock
 
 FP8_BOUND = 0.06
@@ -41,11 +42,11 @@ def test_fp16_precision(any_device, inner):
     ("path", "inner"), [("cublaslt fp16", 4096), ("cublaslt fp16 padded", 4093)]
 )
 def test_real_fp16_accumulation(monkeypatch, activation, path, inner):
-    monkeypatch.setattr(library, "FULL_RATE_ARCHITECTURES", ())
-    tensors = operands(512, inner, 512, paths.GPU)
+    monkeypatch.setattr(cublaslt_plans, "FULL_RATE_ARCHITECTURES", ())
+    tensors = operands(512, inner, 512, providers.GPU)
     exact = stock(*(t.double() for t in tensors), activation)
     full = relative_error(linear(*tensors, activation), exact)
-    with paths.forcing(path):
+    with providers.forcing(path):
         inferred = linear(*tensors, activation, "fp16")
         trained = linear(tensors[0].requires_grad_(), *tensors[1:], activation, "fp16")
     for y in inferred, trained:
@@ -56,7 +57,7 @@ class TestFp8:
     @pytest.fixture(autouse=True)
     def supported(self, request):
         name = "device" if "device" in request.fixturenames else "any_device"
-        paths.skip_without_fp8(request.getfixturevalue(name))
+        providers.skip_without_fp8(request.getfixturevalue(name))
 
     @pytest.mark.parametrize("activation", [None, "gelu_tanh"])
     @pytest.mark.parametrize("size", [(136, 256, 264), (67, 45, 131), (3, 4200, 72)])

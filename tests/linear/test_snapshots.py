@@ -14,13 +14,13 @@ from torch import nn
 
 from inspan.linear import MLP, Linear, linear, snapshots
 from inspan.linear.backends import select_backend
-from tests.linear import paths
+from tests.linear import providers
 from tests.linear.oracle import operands, relative_error, stock
 
 
 @pytest.fixture(autouse=True)
 def inference(any_device):
-    paths.skip_without_fp8(any_device)
+    providers.skip_without_fp8(any_device)
     with torch.no_grad():
         yield
 
@@ -228,7 +228,7 @@ def test_it_is_renewed_in_place(layer, renewal):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("any_device", [paths.GPU])
+@pytest.mark.parametrize("any_device", [providers.GPU])
 class TestCudaGraphs:
     def capture(self, layer, before=lambda: None):
         x, graph = torch.zeros(9, 64).to(layer.weight), torch.cuda.CUDAGraph()

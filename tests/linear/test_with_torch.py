@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from inspan.linear import MLP, Linear, fuse, linear, operators
 from inspan.linear.activations import needs_z
-from tests.linear import paths
+from tests.linear import providers
 from tests.linear.oracle import (
     ACTIVATIONS,
     assert_as_accurate,
@@ -140,7 +140,7 @@ class TestCompiling:
 
     @pytest.mark.gpu
     def test_inductor_with_cuda_graphs(self):
-        mlp = MLP(64, 128, device=paths.GPU, dtype=torch.bfloat16)
+        mlp = MLP(64, 128, device=providers.GPU, dtype=torch.bfloat16)
         compiled = torch.compile(mlp, fullgraph=True, mode="reduce-overhead")
         for _ in range(4):
             (x,) = leaves(torch.randn(32, 64).to(mlp.fc1.weight))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.linear import linear
 from inspan.linear.activations import Activation
-from inspan.linear.arguments import check_types
 from inspan.linear.functional import autocasts
+from inspan.linear.validation import check_types
 
 __all__ = [
     "CublasLinear",

@@ -11,11 +11,11 @@ from torch.overrides import handle_torch_function, has_torch_function
 from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.linear import operators, snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation, needs_z
-from inspan.linear.arguments import batch_shape, check_operands, check_options, check_types
+from inspan.linear.autograd import LinearFunction, MlpFunction
 from inspan.linear.backends import HALF_DTYPES, select_backend
 from inspan.linear.backends.reference import affine
-from inspan.linear.gradients import LinearFunction, MlpFunction
 from inspan.linear.precisions import Precision
+from inspan.linear.validation import batch_shape, check_operands, check_options, check_types
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")  # torch 2.11 cannot compile its own query

@@ -12,13 +12,13 @@ from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.linear import snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation
-from inspan.linear.arguments import check_options
 from inspan.linear.functional import are_plain, layer, two_layers
 from inspan.linear.inspection import is_bare
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.mlp import split_forward, split_layers
 from inspan.linear.parallel.parts import SplitLinear
 from inspan.linear.precisions import Precision
+from inspan.linear.validation import check_options
 
 
 class Linear(nn.Linear):

@@ -18,7 +18,8 @@ from inspan.core.cuda import driver, launch, nvrtc
 from inspan.core.cuda.launch import Kernel
 from inspan.fhe.backends import select_backend as fhe_backend
 from inspan.linear.backends import select_backend as linear_backend
-from inspan.linear.backends.cuda import cublaslt, padding
+from inspan.linear.backends.cuda import padding
+from inspan.linear.backends.cuda.gemm import cublaslt
 from inspan.quantum.backends import select_backend as quantum_backend
 
 GPU = torch.device("cuda:7")  # which no other test has left in a cache

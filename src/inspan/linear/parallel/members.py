@@ -13,7 +13,7 @@ from inspan.core import transfer
 from inspan.core.reductions import reduce_in_order
 from inspan.core.team import Group, Team
 from inspan.core.views import describe
-from inspan.linear.parallel import likeness
+from inspan.linear.parallel import rank_check
 
 Result = TypeVar("Result")
 
@@ -154,7 +154,7 @@ class Members:
     def _claim(self, call: str, matrix: Tensor | None) -> tuple[str, Tensor | None]:
         if matrix is None:
             return f"{self._name}, {call}", None
-        return f"{self._name}, {call}, given {describe(matrix)}", likeness.sketch(matrix)
+        return f"{self._name}, {call}, given {describe(matrix)}", rank_check.sketch(matrix)
 
 
 def take_over(tensors: Iterable[Tensor | None]) -> None:
@@ -177,7 +177,7 @@ def _check_claims(claims: Sequence[Any], dtype: torch.dtype) -> None:
     calls, sketches = zip(*claims, strict=True)
     _check_calls(calls)
     for rank, sketch in enumerate(sketches):
-        if sketch is not None and not likeness.are_alike(sketches[0], sketch, dtype):
+        if sketch is not None and not rank_check.are_alike(sketches[0], sketch, dtype):
             raise ValueError(
                 f"Expected the same values on all ranks, but rank {rank} has others than rank 0 "
                 f"in {calls[0]}. The ranks compute one result together, so give them the same "

@@ -10,13 +10,13 @@ from inspan.core.errors import DeviceError
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.views import describe
 from inspan.linear.activations import Activation
-from inspan.linear.arguments import check_options
 from inspan.linear.functional import are_plain, as_rows, autocasts, is_traced, needs_gradient
 from inspan.linear.inspection import is_bare
+from inspan.linear.parallel.autograd import Job, SplitMlpFunction
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.parts import SplitLinear, part_widths
-from inspan.linear.parallel.passes import Job, SplitMlpFunction
-from inspan.linear.parallel.whole_gradients import mark_gradient
+from inspan.linear.parallel.sharded_gradients import mark_gradient
+from inspan.linear.validation import check_options
 
 
 def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, SplitLinear]:

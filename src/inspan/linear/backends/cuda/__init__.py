@@ -8,9 +8,10 @@ from torch import Tensor
 
 from inspan.core.cuda.driver import context_of
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda import choosing, fp8, stock
-from inspan.linear.backends.cuda.cublaslt import RefusedError
-from inspan.linear.backends.cuda.derivative import derive
+from inspan.linear.backends.cuda import fp8
+from inspan.linear.backends.cuda.activation_backward import derive
+from inspan.linear.backends.cuda.gemm import autotune, torch_matmul
+from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
 from inspan.linear.backends.cuda.problem import (
     ALIGNMENT,
     Layout,
@@ -147,7 +148,7 @@ class CudaBackend:
     def _first_call(
         self, key: tuple[Any, ...], problem: Problem, operands: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        plan, final = choosing.choose(problem, operands)
+        plan, final = autotune.choose(problem, operands)
         try:
             result = plan(*operands)
         except RefusedError as refusal:
@@ -156,7 +157,7 @@ class CudaBackend:
                 f"torch's own product is used. {refusal}",
                 stacklevel=1,
             )
-            plan = stock.option(problem).build()
+            plan = torch_matmul.option(problem).build()
             result = plan(*operands)
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()

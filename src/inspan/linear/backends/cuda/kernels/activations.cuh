@@ -1,6 +1,6 @@
 // The function that ACTIVATION names, and its derivative, in fp32. A NaN stays a NaN.
 #pragma once
-#include "numbers.cuh"
+#include "numeric_types.cuh"
 
 enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
 

@@ -1,7 +1,7 @@
 // Into fp8 and out of it. Each row has a scale, which takes its largest magnitude to FP8_MAX.
 #include "activations.cuh"
-#include "octets.cuh"
-#include "overlap.cuh"
+#include "vectors.cuh"
+#include "dependent_launch.cuh"
 
 constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
 

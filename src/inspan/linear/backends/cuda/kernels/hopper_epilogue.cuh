@@ -5,7 +5,7 @@
 #pragma once
 #include "activations.cuh"
 #include "hopper_layout.cuh"
-#include "hopper_mma.cuh"
+#include "hopper_wgmma.cuh"
 
 class Epilogue {
  public:

@@ -11,7 +11,7 @@
 // A transposed weight is [WIDTH / 64 panels][64 of the inner dimension][64 columns] instead. All is
 // under the 128-byte swizzle: the 16 bytes at position p of row r are stored at p ^ r % 8.
 #pragma once
-#include "hopper_copies.cuh"
+#include "hopper_ptx.cuh"
 
 enum Mode {
   INFER,    // y = activate(x weightᵀ + bias)

@@ -1,7 +1,7 @@
 // Copies up to three stacks of matrices into aligned ones, with zeros added to their rows and
 // columns. Each thread writes one octet; those of the first copy come first.
-#include "octets.cuh"
-#include "overlap.cuh"
+#include "vectors.cuh"
+#include "dependent_launch.cuh"
 
 struct Copy {
   const Half *source;

@@ -1,6 +1,6 @@
 // Eight neighbours in a row: what one thread moves at a time.
 #pragma once
-#include "numbers.cuh"
+#include "numeric_types.cuh"
 
 constexpr int OCTET = 8;
 

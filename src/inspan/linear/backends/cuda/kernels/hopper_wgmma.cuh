@@ -1,6 +1,6 @@
 // The warpgroup's matrix instruction: 64 rows of x by WIDTH rows of the weight, 32 bytes deep.
 #pragma once
-#include "hopper_copies.cuh"
+#include "hopper_ptx.cuh"
 
 // In columns 8j to 8j + 7, thread t of a warp holds of[4j] and of[4j + 1] in row t / 4, at column
 // 2 (t % 4) and the next, and the following two eight rows down.

@@ -73,7 +73,7 @@ def options(problem: Problem) -> Iterator[Option]:
 def source(problem: Problem, tiling: Tiling) -> Source:
     memory = _shared_memory(problem, tiling)
     return source_of(
-        "hopper.cu",
+        "hopper_gemm.cu",
         problem.dtype,
         problem.activation,
         portable=False,

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inspan.linear.backends.cuda import choosing, cublaslt, hopper, library
+from inspan.linear.backends.cuda.gemm import autotune, cublaslt, cublaslt_plans, hopper
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import Option, layout_of
-from tests.linear.backends.problems import Card, problem
+from tests.linear.backends.cuda.problems import Card, problem
 
 
 @given(st.tuples(*[st.integers(1, 4)] * 3), st.tuples(*[st.integers(0, 17)] * 3))
@@ -55,8 +55,8 @@ def test_hopper_is_offered_only_on_hopper():
 )
 def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected):
     fast = problem(context=Card(architecture=architecture), dtype=dtype, precision="fp16")
-    assert library._accumulators(fast)[0] == expected
-    assert library._accumulators(fast._replace(precision="full")) == [torch.float32]
+    assert cublaslt_plans._accumulators(fast)[0] == expected
+    assert cublaslt_plans._accumulators(fast._replace(precision="full")) == [torch.float32]
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected)
 )
 def test_defaults(monkeypatch, changes, on_hopper, on_ada):
     matmul = SimpleNamespace(algorithms=lambda limit: [cublaslt.Algorithm(b"", 0)])
-    monkeypatch.setattr(library, "Matmul", lambda *arguments, **options: matmul)
+    monkeypatch.setattr(cublaslt_plans, "Matmul", lambda *arguments, **options: matmul)
     for architecture, expected in (90, on_hopper), (89, on_ada):
         case = problem(context=Card(architecture=architecture), **changes)
-        paths = [option.path for option in choosing.options(case)]
+        paths = [option.path for option in autotune.options(case)]
         assert paths[0] == expected
         assert case.aligned or "cublaslt" not in paths
 
@@ -90,44 +90,44 @@ class TestChoosing:
         monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
         monkeypatch.delenv("INSPAN_AUTOTUNE", raising=False)
         monkeypatch.setattr(cublaslt, "version", lambda: 1)
-        monkeypatch.setattr(choosing, "_chosen", {})
-        monkeypatch.setattr(choosing, "options", lambda _: iter(self.options))
+        monkeypatch.setattr(autotune, "_chosen", {})
+        monkeypatch.setattr(autotune, "options", lambda _: iter(self.options))
         monkeypatch.setattr(
-            choosing, "_fastest", lambda p, _: problems.append(p) or self.options[2]
+            autotune, "_fastest", lambda p, _: problems.append(p) or self.options[2]
         )
         return problems
 
     def test_a_bucket_is_timed_once_for_all_processes(self, timed):
-        assert choosing.choose(problem(4000), ()) == ("b2", True)
-        choosing._chosen.clear()
-        assert choosing.choose(problem(4096), ()) == ("b2", True)
+        assert autotune.choose(problem(4000), ()) == ("b2", True)
+        autotune._chosen.clear()
+        assert autotune.choose(problem(4096), ()) == ("b2", True)
         assert len(timed) == 1
         for other in problem(4097), problem(activation="relu"), problem(context=Card("H200")):
-            choosing.choose(other, ())
+            autotune.choose(other, ())
         assert len(timed) == 4
 
     def test_a_winner_that_is_not_offered_gives_way_to_its_path(self):
-        choosing.choose(problem(), ())
+        autotune.choose(problem(), ())
         self.options.pop()
-        assert choosing.choose(problem(), ()) == ("b1", True)
+        assert autotune.choose(problem(), ()) == ("b1", True)
         self.options.pop()
-        assert choosing.choose(problem(), ()) == ("a1", True)
+        assert autotune.choose(problem(), ()) == ("a1", True)
 
     def test_a_capture_takes_the_default_until_there_is_a_choice(self):
         captured = problem(context=Card(capturing=True))
-        assert choosing.choose(captured, ()) == ("a1", False)
-        choosing.choose(problem(), ())
-        assert choosing.choose(captured, ()) == ("b2", True)
+        assert autotune.choose(captured, ()) == ("a1", False)
+        autotune.choose(problem(), ())
+        assert autotune.choose(captured, ()) == ("b2", True)
 
     def test_small_problems_are_not_timed(self):
-        assert choosing.choose(problem(8, 64, 64), ()) == ("a1", True)
+        assert autotune.choose(problem(8, 64, 64), ()) == ("a1", True)
 
     @pytest.mark.parametrize("value", ["0", " Off "])
     def test_the_switch(self, monkeypatch, value):
-        choosing.choose(problem(), ())
+        autotune.choose(problem(), ())
         monkeypatch.setenv("INSPAN_AUTOTUNE", value)
-        assert choosing.choose(problem(), ()) == ("a1", True)
+        assert autotune.choose(problem(), ()) == ("a1", True)
 
     def test_deterministic_mode_is_a_switch_too(self, monkeypatch):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert choosing.choose(problem(), ()) == ("a1", True)
+        assert autotune.choose(problem(), ()) == ("a1", True)

@@ -4,8 +4,8 @@
 // sums                 [band][column]: of the rounded result, as torch would add them
 // A block takes a strip of 32 octets in a band of rows, and its warps take those rows in turn.
 #include "activations.cuh"
-#include "octets.cuh"
-#include "overlap.cuh"
+#include "vectors.cuh"
+#include "dependent_launch.cuh"
 
 constexpr int STRIP = WARP * OCTET, WARPS = THREADS / WARP;
 constexpr int ROWS_IN_FLIGHT = 4;

@@ -8,7 +8,7 @@ from torch import Tensor
 from inspan.linear.activations import activate_fresh
 from inspan.linear.backends import reference
 from inspan.linear.backends.cuda import fp8
-from inspan.linear.backends.cuda.derivative import derive
+from inspan.linear.backends.cuda.activation_backward import derive
 from inspan.linear.backends.cuda.problem import Option, Problem
 from inspan.linear.precisions import Quantized
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
-from inspan.linear.backends.cuda import FIRST_ARCHITECTURES, derivative, fp8, hopper, padding
+from inspan.linear.backends.cuda import FIRST_ARCHITECTURES, activation_backward, fp8, padding
+from inspan.linear.backends.cuda.gemm import hopper
 from tests import sanitizer
-from tests.linear.backends.problems import problem
+from tests.linear.backends.cuda.problems import problem
 from tests.linear.oracle import ACTIVATIONS
 
 
@@ -19,7 +20,9 @@ def test_the_portable_kernels_compile(architecture):
     sources = [padding.SOURCE]
     for dtype, first in FIRST_ARCHITECTURES.items():
         for activation, whole in zip(ACTIVATIONS, itertools.cycle([True, False])):
-            sources += [derivative.source(dtype, activation, whole)] * (architecture >= first)
+            sources += [activation_backward.source(dtype, activation, whole)] * (
+                architecture >= first
+            )
             has_fp8 = architecture >= fp8.FIRST_ARCHITECTURE
             sources += [fp8.source(dtype, activation, whole)] * has_fp8
     assert all(compiles(source, architecture) for source in sources)
@@ -54,4 +57,4 @@ def test_so_does_a_long_sum_in_fp8():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", sanitizer.TOOLS)
 def test_the_sanitizer_finds_nothing(tool):
-    sanitizer.assert_sanitary("tests.linear.backends.exercise", tool)
+    sanitizer.assert_sanitary("tests.linear.backends.cuda.exercise", tool)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.linear import splitting
+from tests.linear.parallel import splitting
 
 
 def check_accuracy(world):

@@ -15,7 +15,7 @@ import inspan
 from inspan.core import disk_cache as cache
 from inspan.core.forks import refuse_inherited_cuda
 from inspan.core.progress import working
-from inspan.linear.backends.cuda import cublaslt, hopper, library, stock
+from inspan.linear.backends.cuda.gemm import cublaslt, cublaslt_plans, hopper, torch_matmul
 from inspan.linear.backends.cuda.problem import Option, Plan, Problem, ceil_div
 
 TUNING_VARIABLE = "INSPAN_AUTOTUNE"
@@ -44,8 +44,8 @@ _chosen: dict[str, str] = {}  # so that a cache that cannot be written costs tim
 
 def options(problem: Problem) -> Iterator[Option]:
     """The default comes first."""
-    ours, cublas = hopper.options(problem), library.options(problem)
-    torchs = [stock.option(problem)]
+    ours, cublas = hopper.options(problem), cublaslt_plans.options(problem)
+    torchs = [torch_matmul.option(problem)]
     others = (cublas, torchs) if _suits_cublaslt(problem) else (torchs, cublas)
     return chain(ours, *others) if _suits_hopper(problem) else chain(*others, ours)
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from inspan.linear import MLP, Linear
 from tests.linear.oracle import relative_error
-from tests.linear.splitting import Stock, inputs, nested, pair
+from tests.linear.parallel.splitting import Stock, inputs, nested, pair
 
 
 def sharded(world, **options):

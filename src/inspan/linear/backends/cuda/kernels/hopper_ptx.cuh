@@ -1,6 +1,6 @@
 // Hopper's barriers, bulk tensor copies and fragment moves, one instruction to a function.
 #pragma once
-#include "numbers.cuh"
+#include "numeric_types.cuh"
 
 using Address = unsigned;  // in shared memory
 

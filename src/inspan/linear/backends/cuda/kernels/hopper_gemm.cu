@@ -4,7 +4,7 @@
 // the tile each. hopper_layout.cuh has the data layout. `steps` is at least DRAIN_STEPS, and one more
 // going backward; steps past the inner dimension multiply zeros.
 #include "hopper_epilogue.cuh"
-#include "overlap.cuh"
+#include "dependent_launch.cuh"
 
 constexpr int THREADS = (GROUP_WARPS + CONSUMER_WARPS) * WARP;
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;

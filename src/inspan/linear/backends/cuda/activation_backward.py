@@ -1,4 +1,4 @@
-"""Launches derive.cu."""
+"""Launches activation_backward.cu."""
 
 import struct
 from functools import cache
@@ -37,7 +37,9 @@ def derive(
 
 
 def source(dtype: torch.dtype, activation: Activation, whole: bool) -> Source:
-    return source_of("derive.cu", dtype, activation, THREADS=_THREADS, WHOLE_OCTETS=whole)
+    return source_of(
+        "activation_backward.cu", dtype, activation, THREADS=_THREADS, WHOLE_OCTETS=whole
+    )
 
 
 @cache

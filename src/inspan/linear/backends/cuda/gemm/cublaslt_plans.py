@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inspan.linear.activations import activate_fresh
 from inspan.linear.backends.cuda import fp8
-from inspan.linear.backends.cuda.cublaslt import MAX_SIZE, Algorithm, Epilogue, Matmul, Matrix
+from inspan.linear.backends.cuda.gemm.cublaslt import MAX_SIZE, Algorithm, Epilogue, Matmul, Matrix
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import Layout, Option, Plan, Problem
 from inspan.linear.precisions import Quantized, fp8_size

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from inspan.linear import MLP, linear
-from inspan.linear.backends.cuda import choosing
-from tests.linear import paths
+from inspan.linear.backends.cuda.gemm import autotune
+from tests.linear import providers
 from tests.linear.oracle import operands, relative_error, stock
 
 pytestmark = pytest.mark.gpu
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.gpu
 DEEP = 16, 16384, 72  # cuBLASLt splits the inner dimension, which takes a workspace
 
 
-@pytest.fixture(params=paths.PATHS)
+@pytest.fixture(params=providers.PATHS)
 def path(request):
-    with paths.forcing(request.param):
+    with providers.forcing(request.param):
         yield
 
 
@@ -33,7 +33,7 @@ def capture(function):
 
 @pytest.mark.parametrize("size", [DEEP, (67, 45, 131)])
 def test_threads_on_streams_of_their_own(path, size):
-    cases = [operands(*size, paths.GPU) for _ in range(4)]
+    cases = [operands(*size, providers.GPU) for _ in range(4)]
     expected = [linear(*case, "gelu_tanh") for case in cases]
     torch.cuda.synchronize()
 
@@ -53,8 +53,8 @@ def test_threads_on_streams_of_their_own(path, size):
 @pytest.mark.parametrize("width", [2048, 1001])
 def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
     if precision == "fp8":
-        paths.skip_without_fp8(paths.GPU)
-    first, weight, bias = operands(256, width, width, paths.GPU)
+        providers.skip_without_fp8(providers.GPU)
+    first, weight, bias = operands(256, width, width, providers.GPU)
 
     def chain(after_each):
         x = first
@@ -70,7 +70,7 @@ def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
 
 @pytest.mark.parametrize("width", [2048, 1001])
 def test_so_do_those_of_the_backward_pass(path, width):
-    mlp = MLP(width, width, device=paths.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
+    mlp = MLP(width, width, device=providers.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
     x = torch.randn(256, width).to(mlp.fc1.weight).requires_grad_()
 
     def chain(after_each):
@@ -88,7 +88,7 @@ def test_so_do_those_of_the_backward_pass(path, width):
 
 @pytest.mark.filterwarnings("error:.*no current CUDA context")
 def test_a_thread_with_no_current_device(path):
-    tensors = operands(64, 64, 64, paths.GPU)
+    tensors = operands(64, 64, 64, providers.GPU)
     expected = linear(*tensors, "gelu_tanh")
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(linear, *tensors, "gelu_tanh").result(), expected)
@@ -103,13 +103,13 @@ def test_another_device_than_the_current_one(path):
 
 @pytest.mark.parametrize("size", [DEEP, (67, 45, 131)])
 def test_a_graph_outlives_an_earlier_one(path, size):
-    x, weight, bias = operands(*size, paths.GPU)
+    x, weight, bias = operands(*size, providers.GPU)
     linear(x, weight, bias, "gelu")
     dropped, (graph, y) = (capture(lambda: linear(x, weight, bias, "gelu")) for _ in range(2))
     del dropped
     gc.collect()
     torch.cuda.empty_cache()
-    bystander = torch.full((64 << 20,), 7, dtype=torch.uint8, device=paths.GPU)
+    bystander = torch.full((64 << 20,), 7, dtype=torch.uint8, device=providers.GPU)
     x.neg_()
     graph.replay()
     assert torch.equal(y, linear(x, weight, bias, "gelu"))
@@ -117,7 +117,7 @@ def test_a_graph_outlives_an_earlier_one(path, size):
 
 
 def test_a_training_step_in_a_graph(path):
-    mlp = MLP(64, 136, device=paths.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
+    mlp = MLP(64, 136, device=providers.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
     x = torch.randn(72, 64).to(mlp.fc1.weight)
 
     def step():
@@ -132,8 +132,8 @@ def test_a_training_step_in_a_graph(path):
 
 def test_nothing_is_timed_during_a_capture(monkeypatch, tmp_path):
     monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(choosing, "_fastest", lambda *arguments: pytest.fail("timed"))
-    tensors = operands(640, 648, 656, paths.GPU)
+    monkeypatch.setattr(autotune, "_fastest", lambda *arguments: pytest.fail("timed"))
+    tensors = operands(640, 648, 656, providers.GPU)
     graph, y = capture(lambda: linear(*tensors, "gelu"))
     graph.replay()
     assert relative_error(y, stock(*(t.double() for t in tensors), "gelu")) < 1e-3

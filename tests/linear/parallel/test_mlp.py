@@ -13,10 +13,10 @@ from inspan import Pool
 from inspan.linear import MLP, operators
 from inspan.linear.parallel.parts import part_widths
 from tests.distributed import jobs
-from tests.linear import splitting
 from tests.linear.oracle import assert_as_accurate
-from tests.linear.ranks import brief, data_parallel, everything, split
-from tests.linear.splitting import assert_close, inputs, nested, pair, results
+from tests.linear.parallel import splitting
+from tests.linear.parallel.ranks import brief, data_parallel, everything, split
+from tests.linear.parallel.splitting import assert_close, inputs, nested, pair, results
 
 GPU = "cuda:0"
 POOLS = [["cpu"] * 2, ["cpu"] * 4, [GPU] * 2, [GPU] * 4, [GPU, "cpu"]]

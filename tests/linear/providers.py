@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda import choosing
+from inspan.linear.backends.cuda.gemm import autotune
 
 GPU = "cuda:0"
 PATHS = ("cublaslt", "cublaslt padded", "hopper", "stock")
@@ -30,7 +30,7 @@ def forcing(path, variant=0):
     taken = []
 
     def choose(problem, operands):
-        options = list(choosing.options(problem))
+        options = list(autotune.options(problem))
         if on_path := [option for option in options if option.path == path]:
             taken.append(problem)
             return on_path[variant % len(on_path)].build(), True
@@ -38,7 +38,7 @@ def forcing(path, variant=0):
 
     select_backend.cache_clear()
     try:
-        with mock.patch.object(choosing, "choose", choose):
+        with mock.patch.object(autotune, "choose", choose):
             yield taken
     finally:
         select_backend.cache_clear()

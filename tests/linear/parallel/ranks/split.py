@@ -8,9 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from inspan.linear import MLP, operators
 from tests.distributed.jobs import checks_of
-from tests.linear import splitting
 from tests.linear.oracle import relative_error
-from tests.linear.splitting import Stock, assert_close, assert_equal, inputs, nested, pair
+from tests.linear.parallel import splitting
+from tests.linear.parallel.splitting import Stock, assert_close, assert_equal, inputs, nested, pair
 
 
 def on_ranks(check):

@@ -8,16 +8,19 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda import choosing, cublaslt, hopper
+from inspan.linear.backends.cuda.gemm import autotune, cublaslt, hopper
 from inspan.linear.functional import two_layers
-from tests.linear import paths
+from tests.linear import providers
 from tests.linear.oracle import compare, operands, relative_error, stock
 
 pytestmark = pytest.mark.gpu
 
 
 def check_two_layers(rows, inner, hidden, columns, transposed=False):
-    tensors = operands(rows, inner, hidden, paths.GPU) + operands(1, hidden, columns, paths.GPU)[1:]
+    tensors = (
+        operands(rows, inner, hidden, providers.GPU)
+        + operands(1, hidden, columns, providers.GPU)[1:]
+    )
     if transposed:
         tensors[1::2] = [weight.T.contiguous().T for weight in tensors[1::2]]
     compare(
@@ -32,9 +35,9 @@ class TestEveryTiling:
     @pytest.fixture(autouse=True)
     def taken(self, monkeypatch, tiling):
         """With two clusters, each block goes through several tiles."""
-        monkeypatch.setattr(context_of(torch.device(paths.GPU)), "multiprocessors", 4)
+        monkeypatch.setattr(context_of(torch.device(providers.GPU)), "multiprocessors", 4)
         monkeypatch.setattr(hopper, "TILINGS", [tiling])
-        with paths.forcing("hopper") as taken:
+        with providers.forcing("hopper") as taken:
             yield taken
 
     @pytest.mark.parametrize(("inner", "transposed"), [(72, True), (712, False), (1096, False)])
@@ -46,17 +49,17 @@ class TestEveryTiling:
     def test_unaligned_sizes(self, monkeypatch, taken, tall_rows):
         monkeypatch.setattr(hopper, "_TALL_ROWS", tall_rows)
         layers = (partial(function, activation="gelu_tanh") for function in (linear, stock))
-        compare(*layers, operands(2200, 77, 523, paths.GPU), train=False)
+        compare(*layers, operands(2200, 77, 523, providers.GPU), train=False)
         assert len(taken) == 1
 
     @pytest.mark.parametrize(
         "inner", [100, 600, 1040, 2100], ids=["a step", "a run", "two runs", "several runs"]
     )
     def test_fp8(self, taken, inner):
-        tensors = operands(300, inner, 584, paths.GPU)
+        tensors = operands(300, inner, 584, providers.GPU)
         found = linear(*tensors, "gelu_tanh", "fp8")
         assert len(taken) == 1
-        with paths.forcing("stock"):
+        with providers.forcing("stock"):
             assert relative_error(found, linear(*tensors, "gelu_tanh", "fp8").double()) < 0.005
 
 
@@ -70,7 +73,7 @@ class TestEveryTiling:
     ],
 )
 def test_every_algorithm(variant, path, sizes, modes):
-    with paths.forcing(path, variant) as taken:
+    with providers.forcing(path, variant) as taken:
         check_two_layers(*sizes)
     assert {problem.mode for problem in taken} >= modes
 
@@ -80,26 +83,26 @@ def test_a_refusal_costs_only_speed(monkeypatch):
         raise cublaslt._error("Matmul", 15)
 
     monkeypatch.setattr(cublaslt.Matmul, "__call__", refuse)
-    tensors = operands(16, 24, 32, paths.GPU)
-    with paths.forcing("cublaslt"), pytest.warns(match="16 × 24 × 32.* not supported"):
+    tensors = operands(16, 24, 32, providers.GPU)
+    with providers.forcing("cublaslt"), pytest.warns(match="16 × 24 × 32.* not supported"):
         assert torch.equal(linear(*tensors), stock(*tensors))
 
 
 def test_cublaslt_does_fp8():
-    paths.skip_without_fp8(paths.GPU)
-    with paths.forcing("cublaslt") as taken:
-        linear(*operands(67, 45, 131, paths.GPU), None, "fp8")
+    providers.skip_without_fp8(providers.GPU)
+    with providers.forcing("cublaslt") as taken:
+        linear(*operands(67, 45, 131, providers.GPU), None, "fp8")
     assert len(taken) == 1
 
 
 def test_timing_picks_an_option_that_a_new_process_finds_again(monkeypatch, tmp_path):
-    winners, fastest = [], choosing._fastest
+    winners, fastest = [], autotune._fastest
     monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(hopper, "options", lambda problem: iter(()))
-    monkeypatch.setattr(choosing, "_fastest", lambda *a: winners.append(fastest(*a)) or winners[-1])
-    tensors, results = operands(1024, 512, 1024, paths.GPU), []
+    monkeypatch.setattr(autotune, "_fastest", lambda *a: winners.append(fastest(*a)) or winners[-1])
+    tensors, results = operands(1024, 512, 1024, providers.GPU), []
     for _ in range(2):
-        monkeypatch.setattr(choosing, "_chosen", {})
+        monkeypatch.setattr(autotune, "_chosen", {})
         select_backend.cache_clear()
         results.append(linear(*tensors, "gelu_tanh"))
     assert len(winners) == 1

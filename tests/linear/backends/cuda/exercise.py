@@ -7,12 +7,12 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from tests.linear import paths
+from tests.linear import providers
 from tests.linear.oracle import operands
 
 
 def exercise(rows, inner, columns, has_fp8):
-    x, weight, bias = operands(rows, inner, columns, paths.GPU)
+    x, weight, bias = operands(rows, inner, columns, providers.GPU)
     backend = select_backend(x.device, x.dtype)
     linear(x, weight, bias, "gelu")
     backend.forward(x, weight, bias, "gelu", "full", True, None)
@@ -22,19 +22,19 @@ def exercise(rows, inner, columns, has_fp8):
     backend.backpropagate(x, weight.T.contiguous(), z, "gelu")
     if has_fp8:
         linear(x, weight, bias, "gelu", "fp8")
-        linear(*operands(rows, 2100, columns, paths.GPU), "gelu", "fp8")  # in several runs
+        linear(*operands(rows, 2100, columns, providers.GPU), "gelu", "fp8")  # in several runs
         for long_row in 1100, 8201:  # shared by several warps, and too long for their registers
             backend.quantize(torch.randn(3, long_row).to(x))
 
 
 if __name__ == "__main__":
-    context = context_of(torch.device(paths.GPU))
+    context = context_of(torch.device(providers.GPU))
     context.multiprocessors = 2  # so that a block goes through several tiles
     chosen = ["cublaslt", "cublaslt padded"]
     if context.architecture == 90:  # where cuBLASLt writes by bulk copies too
         chosen = ["hopper"] if "initcheck" in sys.argv else ["hopper", *chosen]
     for path in chosen:
-        with paths.forcing(path):
+        with providers.forcing(path):
             for size in (270, 72, 264), (270, 45, 131):
                 exercise(*size, has_fp8=context.architecture >= 89)
     torch.cuda.synchronize()

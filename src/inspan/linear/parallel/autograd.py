@@ -14,8 +14,8 @@ from torch import Tensor
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
 from inspan.linear.activations import Activation, needs_z
+from inspan.linear.autograd import Gradients, through_layer
 from inspan.linear.backends.reference import product
-from inspan.linear.gradients import Gradients, through_layer
 from inspan.linear.parallel.members import Members, take_over
 from inspan.linear.precisions import Precision
 

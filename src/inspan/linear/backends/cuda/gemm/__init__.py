@@ -1,0 +1,1 @@
+"""The providers of GEMM kernels, and the autotuner that chooses among them."""
