@@ -41,9 +41,9 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
     if launcher == "mpiexec":
         plans = [([MPIEXEC, "-n", str(size), *command], {})]
     elif launcher == "torchrun":  # with a file, it opens no store of its own to the network
-        meeting = Path(tempfile.gettempdir(), f"inspan-{uuid.uuid4()}")
+        endpoint = Path(tempfile.gettempdir(), f"inspan-{uuid.uuid4()}")
         options = f"--nproc-per-node={size} --rdzv-backend=c10d --rdzv-conf=store_type=file"
-        options += f" --rdzv-endpoint={meeting} --local-addr=127.0.0.1 --no-python"
+        options += f" --rdzv-endpoint={endpoint} --local-addr=127.0.0.1 --no-python"
         torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
         plans = [([*torchrun, *command], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})]
     else:

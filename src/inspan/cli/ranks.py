@@ -1,4 +1,4 @@
-"""What `inspan doctor` says of the back ends, and of the job that it runs in."""
+"""The checks of `inspan doctor` for the collectives' back ends, and for the job that it runs in."""
 
 import os
 import time
@@ -14,13 +14,13 @@ _ADVICE = "Check that the ranks can reach each other. $GLOO_SOCKET_IFNAME choose
 
 
 def backends_found() -> dict[str, Any]:
-    from inspan.distributed.startup import discovery as backends
+    from inspan.distributed.startup import discovery
 
-    return {"backends": backends.survey(), "leftovers": backends.leftovers()}
+    return {"backends": discovery.availability(), "leftovers": discovery.obsolete_packages()}
 
 
 def check_job() -> tuple[list[Finding], int]:
-    """The findings, which are none unless a launcher started this process, and its rank."""
+    """Returns the findings and this process's rank. Without a launcher there are no findings."""
     from inspan import distributed
     from inspan.distributed.startup.launchers import read_launch
 
@@ -30,7 +30,7 @@ def check_job() -> tuple[list[Finding], int]:
         if launch.launcher is None:
             return [], 0
         rank, world = launch.rank, distributed.init(check=True, timeout=_TIMEOUT_SECONDS)
-        devices, verdicts = zip(*world.run(_attend), strict=True)
+        devices, verdicts = zip(*world.run(_check_collectives), strict=True)
         distributed.destroy_process_group()
     except (InspanError, RuntimeError) as error:
         return [Finding("ranks", [], "failed", f"{type(error).__name__}: {error}", _ADVICE)], rank
@@ -41,8 +41,8 @@ def check_job() -> tuple[list[Finding], int]:
     return [Finding("ranks", [*devices], "ok", f"{job}, {time.perf_counter() - start:.1f} s")], rank
 
 
-def _attend(group: Group) -> tuple[str, bool]:
-    """Between them, these take every call of a transport but the scattered sum."""
+def _check_collectives(group: Group) -> tuple[str, bool]:
+    """These calls use every primitive of a transport except `sum_scatter`."""
     ranks = torch.arange(group.size, device=group.device)
     z = (ranks + 1j * group.rank).repeat(2)
     group.all_reduce(z.conj()[::2])

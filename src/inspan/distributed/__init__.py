@@ -1,10 +1,11 @@
 """torch.distributed, right for every dtype and view. Names that are not listed here are torch's."""
 
+import sys as _sys
 from typing import Any
 
 import torch.distributed as _torch_distributed
 
-from inspan.distributed import nn
+from inspan.distributed import nn, p2p
 from inspan.distributed.collectives import (
     all_gather,
     all_gather_into_tensor,
@@ -29,6 +30,7 @@ from inspan.distributed.startup.groups import (
     init_process_group,
     new_group,
 )
+from inspan.distributed.team import world as _world_module
 from inspan.distributed.team.world import World
 from inspan.distributed.training.hooks import allreduce_hook, bf16_hook, fp16_hook
 from inspan.distributed.training.scaling import GradScaler
@@ -70,6 +72,10 @@ __all__ = [
     "scatter",
     "send",
 ]
+
+# Pickles from release 0.1.0 name these modules.
+_sys.modules[f"{__name__}.messages"] = p2p
+_sys.modules[f"{__name__}.world"] = _world_module
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,8 @@ class BackendError(InspanError, RuntimeError):
 
 
 class MismatchError(InspanError, RuntimeError):
-    """Ranks made calls that do not belong together. No data moved, and the group still works."""
+    """Ranks made calls that do not match. No data moved, and the group still works."""
 
 
 class CommunicationError(InspanError, RuntimeError):
-    """A rank died, or did not come in time. The group cannot be used any more."""
+    """A rank died, or did not make a call within the timeout. The group is now unusable."""

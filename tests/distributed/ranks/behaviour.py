@@ -12,7 +12,7 @@ import torch.distributed as torch_distributed
 import inspan
 import inspan.distributed as dist
 from inspan.distributed.runtime.communicator import communicator_of
-from inspan.distributed.team.serialization import Parcel
+from inspan.distributed.team.serialization import Deserializer
 
 
 def make(world, values, dtype=None):
@@ -78,7 +78,7 @@ def check_large_tensors_and_outputs_that_hold_their_input(world):
 def check_a_contiguous_complex_sum_copies_nothing(world):
     z = torch.ones(1000, dtype=torch.complex64, device=world.device)
     communicator = communicator_of(None)
-    transport = communicator.on_gpus.get(world.device.type) or communicator.host()
+    transport = communicator.gpu_transports.get(world.device.type) or communicator.host()
     seen, original = [], transport.sum
     transport.sum = lambda flat: (seen.append(flat.data_ptr()), original(flat))
     dist.all_reduce(z)
@@ -357,13 +357,13 @@ def check_unchecked_calls_may_be_in_flight_across_a_run(world):
 
 
 def check_a_rank_with_no_room_for_results_fails_all(world):
-    def refuse(parcel, device):
+    def refuse(deserializer, device):
         raise MemoryError("no room")
 
     if world.size > 1:
         with pytest.MonkeyPatch.context() as patch:
             if world.rank == 1:
-                patch.setattr(Parcel, "room_for_bulk", refuse)
+                patch.setattr(Deserializer, "allocate_buffers", refuse)
             with pytest.raises((MemoryError, RuntimeError), match="no room"):
                 world.run(lambda group: bytes(10**6))
         assert world.run(lambda group: 1) == [1] * world.size

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from inspan import fhe
 from inspan.fhe import backends
 from inspan.fhe.circuits.circuit import Circuit
-from inspan.fhe.runtime.partition import Pace
+from inspan.fhe.runtime.partition import Speed
 from inspan.quantum.backends import select_backend
 from tests.failures import failing_member
 from tests.fhe.circuits.netlists import adder
@@ -39,15 +39,16 @@ def evaluator(world):
         with warnings.catch_warnings(action="ignore"):
             secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
     vm = fhe.Evaluator(fhe.share(cloud, world), world)
-    vm._splitter._paces = [Pace(0, 1, 1 << 30)] * world.size  # so that every rank works
+    vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * world.size  # so that every rank works
     return secret, vm
 
 
 def assert_decrypts_to(result, expected, secret, world):
     """And every rank has the result of rank 0."""
-    every = np.arange(len(result._rows))
+    every = np.arange(len(result._lwe_list))
     words = (
-        each._rows.read(every, torch.device("cpu")) for each in (result, fhe.share(result, world))
+        each._lwe_list.read(every, torch.device("cpu"))
+        for each in (result, fhe.share(result, world))
     )
     assert torch.equal(*words)
     if secret:
@@ -148,7 +149,7 @@ def check_gates_integers_and_circuits(world):
     assert_decrypts_to(
         vm.run(Circuit.load(adder(8).encode()), x, y)[0], sum(numbers), secret, world
     )
-    vm._splitter._paces = []  # so that the ranks are timed
+    vm._scheduler._speeds = []  # so that the ranks are timed
     with vm:
         assert_decrypts_to(fhe.maximum(x, y) + 1, numbers.max(0) + 1, secret, world)
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import inspan
-from inspan.distributed.team import pairwise as trading
+from inspan.distributed.team import pairwise
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
 PROGRAM = f"""{PREAMBLE}
 import inspan
-from inspan.distributed.runtime import algorithms as moves
+from inspan.distributed.runtime import algorithms
 
 world = dist.init(timeout=30)
 HUGE = 1 << 58
@@ -31,8 +31,8 @@ attempt("map", lambda: world.map(lambda item, device: torch.empty(HUGE), [0]))
 attempt("nn", lambda: dist.nn.all_reduce(torch.ones(1).expand(1 + HUGE * world.rank)))
 dist.barrier()
 
-x, flat_input = torch.ones(2), moves.flat_input
-moves.flat_input = lambda *given: allocate() or flat_input(*given)
+x, flat_input = torch.ones(2), algorithms.flat_input
+algorithms.flat_input = lambda *given: allocate() or flat_input(*given)
 groups = [dist.new_group() for _ in range(2)]
 attempt("blocking", lambda: dist.all_reduce(x, group=groups[0]))
 attempt("afterwards", lambda: dist.barrier(groups[0]))
@@ -60,4 +60,4 @@ def test_running_out_is_one_error_and_strands_no_rank():
 
 def test_the_buffer_of_a_large_exchange():
     with pytest.raises(inspan.OutOfMemoryError, match="no room"):
-        trading._new_buffer(torch.ones(1), 1 << 58)
+        pairwise._new_buffer(torch.ones(1), 1 << 58)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as torch_distributed
 
 import inspan.distributed as dist
-from inspan.distributed.startup import discovery as backends
+from inspan.distributed.startup import discovery
 from inspan.distributed.startup.launchers import Launch
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
@@ -87,7 +87,7 @@ def test_intels_old_packages_are_noticed_and_not_imported(tmp_path, monkeypatch)
     (folder := tmp_path / "oneccl_bind_pt-2.8.0.dist-info").mkdir()
     (folder / "METADATA").write_text("Name: oneccl_bind_pt\nVersion: 2.8.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert backends.leftovers() == ["oneccl_bind_pt"]
+    assert discovery.obsolete_packages() == ["oneccl_bind_pt"]
 
 
 @pytest.mark.parametrize(
@@ -143,14 +143,14 @@ else:
 @pytest.mark.parametrize(("uuids", "best"), [("ab", "nccl"), ("aa", "gloo"), (["a", ""], "gloo")])
 @pytest.mark.filterwarnings("ignore:Not every rank")
 def test_nccl_is_chosen_only_if_every_rank_has_its_own_gpu(uuids, best, monkeypatch):
-    monkeypatch.setattr(backends, "local_device", lambda *_: torch.device("cuda:0"))
-    monkeypatch.setitem(backends._OBSTACLES, "nccl", lambda: None)
+    monkeypatch.setattr(discovery, "local_device", lambda *_: torch.device("cuda:0"))
+    monkeypatch.setitem(discovery._PROBES, "nccl", lambda: None)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=uuids[0])
     )
     (store := dist.HashStore()).set("gpu/1", uuids[1])
     store.set("obstacle/1", "no mpiexec started it")
-    assert backends.best(Launch("Slurm", 0, 2, 0, None), store, 2) == best
+    assert discovery.choose_backend(Launch("Slurm", 0, 2, 0, None), store, 2) == best
 
 
 def test_groups_that_only_torch_made_with_the_check_off(tmp_path):

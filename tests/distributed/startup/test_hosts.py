@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from inspan.distributed import BackendError
-from inspan.distributed.startup import rendezvous as meeting
+from inspan.distributed.startup import rendezvous
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
@@ -52,7 +52,7 @@ def test_hosts_whose_own_name_leads_to_the_loopback_interface():
 def test_where_mpi_says_that_rank_0_is():
     def first_host(*answers):
         rounds = iter(answers)
-        return meeting._first_host(SimpleNamespace(gather_text=lambda own: next(rounds)))
+        return rendezvous._first_host(SimpleNamespace(gather_text=lambda own: next(rounds)))
 
     assert first_host(["a 1", "a 1"]) == "127.0.0.1"
     assert first_host(["a 1", "a 1", "b 2"], ["a", "a", "b"]) == "a"

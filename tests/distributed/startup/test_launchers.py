@@ -1,7 +1,7 @@
 import pytest
 
 from inspan.distributed import BackendError
-from inspan.distributed.startup import rendezvous as meeting
+from inspan.distributed.startup import rendezvous
 from inspan.distributed.startup.launchers import Launch, first_slurm_host, read_launch
 
 
@@ -58,7 +58,7 @@ def test_slurms_lists_of_hosts(nodes, first):
 def test_a_job_with_no_address_or_a_bad_port(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     with pytest.raises(BackendError, match=r"Set \$MASTER_ADDR"):
-        meeting.meet(Launch("torchrun", 1, 2, 0, None), False, None)
+        rendezvous.connect(Launch("torchrun", 1, 2, 0, None), False, None)
     monkeypatch.setenv("MASTER_PORT", "70000")
     with pytest.raises(BackendError, match="MASTER_PORT to be from 1"):
-        meeting.meet(Launch("torchrun", 1, 2, 1, 2), False, None)
+        rendezvous.connect(Launch("torchrun", 1, 2, 1, 2), False, None)

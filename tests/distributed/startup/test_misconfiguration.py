@@ -8,10 +8,9 @@ import pytest
 import torch.distributed as torch_distributed
 
 from inspan.distributed import BackendError
-from inspan.distributed.startup import handshake as roll_call
+from inspan.distributed.startup import discovery, handshake
 from inspan.distributed.startup.launchers import Launch
-from inspan.distributed.transports import mpi
-from inspan.distributed.transports import mpi_probe as mpi_library
+from inspan.distributed.transports import mpi, mpi_probe
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
@@ -82,10 +81,10 @@ def test_the_doctor_under_a_launcher_that_would_abort_mpi():
 )
 def test_which_libraries_fit_a_launcher_with_pmix(variables, has_pmix, is_usable, monkeypatch):
     monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
-    monkeypatch.setattr(mpi_library, "_probe", lambda: ("Some MPI", has_pmix))
+    monkeypatch.setattr(mpi_probe, "_probe", lambda: ("Some MPI", has_pmix))
     for name, value in (variables | {"PMIX_RANK": "0"}).items():
         monkeypatch.setenv(name, value)
-    assert (mpi_library.obstacle() is None) == is_usable
+    assert (mpi_probe.why_unavailable() is None) == is_usable
 
 
 @pytest.mark.parametrize(
@@ -104,8 +103,8 @@ def test_an_mpi_that_runs_but_cannot_serve(launch, threads, is_finalized, reason
         Is_finalized=lambda: is_finalized,
         get_vendor=lambda: ["Some MPI"],
     )
-    monkeypatch.setattr(mpi, "_library", lambda: library)
-    assert reason in mpi.misfit(launch)
+    monkeypatch.setattr(mpi, "library", lambda: library)
+    assert reason in discovery.mpi_mismatch(launch)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +123,6 @@ def test_a_rank_whose_settings_differ_is_refused(difference, reason):
 
 def test_two_processes_with_one_rank():
     store = torch_distributed.HashStore()
-    roll_call.answer(store, 0, 3), roll_call.answer(store, 1, 3)
+    handshake.register_rank(store, 0, 3), handshake.register_rank(store, 1, 3)
     with pytest.raises(BackendError, match="Two processes were told that they are rank 1"):
-        roll_call.answer(store, 1, 3)
+        handshake.register_rank(store, 1, 3)

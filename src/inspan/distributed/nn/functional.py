@@ -16,14 +16,13 @@ from torch.distributed import ReduceOp
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.distributed import collectives
-from inspan.distributed.collectives import Group, Op
-from inspan.distributed.runtime.arguments import reduction_of
+from inspan.distributed.runtime.arguments import Group, Op, reduction_of
 from inspan.distributed.runtime.communicator import communicator_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Map = Callable[..., Sequence[Tensor]]
-_FOLDS: dict[str, Callable[[Tensor, int], Tensor]] = {
+_NONLINEAR_OPS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "prod": torch.prod,
     "min": torch.amin,
     "max": torch.amax,
@@ -42,7 +41,7 @@ class _Linear(torch.autograd.Function):
         return None, None, *_apply(ctx.maps[0], ctx.maps[1], gradients)
 
 
-def _refusable(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def _announcing_refusals(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Tells the other ranks if this one fails on its way to the collective."""
     names = list(inspect.signature(function).parameters)
 
@@ -57,12 +56,30 @@ def _refusable(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     return call
 
 
-@_refusable
+@_announcing_refusals
 def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None) -> Tensor:
-    """The reduction of all ranks' tensors, as a new tensor."""
+    """Returns the reduction of all ranks' tensors, as a new tensor that autograd can follow.
+
+    The gradient is that of the sum of all ranks' losses, so every rank must call `backward`.
+
+    Args:
+        tensor: This rank's input.
+        op: A `ReduceOp`.
+        group: The process group. By default all ranks.
+
+    Example:
+        >>> import torch
+        >>> import inspan.distributed as dist
+        >>> world = dist.init("gloo")
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> dist.nn.all_reduce(x).square().sum().backward()
+        >>> x.grad
+        tensor([2., 4.])
+        >>> dist.destroy_process_group()
+    """
     name, factor = reduction_of(op, tensor.dtype)
-    if name in _FOLDS and _is_differentiable(tensor):
-        return _FOLDS[name](torch.stack(all_gather(tensor, group)), 0)
+    if name in _NONLINEAR_OPS and _is_differentiable(tensor):
+        return _NONLINEAR_OPS[name](torch.stack(all_gather(tensor, group)), 0)
 
     def apply(input: Tensor) -> list[Tensor]:
         collectives.all_reduce(output := _copy(input), name, group)
@@ -71,9 +88,15 @@ def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None) -> Te
     return _apply(apply, apply, [tensor if factor is None else tensor * factor])[0]
 
 
-@_refusable
+@_announcing_refusals
 def broadcast(tensor: Tensor, src: int, group: Group = None) -> Tensor:
-    """The tensor of the rank `src`, as a new tensor."""
+    """Returns the tensor of the rank `src`, as a new tensor.
+
+    Args:
+        tensor: The input on `src`. On the other ranks it gives only the dtype, shape and device.
+        src: The global rank that sends, and whose input gets the sum of the gradients.
+        group: The process group. By default all ranks.
+    """
 
     def apply(input: Tensor) -> list[Tensor]:
         collectives.broadcast(output := _copy(input), src, group)
@@ -86,24 +109,36 @@ def broadcast(tensor: Tensor, src: int, group: Group = None) -> Tensor:
     return _apply(apply, transposed, [tensor])[0]
 
 
-@_refusable
+@_announcing_refusals
 def all_gather(tensor: Tensor, group: Group = None) -> tuple[Tensor, ...]:
-    """Each rank's tensor. All have one shape."""
+    """Returns each rank's tensor, in rank order.
+
+    Args:
+        tensor: This rank's input, of the same shape on all ranks.
+        group: The process group. By default all ranks.
+    """
     shapes = [tensor.shape] * torch_distributed.get_world_size(group)
     return _apply(_gathering(shapes, group), _scattering("sum", group), [tensor])
 
 
-@_refusable
+@_announcing_refusals
 def reduce_scatter(
     output: Tensor, input_list: Sequence[Tensor], op: Op = ReduceOp.SUM, group: Group = None
 ) -> Tensor:
-    """On rank r, the reduction of all ranks' `input_list[r]`. `output` gets its values too."""
+    """On rank r, returns the reduction of all ranks' `input_list[r]`.
+
+    Args:
+        output: Receives the result's values, but only the returned tensor is differentiable.
+        input_list: A tensor for each rank.
+        op: A `ReduceOp`.
+        group: The process group. By default all ranks.
+    """
     name, factor = reduction_of(op, output.dtype)
     inputs = [each if factor is None else each * factor for each in input_list]
     rank, size = torch_distributed.get_rank(group), torch_distributed.get_world_size(group)
-    if name in _FOLDS and _is_differentiable(output):
+    if name in _NONLINEAR_OPS and _is_differentiable(output):
         parts = all_to_all([torch.empty_like(inputs[rank]) for _ in inputs], inputs, group)
-        result = _FOLDS[name](torch.stack(parts), 0)
+        result = _NONLINEAR_OPS[name](torch.stack(parts), 0)
     else:
         maps = (
             _scattering("sum" if name == "avg" else name, group),
@@ -111,14 +146,20 @@ def reduce_scatter(
         )
         (result,) = _apply(*maps, inputs)
         result = result / size if name == "avg" else result
-    return _also_in([output], [result.reshape(output.shape)])[0]
+    return _copy_into([output], [result.reshape(output.shape)])[0]
 
 
-@_refusable
+@_announcing_refusals
 def all_to_all(
     output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor], group: Group = None
 ) -> tuple[Tensor, ...]:
-    """On rank r, each rank's `input_tensor_list[r]`. The outputs get their values too."""
+    """On rank r, returns each rank's `input_tensor_list[r]`, in rank order.
+
+    Args:
+        output_tensor_list: Receives the values, but only the returned tensors are differentiable.
+        input_tensor_list: A tensor to send to each rank.
+        group: The process group. By default all ranks.
+    """
 
     def towards(shapes: list[torch.Size]) -> _Map:
         def apply(*inputs: Tensor) -> list[Tensor]:
@@ -129,10 +170,10 @@ def all_to_all(
         return apply
 
     maps = towards(_shapes(output_tensor_list)), towards(_shapes(input_tensor_list))
-    return _also_in(output_tensor_list, _apply(*maps, input_tensor_list))
+    return _copy_into(output_tensor_list, _apply(*maps, input_tensor_list))
 
 
-@_refusable
+@_announcing_refusals
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
@@ -140,20 +181,29 @@ def all_to_all_single(
     input_split_sizes: Sequence[int] | None = None,
     group: Group = None,
 ) -> Tensor:
-    """As `all_to_all`, with the lists cut along the first dimension."""
+    """As `all_to_all`, with single tensors that are split along their first dimension.
 
-    def towards(shape: torch.Size, *splits: Any) -> _Map:
+    Args:
+        output: Receives the result's values, but only the returned tensor is differentiable.
+        input: The parts for all ranks, concatenated.
+        output_split_sizes: The rows that come from each rank. By default equal parts.
+        input_split_sizes: The rows that go to each rank. By default equal parts.
+        group: The process group. By default all ranks.
+    """
+
+    def towards(
+        shape: torch.Size, received_sizes: Sequence[int] | None, sent_sizes: Sequence[int] | None
+    ) -> _Map:
         def apply(sent: Tensor) -> list[Tensor]:
-            collectives.all_to_all_single(
-                received := sent.new_empty(shape), sent, *splits, group=group
-            )  # type: ignore[misc]
+            received = sent.new_empty(shape)
+            collectives.all_to_all_single(received, sent, received_sizes, sent_sizes, group)
             return [received]
 
         return apply
 
     there = towards(output.shape, output_split_sizes, input_split_sizes)
     back = towards(input.shape, input_split_sizes, output_split_sizes)
-    return _also_in([output], _apply(there, back, [input]))[0]
+    return _copy_into([output], _apply(there, back, [input]))[0]
 
 
 def _gathering(shapes: list[torch.Size], group: Group) -> _Map:
@@ -179,7 +229,7 @@ def _apply(apply: _Map, transposed: _Map, inputs: Sequence[Tensor]) -> tuple[Ten
     return results
 
 
-def _also_in(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _copy_into(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
     for output, result in zip(outputs, results, strict=True):
         if output.dtype != result.dtype:
             raise ValueError(f"Expected an output of {result.dtype}, but got {output.dtype}.")
@@ -188,7 +238,7 @@ def _also_in(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tens
 
 
 def _is_differentiable(tensor: Tensor) -> bool:
-    """By dtype alone, since all ranks must take the same way."""
+    """It ignores `requires_grad`, since all ranks must take the same branch."""
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1
 
 

@@ -1,7 +1,8 @@
-"""The collectives for any dtype and view, out of what every `Transport` can do.
+"""The collectives for any dtype and view, built from the primitives of a `Transport`.
 
-Data moves as bytes. A sum that the transport has is left to it. Any other reduction is cut into
-parts, each of which one rank folds in the order of the ranks, so all end with the same bits.
+Data moves as bytes. A sum in a dtype that the transport supports is left to it. Any other reduction
+is a reduce-scatter and an all-gather: each chunk is reduced by one rank, in rank order, so all
+ranks end with the same bits.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from inspan.distributed.transports import Transport
 
 class Reduction(NamedTuple):
     op: str
-    factor: float | Tensor | None = None  # by which this rank's part is multiplied first
+    factor: float | Tensor | None = None  # of `PREMUL_SUM`, which scales this rank's input first
 
 
 def as_bytes(flat: Tensor) -> Tensor:
@@ -27,9 +28,9 @@ def as_bytes(flat: Tensor) -> Tensor:
 
 
 def all_reduce(transport: Transport, tensor: Tensor, reduction: Reduction) -> None:
-    device = _place(transport, tensor)
+    device = _working_device(transport, tensor)
     flat = flat_input(tensor, device)
-    _reduce_everywhere(transport, flat, reduction)
+    _all_reduce_flat(transport, flat, reduction)
     if not is_plain(tensor, device):
         write(tensor, flat)
 
@@ -39,12 +40,12 @@ def reduce(transport: Transport, tensor: Tensor, root: int, reduction: Reduction
     if transport.rank == root:
         all_reduce(transport, tensor, reduction)
     else:
-        flat = flat_input(tensor, _place(transport, tensor), outputs=[tensor])
-        _reduce_everywhere(transport, flat, reduction)
+        flat = flat_input(tensor, _working_device(transport, tensor), outputs=[tensor])
+        _all_reduce_flat(transport, flat, reduction)
 
 
 def broadcast(transport: Transport, tensor: Tensor, root: int) -> None:
-    device = _place(transport, tensor)
+    device = _working_device(transport, tensor)
     if not tensor.numel():
         return
     if transport.rank == root:
@@ -55,8 +56,8 @@ def broadcast(transport: Transport, tensor: Tensor, root: int) -> None:
 
 
 def all_gather(transport: Transport, outputs: Sequence[Tensor], input: Tensor) -> None:
-    """`outputs` are one for each rank, or one for all."""
-    device = _place(transport, input)
+    """`outputs` has a tensor for each rank, or a single one that holds all their parts."""
+    device = _working_device(transport, input)
     if not input.numel():
         return
     flat = as_bytes(flat_input(input, device, outputs))
@@ -72,8 +73,8 @@ def all_gather(transport: Transport, outputs: Sequence[Tensor], input: Tensor) -
 def reduce_scatter(
     transport: Transport, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
 ) -> None:
-    """`inputs` are one for each rank, or one for all."""
-    device = _place(transport, output)
+    """`inputs` has a tensor for each rank, or a single one that holds all their parts."""
+    device = _working_device(transport, output)
     sizes = (
         [each.numel() for each in inputs] if len(inputs) > 1 else [output.numel()] * transport.size
     )
@@ -81,11 +82,11 @@ def reduce_scatter(
         return
     flat = _scaled(_pack(inputs, device, [output]), reduction)
     if len(set(sizes)) == 1 and _is_summable(transport, flat, reduction.op):
-        with flat_output(output, device) as share:
-            transport.sum_scatter(_as_real(share), _as_real(flat))
-            _average(share, reduction.op, transport.size)
+        with flat_output(output, device) as chunk:
+            transport.sum_scatter(_as_real(chunk), _as_real(flat))
+            _average(chunk, reduction.op, transport.size)
     else:
-        write(output, _fold_share(transport, flat, sizes, reduction.op))
+        write(output, _reduce_own_chunk(transport, flat, sizes, reduction.op))
 
 
 def all_to_all(
@@ -95,9 +96,9 @@ def all_to_all(
     output_sizes: Sequence[int],
     input_sizes: Sequence[int],
 ) -> None:
-    """Sizes count each rank's elements. Either list may be cut otherwise, or be empty."""
+    """Sizes count each rank's elements in the concatenation of a list, which may be empty."""
     like = (*outputs, *inputs)[0]
-    device = _place(transport, like)
+    device = _working_device(transport, like)
     flat = _pack(inputs, device, outputs) if inputs else like.new_empty(0, device=device)
     if len(outputs) == 1:
         with flat_output(outputs[0], device) as received:
@@ -108,7 +109,7 @@ def all_to_all(
         _unpack(outputs, received)
 
 
-def _reduce_everywhere(transport: Transport, flat: Tensor, reduction: Reduction) -> None:
+def _all_reduce_flat(transport: Transport, flat: Tensor, reduction: Reduction) -> None:
     if not flat.numel():
         return
     if reduction.factor is not None:
@@ -118,21 +119,21 @@ def _reduce_everywhere(transport: Transport, flat: Tensor, reduction: Reduction)
         _average(flat, reduction.op, transport.size)
         return
     sizes = [len(part) for part in flat.tensor_split(transport.size)]
-    share = flat.new_empty(sizes[0])  # the longest
-    folded = _fold_share(transport, flat, sizes, reduction.op)
-    as_bytes(share)[: folded.nbytes] = as_bytes(folded)
-    shares = flat.new_empty((transport.size, len(share)))
-    transport.all_gather(as_bytes(shares.view(-1)), as_bytes(share))
-    for part, padded in zip(flat.split(sizes), shares, strict=True):
+    chunk = flat.new_empty(sizes[0])  # the longest
+    reduced = _reduce_own_chunk(transport, flat, sizes, reduction.op)
+    as_bytes(chunk)[: reduced.nbytes] = as_bytes(reduced)
+    chunks = flat.new_empty((transport.size, len(chunk)))
+    transport.all_gather(as_bytes(chunks.view(-1)), as_bytes(chunk))
+    for part, padded in zip(flat.split(sizes), chunks, strict=True):
         part.copy_(padded[: len(part)])
 
 
-def _fold_share(transport: Transport, flat: Tensor, sizes: list[int], op: str) -> Tensor:
+def _reduce_own_chunk(transport: Transport, flat: Tensor, sizes: list[int], op: str) -> Tensor:
     mine = sizes[transport.rank]
     parts = flat.new_empty(transport.size * mine)
     _exchange(transport, parts, flat, [mine] * transport.size, sizes)
-    folded = reduce_in_order(parts.view(transport.size, mine), op, flat.dtype, transport.size)
-    return flat_input(folded, flat.device)
+    reduced = reduce_in_order(parts.view(transport.size, mine), op, flat.dtype, transport.size)
+    return flat_input(reduced, flat.device)
 
 
 def _exchange(
@@ -147,7 +148,7 @@ def _exchange(
 
 
 def _is_summable(transport: Transport, flat: Tensor, op: str) -> bool:
-    """A narrow sum could overflow where its average does not."""
+    """Whether the transport can do it. A 16-bit average is excluded: its sum could overflow."""
     dtype = flat.dtype.to_real() if flat.is_complex() else flat.dtype
     return dtype in transport.summable and (op == "sum" or (op == "avg" and dtype.itemsize >= 4))
 
@@ -185,5 +186,5 @@ def _unpack(tensors: Sequence[Tensor], packed: Tensor) -> None:
             write(tensor, part)
 
 
-def _place(transport: Transport, tensor: Tensor) -> torch.device:
+def _working_device(transport: Transport, tensor: Tensor) -> torch.device:
     return HOST if transport.on_host else tensor.device

@@ -1,4 +1,4 @@
-"""Checking one rank's arguments."""
+"""Validating one rank's arguments, without communication."""
 
 import operator
 from collections.abc import Sequence
@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp
 
 from inspan.core.reductions import check_reduction
 from inspan.core.views import describe
 from inspan.distributed.runtime.algorithms import Reduction
+
+Group = ProcessGroup | None
+Op = Any  # torch has two types for them
 
 _OPS = {
     ReduceOp.SUM: "sum",
@@ -26,7 +29,7 @@ _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 def reduction_of(op: Any, dtype: torch.dtype) -> Reduction:
-    """From one of torch's ops, or the name of one of a `Group`'s."""
+    """Converts one of torch's `ReduceOp`s, or a name such as "sum", and checks it for `dtype`."""
     kind = getattr(op, "op", op)  # an op that has a factor wraps its kind
     if kind is not op and kind == ReduceOp.PREMUL_SUM:
         if not (dtype.is_floating_point or dtype.is_complex):
@@ -44,7 +47,7 @@ def check_tensors(outputs: Sequence[Any], inputs: Sequence[Any] = ()) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Expected a tensor, but got {type(tensor).__name__}.")
-        if not _is_ordinary(tensor):
+        if not _is_dense(tensor):
             raise TypeError(
                 "Expected a dense tensor with data of its own, but got a "
                 f"{type(tensor).__name__} ({tensor.layout}, {tensor.dtype}, on {tensor.device})."
@@ -83,7 +86,7 @@ def check_size(name: str, tensor: Tensor, elements: int) -> None:
 
 
 def check_shape(name: str, tensor: Tensor, like: Tensor) -> None:
-    """Dimensions of 1 do not count, and nor does the shape of nothing."""
+    """Dimensions of size 1 are ignored, and all empty tensors match each other."""
     is_alike = [size for size in tensor.shape if size != 1] == [
         size for size in like.shape if size != 1
     ]
@@ -91,21 +94,23 @@ def check_shape(name: str, tensor: Tensor, like: Tensor) -> None:
         raise ValueError(f"Expected {name} to be {describe(like)}, but it is {describe(tensor)}.")
 
 
-def rank_in_group(ranks: list[int], name: str, overall: Any, within: Any) -> int:
-    """From torch's pair of arguments, such as `src` and `group_src`."""
-    if (overall is None) == (within is None):
+def rank_in_group(ranks: list[int], name: str, global_rank: Any, group_rank: Any) -> int:
+    """Resolves torch's pair of arguments, such as `src` and `group_src`, to a rank of the group."""
+    if (global_rank is None) == (group_rank is None):
         raise ValueError(f"Expected one of {name} and group_{name}.")
-    if within is not None:
-        if not 0 <= operator.index(within) < len(ranks):
-            raise ValueError(f"Expected group_{name} to be under {len(ranks)}, but got {within}.")
-        return operator.index(within)
-    if operator.index(overall) not in ranks:
-        raise ValueError(f"Expected {name} to be one of the ranks {ranks}, but got {overall}.")
-    return ranks.index(overall)
+    if group_rank is not None:
+        if not 0 <= operator.index(group_rank) < len(ranks):
+            raise ValueError(
+                f"Expected group_{name} to be under {len(ranks)}, but got {group_rank}."
+            )
+        return operator.index(group_rank)
+    if operator.index(global_rank) not in ranks:
+        raise ValueError(f"Expected {name} to be one of the ranks {ranks}, but got {global_rank}.")
+    return ranks.index(global_rank)
 
 
 def split_sizes(name: str, tensor: Tensor, splits: Any, size: int) -> list[int]:
-    """The elements for each rank, from the rows for each."""
+    """Converts split sizes from rows to elements. No `splits` means equal parts."""
     rows = len(tensor) if tensor.dim() else 1
     if splits is None or not len(splits):
         if rows % size:
@@ -122,7 +127,7 @@ def split_sizes(name: str, tensor: Tensor, splits: Any, size: int) -> list[int]:
     return [each * (tensor.numel() // max(rows, 1)) for each in splits]
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def _is_dense(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     is_wrapper = type(tensor) not in _PLAIN_TYPES and hasattr(tensor, "__tensor_flatten__")
     return is_dense and not (tensor.is_meta or is_wrapper)
@@ -138,7 +143,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     for stride, size in axes:
         if stride == 0:
             return True
-        if stride <= reach:  # unusual enough to be settled by counting
+        if stride <= reach:  # interleaved axes are rare, so counting offsets is cheap enough
             places = sum(
                 torch.meshgrid(*(s * torch.arange(n, device="cpu") for s, n in axes), indexing="ij")
             )

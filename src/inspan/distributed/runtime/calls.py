@@ -1,4 +1,4 @@
-"""Each collective's arguments, checked and turned into a `Call`."""
+"""For each collective: validates its arguments, and pairs its signature with its algorithm."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.distributed.runtime import algorithms as moves
+from inspan.distributed.runtime import algorithms
 from inspan.distributed.runtime.arguments import (
     check_shape,
     check_size,
@@ -18,15 +18,17 @@ from inspan.distributed.runtime.arguments import (
     split_sizes,
     tensor_list,
 )
-from inspan.distributed.runtime.call_check import Claim, balance, claimed
+from inspan.distributed.runtime.call_check import CallSignature, pairwise_checksum, tensor_signature
 from inspan.distributed.runtime.communicator import Call, Communicator
 
 
 def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:
     check_tensors([tensor])
     reduction = reduction_of(op, tensor.dtype)
-    claim = Claim(f"all_reduce({claimed(tensor)}, op={reduction.op})")
-    return Call(claim, lambda over: moves.all_reduce(over, tensor, reduction), [tensor])
+    signature = CallSignature(f"all_reduce({tensor_signature(tensor)}, op={reduction.op})")
+    return Call(
+        signature, lambda transport: algorithms.all_reduce(transport, tensor, reduction), [tensor]
+    )
 
 
 def reduce(group: Communicator, tensor: Tensor, op: Any, dst: Any, group_dst: Any) -> Call:
@@ -34,15 +36,21 @@ def reduce(group: Communicator, tensor: Tensor, op: Any, dst: Any, group_dst: An
     outputs = [tensor] * (group.rank == root)
     check_tensors(outputs, [tensor])
     reduction = reduction_of(op, tensor.dtype)
-    claim = Claim(f"reduce({claimed(tensor)}, dst={group.ranks[root]}, op={reduction.op})")
-    return Call(claim, lambda over: moves.reduce(over, tensor, root, reduction), [tensor])
+    signature = CallSignature(
+        f"reduce({tensor_signature(tensor)}, dst={group.ranks[root]}, op={reduction.op})"
+    )
+    return Call(
+        signature, lambda transport: algorithms.reduce(transport, tensor, root, reduction), [tensor]
+    )
 
 
 def broadcast(group: Communicator, tensor: Tensor, src: Any, group_src: Any) -> Call:
     root = rank_in_group(group.ranks, "src", src, group_src)
     check_tensors([tensor] * (group.rank != root), [tensor])
-    claim = Claim(f"broadcast({claimed(tensor)}, src={group.ranks[root]})")
-    return Call(claim, lambda over: moves.broadcast(over, tensor, root), [tensor])
+    signature = CallSignature(f"broadcast({tensor_signature(tensor)}, src={group.ranks[root]})")
+    return Call(
+        signature, lambda transport: algorithms.broadcast(transport, tensor, root), [tensor]
+    )
 
 
 def all_gather(group: Communicator, outputs: Any, input: Tensor) -> Call:
@@ -51,35 +59,45 @@ def all_gather(group: Communicator, outputs: Any, input: Tensor) -> Call:
     check_shape(f"tensor_list[{group.rank}]", outputs[group.rank], input)
     sizes, inputs = _sizes(outputs), [input] * group.size
     if len(set(sizes)) > 1:
-        claim = Claim(f"all_gather({_listed(outputs)})")
-        return _exchange(claim, outputs, inputs, sizes, _sizes(inputs))
+        signature = CallSignature(f"all_gather({_listed(outputs)})")
+        return _as_all_to_all(signature, outputs, inputs, sizes, _sizes(inputs))
     for index, output in enumerate(outputs):
         check_shape(f"tensor_list[{index}]", output, input)
-    claim = Claim(f"all_gather({claimed(input)})")
-    return Call(claim, lambda over: moves.all_gather(over, outputs, input), outputs, [input])
+    signature = CallSignature(f"all_gather({tensor_signature(input)})")
+    return Call(
+        signature,
+        lambda transport: algorithms.all_gather(transport, outputs, input),
+        outputs,
+        [input],
+    )
 
 
 def all_gather_single(group: Communicator, output: Tensor, input: Tensor) -> Call:
     check_tensors([output], [input])
     check_size("the output", output, group.size * input.numel())
-    claim = Claim(f"all_gather({claimed(input)})")
-    return Call(claim, lambda over: moves.all_gather(over, [output], input), [output], [input])
+    signature = CallSignature(f"all_gather({tensor_signature(input)})")
+    return Call(
+        signature,
+        lambda transport: algorithms.all_gather(transport, [output], input),
+        [output],
+        [input],
+    )
 
 
 def gather(group: Communicator, input: Tensor, outputs: Any, dst: Any, group_dst: Any) -> Call:
-    root, outputs = _roots_list(group, "gather_list", outputs, "dst", dst, group_dst)
+    root, outputs = _root_and_list(group, "gather_list", outputs, "dst", dst, group_dst)
     check_tensors(outputs, [input])
-    claim = Claim(f"gather({claimed(input)}, dst={group.ranks[root]})")
-    to_root, from_all = _star(group, root, "gather_list", outputs, input)
-    return _exchange(claim, outputs, [input], from_all, to_root)
+    signature = CallSignature(f"gather({tensor_signature(input)}, dst={group.ranks[root]})")
+    to_root, from_all = _rooted_sizes(group, root, "gather_list", outputs, input)
+    return _as_all_to_all(signature, outputs, [input], from_all, to_root)
 
 
 def scatter(group: Communicator, output: Tensor, inputs: Any, src: Any, group_src: Any) -> Call:
-    root, inputs = _roots_list(group, "scatter_list", inputs, "src", src, group_src)
+    root, inputs = _root_and_list(group, "scatter_list", inputs, "src", src, group_src)
     check_tensors([output], inputs)
-    claim = Claim(f"scatter({claimed(output)}, src={group.ranks[root]})")
-    from_root, to_all = _star(group, root, "scatter_list", inputs, output)
-    return _exchange(claim, [output], inputs, from_root, to_all)
+    signature = CallSignature(f"scatter({tensor_signature(output)}, src={group.ranks[root]})")
+    from_root, to_all = _rooted_sizes(group, root, "scatter_list", inputs, output)
+    return _as_all_to_all(signature, [output], inputs, from_root, to_all)
 
 
 def reduce_scatter(group: Communicator, output: Tensor, inputs: Any, op: Any) -> Call:
@@ -100,8 +118,8 @@ def all_to_all(group: Communicator, outputs: Any, inputs: Any) -> Call:
     inputs = tensor_list(inputs, "input_tensor_list", group.size)
     check_tensors(outputs, inputs)
     sent, expected = ([[*each.shape] for each in side] for side in (inputs, outputs))
-    claim = _pairwise(group, "all_to_all", inputs[0], sent, expected)
-    return _exchange(claim, outputs, inputs, _sizes(outputs), _sizes(inputs))
+    signature = _pairwise_signature(group, "all_to_all", inputs[0], sent, expected)
+    return _as_all_to_all(signature, outputs, inputs, _sizes(outputs), _sizes(inputs))
 
 
 def all_to_all_single(
@@ -110,47 +128,59 @@ def all_to_all_single(
     check_tensors([output], [input])
     sent = split_sizes("input", input, input_splits, group.size)
     expected = split_sizes("output", output, output_splits, group.size)
-    claim = _pairwise(group, "all_to_all_single", input, sent, expected)
-    return _exchange(claim, [output], [input], expected, sent)
+    signature = _pairwise_signature(group, "all_to_all_single", input, sent, expected)
+    return _as_all_to_all(signature, [output], [input], expected, sent)
 
 
 def barrier(group: Communicator, timeout: timedelta | None) -> Call:
     """As in torch, it also waits for this rank's stream, if the group works on GPUs."""
-    for kind in group.on_gpus:
+    for kind in group.gpu_transports:
         device = torch.device(kind, torch.get_device_module(kind).current_device())
         transfer.finish(device)
-    return Call(Claim("barrier()"), lambda over: None, is_always_checked=True, timeout=timeout)
+    return Call(
+        CallSignature("barrier()"), lambda transport: None, is_always_checked=True, timeout=timeout
+    )
 
 
 def _reduce_scatter(output: Tensor, inputs: list[Tensor], op: Any) -> Call:
     reduction = reduction_of(op, output.dtype)
-    claim = Claim(f"reduce_scatter({_listed(inputs)}, op={reduction.op})")
+    signature = CallSignature(f"reduce_scatter({_listed(inputs)}, op={reduction.op})")
     return Call(
-        claim, lambda over: moves.reduce_scatter(over, output, inputs, reduction), [output], inputs
+        signature,
+        lambda transport: algorithms.reduce_scatter(transport, output, inputs, reduction),
+        [output],
+        inputs,
     )
 
 
-def _exchange(claim: Claim, outputs: list[Tensor], inputs: list[Tensor], *sizes: list[int]) -> Call:
+def _as_all_to_all(
+    signature: CallSignature, outputs: list[Tensor], inputs: list[Tensor], *sizes: list[int]
+) -> Call:
     return Call(
-        claim, lambda over: moves.all_to_all(over, outputs, inputs, *sizes), outputs, inputs
+        signature,
+        lambda transport: algorithms.all_to_all(transport, outputs, inputs, *sizes),
+        outputs,
+        inputs,
     )
 
 
-def _pairwise(
+def _pairwise_signature(
     group: Communicator, name: str, like: Tensor, sent: Sequence[object], expected: Sequence[object]
-) -> Claim:
+) -> CallSignature:
     mine = sent[group.rank], expected[group.rank]
     if mine[0] != mine[1]:
         raise ValueError(f"This rank sends {mine[0]} to itself, but expects {mine[1]}.")
     common = f"{name}({str(like.dtype).removeprefix('torch.')})"
     own = f", sending {sent} and expecting {expected}"
-    return Claim(common, own, balance(group.rank, sent, expected))
+    return CallSignature(common, own, pairwise_checksum(group.rank, sent, expected))
 
 
-def _roots_list(
-    group: Communicator, name: str, tensors: Any, role: str, overall: Any, within: Any
+def _root_and_list(
+    group: Communicator, name: str, tensors: Any, role: str, global_rank: Any, group_rank: Any
 ) -> tuple[int, list[Tensor]]:
-    root = rank_in_group(group.ranks, role, 0 if overall is within is None else overall, within)
+    root = rank_in_group(
+        group.ranks, role, 0 if global_rank is group_rank is None else global_rank, group_rank
+    )
     if group.rank == root:
         return root, tensor_list(tensors, name, group.size)
     if tensors is not None and len(tensors):
@@ -158,14 +188,14 @@ def _roots_list(
     return root, []
 
 
-def _star(
+def _rooted_sizes(
     group: Communicator, root: int, name: str, tensors: list[Tensor], own: Tensor
 ) -> tuple[list[int], list[int]]:
-    """The sizes between this rank and the root, and those between the root and all."""
+    """A gather or scatter as an all-to-all: the sizes for this rank's tensor, and for the list."""
     for index, tensor in enumerate(tensors):
         check_shape(f"{name}[{index}]", tensor, own)
-    spoke = [own.numel() * (rank == root) for rank in range(group.size)]
-    return spoke, _sizes(tensors) or [0] * group.size
+    with_root = [own.numel() * (rank == root) for rank in range(group.size)]
+    return with_root, _sizes(tensors) or [0] * group.size
 
 
 def _sizes(tensors: list[Tensor]) -> list[int]:
@@ -173,5 +203,5 @@ def _sizes(tensors: list[Tensor]) -> list[int]:
 
 
 def _listed(tensors: list[Tensor]) -> str:
-    names = [claimed(tensor) for tensor in tensors]
+    names = [tensor_signature(tensor) for tensor in tensors]
     return f"{len(names)} × {names[0]}" if len(set(names)) == 1 < len(names) else ", ".join(names)

@@ -1,4 +1,4 @@
-"""What Inspan keeps for each of torch's groups, and how a call goes through it."""
+"""Inspan's state for each of torch's process groups, and the path of a call through it."""
 
 import itertools
 import os
@@ -22,11 +22,16 @@ from inspan.core.out_of_memory import (
     reports_out_of_memory,
 )
 from inspan.distributed.errors import CommunicationError, MismatchError
-from inspan.distributed.runtime.call_check import Claim, agree
-from inspan.distributed.runtime.work import Handle, Lane, on_side_stream
-from inspan.distributed.startup.discovery import GPU_BACKENDS
-from inspan.distributed.transports import FOREVER, HostTransport, Post, Transport
-from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchPost
+from inspan.distributed.runtime.call_check import CallSignature, compare_signatures
+from inspan.distributed.runtime.work import Handle, WorkQueue, on_side_stream
+from inspan.distributed.transports import (
+    FOREVER,
+    GPU_BACKENDS,
+    HostTransport,
+    P2PTransport,
+    Transport,
+)
+from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchP2PTransport
 from inspan.distributed.transports.mpi import MpiTransport
 
 Result = TypeVar("Result")
@@ -43,10 +48,10 @@ _communicators: "weakref.WeakKeyDictionary[ProcessGroup, Communicator]" = (
 
 
 class Call(NamedTuple):
-    """A collective whose arguments are sound as far as this rank can tell."""
+    """A collective whose arguments have passed this rank's validation."""
 
-    claim: Claim
-    perform: Callable[[Any], object]  # with a `Transport`
+    signature: CallSignature
+    perform: Callable[[Any], object]  # takes a `Transport`
     outputs: Sequence[Tensor] = ()
     inputs: Sequence[Tensor] = ()
     is_always_checked: bool = False
@@ -54,6 +59,8 @@ class Call(NamedTuple):
 
 
 class Communicator:
+    """A process group's transports, work queues, call check and failure state."""
+
     def __init__(
         self,
         group: ProcessGroup,
@@ -64,26 +71,26 @@ class Communicator:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = torch_distributed.get_process_group_ranks(group)
         self.check, self.timeout = check_setting(check), timeout
-        self.post: Post = TorchPost(group)
-        self.sending: dict[object, Lane] = {}
-        self.receiving: dict[object, Lane] = {}
+        self.p2p: P2PTransport = TorchP2PTransport(group)
+        self.send_queues: dict[object, WorkQueue] = {}
+        self.recv_queues: dict[object, WorkQueue] = {}
         self.message_numbers = itertools.count()
         config = dict(
             pair.split(":") for pair in torch_distributed.get_backend_config(group).split(",")
         )
-        self.on_gpus = {
+        self.gpu_transports = {
             kind: GpuTransport(group, name) for kind, name in config.items() if name in GPU_BACKENDS
         }
         self._group, self._connect = weakref.ref(group), connect
         self._host: Any = None
-        self._lane = Lane()
+        self._queue = WorkQueue()
         self._failure: str | None = None
-        self._begun = 0  # collectives
-        self._insisting: set[int] = set()  # threads whose calls are compared, whatever `check` is
+        self._begun = 0  # the number of collectives so far
+        self._checked_threads: set[int] = set()  # see `forcing_checks`
         _communicators[group] = self
 
     def host(self) -> Any:
-        """A `HostTransport`. All ranks connect together, at their first collective."""
+        """The `HostTransport`. All ranks connect together, at their first collective."""
         if self._host is None:
             self._host = self._connect(self._group(), self.timeout)  # type: ignore[arg-type]
         return self._host
@@ -91,66 +98,73 @@ class Communicator:
     @property
     def checks_all(self) -> bool:
         """Whether this thread's collectives are compared on GPUs too."""
-        return bool(self.check) or threading.get_ident() in self._insisting
+        return bool(self.check) or threading.get_ident() in self._checked_threads
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
     @contextmanager
-    def insisting(self) -> Iterator[None]:
-        """Compares the collectives that this thread begins. Those in flight stay as they were."""
-        outer = self._insisting
-        self._insisting = outer | {threading.get_ident()}
+    def forcing_checks(self) -> Iterator[None]:
+        """Checks the collectives that this thread begins in the block, whatever `check` is.
+
+        Calls that are already in flight keep their setting.
+        """
+        outer = self._checked_threads
+        self._checked_threads = outer | {threading.get_ident()}
         try:
             yield
         finally:
-            self._insisting = outer
+            self._checked_threads = outer
 
-    def meet(self, claim: Claim) -> None:
-        """Waits for all ranks, and raises unless they claim the same."""
-        self.run(Call(claim, _nothing, is_always_checked=True), False)
+    def check_call(self, signature: CallSignature) -> None:
+        """A barrier that raises `MismatchError` unless the ranks' signatures match."""
+        self.run(Call(signature, _nothing, is_always_checked=True), False)
 
     def run(self, call: Call, async_op: bool) -> Handle | None:
         self._begun += 1
-        if self._insisting and self.checks_all:
+        if self._checked_threads and self.checks_all:
             call = call._replace(is_always_checked=True)
         tensors = call.outputs or call.inputs
         device = tensors[0].device if tensors else HOST
-        if transport := self.on_gpus.get(device.type):
+        if transport := self.gpu_transports.get(device.type):
             if self.checks_all:
-                self.meet(_routed(call.claim, transport))
+                self.check_call(_with_transport(call.signature, transport))
             job = partial(call.perform, transport)
             if async_op:
                 return on_side_stream(job, call.inputs, call.outputs)
             reports_out_of_memory(job)()
         elif async_op:
-            job = partial(self.guarded, call.claim.common, self._perform_on_host, call)
-            return self._lane.submit(job, call.outputs, device)
+            job = partial(self.guarded, call.signature.common, self._perform_on_host, call)
+            return self._queue.submit(job, call.outputs, device)
         else:
-            self._lane.drain()
-            self.guarded(call.claim.common, self._perform_on_host, call)
+            self._queue.drain()
+            self.guarded(call.signature.common, self._perform_on_host, call)
         return None
 
     def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
-        """Tells the other ranks of a call that this one cannot make, or they meet its next."""
+        """Tells the other ranks that this one cannot make a call, if such calls are checked.
+
+        Otherwise they would pair their call with this rank's next one.
+        """
         lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
-        is_on_gpu = bool(self.on_gpus) and kinds != {"cpu"}
+        is_on_gpu = bool(self.gpu_transports) and kinds != {"cpu"}
         if self.checks_all or (self.check is None and not is_on_gpu):
             self.announce_refusal(name, error)
 
     def announce_refusal(self, name: str, error: Exception) -> None:
         if not is_out_of_memory(error):
-            self.meet(Claim(f"{name}, refused", f": {error}"))
+            self.check_call(CallSignature(f"{name}, refused", f": {error}"))
             return
-        # This rank keeps its own error. The allocator's words would pass for the others' own.
+        # This rank keeps its own error. The allocator's message is not sent, since the others
+        # would take it for a sign that they had run out of memory themselves.
         with suppress(MismatchError):
-            self.meet(Claim(f"{name}, refused", ": it ran out of memory"))
+            self.check_call(CallSignature(f"{name}, refused", ": it ran out of memory"))
 
     @contextmanager
     def refusing(self, name: str, arguments: Sequence[Any]) -> Iterator[None]:
-        """Around the work that leads up to a collective. An error before that begins refuses it."""
+        """Wraps the preparation of a collective, and calls `refuse` if it fails before the call."""
         begun = self._begun
         try:
             yield
@@ -161,7 +175,10 @@ class Communicator:
             raise
 
     def guarded(self, activity: str, job: Callable[..., Result], *arguments: Any) -> Result:
-        """After a failure, ranks are out of step, and a further call could meet the wrong one."""
+        """Runs `job`, and marks the group as unusable if it fails.
+
+        The ranks are then out of step, so a further call could pair with the wrong one.
+        """
         if self._failure:
             raise CommunicationError(f"This group can no longer be used: {self._failure}")
         try:
@@ -181,14 +198,18 @@ class Communicator:
             ) from error
 
     def close(self, is_last: bool) -> None:
-        """Calls in flight are completed, apart from receives, which may wait for nothing."""
+        """Completes the calls in flight, except receives, whose message may never come."""
         try:
             if not self._failure:
-                for lane in self._lane, *self.sending.values():
-                    lane.drain(self.timeout.total_seconds())
+                for queue in self._queue, *self.send_queues.values():
+                    queue.drain(self.timeout.total_seconds())
             if self._host and not self._failure:
                 if is_last and self.check is not False and isinstance(self._host, MpiTransport):
-                    self._host.part(lambda over: agree(over, Claim("the end of its work"), FOREVER))
+                    self._host.leave(
+                        lambda transport: compare_signatures(
+                            transport, CallSignature("the end of its work"), FOREVER
+                        )
+                    )
                 self._host.close()
         finally:
             self._failure = "it was destroyed."
@@ -196,12 +217,12 @@ class Communicator:
     def _perform_on_host(self, call: Call) -> None:
         transport = self.host()
         if self.check is not False or call.is_always_checked:
-            agree(transport, call.claim, call.timeout)
+            compare_signatures(transport, call.signature, call.timeout)
         call.perform(transport)
 
 
 def communicator_of(group: ProcessGroup | None) -> Communicator | None:
-    """None if this rank is no member. Groups that torch made get theirs at first use."""
+    """None if this rank is not in the group. A group that torch made gets one at first use."""
     if group is None:
         group = torch_distributed.group.WORLD
         if group is None:
@@ -219,7 +240,7 @@ def communicator_of(group: ProcessGroup | None) -> Communicator | None:
 
 
 def close(group: ProcessGroup | None) -> None:
-    """None stands for all."""
+    """Closes the communicator of `group`, or for None those of all groups."""
     for each in list(_communicators)[::-1] if group is None else [group]:
         if communicator := _communicators.pop(each, None):
             communicator.close(is_last=each is torch_distributed.group.WORLD)
@@ -231,7 +252,7 @@ def _timeout_of(group: ProcessGroup) -> timedelta:
 
 
 def check_setting(check: bool | None) -> bool | None:
-    """The argument if there is one, or else the variable."""
+    """`check` if it is given, or else the value of $INSPAN_CHECK."""
     if check is not None:
         return check
     text = os.environ.get(CHECK_VARIABLE, "")
@@ -240,9 +261,9 @@ def check_setting(check: bool | None) -> bool | None:
     return _SWITCH[text.strip().lower()]
 
 
-def _routed(claim: Claim, transport: Transport) -> Claim:
-    return claim._replace(common=f"{claim.common} over {transport.name}")
+def _with_transport(signature: CallSignature, transport: Transport) -> CallSignature:
+    return signature._replace(common=f"{signature.common} over {transport.name}")
 
 
 def _nothing(transport: Transport) -> None:
-    """The whole of a call that only meets the other ranks."""
+    """The body of a call that only compares signatures."""

@@ -1,13 +1,13 @@
-"""Calls that complete later: in a thread on the host, or on a side stream of a GPU."""
+"""Asynchronous calls: on a work queue's thread on the host, or on a side stream of a GPU."""
 
 import math
-import queue
 import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -21,18 +21,21 @@ from inspan.core.out_of_memory import reports_out_of_memory
 
 _SIGNAL_POLL_SECONDS = 0.1
 
-# Is given a wait that takes seconds, and raises if the call takes too long.
-Patience = Callable[[Callable[[float], bool]], None]
+# Receives `wait(seconds) -> is_done`, and raises if the call outlasts the group's timeout.
+TimeoutGuard = Callable[[Callable[[float], bool]], None]
 
 
 class Handle(Work):
-    """What `async_op=True`, `isend` and `irecv` return."""
+    """The `Work` that `async_op=True`, `isend` and `irecv` return."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], device: torch.device, patience: Patience | None = None
+        self,
+        tensors: Sequence[Tensor],
+        device: torch.device,
+        timeout_guard: TimeoutGuard | None = None,
     ) -> None:
         super().__init__()
-        self._patience, self._is_watched = patience, False
+        self._timeout_guard, self._is_watched = timeout_guard, False
         self._tensors, self._device = list(tensors), device
         self._done = threading.Event()
         self._error: BaseException | None = None
@@ -41,13 +44,13 @@ class Handle(Work):
         self._future: Future[list[Tensor]] = Future(devices=[device] if device != HOST else None)
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
-        """What this thread does next follows the call. As in torch, a timeout of 0 is none."""
+        """Orders this thread's later work after the call. As in torch, a timeout of 0 is none."""
         self._is_watched = True
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds and not self._done.wait(seconds):
             raise TimeoutError(f"The call is not complete after {seconds:g} s.")
-        if self._patience and not self._done.is_set():
-            self._patience(self._done.wait)
+        if self._timeout_guard and not self._done.is_set():
+            self._timeout_guard(self._done.wait)
         while not self._done.wait(_SIGNAL_POLL_SECONDS):
             pass
         if self._error:
@@ -74,7 +77,7 @@ class Handle(Work):
         return self._future
 
     def source_rank(self) -> int:
-        """Of a message that was received, within the group."""
+        """The sender of a received message, as a rank of the group."""
         self.wait()
         return int(self._source)
 
@@ -93,11 +96,11 @@ class Handle(Work):
             self._future.set_result(self._tensors)
 
 
-class Lane:
-    """Runs jobs in the order of their submission. Its thread lives only while it has some."""
+class WorkQueue:
+    """Runs jobs in the order of their submission, on a thread that lives only while it has any."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._failed: list[Handle] = []
@@ -107,8 +110,8 @@ class Lane:
         return self._thread is None
 
     @property
-    def has_others_waiting(self) -> bool:
-        """A future's callback runs in the lane itself, and could never wait for it."""
+    def _runs_in_another_thread(self) -> bool:
+        """A future's callback runs on the queue's own thread, which must not wait for itself."""
         return self._thread not in (None, threading.current_thread())
 
     def submit(
@@ -116,9 +119,9 @@ class Lane:
         job: Callable[[], object],
         tensors: Sequence[Tensor],
         device: torch.device,
-        patience: Patience | None = None,
+        timeout_guard: TimeoutGuard | None = None,
     ) -> Handle:
-        handle, ready = Handle(tensors, device, patience), transfer.mark(device)
+        handle, ready = Handle(tensors, device, timeout_guard), transfer.mark(device)
         inference_mode = torch.is_inference_mode_enabled()
 
         def perform() -> object:
@@ -138,12 +141,15 @@ class Lane:
         with self._lock:
             self._jobs.put(lambda: handle._complete(perform))
             if not self._thread:
-                self._thread = threading.Thread(target=self._serve, name="inspan-lane", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._serve, name="inspan-work-queue", daemon=True
+                )
                 self._thread.start()
         return handle
 
     def drain(self, seconds: float = math.inf) -> None:
-        if self.has_others_waiting:
+        """Waits for the queued jobs, and warns of failures that no caller has seen."""
+        if self._runs_in_another_thread:
             deadline = time.monotonic() + seconds
             while (thread := self._thread) and time.monotonic() < deadline:
                 thread.join(_SIGNAL_POLL_SECONDS)
@@ -166,14 +172,14 @@ def on_side_stream(
     job: Callable[[], object],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    lane: object = None,
+    stream_key: object = None,
 ) -> Handle:
-    """Jobs in different lanes do not wait for each other."""
+    """Queues `job` after the current stream's work. Each `stream_key` has a stream of its own."""
     device = (*outputs, *inputs)[0].device
     handle, ready, stream = (
         Handle(outputs, device),
         transfer.mark(device),
-        _side_stream(device, lane),
+        _side_stream(device, stream_key),
     )
     with torch.get_device_module(device).stream(stream):
         transfer.wait(ready, device)
@@ -184,5 +190,5 @@ def on_side_stream(
 
 
 @cache
-def _side_stream(device: torch.device, lane: object) -> Any:
+def _side_stream(device: torch.device, stream_key: object) -> Any:
     return torch.get_device_module(device).Stream(device)

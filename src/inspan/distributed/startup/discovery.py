@@ -13,14 +13,12 @@ from inspan.core.transfer import has_streams
 from inspan.distributed.errors import BackendError
 from inspan.distributed.startup.handshake import gather_text
 from inspan.distributed.startup.launchers import Launch
-from inspan.distributed.transports import mpi, oneccl
-from inspan.distributed.transports import mpi_probe as mpi_library
+from inspan.distributed.transports import GPU_BACKENDS, mpi, mpi_probe, oneccl
 
-GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
 _OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"
 
 
-def _gpu_obstacle(name: str) -> str | None:
+def _probe_gpu(name: str) -> str | None:
     kind = GPU_BACKENDS[name]
     if not torch_distributed.is_backend_available(name):
         return f"torch {torch.__version__} was built without it; install its {kind.upper()} build"
@@ -29,78 +27,96 @@ def _gpu_obstacle(name: str) -> str | None:
     return None
 
 
-def _gloo_obstacle() -> str | None:
+def _probe_gloo() -> str | None:
     built = torch_distributed.is_gloo_available()
     return None if built else "this torch was built without it; install torch's own wheel"
 
 
-_OBSTACLES: dict[str, Callable[[], str | None]] = {
-    "nccl": lambda: _gpu_obstacle("nccl"),
-    "xccl": lambda: _gpu_obstacle("xccl"),
-    "gloo": _gloo_obstacle,
-    "mpi": mpi_library.obstacle,
-    "ccl": lambda: _gpu_obstacle("xccl") and oneccl.obstacle(),
+_PROBES: dict[str, Callable[[], str | None]] = {
+    "nccl": lambda: _probe_gpu("nccl"),
+    "xccl": lambda: _probe_gpu("xccl"),
+    "gloo": _probe_gloo,
+    "mpi": mpi_probe.why_unavailable,
+    "ccl": lambda: _probe_gpu("xccl") and oneccl.why_unavailable(),
 }
-NAMES = tuple(_OBSTACLES)
+NAMES = tuple(_PROBES)
 
 
-def survey() -> dict[str, str | None]:
+def availability() -> dict[str, str | None]:
     """For each back end, why it cannot be used and what to install; or None if it can."""
-    return {name: obstacle() for name, obstacle in _OBSTACLES.items()}
+    return {name: probe() for name, probe in _PROBES.items()}
 
 
-def leftovers() -> list[str]:
+def obsolete_packages() -> list[str]:
     """Intel's old packages, which ended at torch 2.8. They are looked up, and never imported."""
     return [name for name in _OLD_INTEL_PACKAGES if any(metadata.distributions(name=name))]
 
 
 def require(name: str) -> None:
-    if name in _OBSTACLES and not _OBSTACLES[name]():
+    if name in _PROBES and not _PROBES[name]():
         return
-    found = survey()
-    usable = ", ".join(each for each, obstacle in found.items() if not obstacle) or "none"
-    reasons = "".join(f"\n  {each}: {obstacle}" for each, obstacle in found.items() if obstacle)
+    found = availability()
+    usable = ", ".join(each for each, reason in found.items() if not reason) or "none"
+    reasons = "".join(f"\n  {each}: {reason}" for each, reason in found.items() if reason)
     fault = "is not available" if name in found else "is unknown"
     raise BackendError(f"The back end {name!r} {fault}. Found: {usable}. Not found:{reasons}")
 
 
-def best(launch: Launch, store: Store, size: int) -> str:
-    """The ranks decide together: NCCL and XCCL need a GPU of its own for each."""
+def choose_backend(launch: Launch, store: Store, size: int) -> str:
+    """The ranks choose together, since NCCL and XCCL need a separate GPU for each."""
     device = local_device(launch, "gloo")
     usable = [
-        name
-        for name, kind in GPU_BACKENDS.items()
-        if kind == device.type and not _OBSTACLES[name]()
+        name for name, kind in GPU_BACKENDS.items() if kind == device.type and not _PROBES[name]()
     ]
     gpu = str(torch.get_device_module(device).get_device_properties(device).uuid) if usable else ""
     if len(set(gather_text(store, "gpu", launch.rank, size, gpu)) - {""}) == size:
         return usable[0]
-    name = _best_on_host(launch, store, size)
+    name = _choose_host_backend(launch, store, size)
     if usable and launch.rank == 0:
         warnings.warn(f"Not every rank has a GPU of its own, so they use {name}.", stacklevel=5)
     return name
 
 
-def _best_on_host(launch: Launch, store: Store, size: int) -> str:
-    """No rank starts MPI unless all can, since it would wait for the others without end."""
-    obstacle = mpi_library.obstacle() if launch.speaks_mpi else "no mpiexec started it"
-    reasons = gather_text(store, "obstacle", launch.rank, size, obstacle or "")
+def _choose_host_backend(launch: Launch, store: Store, size: int) -> str:
+    """No rank starts MPI unless all can, since `MPI_Init` would wait for the others for ever."""
+    own_reason = mpi_probe.why_unavailable() if launch.speaks_mpi else "no mpiexec started it"
+    reasons = gather_text(store, "obstacle", launch.rank, size, own_reason or "")
     if not any(reasons):
-        reasons = gather_text(store, "misfit", launch.rank, size, mpi.misfit(launch) or "")
+        reasons = gather_text(store, "mismatch", launch.rank, size, mpi_mismatch(launch) or "")
     if not any(reasons):
         return "mpi"
-    if launch.rank == 0 and launch.speaks_mpi and mpi_library.is_installed():
+    if launch.rank == 0 and launch.speaks_mpi and mpi_probe.is_installed():
         rank, reason = next((rank, each) for rank, each in enumerate(reasons) if each)
         warnings.warn(f"The ranks use gloo, not mpi. On rank {rank}, {reason}.", stacklevel=6)
     return "gloo"
 
 
+def mpi_mismatch(launch: Launch) -> str | None:
+    """Starts MPI, and returns why it cannot serve this job, if so. All ranks call it together."""
+    library = mpi.library()
+    if library.Is_finalized():
+        return "the program has finalized MPI"
+    rank, size = library.COMM_WORLD.Get_rank(), library.COMM_WORLD.Get_size()
+    if rank != launch.rank or launch.size not in (None, size) or size < (launch.local_size or 1):
+        whole = f" of {launch.size}" * (launch.size is not None)
+        source = "its launcher" if launch.launcher else "the lack of a launcher"
+        return (
+            f"{source} makes this rank {launch.rank}{whole}, but to "
+            f"{library.get_vendor()[0]}, which mpi4py loads, it is {rank} of {size}; "
+            f"{mpi_probe.ADVICE}"
+        )
+    if library.Query_thread() < library.THREAD_MULTIPLE:
+        return "MPI was started with less than the MPI_THREAD_MULTIPLE that Inspan needs"
+    return None
+
+
 def local_device(launch: Launch, backend: str) -> torch.device:
+    """The device that this rank uses, by its local rank."""
     kind = GPU_BACKENDS.get(backend)
     devices = [device for device in default_devices() if kind in (None, device.type)]
     if not devices:
         raise BackendError(f"{backend} needs a {kind} device, but $INSPAN_DEVICES names none.")
     module = torch.get_device_module(devices[0])
     if has_streams(devices[0]) and module.is_initialized() and module.current_device():
-        return torch.device(devices[0].type, module.current_device())  # the program has chosen
+        return torch.device(devices[0].type, module.current_device())  # set by the program
     return devices[launch.local_rank % len(devices)]

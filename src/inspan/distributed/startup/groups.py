@@ -17,13 +17,11 @@ from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.distributed.errors import BackendError, CommunicationError
 from inspan.distributed.runtime import communicator
 from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
-from inspan.distributed.startup import discovery as backends
-from inspan.distributed.startup import handshake as roll_call
+from inspan.distributed.startup import discovery, handshake, rendezvous
 from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
 from inspan.distributed.startup.launchers import Launch, read_launch
-from inspan.distributed.startup.rendezvous import meet
 from inspan.distributed.team.world import World
-from inspan.distributed.transports import mpi, oneccl
+from inspan.distributed.transports import GPU_BACKENDS, mpi, oneccl
 from inspan.distributed.transports.builtin import GlooTransport
 from inspan.distributed.transports.oneccl import CclTransport
 
@@ -35,17 +33,28 @@ _world: World | None = None
 def init(
     backend: str | None = None, check: bool | None = None, timeout: Seconds = DEFAULT_TIMEOUT
 ) -> World:
-    """Joins the job that a launcher started, or makes one of this process alone.
+    """Joins the job that a launcher started, or makes a job of this process alone.
 
     It creates torch's default group too, or adopts one that exists. Calling it again gives the same
     world.
 
     Args:
-        backend: "nccl", "xccl", "gloo", "mpi" or "ccl". By default the best that is there.
+        backend: "nccl", "xccl", "gloo", "mpi" or "ccl". By default the best that is available.
         check: Whether ranks compare their calls. By default $INSPAN_CHECK, else yes on the host and
             no over NCCL or XCCL.
         timeout: How long a rank waits for the others, as a timedelta or in seconds. A group that
             exists keeps its own.
+
+    Raises:
+        BackendError: The back end is not available, or the ranks' settings differ.
+        CommunicationError: Not all ranks joined within the timeout.
+
+    Example:
+        >>> import inspan.distributed as dist
+        >>> world = dist.init("gloo")  # with no launcher, this process is the whole job
+        >>> world.rank, world.size, world.backend
+        (0, 1, 'gloo')
+        >>> dist.destroy_process_group()
     """
     global _world
     name, limit = None if backend is None else str(backend).lower(), _as_timedelta(timeout)
@@ -75,25 +84,40 @@ def init_process_group(
     *arguments: Any,
     **options: Any,
 ) -> None:
-    """As torch's, but it knows "mpi" and "ccl", and every launcher that `init` does."""
+    """As torch's, but it also knows "mpi" and "ccl", and every launcher that `init` does.
+
+    Args:
+        backend: As for `init`. Torch's other names are passed on to it.
+        init_method: The URL of a rendezvous. By default the launcher's variables are read.
+        timeout: How long a rank waits for the others.
+        world_size: The number of ranks. By default the launcher's.
+        rank: This process's rank. By default the launcher's.
+        store: A store for the rendezvous, in place of `init_method`.
+        *arguments: Torch's `group_name`, `pg_options` and `device_id`.
+        **options: The same by keyword, and any other of torch's.
+    """
     if torch_distributed.is_initialized():
         raise ValueError("The default group exists already. Call destroy_process_group() first.")
     name = None if backend is None else str(backend).lower()
     options |= dict(zip(("group_name", "pg_options", "device_id"), arguments, strict=False))
-    meeting = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
-    is_told = init_method not in (None, "env://") or store is not None or rank >= 0
-    if name in ("mpi", "ccl") or (name in (None, *backends.NAMES) and not is_told):
-        options |= meeting if is_told and name != "mpi" else {"world_size": world_size}
+    joining = {"init_method": init_method, "world_size": world_size, "rank": rank, "store": store}
+    is_explicit = init_method not in (None, "env://") or store is not None or rank >= 0
+    if name in ("mpi", "ccl") or (name in (None, *discovery.NAMES) and not is_explicit):
+        options |= joining if is_explicit and name != "mpi" else {"world_size": world_size}
         _start(name, None, _as_timedelta(timeout or DEFAULT_TIMEOUT), options)
         return
-    if name in backends.NAMES:
-        backends.require(name)
-    torch_distributed.init_process_group(backend, timeout=timeout, **meeting, **options)  # type: ignore[arg-type]
-    _leave_at_exit()
+    if name in discovery.NAMES:
+        discovery.require(name)
+    torch_distributed.init_process_group(backend, timeout=timeout, **joining, **options)  # type: ignore[arg-type]
+    _shut_down_at_exit()
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
-    """Waits for calls that are still running, then ends one group, or by default all."""
+    """Waits for the calls in flight, and then destroys a process group.
+
+    Args:
+        group: The one to destroy. By default all, after which `init` may be called again.
+    """
     global _world
     if group is None or group is torch_distributed.group.WORLD:
         _world = None
@@ -109,20 +133,31 @@ def new_group(
     backend: str | None = None,
     *arguments: Any,
     **options: Any,
-) -> Any:
-    """As torch's. By default the group has the back end and the timeout of the whole job."""
-    whole = communicator_of(None)
-    assert whole is not None
-    ours = _world.backend if _world and _world._communicator is whole else None
+) -> ProcessGroup:
+    """Makes a process group of some ranks. As in torch, all ranks of the job call it.
+
+    Args:
+        ranks: The global ranks in the group. By default all.
+        timeout: How long a rank waits for the others. By default that of the job.
+        backend: By default that of the job. It can be "mpi" or "ccl" only if the job's is.
+        *arguments: Torch's further arguments, from `pg_options` on.
+        **options: The same by keyword.
+
+    Returns:
+        The group. A rank outside it gets torch's placeholder, on which calls only warn.
+    """
+    default = communicator_of(None)
+    assert default is not None
+    ours = _world.backend if _world and _world._communicator is default else None
     name = ours if backend is None else str(backend).lower()
     if name in ("mpi", "ccl"):
         if name != ours:
             raise BackendError(f"A group can use {name!r} only if the whole job does.")
         backend = None
-    limit = _as_timedelta(timeout or whole.timeout)
-    group = torch_distributed.new_group(ranks, limit, backend, *arguments, **options)
+    limit = _as_timedelta(timeout or default.timeout)
+    group: ProcessGroup = torch_distributed.new_group(ranks, limit, backend, *arguments, **options)
     if isinstance(group, ProcessGroup):
-        _attach(group, name, whole.check, limit, whole)
+        _attach(group, name, default.check, limit, default)
     return group
 
 
@@ -132,27 +167,29 @@ def _start(
     global _world
     launch = read_launch(os.environ)
     if name:
-        backends.require(name)
+        discovery.require(name)
     try:
         if "rank" not in options:
-            store, size = meet(launch, name == "mpi", timeout)
+            store, size = rendezvous.connect(launch, name == "mpi", timeout)
             if options.get("world_size", -1) not in (-1, size):
                 raise BackendError(
                     f"world_size is {options['world_size']}, but the job has {size}. Give rank= "
                     "too, or set $RANK and $WORLD_SIZE."
                 )
             options = options | {"store": store, "rank": launch.rank, "world_size": size}
-            name = _settle(launch, store, size, name, check)
+            name = _agree_on_backend(launch, store, size, name, check)
         assert name is not None
-        device = torch.device(options.get("device_id") or backends.local_device(launch, name))
+        device = torch.device(options.get("device_id") or discovery.local_device(launch, name))
         if transfer.has_streams(device):
             torch.get_device_module(device).set_device(device)
-        torch_distributed.init_process_group(_torchs_name(name, device), timeout=timeout, **options)
+        torch_distributed.init_process_group(
+            _torch_backend(name, device), timeout=timeout, **options
+        )
     except InspanError:
         raise
     except (RuntimeError, TimeoutError) as error:
         raise_if_out_of_memory(error)
-        raise CommunicationError(_absence(launch, timeout, error)) from error
+        raise CommunicationError(_timeout_message(launch, timeout, error)) from error
     group = torch_distributed.group.WORLD
     assert group is not None
     try:
@@ -160,19 +197,24 @@ def _start(
     except BaseException:
         destroy_process_group()
         raise
-    _leave_at_exit()
+    _shut_down_at_exit()
     return _world
 
 
-def _settle(launch: Launch, store: Store, size: int, name: str | None, check: bool | None) -> str:
-    """The back end. A rank that does not check would take another's check for its data."""
-    confirm = partial(roll_call.confirm, store, launch.rank)
-    confirm("the back end", name or "the default", "Give all ranks the same.")
-    name = name or backends.best(launch, store, size)
+def _agree_on_backend(
+    launch: Launch, store: Store, size: int, name: str | None, check: bool | None
+) -> str:
+    """Returns the back end, once the ranks agree on it and on the call check.
+
+    A rank with the check off would mistake another's signature for data.
+    """
+    require_same = partial(handshake.require_same, store, launch.rank)
+    require_same("the back end", name or "the default", "Give all ranks the same.")
+    name = name or discovery.choose_backend(launch, store, size)
     check = communicator.check_setting(check)
-    is_on = name not in backends.GPU_BACKENDS if check is None else check
+    is_on = name not in GPU_BACKENDS if check is None else check
     advice = f"Set check=, or ${communicator.CHECK_VARIABLE}, alike on all ranks."
-    confirm("the check", "on" if is_on else "off", advice)
+    require_same("the check", "on" if is_on else "off", advice)
     return name
 
 
@@ -181,49 +223,50 @@ def _attach(
     name: str | None,
     check: bool | None,
     timeout: timedelta,
-    whole: Communicator | None,
+    default: Communicator | None,
 ) -> Communicator:
     def over_mpi(group: ProcessGroup, timeout: timedelta) -> mpi.MpiTransport:
         ranks = torch_distributed.get_process_group_ranks(group)
-        return whole.host().subgroup(ranks, timeout) if whole else mpi.world(timeout)
+        return default.host().subgroup(ranks, timeout) if default else mpi.world(timeout)
 
-    has_oneccl = name == "ccl" and not oneccl.obstacle()
+    has_oneccl = name == "ccl" and not oneccl.why_unavailable()
     connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else GlooTransport
     attached = Communicator(group, check, timeout, connect)
-    if not attached.on_gpus or has_oneccl:  # a group of GPUs may never need the host
+    if not attached.gpu_transports or has_oneccl:  # a group of GPUs may never need the host
         transport = attached.guarded("Connecting", attached.host)
         if name == "mpi":
-            attached.post = transport
+            attached.p2p = transport
     return attached
 
 
 def _adopt() -> World:
-    whole = communicator_of(None)
-    assert whole is not None
-    for kind, transport in whole.on_gpus.items():
+    """A `World` for a default group that torch's own `init_process_group` made."""
+    default = communicator_of(None)
+    assert default is not None
+    for kind, transport in default.gpu_transports.items():
         device = torch.device(kind, torch.get_device_module(kind).current_device())
-        return World(whole, transport.name, device)
-    return World(whole, "gloo", backends.local_device(read_launch(os.environ), "gloo"))
+        return World(default, transport.name, device)
+    return World(default, "gloo", discovery.local_device(read_launch(os.environ), "gloo"))
 
 
-def _leave_at_exit() -> None:
-    atexit.unregister(_leave)
-    atexit.register(_leave)
+def _shut_down_at_exit() -> None:
+    atexit.unregister(_shut_down)
+    atexit.register(_shut_down)
 
 
-def _leave() -> None:
+def _shut_down() -> None:
     """Completes what is in flight. Threads of Gloo that outlive the interpreter could abort it."""
     if torch_distributed.is_initialized() and not mpi.is_crashing():
         destroy_process_group()
 
 
-def _torchs_name(name: str, device: torch.device) -> str:
+def _torch_backend(name: str, device: torch.device) -> str:
     if name == "ccl" and device.type == "xpu":
         return "cpu:gloo,xpu:xccl"
-    return name if name in backends.GPU_BACKENDS else "gloo"
+    return name if name in GPU_BACKENDS else "gloo"
 
 
-def _absence(launch: Launch, timeout: timedelta, cause: Exception) -> str:
+def _timeout_message(launch: Launch, timeout: timedelta, cause: Exception) -> str:
     return (
         f"Rank {launch.rank} of {launch.size} did not meet all the "
         f"others within {timeout.total_seconds():g} s. Check that they run, and agree on "

@@ -1,26 +1,17 @@
-"""Which ranks share a host, and by which interface Gloo reaches the others."""
+"""Choosing the network interface through which Gloo reaches the other hosts."""
 
 import ipaddress
 import os
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 from torch.distributed import Store
 
 from inspan.distributed.startup.handshake import gather_text
+from inspan.distributed.transports import host_identity
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-
-
-def identity() -> str:
-    """The same for processes that share a loopback interface. Clones of a host share its name."""
-    marks = [socket.gethostname()]
-    with suppress(OSError):  # only Linux has these
-        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-        marks.append(str(Path("/proc/self/ns/net").readlink()))
-    return " ".join(marks)
 
 
 def is_loopback(host: str) -> bool:
@@ -31,14 +22,14 @@ def is_loopback(host: str) -> bool:
 
 
 def choose_interface(store: Store, rank: int, size: int, first_host: str) -> None:
-    """Gloo listens where this host's name points, which on Debian is the loopback interface.
+    """Sets $GLOO_SOCKET_IFNAME if the other hosts could not reach Gloo's default address.
 
-    If other hosts could not reach that, this sets the interface that leads to them.
+    Gloo listens where this host's name resolves to, which on Debian is the loopback interface.
     """
     own = _source_towards(first_host)
-    told = gather_text(store, "host", rank, size, f"{own or ''} {identity()}")
-    pairs = (each.split(" ", 1) for each in told)
-    here = told[rank].split(" ", 1)[1]
+    records = gather_text(store, "host", rank, size, f"{own or ''} {host_identity()}")
+    pairs = (each.split(" ", 1) for each in records)
+    here = records[rank].split(" ", 1)[1]
     others = [address for address, host in pairs if host != here]
     if not others or os.environ.get(INTERFACE_VARIABLE) or _has_a_reachable_name():
         return
@@ -51,7 +42,7 @@ def choose_interface(store: Store, rank: int, size: int, first_host: str) -> Non
 
 
 def _source_towards(host: str) -> str | None:
-    """This host's address on the route there. Connecting a datagram socket sends nothing."""
+    """This host's source address on the route to `host`. Connecting a UDP socket sends nothing."""
     for family, address in _resolve(host):
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 1))

@@ -1,4 +1,4 @@
-"""What a launcher tells a process through its environment. All of this is pure."""
+"""Reading a process's rank and the job's size from the variables that its launcher sets."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class _Variables(NamedTuple):
     local_size: str
 
 
-# One launcher may start another, so the likeliest to be the inner one comes first.
+# Launchers nest, as when srun starts torchrun. Those that are usually innermost come first.
 _LAUNCHERS = {
     "torchrun": _Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "Open MPI": _Variables(
@@ -65,7 +65,7 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
 
 
 def first_slurm_host(nodes: str) -> str:
-    """Of a list such as "gpu[03-06,09],cpu1"."""
+    """The first host of a Slurm node list, such as "gpu03" for "gpu[03-06,09],cpu1"."""
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 

@@ -1,4 +1,4 @@
-"""How ranks find each other: the store from which torch builds its default group."""
+"""The rendezvous: connecting all ranks to the store from which torch builds its default group."""
 
 import itertools
 import os
@@ -10,67 +10,66 @@ import torch.distributed as torch_distributed
 from torch.distributed import PrefixStore, Store
 
 from inspan.distributed.errors import BackendError
-from inspan.distributed.startup import handshake as roll_call
-from inspan.distributed.startup import hosts
+from inspan.distributed.startup import discovery, handshake, hosts
 from inspan.distributed.startup.launchers import Launch, first_slurm_host
-from inspan.distributed.transports import mpi
-from inspan.distributed.transports import mpi_probe as mpi_library
+from inspan.distributed.transports import host_identity, mpi, mpi_probe
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torch's
-_SLURM_PORTS = range(20000, 30000)  # below those that Linux hands out
+_SLURM_PORTS = range(20000, 30000)  # below Linux's ephemeral ports
 
-_meetings = itertools.count()
-# Kept, since a rank could otherwise join the old one just before rank 0 replaces it.
+_rendezvous_numbers = itertools.count()
+# Stores are reused. Otherwise a rank could join an old one just before rank 0 replaces it.
 _stores: dict[tuple[str, int], Store] = {}
 
 
-def meet(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, int]:
-    """The store, and the number of ranks."""
+def connect(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store, int]:
+    """Returns the store and the world size."""
     host = os.environ.get("MASTER_ADDR")
-    # This comes before any socket is opened, which could take the number of a lost `$PMI_FD`.
-    no_mpi = mpi_library.obstacle() if launch.speaks_mpi else None
+    # This precedes any new socket, which could reuse the descriptor of a closed `$PMI_FD`.
+    no_mpi = mpi_probe.why_unavailable() if launch.speaks_mpi else None
     if needs_mpi or (launch.speaks_mpi and not (host and launch.size) and not no_mpi):
-        if not (no_mpi := mpi.misfit(launch)):
-            return _meet_over_mpi(timeout)
+        if not (no_mpi := discovery.mpi_mismatch(launch)):
+            return _connect_over_mpi(timeout)
         if needs_mpi:
             raise BackendError(f"The back end 'mpi' cannot serve this job: {no_mpi}.")
-    aside = f" MPI cannot tell: {no_mpi}." if no_mpi else ""
+    mpi_note = f" MPI cannot tell: {no_mpi}." if no_mpi else ""
     if launch.size is None:
-        raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE.{aside}")
+        raise BackendError(f"{launch.launcher} gives no size. Set $WORLD_SIZE.{mpi_note}")
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if launch.size == 1 and not has_agent:
-        return _lone_store(timeout), 1
+        return _single_process_store(timeout), 1
     if not (host := host or _default_host(launch)):
         raise BackendError(
-            f"{launch.launcher} does not say where rank 0 is. Set $MASTER_ADDR to its host.{aside}"
+            f"{launch.launcher} does not say where rank 0 is. "
+            f"Set $MASTER_ADDR to its host.{mpi_note}"
         )
     if (address := (host, _port())) not in _stores:
         listener = _listen(*address) if launch.rank == 0 and not has_agent else None
         _stores[address] = _store(*address, listener, timeout)
     _stores[address].set_timeout(timeout)
-    if has_agent:  # which has numbered the ranks itself
-        store = _fresh(_stores[address], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    if has_agent:  # torchrun's agent assigns the ranks, so they need no check
+        store = _namespaced(_stores[address], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     else:
-        store = _fresh(_stores[address], "0")
-        roll_call.answer(store, launch.rank, launch.size)
+        store = _namespaced(_stores[address], "0")
+        handshake.register_rank(store, launch.rank, launch.size)
     hosts.choose_interface(store, launch.rank, launch.size, host)
     return store, launch.size
 
 
-def _lone_store(timeout: timedelta) -> Store:
+def _single_process_store(timeout: timedelta) -> Store:
     if hasattr(torch_distributed, "HashStore"):  # which Windows lacks
         return torch_distributed.HashStore()
     listener = _listen(_LOOPBACK, 0)
     return _store(_LOOPBACK, listener.getsockname()[1], listener, timeout)
 
 
-def _fresh(store: Store, attempt: str) -> Store:
-    """A store outlives a group, and the next must not read that one's addresses."""
-    return PrefixStore(f"inspan/{attempt}/{next(_meetings)}", store)
+def _namespaced(store: Store, attempt: str) -> Store:
+    """A store outlives its group, and the next group must not read the stale addresses in it."""
+    return PrefixStore(f"inspan/{attempt}/{next(_rendezvous_numbers)}", store)
 
 
-def _meet_over_mpi(timeout: timedelta) -> tuple[Store, int]:
+def _connect_over_mpi(timeout: timedelta) -> tuple[Store, int]:
     world = mpi.world(timeout)
     host = _first_host(world)
     listener = _listen(host, 0) if world.rank == 0 else None
@@ -82,7 +81,7 @@ def _meet_over_mpi(timeout: timedelta) -> tuple[Store, int]:
 
 
 def _first_host(world: mpi.MpiTransport) -> str:
-    identities = world.gather_text(hosts.identity())
+    identities = world.gather_text(host_identity())
     if len(set(identities)) == 1:
         return _LOOPBACK
     names = dict(zip(identities, world.gather_text(socket.gethostname()), strict=True))
@@ -112,7 +111,7 @@ def _port() -> int:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """A job on one host is not opened to the network, as torch's own store would be."""
+    """A job on one host listens only on loopback, whereas torch's store would listen on all."""
     try:
         if hosts.is_loopback(host):
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -127,13 +126,13 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _store(host: str, port: int, listener: socket.socket | None, timeout: timedelta) -> Store:
-    """It is not told the number of ranks, for which it would wait before they can compare that."""
+    """It gets no world size, or it would wait for all ranks before they could compare that size."""
     descriptor = listener.detach() if listener else None
     arguments = host, port, None, bool(listener), timeout
-    connect = partial(torch_distributed.TCPStore, *arguments, master_listen_fd=descriptor)
+    open_store = partial(torch_distributed.TCPStore, *arguments, master_listen_fd=descriptor)
     try:
-        return connect(use_libuv=os.environ.get("USE_LIBUV") != "0")
+        return open_store(use_libuv=os.environ.get("USE_LIBUV") != "0")
     except RuntimeError as error:
         if "use_libuv" not in str(error):  # torch for Windows is built without it
             raise
-        return connect(use_libuv=False)
+        return open_store(use_libuv=False)

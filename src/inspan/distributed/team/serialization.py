@@ -1,4 +1,4 @@
-"""Results as JSON and raw bytes, so that ranks can share them without pickle."""
+"""Serializing results as JSON and raw bytes, so that ranks can share them without pickle."""
 
 import json
 import sys
@@ -14,22 +14,22 @@ from inspan.core.devices import HOST
 from inspan.core.views import flat_input
 
 _LENGTH_BYTES = 8
-_MIN_BULK_BYTES = 256 << 10
+_MIN_OUT_OF_BAND_BYTES = 256 << 10
 
 
-class Encoded(NamedTuple):
+class Serialized(NamedTuple):
     message: Tensor
-    bulk: list[Tensor]  # the bytes of large arrays, which travel apart, with no copy on the host
+    buffers: list[Tensor]  # large arrays, which are sent out of band, with no copy on the host
 
 
-def encode(value: object) -> Encoded:
+def serialize(value: object) -> Serialized:
     blobs = bytearray()
-    bulk: list[Tensor] = []
+    buffers: list[Tensor] = []
 
     def blob(content: Tensor) -> int | list[int]:
-        if len(content) >= _MIN_BULK_BYTES:
-            bulk.append(content)
-            return len(bulk) - 1
+        if len(content) >= _MIN_OUT_OF_BAND_BYTES:
+            buffers.append(content)
+            return len(buffers) - 1
         blobs.extend(content.numpy(force=True).data)
         return [len(blobs) - len(content), len(content)]
 
@@ -61,33 +61,33 @@ def encode(value: object) -> Encoded:
             f"tuples, named tuples and dicts, but got a {type(node).__name__}."
         )
 
-    text = json.dumps([tree(value), [[len(each), each.is_cpu] for each in bulk]]).encode()
+    text = json.dumps([tree(value), [[len(each), each.is_cpu] for each in buffers]]).encode()
     content = bytearray().join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, blobs])
-    return Encoded(torch.frombuffer(content, dtype=torch.uint8), bulk)
+    return Serialized(torch.frombuffer(content, dtype=torch.uint8), buffers)
 
 
-class Parcel:
-    """A message that has come, and whose bulk is yet to."""
+class Deserializer:
+    """A received message, whose out-of-band buffers are still to be allocated and received."""
 
     def __init__(self, message: Tensor) -> None:
         end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES].numpy().tobytes(), "little")
-        self._tree, self._bulk = json.loads(message[_LENGTH_BYTES:end].numpy().tobytes())
-        self._blobs, self.has_bulk = message[end:], bool(self._bulk)
+        self._tree, self._buffers = json.loads(message[_LENGTH_BYTES:end].numpy().tobytes())
+        self._blobs, self.has_buffers = message[end:], bool(self._buffers)
 
-    def room_for_bulk(self, device: torch.device) -> list[Tensor]:
+    def allocate_buffers(self, device: torch.device) -> list[Tensor]:
         return [
             torch.empty(size, dtype=torch.uint8, device=HOST if is_cpu else device)
-            for size, is_cpu in self._bulk
+            for size, is_cpu in self._buffers
         ]
 
-    def open(self, bulk: Sequence[Tensor], device: torch.device) -> Any:
-        """Tensors that were not on a CPU go to `device`."""
-        return _decode(self._tree, self._blobs, bulk, device)
+    def deserialize(self, buffers: Sequence[Tensor], device: torch.device) -> Any:
+        """Rebuilds the value. Tensors that the sender had on a GPU go to `device`."""
+        return _decode(self._tree, self._blobs, buffers, device)
 
 
-def _decode(tree: Any, blobs: Tensor, bulk: Sequence[Tensor], device: torch.device) -> Any:
+def _decode(tree: Any, blobs: Tensor, buffers: Sequence[Tensor], device: torch.device) -> Any:
     def blob(place: int | list[int]) -> Tensor:
-        return bulk[place] if isinstance(place, int) else blobs.narrow(0, *place).clone()
+        return buffers[place] if isinstance(place, int) else blobs.narrow(0, *place).clone()
 
     def value(node: Any) -> Any:
         match node:
@@ -127,7 +127,7 @@ def _path(kind: type) -> tuple[str, str]:
 
 
 def _named_tuple(module: str, name: str) -> Any:
-    """Only among what is imported already, and none of its code is run."""
+    """Looks the class up among modules that are already imported, so a message runs no code."""
     found: Any = reduce(
         lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
     )

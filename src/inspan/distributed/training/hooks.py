@@ -1,4 +1,4 @@
-"""Communication hooks for DistributedDataParallel. Their state is a group, or None for all."""
+"""Communication hooks for DistributedDataParallel, for real and complex gradients."""
 
 import torch
 import torch.distributed as torch_distributed
@@ -11,17 +11,44 @@ from inspan.distributed.collectives import all_reduce
 
 
 def allreduce_hook(group: ProcessGroup | None, bucket: GradBucket) -> Future[Tensor]:
-    """Averages the gradients, over Inspan's back end."""
+    """A DDP communication hook that averages the gradients over Inspan's back end.
+
+    Args:
+        group: The state that `register_comm_hook` was given: a process group, or None for all.
+        bucket: The gradients, which DDP passes in.
+
+    Example:
+        >>> import torch
+        >>> import inspan.distributed as dist
+        >>> world = dist.init("gloo")
+        >>> layer = torch.nn.Linear(2, 1, bias=False, dtype=torch.complex64)
+        >>> model = torch.nn.parallel.DistributedDataParallel(layer)
+        >>> model.register_comm_hook(None, dist.allreduce_hook)
+        >>> model(torch.tensor([1 + 2j, 3 + 4j])).real.sum().backward()
+        >>> layer.weight.grad.tolist()
+        [[(1-2j), (3-4j)]]
+        >>> dist.destroy_process_group()
+    """
     return _average(group, bucket.buffer(), None)
 
 
 def fp16_hook(group: ProcessGroup | None, bucket: GradBucket) -> Future[Tensor]:
-    """The same, with real and imaginary parts sent as float16."""
+    """As `allreduce_hook`, with the real and imaginary parts sent as float16.
+
+    Args:
+        group: The state that `register_comm_hook` was given: a process group, or None for all.
+        bucket: The gradients, which DDP passes in.
+    """
     return _average(group, bucket.buffer(), torch.float16)
 
 
 def bf16_hook(group: ProcessGroup | None, bucket: GradBucket) -> Future[Tensor]:
-    """The same, with real and imaginary parts sent as bfloat16."""
+    """As `allreduce_hook`, with the real and imaginary parts sent as bfloat16.
+
+    Args:
+        group: The state that `register_comm_hook` was given: a process group, or None for all.
+        bucket: The gradients, which DDP passes in.
+    """
     return _average(group, bucket.buffer(), torch.bfloat16)
 
 

@@ -1,4 +1,4 @@
-"""Putting a model back as it was, after FSDP2 has refused it half way."""
+"""Restoring a model after FSDP2 has failed partway through sharding it."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from torch import nn
 
 
 @contextmanager
-def undone_on_failure(modules: Sequence[nn.Module]) -> Iterator[None]:
+def rollback_on_failure(modules: Sequence[nn.Module]) -> Iterator[None]:
     """FSDP2 marks modules, adds hooks and moves tensors before it has checked its arguments."""
     from torch.distributed import _composable_state
 
@@ -40,7 +40,7 @@ def undone_on_failure(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _containers(module: nn.Module) -> list[Any]:
-    """They are refilled in place, since the handles of hooks refer to them."""
+    """A module's dicts and lists. They are restored in place, since hook handles refer to them."""
     plain = dict, OrderedDict, list
     inner = [
         value

@@ -1,19 +1,21 @@
 """FSDP2 for modules with complex parameters.
 
-A group of FSDP2 must have one dtype. So a complex parameter is kept as a real one, with a last
+An FSDP2 group must have one dtype. So a complex parameter is kept as a real one, with a last
 dimension of 2, and is viewed as complex while it is unsharded, and in `state_dict`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass, watches_subclasses
-from inspan.distributed.training.rollback import undone_on_failure
+from inspan.distributed.training.rollback import rollback_on_failure
+
+_Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
 
 
 class _Slot(NamedTuple):
@@ -23,17 +25,40 @@ class _Slot(NamedTuple):
 
 
 @reports_out_of_memory
-def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
+def fully_shard(module: _Modules, **options: Any) -> _Modules:
     """As `torch.distributed.fsdp.fully_shard`, for any mix of real and complex parameters.
 
-    If it fails, the model is as it was.
+    A complex parameter is complex inside `forward` and in `state_dict`. Its shards are real, with a
+    last dimension of 2, so create the optimizer afterwards. If the call fails, the model is
+    unchanged.
+
+    Args:
+        module: A module, or a list of modules to shard as one group. It is changed in place.
+        **options: Torch's, such as `mesh`, `mp_policy` and `shard_placement_fn`.
+
+    Returns:
+        `module`, which now also has the methods of torch's `FSDPModule`.
+
+    Example:
+        >>> import torch
+        >>> import inspan.distributed as dist
+        >>> world = dist.init("gloo")
+        >>> mesh = dist.init_device_mesh("cpu", (world.size,))
+        >>> layer = dist.fully_shard(torch.nn.Linear(4, 3, dtype=torch.complex64), mesh=mesh)
+        >>> layer.weight.shape, layer.state_dict()["weight"].dtype
+        (torch.Size([3, 4, 2]), torch.complex64)
+        >>> dist.destroy_process_group()
     """
     # These take long to import, and most jobs do not need them.
     from torch.distributed import fsdp
 
-    from inspan.distributed.training.complex_views import Parts, show_as_complex, showing_complex
+    from inspan.distributed.training.complex_views import (
+        ComplexViews,
+        register_complex_views,
+        with_complex_views,
+    )
 
-    roots = list(module) if isinstance(module, list | tuple) else [module]
+    roots: list[Any] = list(module) if isinstance(module, list | tuple) else [module]
     if not all(isinstance(root, nn.Module) for root in roots):
         raise TypeError(f"Expected a torch.nn.Module or a list of them, but got {module!r}.")
     modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
@@ -42,24 +67,24 @@ def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
     if place := options.get("shard_placement_fn"):
         options["shard_placement_fn"] = _placing_as_complex(place, reals)
     classes: dict[nn.Module, Any] = {each: type(each) for each in modules}
-    with undone_on_failure(modules):
+    with rollback_on_failure(modules):
         for owner, name, original in slots:
             owner._parameters[name] = reals[original]
         for root in roots:
             if watches_subclasses(classes[root]):  # FSDP2 makes a subclass too
                 root.__class__ = _unwatched(classes[root])
         for owner in {slot.owner for slot in slots}:
-            owner.__class__ = showing_complex(classes[owner])
-        sharded = fsdp.fully_shard(module, **options)
-    parts = {original: Parts(original) for original in reals}
+            owner.__class__ = with_complex_views(classes[owner])
+        fsdp.fully_shard(module, **options)  # type: ignore[arg-type]
+    views = {original: ComplexViews(original) for original in reals}
     for owner, name, original in slots:
         if owner._parameters[name] is reals[original]:  # it belongs to an earlier call
             owner._parameters[name], owner.__class__ = original, classes[owner]
         else:
-            show_as_complex(owner, name, parts[original])
+            register_complex_views(owner, name, views[original])
     for original, real in reals.items():
         vars(original).update(vars(real))
-    return sharded
+    return module
 
 
 def _complex_slots(modules: Sequence[nn.Module], ignored: Collection[Any]) -> Iterator[_Slot]:
@@ -75,7 +100,7 @@ def _complex_slots(modules: Sequence[nn.Module], ignored: Collection[Any]) -> It
 
 
 def _as_real(original: nn.Parameter) -> nn.Parameter:
-    """It takes over the attributes, by one of which FSDP2 finds a tie between two calls."""
+    """A real parameter with the same attributes. By one, FSDP2 detects ties across calls."""
     parts = torch.view_as_real(original.detach().resolve_conj().contiguous())
     real = nn.Parameter(parts, original.requires_grad)
     vars(real).update(vars(original))
@@ -85,7 +110,7 @@ def _as_real(original: nn.Parameter) -> nn.Parameter:
 def _placing_as_complex(
     place: Callable[[nn.Parameter], Any], reals: dict[nn.Parameter, nn.Parameter]
 ) -> Callable[[nn.Parameter], Any]:
-    """The user's function must not take the last dimension for a part of the shape."""
+    """Wraps a `shard_placement_fn`, so that it sees each parameter's complex shape."""
     from torch.distributed.tensor import Shard
 
     originals = {real: original for original, real in reals.items()}

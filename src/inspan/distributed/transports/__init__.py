@@ -1,22 +1,39 @@
-"""The libraries that move bytes, behind one protocol."""
+"""The libraries that move bytes, behind one protocol for collectives and one for p2p messages."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
 FOREVER = timedelta(days=3650)
 TAGS_PER_BAND = 1 << 24
 WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
 
 
-class Transport(Protocol):
-    """One group's collectives. They block, or on a GPU, keep the order of the current stream.
+def host_identity() -> str:
+    """Equal for processes that share a loopback interface.
 
-    Tensors are flat and contiguous, and do not overlap. All but those of sums are bytes.
+    The host name alone is not enough, since cloned hosts and containers can share it.
+    """
+    marks = [socket.gethostname()]
+    with suppress(OSError):  # only Linux has these
+        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        marks.append(str(Path("/proc/self/ns/net").readlink()))
+    return " ".join(marks)
+
+
+class Transport(Protocol):
+    """One group's collectives. On the host they block, and on a GPU they are stream-ordered.
+
+    Tensors are flat and contiguous, and do not overlap. Sums take a dtype in `summable`, and all
+    other calls take bytes.
     """
 
     name: str
@@ -39,9 +56,9 @@ class Transport(Protocol):
 
 
 class HostTransport(ABC):
-    """A `Transport` in the host's memory. It also carries what ranks tell each other of a call.
+    """A `Transport` for host memory. It also carries the signatures for the call check.
 
-    Narrow floats are left out of its sums, since libraries round them at every step, or worse.
+    16-bit floats are not `summable`, since libraries round them at every step, or worse.
     """
 
     rank: int
@@ -56,11 +73,11 @@ class HostTransport(ABC):
 
     @abstractmethod
     def gather_bytes(self, record: bytes, timeout: timedelta | None = None) -> bytes:
-        """All ranks' records, which have one length, end to end."""
+        """All-gathers records of equal length, and returns them concatenated."""
 
     @abstractmethod
     def close(self) -> None:
-        """After a failure, this is what tells the other ranks."""
+        """Closes the connections. After a failure, this is how the other ranks learn of it."""
 
     def sum_scatter(self, output: Tensor, input: Tensor) -> None:
         parts, sizes = torch.empty_like(input), [output.nbytes] * self.size
@@ -75,18 +92,21 @@ class HostTransport(ABC):
         return [padded[rank * width :][:length].decode() for rank, length in enumerate(lengths)]
 
 
-class Transfer(Protocol):
+class Request(Protocol):
+    """A send or a receive that has been posted."""
+
     def wait(self, timeout: timedelta) -> int | None:
-        """Gives the source of a message that was received."""
+        """Returns the source rank, if this is a receive."""
 
 
-class Post(Protocol):
-    """Messages of bytes between two ranks of a group, in order for each tag.
+class P2PTransport(Protocol):
+    """Point-to-point messages of bytes within a group, which keep their order for each tag.
 
-    Tags come in three bands. The first two hold a user's tag. The last holds a serial number,
-    which a library with fewer tags may wrap sooner.
+    Tags come in three bands of `TAGS_PER_BAND`: unchecked messages, headers and bodies. The first
+    two hold the user's tag. The last holds a serial number, which wraps sooner in a library that
+    has fewer tags.
     """
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Transfer: ...
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Request: ...
 
-    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Transfer: ...
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Request: ...

@@ -14,7 +14,7 @@ from inspan.distributed.transports import WORD_DTYPES, HostTransport
 
 
 class GlooTransport(HostTransport):
-    """It has connections of its own, so its calls need keep no order with torch's on the group."""
+    """Gloo, on connections of its own, so that its calls need no ordering against torch's."""
 
     name = "gloo"
 
@@ -39,7 +39,7 @@ class GlooTransport(HostTransport):
         self._gloo.alltoall_base(output, input, list(output_sizes), list(input_sizes)).wait()
 
     def gather_bytes(self, record: bytes, timeout: timedelta | None = None) -> bytes:
-        """Every pair talks, so this takes one round, and a dead rank is seen by all at once."""
+        """An all-to-all, which takes one round and lets every rank see a dead peer at once."""
         copies = torch.frombuffer(bytearray(record * self.size), dtype=torch.uint8)
         records = torch.empty_like(copies)
         limit = () if timeout is None else (timeout,)
@@ -51,6 +51,8 @@ class GlooTransport(HostTransport):
 
 
 class GpuTransport:
+    """NCCL or XCCL, through torch's own process group."""
+
     on_host = False
     summable = WORD_DTYPES | {torch.int8, torch.uint8, torch.float16, torch.bfloat16}
 
@@ -79,21 +81,21 @@ class GpuTransport:
         torch_distributed.all_to_all_single(output, input, *sizes, group=self._group())
 
 
-class TorchPost:
-    """Messages go over the group itself, since the other ranks take no part in connecting."""
+class TorchP2PTransport:
+    """Sends over torch's group, since new connections would need every rank to take part."""
 
     def __init__(self, group: ProcessGroup) -> None:
         self._group = weakref.ref(group)
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> "_Transfer":
-        return _Transfer(torch_distributed.isend(tensor, None, self._group(), tag, peer), None)
+    def send(self, tensor: Tensor, peer: int, tag: int) -> "_Request":
+        return _Request(torch_distributed.isend(tensor, None, self._group(), tag, peer), None)
 
-    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Transfer":
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Request":
         work = torch_distributed.irecv(tensor, None, self._group(), tag, peer)
-        return _Transfer(work, peer, from_anyone=peer is None)
+        return _Request(work, peer, from_anyone=peer is None)
 
 
-class _Transfer:
+class _Request:
     def __init__(self, work: Any, source: int | None, from_anyone: bool = False) -> None:
         self._work, self._source, self._from_anyone = work, source, from_anyone
 

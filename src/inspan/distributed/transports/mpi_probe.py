@@ -1,4 +1,4 @@
-"""Whether mpi4py's library can join this job, learnt without starting it.
+"""Finding out whether mpi4py's library can join this job, without starting MPI.
 
 Importing `mpi4py.MPI` starts MPI, which ends the process if it cannot talk to the launcher.
 """
@@ -26,7 +26,7 @@ def is_installed() -> bool:
     return find_spec("mpi4py") is not None
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized():
         return None
     if not is_installed():
@@ -43,9 +43,10 @@ def obstacle() -> str | None:
 
 @cache
 def _probe() -> tuple[str, bool] | None:
-    """The library's name, and whether it has PMIx.
+    """The library's name and whether it has PMIx, or None if there is no library.
 
-    In this process, an import that did not start MPI would keep the program's own from doing so.
+    It runs in a subprocess. Here, an import that skipped `MPI_Init` would make the program's own
+    import skip it too.
     """
     command = sys.executable, "-c", _PROBE, *map(str, sys.path)
     environment = os.environ | {"MPI4PY_RC_INITIALIZE": "0"}
@@ -57,21 +58,21 @@ def _probe() -> tuple[str, bool] | None:
 
 
 def _offers_only_pmix() -> bool:
-    """As Open MPI's launcher does, and `srun --mpi=pmix`."""
+    """Whether the launcher speaks only PMIx, as Open MPI's and `srun --mpi=pmix` do."""
     others = "PMI_FD", "PMI_PORT", "PALS_RANKID"
     return "PMIX_RANK" in os.environ and not any(name in os.environ for name in others)
 
 
 def _is_told_of_pmix() -> bool:
-    """Intel's MPI loads it on request."""
+    """Intel MPI loads PMIx if this variable names it."""
     return "pmix" in os.environ.get("I_MPI_PMI_LIBRARY", "")
 
 
 @cache
 def _is_closed(descriptor: str) -> bool:
-    """A wrapper's `subprocess` passes on the variable, but closes the socket that it names.
+    """A wrapper that uses `subprocess` passes on `$PMI_FD`, but closes the socket that it names.
 
-    The first answer stands, since the number may later go to a socket of the store.
+    The answer is cached, since the store may later open a socket with the same descriptor.
     """
     if not descriptor.isdecimal() or sys.platform == "win32":
         return False

@@ -1,7 +1,7 @@
 """Intel's oneCCL on the CPU, through its C interface.
 
-That has no timeouts, and for the CPU neither messages nor parts of unequal size. So Gloo carries
-those, and the checks.
+That interface has no timeouts, and on the CPU no p2p messages or uneven all-to-all. So Gloo carries
+those two, and the call check.
 """
 
 import ctypes
@@ -20,11 +20,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from inspan.distributed.errors import BackendError
-from inspan.distributed.startup.hosts import identity
+from inspan.distributed.transports import host_identity
 from inspan.distributed.transports.builtin import GlooTransport
 
 _INTERFACE = "libccl.so.2"
-# The wheels' libraries do not know where the others are, so those go first.
+# The wheels' libraries have no run path to their dependencies, so those are loaded first.
 _DEPENDENCIES = "intlc.so.5", "imf.so", "svml.so", "irng.so", "sycl.so.9", "fabric.so.1"
 _IMPLEMENTATION = "ccl.so.1", "ccl_legacy_cpu.so"
 _BYTE, _SUM = 1, 0
@@ -47,7 +47,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     advice = "in Inspan's folder, run: pip install '.[ccl]'"
     return None if _folder() else f"oneCCL's {_INTERFACE} was not found; {advice}"
 
@@ -57,7 +57,7 @@ class CclTransport(GlooTransport):
 
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         super().__init__(group, timeout)
-        _configure(self.gather_text(identity()), self.rank)
+        _configure(self.gather_text(host_identity()), self.rank)
         identifier = _UniqueId()
         if self.rank == 0:
             _call("GetUniqueId", byref(identifier))
@@ -95,7 +95,7 @@ class CclTransport(GlooTransport):
 
 
 def _folder() -> Path | None:
-    """That of the wheel, or else of oneAPI's `setvars.sh`."""
+    """oneCCL's library folder: the wheel's, or else the one that oneAPI's `setvars.sh` names."""
     for distribution in metadata.distributions(name="oneccl"):
         for file in distribution.files or ():
             if file.name == _INTERFACE:
@@ -105,7 +105,7 @@ def _folder() -> Path | None:
 
 
 def _configure(hosts: list[str], rank: int) -> None:
-    """oneCCL reads only the environment, once. Whatever the user has set there stands."""
+    """oneCCL reads its settings from the environment, once. The user's own take precedence."""
     settings = {
         "CCL_PLUGIN": "ONECCL_LEGACY_CPU",
         "CCL_ATL_TRANSPORT": "ofi",  # so it needs neither Intel's MPI nor its launcher
