@@ -7,12 +7,12 @@ from functools import partialmethod
 import pytest
 import torch.distributed
 
-from inspan.core.member import current_duty
+from inspan.core.member import current_task
 
 
 def own_rank():
-    duty = current_duty()
-    return duty.member.rank if duty else torch.distributed.get_rank()
+    context = current_task()
+    return context.member.rank if context else torch.distributed.get_rank()
 
 
 def break_down():

@@ -31,7 +31,7 @@ def test_the_others_redo_what_failed(owners):
     assert results == [(item**2, 2) for item in range(12)]
 
 
-def test_stand_ins_are_tried_tier_by_tier():
+def test_failover_goes_tier_by_tier():
     pool, tiers, failed = Pool(["cpu"] * 4), [[0, 3], [2], [1]], []
     with pytest.warns(RuntimeWarning):
         results = share_out(pool, squares_but_on(0, 3), [5, 6], [0, 0], tiers, failed.append)
@@ -54,7 +54,7 @@ def test_bad_input_is_no_fault_of_a_member():
     assert calls == ["x"]
 
 
-def test_each_member_answers_or_tells_its_fault():
+def test_each_member_returns_a_result_or_its_fault():
     answers = try_on_each(Pool("cpu,cpu"), partial(squares_but_on(0), 3))
     assert answers == [Fault(0, "cpu", "RuntimeError: rank 0 broke"), (9, 1)]
 
@@ -71,13 +71,13 @@ def test_the_cpu_carries_on_when_the_gpu_is_lost_to_the_process():
     program = """
 import numpy as np, pennylane as qml, pytest, torch
 from inspan import Pool, fhe
-from inspan.fhe.runtime.partition import Pace
+from inspan.fhe.runtime.partition import Speed
 from inspan.quantum.backends.cuda import CudaBackend
 pool = Pool("cuda:0,cpu")
 secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
 vm, bits = fhe.Evaluator(cloud, pool), secret.encrypt([True, False] * 50)
 vm.nand(bits, bits)
-vm._splitter._paces = [Pace(0, 1, 1 << 30)] * 2
+vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * 2
 CudaBackend.undo = lambda *_: torch.ones(1, device="cuda")[torch.tensor([5], device="cuda")].item()
 @qml.qnode(qml.device("inspan.qubit", devices=pool))
 def circuit(x, width):

@@ -25,14 +25,14 @@ class Finding(NamedTuple):
 
 
 def _collectives_error(pool: Pool) -> float:
-    def attend(group: Group) -> float:
+    def check(group: Group) -> float:
         # Large enough that copies between unlike devices go through pinned memory.
         ramp = torch.linspace(0, 1, 1 << 20, device=group.device) * (1 + 2j)
         tensor = ramp * (group.rank + 1)
         group.all_reduce(tensor, "avg")
         return float((tensor - ramp * (group.size + 1) / 2).abs().max())
 
-    return max(pool.run(attend))
+    return max(pool.run(check))
 
 
 def _quantum_error(pool: Pool) -> float:
@@ -53,7 +53,7 @@ def _fhe_error(pool: Pool) -> float:
     return wrong_fraction(pool)
 
 
-# Each returns its largest error.
+# Each check returns its largest deviation from the known answer.
 CHECKS: dict[str, Callable[[Pool], float]] = {
     "collectives": _collectives_error,
     "quantum": _quantum_error,
@@ -68,7 +68,7 @@ def run_check(name: str, pool: Pool) -> Finding:
     try:
         error = CHECKS[name](pool)
     except MissingExtraError as missing:
-        # An engine that was not installed is a choice. A GPU that cannot be used is a fault.
+        # A user may leave an engine's own extra out. Any other missing one makes a GPU unusable.
         return Finding(
             name, devices, "skipped" if missing.name == name else "failed", "missing", str(missing)
         )

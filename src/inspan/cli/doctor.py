@@ -91,8 +91,8 @@ def _show(report: dict[str, Any]) -> None:
     console.print(f"Pool: {', '.join(report['pool']) or 'none'}")
 
     backends = _table("Back end", "Found", "Why not")
-    for name, obstacle in report["backends"].items():
-        backends.add_row(name, "no" if obstacle else "yes", obstacle or "")
+    for name, reason in report["backends"].items():
+        backends.add_row(name, "no" if reason else "yes", reason or "")
     console.print("", backends)
     if report["leftovers"]:
         names = " ".join(report["leftovers"])

@@ -16,7 +16,7 @@ _PACKAGES = ("numpy", "numba", "pennylane", "jax", "cuda-bindings")
 
 
 def versions() -> dict[str, str | None]:
-    """None stands for what is not installed."""
+    """The versions of Inspan and its dependencies, with None for those that are not installed."""
     found: dict[str, str | None] = {
         "inspan": inspan.__version__,
         "python": platform.python_version(),

@@ -1,4 +1,4 @@
-"""The disk cache of kernels and timed choices. A damaged or read-only cache only costs time."""
+"""The disk cache of kernels and autotuning results. A damaged or read-only one only costs time."""
 
 import hashlib
 import os
@@ -31,15 +31,15 @@ def read_entry(path: Path, key: str) -> bytes | None:
     """The payload, if the file is whole and was written under this key."""
     with suppress(OSError):
         entry = path.read_bytes()
-        seal, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if _seal(key, payload) == seal:
+        checksum, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if _checksum(key, payload) == checksum:
             return payload
     return None
 
 
 def write_entry(path: Path, key: str, payload: bytes) -> None:
     with suppress(OSError):
-        write_atomically(path, _seal(key, payload) + payload)
+        write_atomically(path, _checksum(key, payload) + payload)
 
 
 def load_or_build(key: str, build: Callable[[], bytes]) -> bytes:
@@ -59,7 +59,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
 
 
-def _seal(key: str, payload: bytes) -> bytes:
+def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(hashlib.sha256(key.encode()).digest() + payload).digest()
 
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 
 class InspanError(Exception):
-    """The base of the errors below."""
+    """The base class of all of Inspan's own errors."""
 
 
 class DeviceError(InspanError, RuntimeError):

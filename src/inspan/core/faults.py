@@ -1,4 +1,4 @@
-"""Independent work that outlives the failure of a member."""
+"""Failover: when a member of a team fails, the others redo its share of independent work."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from inspan.core import transfer
-from inspan.core.member import checkpoint, current_duty
+from inspan.core.member import checkpoint, current_task
 from inspan.core.pool import Pool, is_member_of, map_briefly, run_on
 from inspan.core.team import Group, Item, Result, Team
 
-# As torch, the drivers and the allocators report them. The engines refuse bad input otherwise.
+# Torch, drivers and allocators raise these. The engines raise other types for bad input.
 _FAULTS = RuntimeError, MemoryError
 
 
 class Fault(NamedTuple):
-    """An error as text: that passes between ranks, and keeps no tensor alive."""
+    """A member's error as text, which can be sent between ranks and keeps no tensor alive."""
 
     rank: int | None
     device: str
@@ -34,14 +34,14 @@ def share_out(
     fn: Callable[[Item, torch.device], Result],
     items: Sequence[Item],
     owners: Sequence[int] | None = None,
-    stand_ins: Sequence[Sequence[int]] | None = None,
+    failover: Sequence[Sequence[int]] | None = None,
     on_failure: Callable[[int], None] = lambda rank: None,
 ) -> list[Result]:
-    """As `team.map`, but what a failing member leaves undone is done by others, with a warning.
+    """As `team.map`, with failover: others redo a failed member's items, with a warning.
 
-    `owners` gives each item's rank, in place of whichever member is free. `stand_ins` gives the
+    `owners` gives each item's rank, in place of whichever member is free. `failover` gives the
     ranks that may take over, in tiers with the best first. If all fail, the error is raised.
-    `on_failure` hears of ranks that are known to have failed.
+    `on_failure` is called with each rank that is known to have failed.
     """
     if team.size == 1 or is_member_of(team):
         return map_briefly(team, fn, items)
@@ -52,49 +52,49 @@ def share_out(
     results: dict[int, Any] = {}
     failed: set[int] = set()
 
-    def deal(ranks: dict[int, int], work: Callable[[Item, torch.device], Any]) -> None:
+    def assign(ranks: dict[int, int], work: Callable[[Item, torch.device], Any]) -> None:
         outcomes = _on_ranks(team, work, items, ranks)
         results.update(outcomes)
         for rank in (ranks[index] for index in outcomes if isinstance(outcomes[index], Fault)):
             failed.add(rank)
             on_failure(rank)
 
-    if owners is None:  # so a member's first failure does not yet tell its rank
+    if owners is None:  # `map` does not say which rank ran an item, so none is marked as failed
         results.update(enumerate(map_briefly(team, guarded, items)))
     else:
-        deal(dict(enumerate(owners)), guarded)
+        assign(dict(enumerate(owners)), guarded)
     faults: dict[Fault, None] = {}
-    while undone := [index for index in range(len(items)) if _is_undone(results, index)]:
+    while pending := [index for index in range(len(items)) if _is_pending(results, index)]:
         faults |= dict.fromkeys(each for each in results.values() if isinstance(each, Fault))
-        tiers = stand_ins or [range(team.size)]
-        able = next((left for tier in tiers if (left := sorted(set(tier) - failed))), None)
-        # With nobody left, one tries again unguarded, which raises its error as it is.
-        deal(dict(zip(undone, cycle(able or tiers[0][:1]))), guarded if able else fn)
+        tiers = failover or [range(team.size)]
+        healthy = next((left for tier in tiers if (left := sorted(set(tier) - failed))), None)
+        # If no healthy member is left, one retries unguarded, which raises the original error.
+        assign(dict(zip(pending, cycle(healthy or tiers[0][:1]))), guarded if healthy else fn)
     for fault in faults:
         warn_of(fault, "Its work was done again by the members that still work.")
     return [results[index] for index in range(len(items))]
 
 
-def try_on_each(team: Team, question: Callable[[torch.device], Result]) -> list[Result | Fault]:
-    """Each rank's answer, or its fault. If all fail, the error is raised."""
+def try_on_each(team: Team, fn: Callable[[torch.device], Result]) -> list[Result | Fault]:
+    """Calls `fn(device)` on each member, for its result or its fault. If all fail, it raises."""
 
-    def attend(group: Group) -> Result | Fault:
-        return _attempt(partial(question, group.device), group.device)
+    def task(group: Group) -> Result | Fault:
+        return _attempt(partial(fn, group.device), group.device)
 
-    answers = team.run(attend) if team.size > 1 else []
+    answers = team.run(task) if team.size > 1 else []
     if not all(isinstance(each, Fault) for each in answers):
         return answers
-    return team.run(lambda group: question(group.device))
+    return team.run(lambda group: fn(group.device))
 
 
-def inspect_each(team: Team, look: Callable[[torch.device], Result]) -> list[Result | Fault]:
-    """As `try_on_each`, for what queues no work. In one process it is quicker to look oneself."""
+def inspect_each(team: Team, fn: Callable[[torch.device], Result]) -> list[Result | Fault]:
+    """As `try_on_each`, for queries that queue no work. For a pool they run in this thread."""
     if not isinstance(team, Pool):
-        return try_on_each(team, look)
+        return try_on_each(team, fn)
     answers: list[Result | Fault] = []
     for rank, device in enumerate(team.devices):
         try:
-            answers.append(look(device))
+            answers.append(fn(device))
         except _FAULTS as error:
             answers.append(_fault_of(error, rank, device))
             if sum(isinstance(each, Fault) for each in answers) == team.size:
@@ -107,14 +107,14 @@ def warn_of(fault: Fault, consequence: str) -> None:
 
 
 def _attempt(work: Callable[[], Result], device: torch.device) -> Result | Fault:
-    """For a member: the result of `work`, or what went wrong on its device."""
+    """Runs on a member, and returns the result of `work` or the fault of its device."""
     try:
         result = work()
-        transfer.finish(device)  # a GPU tells of a failure only when asked
+        transfer.finish(device)  # a GPU reports a failure only when it is synchronized
     except _FAULTS as error:
-        if duty := current_duty():
-            duty.is_excused = True
-            return _fault_of(error, duty.member.rank, device)
+        if context := current_task():
+            context.fault_is_known = True
+            return _fault_of(error, context.member.rank, device)
         in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
         return _fault_of(error, torch.distributed.get_rank() if in_a_job else None, device)
     return result
@@ -125,7 +125,7 @@ def _fault_of(error: BaseException, rank: int | None, device: torch.device) -> F
     return Fault(rank, str(device), f"{type(error).__name__}: {first_line}")
 
 
-def _is_undone(results: dict[int, Any], index: int) -> bool:
+def _is_pending(results: dict[int, Any], index: int) -> bool:
     return index not in results or isinstance(results[index], Fault)
 
 
@@ -137,7 +137,7 @@ def _on_ranks(
 ) -> dict[int, Any]:
     """The results by index. A member stops at its first fault."""
 
-    def attend(rank: int, device: torch.device) -> dict[int, Any]:
+    def task(rank: int, device: torch.device) -> dict[int, Any]:
         results = {}
         for index in (index for index, owner in owners.items() if owner == rank):
             checkpoint()
@@ -146,5 +146,5 @@ def _on_ranks(
                 break
         return results
 
-    shares = run_on(team, sorted(set(owners.values())), attend)
+    shares = run_on(team, sorted(set(owners.values())), task)
     return {index: result for own in shares for index, result in own.items()}

@@ -1,4 +1,4 @@
-"""What makes it safe to fork. A child has only the thread that forked it, and no CUDA."""
+"""Fork safety. A child has only the thread that forked it, and cannot use its parent's CUDA."""
 
 import os
 import threading
@@ -10,17 +10,17 @@ import torch
 
 from inspan.core.errors import DeviceError
 
-_TURN_SECONDS = 0.05
+_RETRY_SECONDS = 0.05
 
-# For late imports. A child would wait for ever for a module that was half imported.
+# Held around lazy imports. A child would deadlock on a module that was half imported.
 importing = threading.RLock()
 
-_awaited: list[Any] = [importing]
+_fork_locks: list[Any] = [importing]
 _taken: dict[int, list[Any]] = {}  # by the thread that is forking
 
 
 class ProcessLock:
-    """Free in a forked child, whoever held it. What it guards must be valid at every moment."""
+    """A lock that is free in a forked child. What it guards must be valid at every moment."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.Lock] = {}
@@ -33,7 +33,7 @@ class ProcessLock:
 
 def hold_over_forks(lock: Any) -> None:
     """Makes forks wait for an `RLock`, so that no child finds what it guards half changed."""
-    _awaited.append(lock)
+    _fork_locks.append(lock)
 
 
 def in_forked_children(action: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ def in_forked_children(action: Callable[[], None]) -> None:
 
 
 def refuse_inherited_cuda() -> None:
-    """For work that reaches CUDA before torch, which would have said this."""
+    """Raises as torch would, for code that reaches CUDA before torch does."""
     if torch.cuda._is_in_bad_fork():
         raise DeviceError(
             "CUDA cannot be used in a process that was forked after its parent had used it. "
@@ -50,17 +50,17 @@ def refuse_inherited_cuda() -> None:
 
 
 def _take_all() -> None:
-    """Whoever holds one lock may need another, so this lets go of all and tries again."""
+    """The holder of one lock may need another, so on a timeout this releases all and retries."""
     while True:
         taken = _taken[threading.get_ident()] = []
-        for lock in _awaited:
-            if not lock.acquire(timeout=_TURN_SECONDS):
+        for lock in _fork_locks:
+            if not lock.acquire(timeout=_RETRY_SECONDS):
                 break
             taken.append(lock)
         else:
             return
         _release_all()
-        time.sleep(_TURN_SECONDS)
+        time.sleep(_RETRY_SECONDS)
 
 
 def _release_all() -> None:

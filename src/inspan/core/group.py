@@ -14,45 +14,47 @@ from inspan.core.reductions import check_reduction, reduce_in_order
 from inspan.core.views import describe, flat_input, flat_output, is_same_plain, write
 
 
-class _Offer(NamedTuple):
+class _Contribution(NamedTuple):
+    """What one member brings to a collective: its call's signature, and a tensor to read."""
+
     call: str
     tensor: torch.Tensor
     ready: transfer.Event
     is_output: bool = False  # whether its owner wants the result in the same memory
 
 
-class Meeting:
-    """Where the members of one `Pool.run` wait for each other and swap notes."""
+class Rendezvous:
+    """A barrier at which the members of one `Pool.run` exchange their contributions."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._changed = threading.Condition()
-        self._notes: dict[int, _Offer] = {}
-        self._departed: list[int] = []
+        self._arrived: dict[int, _Contribution] = {}
+        self._left: list[int] = []
         self._cancelled = False
 
-    def exchange(self, rank: int, note: _Offer) -> list[_Offer]:
-        """Waits for every member's note, and returns them all."""
+    def exchange(self, rank: int, own: _Contribution) -> list[_Contribution]:
+        """Waits for every member's contribution, and returns them in rank order."""
         with self._changed:
-            notes = self._notes
-            notes[rank] = note
-            if len(notes) == self.size:
-                self._notes = {}
+            arrived = self._arrived
+            arrived[rank] = own
+            if len(arrived) == self.size:
+                self._arrived = {}
                 self._changed.notify_all()
-            while len(notes) < self.size:
+            while len(arrived) < self.size:
                 if self._cancelled:
                     raise Cancelled
-                if self._departed:
+                if self._left:
                     raise RuntimeError(
-                        f"Rank {rank} called {note.call}, but rank {self._departed[0]} returned "
+                        f"Rank {rank} called {own.call}, but rank {self._left[0]} returned "
                         "without doing so. All members must make the same collective calls."
                     )
                 self._changed.wait()
-        return [notes[member] for member in range(self.size)]
+        return [arrived[member] for member in range(self.size)]
 
-    def depart(self, rank: int) -> None:
+    def leave(self, rank: int) -> None:
         with self._changed:
-            self._departed.append(rank)
+            self._left.append(rank)
             self._changed.notify_all()
 
     def cancel(self) -> None:
@@ -64,15 +66,17 @@ class Meeting:
 class ThreadGroup:
     """The `Group` of a pool. Each member reads the others' tensors, and writes only its own.
 
-    The exception is an exchange in place, where each of two members swaps half of what they trade.
+    The exception is an all-to-all in place. It is a pairwise exchange, in which each member of a
+    pair swaps half of the data between the two.
     """
 
-    def __init__(self, meeting: Meeting, rank: int, device: torch.device) -> None:
-        self._meeting = meeting
+    def __init__(self, rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
+        self._rendezvous = rendezvous
         self.rank = rank
-        self.size = meeting.size
+        self.size = rendezvous.size
         self.device = device
-        # Those that fail count too, or a member that carries on would be a step ahead, unseen.
+        # Failed calls count too. Otherwise a member that caught an error would pair its next call
+        # with the others' previous one.
         self._calls = 0
 
     @torch.no_grad()
@@ -81,11 +85,14 @@ class ThreadGroup:
         self._calls += 1
         check_reduction(op, tensor.dtype)
         call = f"all_reduce({describe(tensor)}, op={op!r})"
-        # Each element is reduced by one member, so unlike devices end with the same bits.
-        share = self._reduce_share(call, tensor, op)
-        with self._sharing(call, share) as offers, flat_output(tensor, tensor.device) as flat:
-            for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
-                transfer.copy(part, offer.tensor, offer.ready)
+        # Each element is reduced by one member, so different devices end with the same bits.
+        chunk = self._reduce_own_chunk(call, tensor, op)
+        with (
+            self._sharing(call, chunk) as contributions,
+            flat_output(tensor, tensor.device) as flat,
+        ):
+            for part, each in zip(flat.tensor_split(self.size), contributions, strict=True):
+                transfer.copy(part, each.tensor, each.ready)
 
     @torch.no_grad()
     @reports_out_of_memory
@@ -93,9 +100,9 @@ class ThreadGroup:
         self._calls += 1
         if not 0 <= src < self.size:
             raise ValueError(f"Expected src to be a rank from 0 to {self.size - 1}, but got {src}.")
-        with self._sharing(f"broadcast({describe(tensor)}, src={src})", tensor) as offers:
+        with self._sharing(f"broadcast({describe(tensor)}, src={src})", tensor) as contributions:
             if self.rank != src:
-                transfer.copy(tensor, offers[src].tensor, offers[src].ready)
+                transfer.copy(tensor, contributions[src].tensor, contributions[src].ready)
 
     @torch.no_grad()
     @reports_out_of_memory
@@ -104,11 +111,11 @@ class ThreadGroup:
         _check_sizes("all_gather", output, input, input.numel() * self.size)
         call = f"all_gather({describe(input)})"
         with (
-            self._sharing(call, flat_input(input, input.device, [output])) as offers,
+            self._sharing(call, flat_input(input, input.device, [output])) as contributions,
             flat_output(output, output.device) as flat,
         ):
-            for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
-                transfer.copy(part, offer.tensor, offer.ready)
+            for part, each in zip(flat.tensor_split(self.size), contributions, strict=True):
+                transfer.copy(part, each.tensor, each.ready)
 
     @torch.no_grad()
     @reports_out_of_memory
@@ -116,8 +123,8 @@ class ThreadGroup:
         self._calls += 1
         check_reduction(op, input.dtype)
         _check_sizes("reduce_scatter", output, input, self._part_size("reduce_scatter", input))
-        share = self._reduce_share(f"reduce_scatter({describe(input)}, op={op!r})", input, op)
-        transfer.copy(output, share.view(output.shape))
+        chunk = self._reduce_own_chunk(f"reduce_scatter({describe(input)}, op={op!r})", input, op)
+        transfer.copy(output, chunk.view(output.shape))
 
     @torch.no_grad()
     @reports_out_of_memory
@@ -127,24 +134,24 @@ class ThreadGroup:
         call = f"all_to_all({describe(input)})"
         is_output = is_same_plain(output, input)
         source = flat_input(input, input.device, [] if is_output else [output])
-        with self._sharing(call, source, is_output) as offers:
-            if all(offer.is_output for offer in offers):
-                return self._swap_shares(offers)
+        with self._sharing(call, source, is_output) as contributions:
+            if all(each.is_output for each in contributions):
+                return self._exchange_in_place(contributions)
             received = torch.empty_like(source) if is_output else output
             with flat_output(received, output.device) as flat:
-                for part, offer in zip(flat.tensor_split(self.size), offers, strict=True):
-                    transfer.copy(part, self._my_share(offer), offer.ready)
+                for part, each in zip(flat.tensor_split(self.size), contributions, strict=True):
+                    transfer.copy(part, self._own_chunk(each), each.ready)
         return write(output, received) if is_output else None
 
-    def _swap_shares(self, offers: list[_Offer]) -> None:
-        own = offers[self.rank].tensor
+    def _exchange_in_place(self, contributions: list[_Contribution]) -> None:
+        own = contributions[self.rank].tensor
         part = len(own) // self.size
         size = transfer.MIN_EXCHANGE_BYTES if own.is_cpu else transfer.exchange_bytes(own)
         buffer = own.new_empty(max(min(size // own.itemsize, part), 1))
-        # Each member begins with another partner, so that all links are busy.
+        # Each member begins with a different peer, so that all links are busy.
         for peer in ((self.rank + step) % self.size for step in range(1, self.size)):
             checkpoint()
-            _, theirs, ready, _ = offers[peer]
+            _, theirs, ready, _ = contributions[peer]
             transfer.wait(ready, theirs.device)
             first, end = (0, part // 2) if self.rank < peer else (part // 2, part)
             for start in range(first, end, len(buffer)):
@@ -155,13 +162,16 @@ class ThreadGroup:
                 transfer.copy(other, ours)
                 ours.copy_(held)
 
-    def _reduce_share(self, call: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        with self._sharing(call, tensor.reshape(-1)) as offers:
-            shares = (transfer.copy_to(tensor.device, self._my_share(o), o.ready) for o in offers)
-            return reduce_in_order(shares, op, tensor.dtype, self.size)
+    def _reduce_own_chunk(self, call: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        with self._sharing(call, tensor.reshape(-1)) as contributions:
+            chunks = (
+                transfer.copy_to(tensor.device, self._own_chunk(each), each.ready)
+                for each in contributions
+            )
+            return reduce_in_order(chunks, op, tensor.dtype, self.size)
 
-    def _my_share(self, offer: _Offer) -> torch.Tensor:
-        return offer.tensor.tensor_split(self.size)[self.rank]
+    def _own_chunk(self, contribution: _Contribution) -> torch.Tensor:
+        return contribution.tensor.tensor_split(self.size)[self.rank]
 
     def _part_size(self, name: str, input: torch.Tensor) -> int:
         if input.numel() % self.size:
@@ -174,23 +184,27 @@ class ThreadGroup:
     @contextmanager
     def _sharing(
         self, call: str, tensor: torch.Tensor, is_output: bool = False
-    ) -> Iterator[list[_Offer]]:
+    ) -> Iterator[list[_Contribution]]:
         """Lends `tensor` to the other members, and borrows theirs, for the length of the block."""
         call = f"{call} as its call {self._calls}"
-        offers = self._exchange(_Offer(call, tensor, transfer.mark(tensor.device), is_output))
-        yield offers
+        contributions = self._exchange(
+            _Contribution(call, tensor, transfer.mark(tensor.device), is_output)
+        )
+        yield contributions
         # A lender must not overwrite or free its tensor until every reader's stream is past it.
-        for owner in {offer.tensor.device for offer in offers} - {self.device}:
+        for owner in {each.tensor.device for each in contributions} - {self.device}:
             transfer.wait(transfer.mark(owner), self.device)
-        for reader in self._exchange(_Offer(call, tensor, transfer.mark(self.device))):
+        for reader in self._exchange(_Contribution(call, tensor, transfer.mark(self.device))):
             transfer.wait(reader.ready, tensor.device)
 
-    def _exchange(self, own: _Offer) -> list[_Offer]:
-        offers = self._meeting.exchange(self.rank, own)
-        if any(offer.call != own.call for offer in offers):
-            calls = "".join(f"\n  rank {rank}: {offer.call}" for rank, offer in enumerate(offers))
+    def _exchange(self, own: _Contribution) -> list[_Contribution]:
+        contributions = self._rendezvous.exchange(self.rank, own)
+        if any(each.call != own.call for each in contributions):
+            calls = "".join(
+                f"\n  rank {rank}: {each.call}" for rank, each in enumerate(contributions)
+            )
             raise RuntimeError(f"All members must make the same collective call, but got:{calls}")
-        return offers
+        return contributions
 
 
 def _check_sizes(name: str, output: torch.Tensor, input: torch.Tensor, elements: int) -> None:

@@ -17,30 +17,30 @@ class Cancelled(BaseException):
 
 
 @dataclass
-class Duty:
-    """What code deep inside a member's task needs to know of the call that it serves."""
+class TaskContext:
+    """The thread-local state of a member's task, for code deep inside it."""
 
     member: "Member"
     cancelled: threading.Event
     cores: int
-    is_excused: bool = False  # a failure of the device is known, and need not fail the call
+    fault_is_known: bool = False  # the device's failure is handled, so it need not fail the call
 
 
 class _Current(threading.local):
-    duty: Duty | None = None
+    context: TaskContext | None = None
 
 
 _current = _Current()
 _NEVER = threading.Event()
 
 
-def current_duty() -> Duty | None:
-    return _current.duty
+def current_task() -> TaskContext | None:
+    return _current.context
 
 
 def checkpoint() -> None:
-    """Long tasks call this between steps, so that an error or Ctrl-C stops them soon."""
-    if _current.duty is not None and _current.duty.cancelled.is_set():
+    """A cancellation point. Long tasks call it between steps, so an error or Ctrl-C stops them."""
+    if _current.context is not None and _current.context.cancelled.is_set():
         raise Cancelled
 
 
@@ -59,35 +59,38 @@ class Member:
     def submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
 
-    def retire(self) -> None:
+    def stop(self) -> None:
         self._tasks.put(None)
 
     @contextmanager
-    def on_duty(self, duty: Duty, after: transfer.Event) -> Iterator[None]:
-        """Puts the block on this member's device and stream, and waits for what it queued."""
-        _current.duty = duty
+    def running(self, context: TaskContext, after: transfer.Event) -> Iterator[None]:
+        """Runs the block on this member's device and stream, and waits for what it queued."""
+        _current.context = context
         try:
             if transfer.has_streams(self.device):
-                with self._on_stream(duty, after):
+                with self._on_stream(context, after):
                     yield
             else:
                 yield
         finally:
-            _current.duty = None
+            _current.context = None
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Makes the calling thread this member, on its own stream but without its modes."""
-        outer = _current.duty
+    def running_inline(self) -> Iterator[None]:
+        """Lets the caller's thread act as this member, and keep its own stream.
+
+        Its autocast and torch-function modes are off, as they are in the member's thread.
+        """
+        outer = _current.context
         with self._busy, torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            _current.duty = Duty(self, outer.cancelled if outer else _NEVER, cores=1)
+            _current.context = TaskContext(self, outer.cancelled if outer else _NEVER, cores=1)
             try:
                 yield
             finally:
-                _current.duty = outer
+                _current.context = outer
 
     @contextmanager
-    def _on_stream(self, duty: Duty, after: transfer.Event) -> Iterator[None]:
+    def _on_stream(self, context: TaskContext, after: transfer.Event) -> Iterator[None]:
         try:
             if self._stream is None:
                 module = torch.get_device_module(self.device)
@@ -98,7 +101,7 @@ class Member:
             self._stream.query()
         except torch.AcceleratorError:
             # The device is lost already. A task that needs it finds out, and others go on.
-            duty.is_excused = True
+            context.fault_is_known = True
         try:
             yield
         finally:
@@ -106,7 +109,7 @@ class Member:
                 if self._stream is not None:
                     self._stream.synchronize()
             except torch.AcceleratorError:
-                if not duty.is_excused:
+                if not context.fault_is_known:
                     raise
 
     def _serve(self) -> None:

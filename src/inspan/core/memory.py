@@ -35,7 +35,10 @@ def memory_of(device: torch.device) -> Memory:
 
 
 def memory_name(device: torch.device) -> str:
-    """The same for all who draw on one memory. To each rank of a job, another GPU may be cuda:0."""
+    """Identifies the physical memory behind `device`, so that members who share one can tell.
+
+    A device's index would not do, since each rank of a job may see a different GPU as cuda:0.
+    """
     if device.type not in ("cuda", "xpu"):
         own = _process_limits()
         is_own = bool(own) and min(own).free < _shared_host_memory().free
@@ -71,7 +74,7 @@ def _tightest(limits: list[Memory]) -> Memory:
 
 
 def _process_limits() -> list[Memory]:
-    """Those of `ulimit -v` and `ulimit -d`, where the system enforces them."""
+    """The limits of `ulimit -v` and `ulimit -d`, where the system enforces them."""
     if not psutil.LINUX:
         return []
     process, limits = psutil.Process(), []

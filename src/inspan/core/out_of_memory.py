@@ -14,7 +14,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Work = TypeVar("_Work")
 
-# Work below this size starts without asking what is free, which would take longer than it does.
+# Work below this size skips the memory probe, which would take longer than the work.
 SMALL_BYTES = 128 << 20
 
 # Torch's host allocator, its C++ containers and the CUDA driver all raise a plain RuntimeError.
@@ -60,16 +60,17 @@ def reports_out_of_memory(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def require_host_memory(
     needed: int, subject: str, advice: str = "", unchecked: int | None = None
 ) -> None:
-    """Refuses in advance. A GPU says when it is full, but a host overcommits, and then kills.
+    """Refuses work that cannot fit. A GPU reports when it is full, but a host overcommits, and
+    then kills the process.
 
-    Sizes up to `unchecked`, which by default is `SMALL_BYTES`, pass without a look.
+    Sizes up to `unchecked`, which by default is `SMALL_BYTES`, are not checked.
     """
     if needed > (SMALL_BYTES if unchecked is None else unchecked):
         check_fits_host(needed, memory.memory_of(HOST).free, subject, advice)
 
 
 def check_fits_host(needed: int, free: int, subject: str, advice: str = "") -> None:
-    """For a team, whose ranks must all refuse by the same figure for what is free."""
+    """The same with `free` given, so that all ranks of a team can decide by one figure."""
     if needed > free:
         sizes = memory.format_exactly(needed), memory.format_exactly(free)
         message = "{} would need {} on the host, which has {} free. ".format(subject, *sizes)

@@ -13,8 +13,8 @@ import torch
 from inspan.core import transfer
 from inspan.core.devices import DeviceNames, default_devices, parse_devices
 from inspan.core.forks import ProcessLock
-from inspan.core.group import Meeting, ThreadGroup
-from inspan.core.member import Cancelled, Duty, Member, checkpoint, current_duty
+from inspan.core.group import Rendezvous, ThreadGroup
+from inspan.core.member import Cancelled, Member, TaskContext, checkpoint, current_task
 from inspan.core.team import Group, Item, Result, Team
 
 _SIGNAL_POLL_SECONDS = 0.1
@@ -23,13 +23,22 @@ _SIGNAL_POLL_SECONDS = 0.1
 class Pool:
     """A `Team` whose members are devices of this process, each with its own thread and stream.
 
-    Args:
-        devices: Names such as "cpu" and "cuda:0"; repeats are allowed. By default those in
-            $INSPAN_DEVICES, else every GPU, else the CPU.
-
     A call follows the work that its caller has queued on the devices, and returns when the
     members' work is complete. An error in a member, or Ctrl-C, stops the other members and reaches
     the caller. The pool stays usable, and any thread may use it.
+
+    Args:
+        devices: Names such as "cpu" and "cuda:0", in a list or in one string with commas. Repeats
+            are allowed. By default those in $INSPAN_DEVICES, else every GPU, else the CPU.
+
+    Raises:
+        DeviceError: A device is unknown, or this machine does not have it.
+
+    Example:
+        >>> import inspan
+        >>> pool = inspan.Pool("cpu,cpu")
+        >>> pool, pool.size
+        (Pool(['cpu', 'cpu']), 2)
     """
 
     def __init__(self, devices: DeviceNames | None = None) -> None:
@@ -41,22 +50,36 @@ class Pool:
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
+        """Each member's device, in rank order."""
         return self._devices
 
     @property
     def size(self) -> int:
+        """The number of members."""
         return len(self._devices)
 
     def __repr__(self) -> str:
         return f"Pool({[str(device) for device in self._devices]})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Users' pickles name this module and class, so neither may move."""
         return type(self), (self._devices,)
 
     def map(
         self, fn: Callable[[Item, torch.device], Result], items: Iterable[Item]
     ) -> list[Result]:
-        """Calls `fn(item, device)` on whichever member is free. Results keep the items' order."""
+        """Computes each item on whichever member is free, and returns the results in order.
+
+        Args:
+            fn: Is called as `fn(item, device)`, on a member's thread and stream.
+            items: The independent units of work.
+
+        Example:
+            >>> import inspan, torch
+            >>> pool = inspan.Pool("cpu,cpu")
+            >>> pool.map(lambda n, device: torch.arange(n, device=device).sum(), [3, 4, 5])
+            [tensor(3), tensor(6), tensor(10)]
+        """
         if member := self._calling_member():
             return [fn(item, member.device) for item in items]
         waiting = deque(enumerate(items))
@@ -75,49 +98,62 @@ class Pool:
         return results
 
     def run(self, fn: Callable[[Group], Result]) -> list[Result]:
-        """Calls `fn(group)` on all members at once. Results are in the order of the ranks."""
+        """Runs a function on all members at once, and returns the results in rank order.
+
+        Args:
+            fn: Is called as `fn(group)`, and may use the collectives of that `Group`.
+
+        Example:
+            >>> import inspan, torch
+            >>> def total(group):
+            ...     tensor = torch.tensor(group.rank + 1, device=group.device)
+            ...     group.all_reduce(tensor)
+            ...     return tensor.item()
+            >>> inspan.Pool("cpu,cpu").run(total)
+            [3, 3]
+        """
         if self._calling_member():
             raise RuntimeError(
                 "Pool.run needs every member, but was called from one of them. "
                 "Call it from outside, or use another pool."
             )
-        meeting = Meeting(self.size)
+        rendezvous = Rendezvous(self.size)
         results: list[Any] = [None] * self.size
 
-        def attend(member: Member) -> None:
-            results[member.rank] = fn(ThreadGroup(meeting, member.rank, member.device))
-            meeting.depart(member.rank)
+        def task(member: Member) -> None:
+            results[member.rank] = fn(ThreadGroup(rendezvous, member.rank, member.device))
+            rendezvous.leave(member.rank)
 
-        self._dispatch(attend, partial(self._least_busy, self.size), meeting.cancel)
+        self._dispatch(task, partial(self._least_busy, self.size), rendezvous.cancel)
         return results
 
     def _run_on(
         self, choose: Callable[[], Sequence[Member]], fn: Callable[[int, torch.device], Result]
     ) -> list[Result]:
-        """Work for one GPU stays in the caller's thread, and must have ended when `fn` returns."""
+        """Work for a single GPU runs in the caller's thread, so `fn` must synchronize it."""
         with self._lock():
             self._start_members()
             first, *others = members = choose()
-            is_borrowed = not others and transfer.has_streams(first.device)
-            self._backlog[first.rank] += is_borrowed
-        if is_borrowed:
+            is_inline = not others and transfer.has_streams(first.device)
+            self._backlog[first.rank] += is_inline
+        if is_inline:
             try:
-                with first.borrowed():
+                with first.running_inline():
                     return [fn(first.rank, first.device)]
             finally:
                 with self._lock():
                     self._backlog[first.rank] -= 1
         results: dict[int, Result] = {}
 
-        def attend(member: Member) -> None:
+        def task(member: Member) -> None:
             results[member.rank] = fn(member.rank, member.device)
 
-        self._dispatch(attend, lambda: members)
+        self._dispatch(task, lambda: members)
         return [results[member.rank] for member in members]
 
     def _calling_member(self) -> Member | None:
-        duty = current_duty()
-        return duty.member if duty and duty.member in self._members else None
+        context = current_task()
+        return context.member if context and context.member in self._members else None
 
     def _dispatch(
         self,
@@ -155,7 +191,7 @@ class Pool:
             self._backlog = [0] * self.size
             self._process = os.getpid()
             for member in self._members:
-                weakref.finalize(self, member.retire).atexit = False
+                weakref.finalize(self, member.stop).atexit = False
 
 
 class _Call:
@@ -173,13 +209,13 @@ class _Call:
         self._grad_mode = torch.is_grad_enabled()
 
     def start(self, members: Sequence[Member], backlog: list[int]) -> None:
-        outer = current_duty()
+        outer = current_task()
         cores = outer.cores if outer else torch.get_num_threads()
-        sharers = sum(member.device.type == "cpu" for member in members)
+        cpu_members = sum(member.device.type == "cpu" for member in members)
         for member in members:
-            duty = Duty(member, self._cancelled, max(cores // max(sharers, 1), 1))
+            context = TaskContext(member, self._cancelled, max(cores // max(cpu_members, 1), 1))
             finished = threading.Event()
-            member.submit(partial(self._perform, duty, _queued_work(member.device), finished))
+            member.submit(partial(self._perform, context, _queued_work(member.device), finished))
             self._finished.append(finished)
             self.members.append(member)
             backlog[member.rank] += 1
@@ -200,11 +236,13 @@ class _Call:
             del self._failures[1:]
             raise self._failures.pop()
 
-    def _perform(self, duty: Duty, after: transfer.Event, finished: threading.Event) -> None:
-        member = duty.member
+    def _perform(
+        self, context: TaskContext, after: transfer.Event, finished: threading.Event
+    ) -> None:
+        member = context.member
         try:
             with (
-                member.on_duty(duty, after),
+                member.running(context, after),
                 torch.inference_mode(self._inference_mode),
                 torch.set_grad_enabled(self._grad_mode),
             ):
@@ -228,16 +266,17 @@ def _queued_work(device: torch.device) -> transfer.Event:
 
 
 def is_member_of(team: Team) -> bool:
-    """Whether the caller is one of the team's own threads, for which `run` is out of reach."""
+    """Whether the caller is one of the team's own threads, which cannot call `run`."""
     return isinstance(team, Pool) and team._calling_member() is not None
 
 
 def run_on(
     team: Team, ranks: Collection[int], fn: Callable[[int, torch.device], Result]
 ) -> list[Result]:
-    """`fn(rank, device)` on some members. A pool wakes no thread that it can do without.
+    """Calls `fn(rank, device)` on some members. A pool wakes as few threads as it can.
 
-    Each can take a millisecond. So `fn` may be on the caller's stream, and waits for that itself.
+    Waking one can take a millisecond, so work for a single GPU runs in the caller's thread and on
+    its stream. `fn` must therefore synchronize that stream before it returns.
     """
     if isinstance(team, Pool):
         return team._run_on(lambda: [team._members[rank] for rank in ranks], fn) if ranks else []
@@ -248,23 +287,23 @@ def run_on(
 def map_briefly(
     team: Team, fn: Callable[[Item, torch.device], Result], items: Sequence[Item]
 ) -> list[Result]:
-    """As `team.map`, on the terms of `run_on`."""
+    """As `team.map`, but work for a single GPU runs in the caller's thread, as in `run_on`."""
     if not isinstance(team, Pool) or is_member_of(team) or min(team.size, len(items)) != 1:
         return team.map(fn, items)
 
-    def work_through(rank: int, device: torch.device) -> list[Result]:
+    def map_on_one(rank: int, device: torch.device) -> list[Result]:
         return [fn(item, device) for item in items]
 
-    return team._run_on(partial(team._least_busy, 1), work_through)[0]
+    return team._run_on(partial(team._least_busy, 1), map_on_one)[0]
 
 
 def device_types(team: Team) -> list[str]:
-    """For each rank. All processes of the team must ask at the same point."""
+    """Each rank's device type. It is collective: all processes of the team call it together."""
     if isinstance(team, Pool):
         return [device.type for device in team.devices]
     return team.run(lambda group: group.device.type)
 
 
 def as_team(devices: Team | DeviceNames | None) -> Team:
-    """What an engine's `devices=` argument stands for."""
+    """The team for an engine's `devices=` argument."""
     return devices if isinstance(devices, Team) else Pool(devices)

@@ -1,4 +1,4 @@
-"""Telling a terminal what the wait is for."""
+"""Spinners and progress bars, for long waits on a terminal."""
 
 import sys
 import threading
@@ -18,12 +18,12 @@ from inspan.core.forks import in_forked_children
 
 _QUIET_SECONDS = 1.0
 
-_spinner = threading.Lock()  # nobody waits for it, so a forked child may find it held
+_terminal = threading.Lock()  # never waited for, so it is harmless if held in a forked child
 
 
 def _restore_stderr() -> None:
     """Through Rich, a child would redraw its parent's spinner, or wait for ever for its lock."""
-    if _spinner.locked() and isinstance(sys.stderr, FileProxy):
+    if _terminal.locked() and isinstance(sys.stderr, FileProxy):
         sys.stderr = sys.stderr.rich_proxied_file
 
 
@@ -34,7 +34,7 @@ in_forked_children(_restore_stderr)
 def working(activity: str) -> Iterator[None]:
     """Shows a spinner on stderr, if that is a terminal and no other spinner has it."""
     console = Console(stderr=True)
-    if not console.is_terminal or not _spinner.acquire(blocking=False):
+    if not console.is_terminal or not _terminal.acquire(blocking=False):
         yield
         return
     try:
@@ -43,12 +43,12 @@ def working(activity: str) -> Iterator[None]:
         with Live(spinner, console=console, transient=True, redirect_stdout=False):
             yield
     finally:
-        _spinner.release()
+        _terminal.release()
 
 
 @contextmanager
 def counting(activity: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives `advance(steps)`, for any thread. On a terminal, work that lasts gets a bar."""
+    """Yields `advance(steps)`, for any thread. On a terminal, a bar appears after a second."""
     bar = _Bar(activity, total)
     try:
         yield bar.advance
@@ -74,11 +74,11 @@ class _Bar:
     def close(self) -> None:
         if self._shown:
             self._shown.stop()
-            _spinner.release()
+            _terminal.release()
 
     def _show(self) -> None:
         console = Console(stderr=True)
-        if console.is_terminal and _spinner.acquire(blocking=False):
+        if console.is_terminal and _terminal.acquire(blocking=False):
             self._shown = Progress(console=console, transient=True, redirect_stdout=False)
             self._shown.add_task(escape(self._activity), total=self._total, completed=self._done)
             self._shown.start()

@@ -2,6 +2,8 @@
 
 Each computes a share of the work from its own copy of the inputs. If those copies differed, the
 shares would join into a result that looks sound, and is wrong.
+
+The comparison of ranks' collective calls is in `distributed/runtime/call_check.py`.
 """
 
 import os
@@ -14,13 +16,15 @@ _INTERPRETER = os.urandom(16).hex()
 
 
 class Agreement:
+    """Compares a digest of the inputs across a team's processes."""
+
     def __init__(self, team: Team) -> None:
         self._team = team
         self._has_processes = False if team.size == 1 or isinstance(team, Pool) else None
 
     @property
     def has_processes(self) -> bool:
-        """Whether the members are several processes. All of them must ask at the same point."""
+        """Whether the members are several processes. The first use is a collective call."""
         if self._has_processes is None:
             processes = self._team.run(lambda _: (_INTERPRETER, os.getpid()))
             self._has_processes = len(set(processes)) > 1

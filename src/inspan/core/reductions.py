@@ -1,4 +1,4 @@
-"""Elementwise reductions for every dtype, those that torch has no arithmetic for among them."""
+"""Elementwise reductions for every dtype, including those that torch has no arithmetic for."""
 
 from collections.abc import Callable, Iterable
 from functools import reduce

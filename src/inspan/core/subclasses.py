@@ -1,4 +1,4 @@
-"""Subclasses of users' classes, made on the fly, of which those classes learn nothing."""
+"""Subclassing users' classes at run time, without running their hooks or metaclasses."""
 
 from abc import ABCMeta
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ class _Quiet:
     """It has no `__slots__`, or Python would refuse to give an instance the new class."""
 
     def __init_subclass__(cls) -> None:
-        """Comes first, and so hides the hooks of the other bases."""
+        """It is first in the MRO, and so hides the hooks of the other bases."""
 
 
 def watches_subclasses(kind: type) -> bool:

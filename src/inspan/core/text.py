@@ -1,4 +1,4 @@
-"""Reading text as people's editors save it."""
+"""Detecting the encoding of a text file."""
 
 import codecs
 

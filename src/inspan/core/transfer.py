@@ -21,7 +21,7 @@ def has_streams(device: torch.device) -> bool:
 
 
 def mark(device: torch.device) -> Event:
-    """An event that follows all the work that this thread has queued on `device`."""
+    """Records an event after all the work that this thread has queued on `device`."""
     return _current_stream(device).record_event() if has_streams(device) else None
 
 
@@ -36,13 +36,13 @@ def wait(event: Event, device: torch.device) -> None:
 
 
 def finish(device: torch.device) -> None:
-    """Waits for all the work that this thread has queued on `device`."""
+    """Synchronizes this thread's current stream of `device`."""
     if has_streams(device):
         _current_stream(device).synchronize()
 
 
 def reserve(tensor: torch.Tensor) -> None:
-    """Once `tensor` is dropped, its memory is not reused until this stream has caught up."""
+    """`record_stream`: the memory of `tensor` is not reused until this stream has caught up."""
     if not has_streams(tensor.device):
         return
     if tensor.is_conj() or tensor.is_neg():
@@ -96,7 +96,7 @@ def _needs_staging(destination: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 def _copy_through_pinned_memory(destination: torch.Tensor, source: torch.Tensor) -> None:
-    """Two buffers take turns, so that one fills while the other drains."""
+    """Double buffering: one pinned buffer fills while the other drains."""
     step = min(STAGING_BYTES // source.itemsize, len(source))
     buffers = torch.empty((2, step), dtype=source.dtype, pin_memory=True)
     filled: list[Event] = [None, None]

@@ -1,4 +1,4 @@
-"""Between any view of a tensor and the flat, plain memory that collectives work on."""
+"""Converting between any view of a tensor and the flat memory that collectives work on."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def is_plain(tensor: Tensor, device: torch.device) -> bool:
-    """Whether its memory, read on `device` from first byte to last, is its value."""
+    """Whether it is contiguous, on `device`, and has no lazy conjugation or negation."""
     is_lazy = tensor.is_conj() or tensor.is_neg()
     return tensor.is_contiguous() and not is_lazy and tensor.device == device
 
@@ -26,7 +26,7 @@ def is_same_plain(first: Tensor, second: Tensor) -> bool:
 
 
 def flat_input(tensor: Tensor, device: torch.device, outputs: Sequence[Tensor] = ()) -> Tensor:
-    """Its elements, out of the way of writes to `outputs`. It is copied only if it must be."""
+    """Its elements as a flat tensor that aliases none of `outputs`. It copies only if it must."""
     if is_plain(tensor, device) and not any(_share_memory(tensor, each) for each in outputs):
         return _flat(tensor)
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
@@ -36,7 +36,7 @@ def flat_input(tensor: Tensor, device: torch.device, outputs: Sequence[Tensor] =
 
 @contextmanager
 def flat_output(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
-    """A flat tensor whose elements are those of `tensor` after the block."""
+    """Yields a flat tensor to write to. After the block, `tensor` has its elements."""
     if is_plain(tensor, device):
         yield _flat(tensor)
     else:

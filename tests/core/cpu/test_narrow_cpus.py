@@ -16,7 +16,7 @@ KERNELS = [
     "inspan.fhe.backends.cpu.blind_rotate_single",
 ]
 SUBSET = [
-    "tests/core/test_simd.py",
+    "tests/core/cpu/test_simd.py",
     "tests/quantum/test_gates.py",
     "tests/quantum/test_observables.py",
     "tests/quantum/test_batches.py",

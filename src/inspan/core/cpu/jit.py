@@ -49,12 +49,12 @@ def routine(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A routine so brief that passing its arrays would count, yet too long for LLVM to inline."""
+    """A routine that is always inlined, where LLVM would not and passing its arrays is costly."""
     return cast(Function, numba.njit(forceinline=True, **_ROUTINE)(function))
 
 
 class _KernelCache(FunctionCache):
-    """Numba's cache, but aware of what other files add, and with sealed entries."""
+    """Numba's cache, but with checksums, and invalidated by changes to imported files too."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -74,10 +74,10 @@ class _KernelCache(FunctionCache):
 
 
 class _Entries:
-    """A file for each signature and processor.
+    """Stores a file for each signature and processor.
 
-    Numba numbers its files in a shared index, where processes that race give one signature the
-    code of another. It also runs damaged machine code, which has no checksum.
+    Numba's own store numbers its files in a shared index, so racing processes can give one
+    signature the code of another. It also has no checksum, and would run damaged machine code.
     """
 
     def __init__(self, folder: Path, kernel: str, versions: str) -> None:
@@ -98,7 +98,7 @@ class _Entries:
 
 @cache
 def _sources_digest(folder: Path) -> str:
-    """Of a folder and all that it imports from Inspan: constants are compiled in, like routines."""
+    """Covers a folder and all that it imports from Inspan, since constants are compiled in too."""
     digest, sources = hashlib.sha256(), sorted(folder.glob("*.py"))
     for source in sources:
         text = source.read_bytes()

@@ -18,7 +18,11 @@ def torch_cuda_major() -> int | None:
 
 
 def require_bindings(matching: bool = False) -> None:
-    """`matching` is for after a failure: pip does not match the bindings' version to torch's."""
+    """Raises unless cuda-bindings is installed.
+
+    With `matching`, it must also have the major version of torch's CUDA, which pip does not ensure.
+    Callers ask for that only to explain a failure.
+    """
     major = torch_cuda_major()
     if is_installed("cuda.bindings"):
         found = import_module("cuda.bindings").__version__
@@ -84,7 +88,7 @@ class Context:
         call("cuCtxPopCurrent")
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls `function` inside `with self`, in less time if the thread is there already."""
+        """Calls `function` inside `with self`, which is skipped if the context is current."""
         status, current = self._get_current()
         if not status and int(current) == self._address:
             return function(*arguments)

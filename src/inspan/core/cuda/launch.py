@@ -22,8 +22,8 @@ from inspan.core.errors import DeviceError, InstallationError
 # scalar or record as its own bytes.
 Argument = torch.Tensor | int | np.generic | None
 
-_FIRST_THAT_STARTS_EARLY = 90
-_FIRST_DRIVER_WITH_EARLY_STARTS_IN_GRAPHS = 12, 3
+_FIRST_ARCHITECTURE_WITH_PDL = 90
+_FIRST_DRIVER_WITH_PDL_IN_GRAPHS = 12, 3
 
 _loading = threading.Lock()
 
@@ -31,8 +31,9 @@ _loading = threading.Lock()
 class Kernel:
     """One `extern "C"` kernel, ready to run on one device.
 
-    A kernel that `starts_early` may start before the one ahead of it in the stream has ended. It
-    must run `griddepcontrol.wait` before it touches global memory.
+    `starts_early` asks for programmatic dependent launch (PDL): the kernel may start before its
+    predecessor in the stream has ended. It must run `griddepcontrol.wait` before it touches global
+    memory.
     """
 
     def __init__(
@@ -43,8 +44,8 @@ class Kernel:
         self._context = context_of(device)
         self._starts_early = (
             starts_early
-            and self._context.architecture >= _FIRST_THAT_STARTS_EARLY
-            and driver_version() >= _FIRST_DRIVER_WITH_EARLY_STARTS_IN_GRAPHS
+            and self._context.architecture >= _FIRST_ARCHITECTURE_WITH_PDL
+            and driver_version() >= _FIRST_DRIVER_WITH_PDL_IN_GRAPHS
         )
         with _loading, self._context.loading():
             module = _module(source, self._context)
@@ -60,12 +61,12 @@ class Kernel:
         self._queue(addresses.ctypes.data, blocks, threads, shared_bytes)
 
     def launch(self, record: bytes, blocks: int, threads: int, shared_bytes: int = 0) -> None:
-        """The same in less host time, for a kernel whose one parameter is the struct `record`."""
+        """As a call, with less host overhead, for a kernel whose one parameter is `record`."""
         address = ctypes.c_char_p(record)
         self._queue(ctypes.addressof(address), blocks, threads, shared_bytes)
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
-        """How many blocks of this shape the whole device runs at once."""
+        """The occupancy: how many blocks of this shape the whole device runs at once."""
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
         with self._context:
             (blocks,) = call(query, self._function, threads, shared_bytes)
@@ -74,7 +75,7 @@ class Kernel:
     def _queue(self, parameters: int, blocks: int, threads: int, shared_bytes: int) -> None:
         run, function, stream = self._context.run, self._function, self._context.stream()
         if self._starts_early:
-            launch = _early_launch(blocks, threads, shared_bytes, stream)
+            launch = _pdl_config(blocks, threads, shared_bytes, stream)
             (status,) = run(bindings().cuLaunchKernelEx, launch, function, parameters, 0)
         else:
             shape = blocks, 1, 1, threads, 1, 1, shared_bytes
@@ -109,7 +110,7 @@ class Kernel:
 
 
 @lru_cache(maxsize=1024)
-def _early_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _pdl_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
     cuda = bindings()
     early, launch = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
     early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

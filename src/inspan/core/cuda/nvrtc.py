@@ -21,7 +21,7 @@ class Source:
 
     path: Path
     defines: tuple[tuple[str, str | int], ...] = ()
-    portable: bool = True  # or else it uses instructions that later architectures lack
+    portable: bool = True  # False for architecture-specific code, such as sm_90a's WGMMA
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -47,7 +47,7 @@ def compile_source(source: Source, architecture: int) -> bytes:
 
 
 def _target(architecture: int) -> str:
-    """Machine code runs on all later cards of its generation, and on older drivers than NVRTC.
+    """A cubin runs on all later cards of its generation, and on drivers older than NVRTC.
 
     A generation that NVRTC does not know gets PTX, which that card's newer driver compiles.
     """
