@@ -16,8 +16,8 @@ from rich.console import Console
 
 import inspan.distributed as dist
 from benchmarks import report
-from benchmarks.rehearsal import Rehearsal
 from benchmarks.scaling_workloads import WORKLOADS, Call
+from benchmarks.simulated_team import SimulatedTeam
 from inspan import Pool, Team
 from inspan.core.pool import device_types
 
@@ -28,14 +28,14 @@ console = Console(stderr=True)
 
 
 def seconds_of(call: Call, cores: int | None = None) -> float:
-    with using(cores):
+    with torch_threads(cores):
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
 
 @contextmanager
-def using(cores: int | None) -> Iterator[None]:
+def torch_threads(cores: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(cores or before)
     yield
@@ -43,7 +43,7 @@ def using(cores: int | None) -> Iterator[None]:
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:
-    """What the call adds to this process's memory on `device`, at its height."""
+    """The peak of what the call adds to this process's memory on `device`."""
 
     def status(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
@@ -62,11 +62,11 @@ def peak_bytes(call: Call, device: torch.device) -> int:
 
 
 def compare(name: str, team: Team, first: torch.device, repeats: int) -> dict[str, Any]:
-    """The two take turns. Of ranks, rank 0 works alone while the others wait."""
+    """Times the team and one member alternately. In a job, rank 0 is that member."""
     workload, on_cpu = WORKLOADS[name], set(device_types(team)) == {"cpu"}
     size, is_pool = workload.sizes["cpu" if on_cpu else "gpu"], isinstance(team, Pool)
     one_core, all_cores = (1, team.size if is_pool else 1) if on_cpu else (None, None)
-    with using(all_cores):
+    with torch_threads(all_cores):
         together = workload.build(team, size)
         results = together()
     alone: Call = lambda: results  # noqa: E731
@@ -88,11 +88,11 @@ def compare(name: str, team: Team, first: torch.device, repeats: int) -> dict[st
     return row
 
 
-def rehearse(name: str, device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
+def simulate(name: str, device: torch.device, repeats: int) -> Iterator[dict[str, Any]]:
     workload = WORKLOADS[name]
     size = workload.sizes["cpu" if device.type == "cpu" else "gpu"]
     for members in 1, *PROJECTED_SIZES:
-        call, rounds = workload.build(team := Rehearsal(device, members), size), []
+        call, rounds = workload.build(team := SimulatedTeam(device, members), size), []
         call()
         for _ in range(repeats):
             team.reset()
@@ -120,8 +120,8 @@ def main(
     first = team.devices[0] if isinstance(team, Pool) else team.device
     names = only or [n for n in WORKLOADS if n != "sharded" or team.size.bit_count() == 1]
     if project:
-        with console.status("Rehearsing"):
-            rows = [row for name in only or PROJECTED for row in rehearse(name, first, repeats)]
+        with console.status("Simulating"):
+            rows = [row for name in only or PROJECTED for row in simulate(name, first, repeats)]
         report.save("projection", first, {"rows": rows})
         return
     if team.size == 1:

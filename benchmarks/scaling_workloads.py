@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     description: str
     build: Callable[[Team, int], Call]
     sizes: dict[str, int]  # on GPUs, and on the CPU
-    tolerance: float  # from one member's results
+    tolerance: float  # the largest difference from one member's results
 
 
 def _quantum(build: Any, team: Team, qubits: int, shard: bool | None = None) -> Call:
@@ -36,7 +36,7 @@ def _nands(team: Team, gates: int) -> Call:
     plain = np.random.default_rng(0).random((2, gates)) < 0.5
     vm = fhe.Evaluator(fhe.share(cloud, team), team)
     a, b = fhe.share(secret.encrypt(plain), team)
-    vm.nand(a, b)  # this times the members, so that the operands go where they are needed
+    vm.nand(a, b)  # measures the members' throughput, which decides where the operands go
     a, b, calls = vm.copy(a), vm.copy(b), count()
     is_rank_0 = getattr(team, "rank", 0) == 0
 

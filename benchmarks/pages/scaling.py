@@ -14,9 +14,9 @@ Either rewrites this page from here on. The workloads are those of the [benchmar
 The `MLP` has four times its width in hidden features, and twice that width in rows. It runs forward
 and backward, in bf16 on a GPU and float32 on the CPU.
 
-A team takes turns with its first member alone, after their results have been compared, and medians
-are shown. In a team of CPU members each has one core, as has the member alone, whatever threads the
-heading names. *Memory* is the peak of one member, as a multiple of its share of two states.
+A team and its first member alone are timed alternately, after their results have been compared.
+Medians are shown. Each CPU member has one core, in a team or alone, whatever number of threads the
+heading gives. *Memory* is the peak of one member, as a multiple of its share of two states.
 
 A shared virtual machine can flatter a team, even to over twice the speed of one. Its cores' speed
 drifts by a third and more, and fresh memory can take as long to fault in as to compute on. The
@@ -38,7 +38,7 @@ PROJECTION = f"""\
 .venv/bin/python -m benchmarks.scaling --project
 ```
 
-One GPU plays each member in turn, with collectives that only count their bytes. *Work* is what that
+One GPU simulates each member in turn, with collectives that only count bytes. *Work* is what that
 measures: the caller's own time, and that of the slowest member. To it the model adds, in sequence:
 
 - the bytes that a member sends, over {_RATES};

@@ -117,7 +117,7 @@ def _configure(hosts: list[str], rank: int) -> None:
         "FI_PROVIDER": "tcp",
     }
     if (providers := Path(_folder() or "", "libfabric")).is_dir():
-        # MPI may have loaded a libfabric of its own, which must not meet these providers.
+        # MPI may have loaded a libfabric of its own, which must not load these providers.
         library = providers.with_name("libfabric.so.1")
         settings |= {"FI_PROVIDER_PATH": str(providers), "CCL_OFI_LIBRARY_PATH": str(library)}
     if len(set(hosts)) == 1:

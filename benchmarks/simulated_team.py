@@ -1,4 +1,4 @@
-"""A team that plays several GPUs on one, for the projections of docs/scaling.md."""
+"""A team that simulates several GPUs on one, for the projections of docs/scaling.md."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -11,8 +11,8 @@ from inspan.core import transfer
 
 
 @dataclass
-class _SilentGroup:
-    """It counts what each collective would send, and moves nothing. So results are wrong."""
+class _CountingGroup:
+    """Counts the bytes that each collective would send. It moves none, so results are wrong."""
 
     rank: int
     size: int
@@ -40,15 +40,15 @@ class _SilentGroup:
         self.calls += 1
 
 
-class Rehearsal:
-    """Members take turns, so that each is timed with the whole device to itself."""
+class SimulatedTeam:
+    """Runs its members one after the other, so that each is timed with the whole device."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.device, self.size = device, size
         self.reset()
 
     def reset(self) -> None:
-        self.overlapped_seconds = 0.0  # that members on devices of their own would not have waited
+        self.overlapped_seconds = 0.0  # the time that separate devices would have saved
         self.sent_bytes = self.calls = 0  # of one member
 
     def map(self, fn: Callable[[Any, torch.device], Any], items: Iterable[Any]) -> list[Any]:
@@ -61,7 +61,7 @@ class Rehearsal:
         return results
 
     def run(self, fn: Callable[[Any], Any]) -> list[Any]:
-        groups = [_SilentGroup(rank, self.size, self.device) for rank in range(self.size)]
+        groups = [_CountingGroup(rank, self.size, self.device) for rank in range(self.size)]
         loads, results = zip(*(self._timed(fn, group) for group in groups), strict=True)
         self.overlapped_seconds += sum(loads) - max(loads)
         self.sent_bytes += groups[0].sent_bytes
