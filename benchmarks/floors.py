@@ -51,7 +51,7 @@ def of_linear(rows: int, inner: int, columns: int, ceilings: Ceilings) -> float:
 
 def of_gates(count: int, parameters: Any, ceilings: Ceilings) -> float:
     """Each step transforms every digit polynomial and every product, and multiplies by the key."""
-    points, outputs = parameters.polynomial_size // 2, parameters.polynomials
+    points, outputs = parameters.polynomial_size // 2, parameters.glwe_size
     inputs, steps = outputs * parameters.bootstrap.levels, parameters.lwe_dimension
     transforms = (inputs + outputs) * 5 * points * np.log2(points)
     key_entries = inputs * outputs * points

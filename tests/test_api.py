@@ -33,8 +33,8 @@ NOT_FOR_USERS = {
     "bootstrap",
     "key_switch",
     "extracted_dimension",
-    "polynomials",
-    "sample_words",
+    "glwe_size",
+    "lwe_size",
 }
 SHORT_DEFAULTS = {
     repr(fhe.DEFAULT): "DEFAULT",

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from inspan import fhe
 from inspan.cli import app
 from inspan.cli.files import check_output
-from tests.fhe.circuits.netlists import adder, listing
+from tests.fhe.circuits.netlists import adder, bristol_text
 from tests.fhe.pairs import pair
 from tests.fhe.permissions import ordinary_users_folder
 
@@ -85,7 +85,7 @@ class TestWithKeys:
 
     @pytest.mark.parametrize("command", ["keygen --overwrite", "run two.txt a -o a -o b"])
     def test_several_files_change_together_or_not_at_all(self, command, monkeypatch):
-        Path("two.txt").write_text(listing([8], [1, 1], [("INV", 0), ("INV", 1)]))
+        Path("two.txt").write_text(bristol_text([8], [1, 1], [("INV", 0), ("INV", 1)]))
         before, turns = {path: path.read_bytes() for path in Path().iterdir()}, iter([True, False])
         monkeypatch.setattr(
             "os.fsync", lambda _: next(turns) or signal.default_int_handler(2, None)

@@ -108,7 +108,7 @@ def test_destinations_keep_results_on_the_device(s):
     whole, parts = s.hide(np.ones(2)), s.vm.empty_ciphertext(3)
     s.vm.gate_nand(whole, whole, dest=whole)
     s.vm.gate_nand(whole, whole, dest=parts[1:])
-    assert {shard.device for each in (whole, parts) for shard in each._native._rows.shards} == {
+    assert {shard.device for each in (whole, parts) for shard in each._native._lwe_list.shards} == {
         *s.thr.devices
     }
     assert s.show(parts) == [0, 1, 1]

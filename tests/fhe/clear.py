@@ -7,7 +7,7 @@ import torch
 
 from inspan import fhe
 from inspan.fhe.parameters import EIGHTH
-from inspan.fhe.runtime.partition import Pace
+from inspan.fhe.runtime.partition import Speed
 from tests.fhe.pairs import pair
 
 
@@ -32,11 +32,11 @@ class Signs:
     def wave(self):
         return 1 << 14
 
-    def bootstrap(self, samples):
-        self.batches.append(samples.shape[1])
+    def bootstrap(self, ciphertexts):
+        self.batches.append(ciphertexts.shape[1])
         key = torch.from_numpy(pair()[0]._lwe_key).int()
-        phases = samples[..., -1] - (samples[..., :-1] * key).sum(-1, dtype=torch.int32)
-        results = torch.zeros_like(samples[0])
+        phases = ciphertexts[..., -1] - (ciphertexts[..., :-1] * key).sum(-1, dtype=torch.int32)
+        results = torch.zeros_like(ciphertexts[0])
         results[:, -1] = torch.where((phases > 0).any(0), EIGHTH, -EIGHTH)
         return results
 
@@ -44,6 +44,6 @@ class Signs:
 def clear_evaluator(shallow=False):
     """With its back end. `shallow` gives it the latency that makes it choose such circuits."""
     evaluator, backend = fhe.Evaluator(pair()[1], Inline()), Signs()
-    evaluator._splitter._backend_on = lambda device: backend
-    evaluator._splitter._paces = [Pace(latency=1e9 * shallow, rate=1, wave=1 << 62)]
+    evaluator._scheduler._backend_on = lambda device: backend
+    evaluator._scheduler._speeds = [Speed(latency=1e9 * shallow, throughput=1, wave=1 << 62)]
     return evaluator, backend

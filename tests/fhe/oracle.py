@@ -124,7 +124,7 @@ def digits(words, bits, levels):
     return np.array(found[::-1])
 
 
-def turned(polynomials, power):
+def rotated(polynomials, power):
     doubled = np.concatenate([polynomials, -polynomials], -1)
     return np.roll(doubled, power, -1)[..., : polynomials.shape[-1]]
 
@@ -133,9 +133,9 @@ def rotate(bootstrap_key, sample):
     _, polynomials, levels, _, size = bootstrap_key.shape
     powers = (sample % TORUS * 2 * size + TORUS // 2) // TORUS
     accumulator = np.zeros((polynomials, size), np.int64)
-    accumulator[-1] = turned(np.full(size, TORUS // 8), -powers[-1])
+    accumulator[-1] = rotated(np.full(size, TORUS // 8), -powers[-1])
     for power, key in zip(powers[:-1], bootstrap_key, strict=True):
-        change = digits(turned(accumulator, power) - accumulator, 10, levels)
+        change = digits(rotated(accumulator, power) - accumulator, 10, levels)
         for p, level, output in np.ndindex(key.shape[:3]):
             accumulator[output] += product(change[level, p], key[p, level, output])
         accumulator %= TORUS
@@ -144,7 +144,7 @@ def rotate(bootstrap_key, sample):
 
 def bootstrap(keys, terms):
     accumulator = sum(rotate(keys[0], term) for term in terms)
-    mask = centred(turned(accumulator[:-1, ::-1], 1) * -1).ravel()
+    mask = centred(rotated(accumulator[:-1, ::-1], 1) * -1).ravel()
     result = -np.einsum("lj,ljw->w", np.sign(mask) * digits(abs(mask), 3, 5), keys[1])
     result[-1] += accumulator[-1, 0] + (len(terms) - 1) * TORUS // 8
     return centred(result)

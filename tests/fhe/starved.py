@@ -15,8 +15,8 @@ from inspan import OutOfMemoryError, fhe
 from inspan.cli import app
 from inspan.compat import nufhe
 from inspan.compat.nufhe.operators_integer import bitarray_to_uintarray, uintarray_to_bitarray
+from inspan.core import memory
 from inspan.core.memory import Memory
-from inspan.fhe.scheme import lwe_list as rows
 from tests.fhe import oracle
 from tests.fhe.circuits.netlists import adder
 from tests.fhe.pairs import pair
@@ -53,7 +53,7 @@ def main(folder):
 
     def command(*words, stdin=None):
         result = CliRunner().invoke(app, ["fhe", *map(str, words)], stdin, catch_exceptions=False)
-        if result.exit_code == 1 and re.match("error: .*(memory|host has)", result.stderr):
+        if result.exit_code == 1 and re.match("error: .*(memory|on the host)", result.stderr):
             raise OutOfMemoryError
         return result.output
 
@@ -96,7 +96,7 @@ def main(folder):
         checked = {name: outcome_of(call) for name, call in calls.items()}
         checked["keygen"] = outcome_of(fhe.keygen)
         # Others may take the memory between a check and an allocation.
-        rows.memory_of = lambda device: Memory(1 << 50, 1 << 50)
+        memory.memory_of = lambda device: Memory(1 << 50, 1 << 50)
         unchecked = {name: outcome_of(call) for name, call in calls.items()}
         afterwards = secret.decrypt(words[:2] + words[-2:]).tolist()
     print(json.dumps([checked, unchecked, afterwards]))

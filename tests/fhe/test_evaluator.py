@@ -70,7 +70,7 @@ def test_a_bootstrap_is_spent_only_where_the_logic_needs_it(gate, secret, vm, mo
         assert sum(rotations) == expected
 
 
-def test_and_with_true_gives_the_very_same_samples(secret, vm):
+def test_and_with_true_gives_the_very_same_ciphertexts(secret, vm):
     bits = secret.encrypt([True, False, False, True])
     assert_array_equal(oracle.samples(vm.and_(bits, [True] * 4)), oracle.samples(bits))
 
@@ -193,10 +193,12 @@ def test_predicted_failure_of_the_worst_gate(parameters, bound):
     failures = []
     for gate in oracle.TRUTH:
         for hidden in itertools.product((False, True), repeat=oracle.arity(gate)):
-            weights, eighths, _ = gates.recipe(gate.rstrip("_"), hidden, parameters)
+            weights, eighths, _ = gates.formula_table(gate.rstrip("_"), hidden, parameters)
             for place in np.ndindex(eighths.shape):
                 failures.append(
-                    gates.Sum(tuple(weights[place]), eighths[place]).failure_log2(parameters)
+                    gates.LinearCombination(tuple(weights[place]), eighths[place]).failure_log2(
+                        parameters
+                    )
                 )
     assert bound - 1 < max(failures) < bound
 

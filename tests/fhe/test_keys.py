@@ -62,7 +62,7 @@ def test_only_booleans_and_integers_are_encrypted(values, secret):
     assert "200" not in str(raised.value)
 
 
-@pytest.mark.parametrize(("size", "reason"), [(1 << 40, "at most"), (1 << 31, "the host has")])
+@pytest.mark.parametrize(("size", "reason"), [(1 << 40, "at most"), (1 << 31, "on the host")])
 def test_too_many_bits_are_refused_at_once(size, reason):
     with pytest.raises(OutOfMemoryError, match=reason):
         pair(fhe.DEFAULT)[0].encrypt(np.broadcast_to(True, size))

@@ -12,8 +12,9 @@ import pytest
 
 from inspan import OutOfMemoryError, fhe
 from inspan.compat import nufhe
+from inspan.core import memory
 from inspan.core.memory import Memory
-from inspan.fhe.scheme import lwe_list as rows
+from inspan.fhe.scheme import capacity
 from tests.fhe.circuits.netlists import adder
 from tests.fhe.pairs import pair
 
@@ -35,7 +36,7 @@ TOO_LARGE = {
     "gate": lambda vm, bits, x: vm.xor(bits[0], ONES),
     "constant": lambda vm, bits, x: vm.constant(np.broadcast_to(True, MANY)),
     "circuit": lambda vm, bits, x: vm.run(ADDER, x[0], ONES),
-    "plain circuit": lambda vm, bits, x: ADDER.evaluate(ONES, ONES[:2, None]),
+    "plain circuit": lambda vm, bits, x: ADDER.evaluate(ONES, ONES[:3, None]),
     "index": lambda vm, bits, x: x[PICKS],
     "index of rows": lambda vm, bits, x: bits[None][[0] * 4096],
     "two indices": lambda vm, bits, x: bits[None][PICKS[:4096, None], PICKS[:4096]],
@@ -48,11 +49,11 @@ TOO_LARGE = {
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_refusal_comes_before_any_expansion(name, secret, vm, monkeypatch):
     bits, x = secret.encrypt(np.ones(4096, bool)), secret.encrypt(ONES[:4096])
-    monkeypatch.setattr(rows, "memory_of", lambda _: Memory(100 << 20, 100 << 20))
-    monkeypatch.setattr(rows, "gpus", list)
+    monkeypatch.setattr(memory, "memory_of", lambda _: Memory(100 << 20, 100 << 20))
+    monkeypatch.setattr(capacity, "gpus", list)
     tracemalloc.start()
     try:
-        with vm, pytest.raises(OutOfMemoryError, match="the host has 100 MiB free"):
+        with vm, pytest.raises(OutOfMemoryError, match="host, which has 100 MiB"):
             TOO_LARGE[name](vm, bits, x)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:

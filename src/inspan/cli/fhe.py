@@ -5,8 +5,6 @@ The engine is imported by each command, since its extra may be missing.
 
 import errno
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,9 +13,8 @@ import numpy as np
 import typer
 
 from inspan.cli.files import check_distinct, check_output, load_array, save_together
-from inspan.cli.numbers import TakesNegativeNumbers, formatted, parse_number, warn, words_of
-from inspan.cli.reporting import reporting
-from inspan.core.out_of_memory import raise_if_out_of_memory
+from inspan.cli.numbers import TakesNegativeNumbers, formatted, parse_number, words_of
+from inspan.cli.reporting import reporting, warn
 
 _MAX_BITS = 1 << 20
 _PLAIN = "plain:"
@@ -37,17 +34,6 @@ class ParameterSet(StrEnum):
 ParameterOption = Annotated[ParameterSet, typer.Option(case_sensitive=False)]
 
 
-@contextmanager
-def _reporting() -> Iterator[None]:
-    """Reading and printing values allocates too, outside the engine's entry points."""
-    with reporting():
-        try:
-            yield
-        except MemoryError as error:
-            raise_if_out_of_memory(error)
-            raise
-
-
 @app.command()
 def keygen(
     secret: SecretPath = _SECRET,
@@ -56,7 +42,7 @@ def keygen(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
 ) -> None:
     """Make a secret key to keep, and a cloud key to give to the server."""
-    with _reporting():
+    with reporting():
         from inspan import fhe
         from inspan.fhe.io.saving import check_destination
         from inspan.fhe.parameters import SETS
@@ -84,10 +70,10 @@ def encrypt(
     secret: SecretPath = _SECRET,
 ) -> None:
     """Encrypt a value, or a batch of them, into one file."""
-    with _reporting():
+    with reporting():
         from inspan import fhe
         from inspan.fhe.circuits.circuit import output_type
-        from inspan.fhe.scheme.lwe_list import require_room
+        from inspan.fhe.scheme.capacity import require_capacity
         from inspan.fhe.scheme.plaintext import bits_of
 
         is_integer = output_type(bits).kind == "u"
@@ -97,7 +83,7 @@ def encrypt(
         if not values and sys.stdin.isatty():
             typer.echo("Type the values, and then Ctrl-D.", err=True)
         numbers = _fitting(values or words_of(sys.stdin.buffer.read()), bits, signed)
-        require_room(key.parameters, numbers.size * bits)
+        require_capacity(key.parameters, numbers.size * bits)
         plain = numbers.astype(f"{'i' if signed else 'u'}{bits // 8}") if is_integer else None
         key.encrypt(bits_of(numbers, bits) if plain is None else plain).save(output)
         if signed and not is_integer:
@@ -115,7 +101,7 @@ def run(
     devices: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0,cuda:1.")] = None,
 ) -> None:
     """Compute a circuit on encrypted values. This needs no secret."""
-    with _reporting():
+    with reporting():
         from inspan import fhe
 
         loaded = fhe.Circuit.load(circuit)
@@ -149,7 +135,7 @@ def decrypt(
     signed: Annotated[bool, typer.Option("--signed", help="Read the top bit as a sign.")] = False,
 ) -> None:
     """Print a file's values, one to a line. Bits on the last axis are one value."""
-    with _reporting():
+    with reporting():
         from inspan import fhe
 
         plain = fhe.load(secret, fhe.SecretKey).decrypt(load_array(file))
@@ -168,7 +154,7 @@ def decrypt(
 @app.command(cls=TakesNegativeNumbers)
 def inspect(file: Path, parameters: ParameterOption = ParameterSet.DEFAULT) -> None:
     """Check and describe a key, encrypted values or a circuit. This shows no secret."""
-    with _reporting():
+    with reporting():
         from inspan import fhe
         from inspan.fhe.parameters import SETS
 

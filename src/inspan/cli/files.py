@@ -48,13 +48,13 @@ def check_distinct(written: Sequence[Path], kept: Sequence[Path] = ()) -> None:
 def save_together(things: Mapping[Path, Any], overwrite: bool = True) -> None:
     """No file changes until all are on the disk."""
     from inspan.fhe import SecretKey
-    from inspan.fhe.io.atomic import drafted
+    from inspan.fhe.io.atomic import staged
 
     with ExitStack() as drafts:
         placings = []
         for path, thing in things.items():
             thing.save(content := io.BytesIO())
-            draft = drafted(path, content.getvalue(), isinstance(thing, SecretKey), overwrite)
+            draft = staged(path, content.getvalue(), isinstance(thing, SecretKey), overwrite)
             placings.append(drafts.enter_context(draft))
         for put_in_place in placings:
             put_in_place()

@@ -8,6 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from inspan.cli.reporting import warn
 from inspan.core.text import encoding_of
 
 _NUMBER = re.compile(r"([+-]?)(?:0x([0-9a-f][0-9a-f_]*)|([0-9][0-9_]*))", re.ASCII | re.IGNORECASE)
@@ -35,11 +36,6 @@ class TakesNegativeNumbers(TyperCommand):
             else:  # the parser will say that the value is missing
                 return super().parse_args(ctx, [word])
         return super().parse_args(ctx, [*named, "--", *arguments])
-
-
-def warn(message: str) -> None:
-    """Not through `warnings`, whose filters could hide that a value is in doubt."""
-    typer.echo(f"warning: {message}", err=True)
 
 
 def parse_number(text: str, name: str) -> int:

@@ -10,6 +10,7 @@ from typing import NoReturn
 import typer
 
 from inspan import InspanError
+from inspan.core.out_of_memory import raise_if_out_of_memory
 
 _FAILED = 1
 _SIGNALLED = 128  # plus the signal's number, as shells report it
@@ -22,8 +23,12 @@ def reporting() -> Iterator[None]:
     earlier = signal.signal(signal.SIGTERM, _terminate) if is_main else None
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: typer.echo(f"warning: {message}", err=True)
-            yield
+            warnings.showwarning = lambda message, *_: warn(str(message))
+            try:
+                yield
+            except MemoryError as error:  # reading and printing values allocate too
+                raise_if_out_of_memory(error)
+                raise
     except KeyboardInterrupt:
         raise typer.Exit(_SIGNALLED + signal.SIGINT) from None
     except BrokenPipeError:  # Typer ends quietly on this one
@@ -35,6 +40,11 @@ def reporting() -> Iterator[None]:
     finally:
         if earlier is not None:
             signal.signal(signal.SIGTERM, earlier)
+
+
+def warn(message: str) -> None:
+    """Prints directly, since the filters of `warnings` could hide that a value is in doubt."""
+    typer.echo(f"warning: {message}", err=True)
 
 
 def _fail(message: str) -> NoReturn:

@@ -5,8 +5,8 @@ from inspan.core.errors import require_extra
 
 require_extra("fhe", "numba", "safetensors")
 
-from inspan.fhe.arrays.bits import EncryptedBits
-from inspan.fhe.arrays.integers import EncryptedIntegers, maximum, minimum, where
+from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
+from inspan.fhe.arrays.functions import maximum, minimum, where
 from inspan.fhe.arrays.joining import concatenate, roll, stack
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.errors import FileFormatError, KeyMismatchError

@@ -2,32 +2,56 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from inspan.core.devices import DeviceNames
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+    require_host_memory,
+)
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.rank_check import Agreement
 from inspan.core.team import Team
-from inspan.fhe.arrays.bits import EncryptedBits, Operand, shape_of
+from inspan.fhe.arrays.bits_and_integers import (
+    BitsOrIntegers,
+    BoolType,
+    EncryptedBits,
+    EncryptedIntegers,
+    IntegerType,
+    Number,
+    Operand,
+    array_of,
+    shape_of,
+)
 from inspan.fhe.arrays.context import evaluators
-from inspan.fhe.arrays.integers import EncryptedIntegers, Number, array_of
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.circuits import operands as circuit_operands
 from inspan.fhe.circuits.circuit import Circuit, output_type
-from inspan.fhe.circuits.compiler import Design
+from inspan.fhe.circuits.compiler import CircuitGenerator
 from inspan.fhe.circuits.execution import execute
 from inspan.fhe.keys import CloudKey
 from inspan.fhe.runtime.batch import GateBatch
 from inspan.fhe.runtime.rank_check import check_same_call
-from inspan.fhe.runtime.scheduler import Splitter
-from inspan.fhe.scheme import constants, gates
-from inspan.fhe.scheme.lwe_list import Rows, require_host_memory, require_room
-from inspan.fhe.scheme.plaintext import as_array, as_bits, common_shape, common_type, width_of
+from inspan.fhe.runtime.scheduler import Scheduler
+from inspan.fhe.scheme import gates
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+    require_capacity,
+)
+from inspan.fhe.scheme.lwe_list import LweList
+from inspan.fhe.scheme.plaintext import (
+    as_array,
+    as_bits,
+    common_shape,
+    common_type,
+    constant_bits,
+    constant_type,
+    width_of,
+)
 
 _INDEX_BYTES = 8
 
@@ -64,7 +88,7 @@ class Evaluator:
         self._identity = cloud_key._identity
         self._team = as_team(devices)
         self._agreement = Agreement(self._team)
-        self._splitter = Splitter(
+        self._scheduler = Scheduler(
             self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
         )
 
@@ -92,8 +116,18 @@ class Evaluator:
             entered.remove(self)
         evaluators.set(tuple(entered[::-1]))
 
+    @overload
+    def constant(self, values: ArrayLike, dtype: BoolType) -> EncryptedBits: ...  # type: ignore[overload-overlap]
+    @overload
+    def constant(self, values: ArrayLike, dtype: IntegerType) -> EncryptedIntegers: ...
+    @overload
+    def constant(
+        self, values: int | Sequence[int] | NDArray[np.bool_], dtype: None = None
+    ) -> EncryptedBits: ...
+    @overload
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> BitsOrIntegers: ...
     @reports_out_of_memory
-    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Any:
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> BitsOrIntegers:
         """Plain values in the form of encrypted ones. Anyone can read them.
 
         Args:
@@ -101,9 +135,9 @@ class Evaluator:
                 one integer of NumPy, which keeps its type unless it is 0 or 1.
         """
         shape = as_array(values).shape
-        dtype = constants.implied_type(values) if dtype is None else common_type(np.dtype(dtype))
-        require_room(self._identity.parameters, math.prod(shape) * width_of(dtype))
-        return array_of(self._apply("copy", constants.flat_bits(values, dtype))._rows, shape, dtype)
+        dtype = constant_type(values) if dtype is None else common_type(np.dtype(dtype))
+        require_capacity(self._identity.parameters, math.prod(shape) * width_of(dtype))
+        return array_of(self._apply("copy", constant_bits(values, dtype))._lwe_list, shape, dtype)
 
     def copy(self, a: Operand) -> EncryptedBits:
         """The same bits, on this evaluator's devices."""
@@ -159,19 +193,21 @@ class Evaluator:
         return self._apply("xor3", a, b, c)
 
     @reports_out_of_memory
-    def run(self, circuit: Circuit, *values: Number) -> tuple[Any, ...]:
+    def run(self, circuit: Circuit, *values: Number) -> tuple[BitsOrIntegers, ...]:
         """The circuit's outputs. Any of its inputs may be plain, which can make it smaller."""
         if not isinstance(circuit, Circuit):
             raise TypeError(
                 f"Expected a circuit from Circuit.load, but got {type(circuit).__name__}."
             )
         (checked, shape), widths = circuit._inputs(values), circuit.output_widths
-        require_room(self._identity.parameters, math.prod(shape) * sum(widths))
+        require_capacity(self._identity.parameters, math.prod(shape) * sum(widths))
         operands = circuit._operands(checked)
-        outputs, shape = self._compute(circuit._listing, operands, widths, "the circuit")
+        outputs, shape = self._compute(circuit._netlist, operands, widths, "the circuit")
         return tuple(
-            array_of(rows, (*shape, width) if dtype.kind == "b" else shape, dtype)
-            for rows, width, dtype in zip(outputs, widths, map(output_type, widths), strict=True)
+            array_of(lwe_list, (*shape, width) if dtype.kind == "b" else shape, dtype)
+            for lwe_list, width, dtype in zip(
+                outputs, widths, map(output_type, widths), strict=True
+            )
         )
 
     @reports_out_of_memory
@@ -183,47 +219,49 @@ class Evaluator:
             )
         shape = common_shape(list(map(shape_of, operands)), gate)
         count, parameters = math.prod(shape), self._identity.parameters
-        require_room(parameters, count)
+        require_capacity(parameters, count)
         checked = [each if isinstance(each, EncryptedBits) else as_bits(each) for each in operands]
         encrypted = [each for each in checked if isinstance(each, EncryptedBits)]
         for each in encrypted:
-            self._identity.joined(each._rows.identity, "this evaluator's cloud key")
+            self._identity.merged(each._lwe_list.identity, "this evaluator's cloud key")
         if not count:
-            return EncryptedBits._of(Rows(self._identity, []), shape)
-        require_host_memory(count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates")
+            return EncryptedBits._of(LweList(self._identity, []), shape)
+        require_host_memory(
+            count * _INDEX_BYTES * (len(operands) + 1), f"{count:,} gates", USE_FEWER
+        )
 
-        contents = (e if isinstance(e, np.ndarray) else (e._rows, e._numbers) for e in checked)
+        contents = (e if isinstance(e, np.ndarray) else (e._lwe_list, e._indices) for e in checked)
         check_same_call(self._agreement, (self._identity, gate), contents)
         combinations = None
         for plain in (each for each in checked if isinstance(each, np.ndarray)):
             bits = _flattened(plain, shape).astype(np.uint8)
             combinations = bits if combinations is None else 2 * combinations + bits
         kinds = tuple(isinstance(each, EncryptedBits) for each in checked)
-        sources = [(each._rows, _flattened(each._numbers, shape)) for each in encrypted]
+        sources = [(each._lwe_list, _flattened(each._indices, shape)) for each in encrypted]
         batch = GateBatch(
-            parameters, count, gates.recipe(gate, kinds, parameters), sources, combinations
+            parameters, count, gates.formula_table(gate, kinds, parameters), sources, combinations
         )
         with counting(f"Computing {count:,} {gate.upper()} gates", count) as advance:
             return EncryptedBits._of(
-                Rows(self._identity, self._splitter.run(batch, advance)), shape
+                LweList(self._identity, self._scheduler.run(batch, advance)), shape
             )
 
     def _compute(
         self,
-        design: Design,
+        generator: CircuitGenerator,
         operands: Sequence[circuit_operands.Operand],
         widths: Sequence[int],
         what: str,
-    ) -> tuple[list[Rows], tuple[int, ...]]:
+    ) -> tuple[list[LweList], tuple[int, ...]]:
         for each in operands:
-            if isinstance(each, circuit_operands.Secret):
-                self._identity.joined(each.rows.identity, "this evaluator's cloud key")
+            if isinstance(each, circuit_operands.Encrypted):
+                self._identity.merged(each.lwe_list.identity, "this evaluator's cloud key")
         shape = circuit_operands.batch_shape(operands, what)
-        contents = (e if isinstance(e, circuit_operands.Secret) else e.array for e in operands)
-        check_same_call(self._agreement, (self._identity, design), contents)
+        contents = (e if isinstance(e, circuit_operands.Encrypted) else e.array for e in operands)
+        check_same_call(self._agreement, (self._identity, generator), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
-            design, operands, shape, widths, self._identity, self._splitter, activity
+            generator, operands, shape, widths, self._identity, self._scheduler, activity
         ), shape
 
 

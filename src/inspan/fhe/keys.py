@@ -1,27 +1,39 @@
 """The secret key, which stays with its owner, and the cloud key, which computes."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self, overload
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.forks import ProcessLock
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+    require_host_memory,
+)
 from inspan.core.progress import working
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.arrays.integers import array_of
+from inspan.fhe.arrays.bits_and_integers import (
+    BitsOrIntegers,
+    EncryptedBits,
+    EncryptedIntegers,
+    array_of,
+)
 from inspan.fhe.backends import Backend
 from inspan.fhe.io import saving
 from inspan.fhe.io.atomic import Destination
-from inspan.fhe.io.saveable import Saveable
+from inspan.fhe.io.saving import Saveable
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
-from inspan.fhe.scheme import encryption
-from inspan.fhe.scheme import evaluation_keys as key_material
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme import encryption, evaluation_keys
+from inspan.fhe.scheme.capacity import (
+    check_count,
+    require_host_capacity,
+)
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
-from inspan.fhe.scheme.lwe_list import check_count, require_host_memory, settle, size_in_bytes
+from inspan.fhe.scheme.lwe_list import synchronize
 from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
     bits_of,
@@ -30,6 +42,9 @@ from inspan.fhe.scheme.plaintext import (
     width_of,
 )
 from inspan.fhe.scheme.randomness import Entropy, secret_bits, system_entropy
+
+_Booleans = bool | np.bool_ | NDArray[np.bool_] | Sequence[bool] | Sequence[Sequence[bool]]
+_Integers = int | np.integer | NDArray[np.integer] | Sequence[int] | Sequence[Sequence[int]]
 
 
 class _Key(Saveable):
@@ -62,8 +77,14 @@ class SecretKey(_Key):
         self._lwe_key = lwe_key
         self._glwe_key = glwe_key
 
+    @overload
+    def encrypt(self, values: _Booleans) -> EncryptedBits: ...  # type: ignore[overload-overlap]
+    @overload
+    def encrypt(self, values: _Integers) -> EncryptedIntegers: ...
+    @overload
+    def encrypt(self, values: ArrayLike) -> BitsOrIntegers: ...
     @reports_out_of_memory
-    def encrypt(self, values: ArrayLike) -> Any:
+    def encrypt(self, values: ArrayLike) -> BitsOrIntegers:
         """Booleans become `EncryptedBits`, and integers `EncryptedIntegers` of NumPy's type."""
         return self._encrypt(as_integers_or_booleans(values), system_entropy)
 
@@ -72,8 +93,8 @@ class SecretKey(_Key):
         """A NumPy array of the same shape and type."""
         if not isinstance(bits, EncryptedArray):
             raise TypeError(f"Expected encrypted bits or integers, but got {type(bits).__name__}.")
-        self._identity.joined(bits._rows.identity, "this secret key")
-        phases = encryption.phases(self._lwe_key, bits._rows, bits._row_numbers())
+        self._identity.merged(bits._lwe_list.identity, "this secret key")
+        phases = encryption.phases(self._lwe_key, bits._lwe_list, bits._flat_indices())
         # Half the distance to the other value is over 40 deviations of any honest result's noise.
         if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
             raise ValueError(
@@ -87,28 +108,28 @@ class SecretKey(_Key):
         """Writes a file that only its owner can read, and replaces none unless `overwrite`."""
         saving.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
 
-    def _encrypt(self, values: np.ndarray, entropy: Entropy) -> Any:
+    def _encrypt(self, values: np.ndarray, entropy: Entropy) -> BitsOrIntegers:
         dtype = common_type(values.dtype)
         count = values.size * width_of(dtype)
         check_count(count)
-        require_host_memory(size_in_bytes(self.parameters, count), f"{count:,} encrypted bits")
+        require_host_capacity(self.parameters, count)
         bits = bits_of(values.ravel(), width_of(dtype)).ravel()
-        rows = encryption.encrypt(self._identity, self._lwe_key, bits, entropy)
-        return array_of(rows, values.shape, dtype)
+        lwe_list = encryption.encrypt(self._identity, self._lwe_key, bits, entropy)
+        return array_of(lwe_list, values.shape, dtype)
 
 
 class CloudKey(_Key):
     """Lets an `Evaluator` compute on encrypted bits, but not read them."""
 
-    def __init__(self, identity: Identity, material: KeyMaterial) -> None:
+    def __init__(self, identity: Identity, keys: EvaluationKeys) -> None:
         super().__init__(identity)
-        self._material = material
+        self._evaluation_keys = keys
         self._backends: dict[tuple[type[Backend], torch.device], Backend] = {}
         self._loading: dict[torch.device, ProcessLock] = {}
 
     def save(self, file: Destination) -> None:
         """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
-        saving.save_cloud_key(file, self._identity, self._material)
+        saving.save_cloud_key(file, self._identity, self._evaluation_keys)
 
     def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
         """The key goes to each device once, and stays for as long as this object lives."""
@@ -118,13 +139,13 @@ class CloudKey(_Key):
                 return backend
             try:
                 with working(f"Loading the cloud key on {device}"):
-                    backend = kind(self._material, device)
+                    backend = kind(self._evaluation_keys, device)
             except torch.OutOfMemoryError as error:
                 raise OutOfMemoryError(
                     f"{device} has too little free memory for the cloud key, which takes up to "
                     "400 MiB there."
                 ) from error
-            settle(device)
+            synchronize(device)
             self._backends[kind, device] = backend
             return backend
 
@@ -163,7 +184,9 @@ def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
 
 @reports_out_of_memory
 def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:
-    require_host_memory(key_material.bytes_to_generate(secret.parameters), "New keys")
+    require_host_memory(evaluation_keys.bytes_to_generate(secret.parameters), "New keys")
     with working("Making the cloud key"):
         keys = secret._lwe_key, secret._glwe_key
-        return CloudKey(secret._identity, key_material.generate(secret.parameters, *keys, entropy))
+        return CloudKey(
+            secret._identity, evaluation_keys.generate(secret.parameters, *keys, entropy)
+        )

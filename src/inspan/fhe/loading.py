@@ -10,16 +10,15 @@ import numpy as np
 
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.arrays.bits import EncryptedBits
-from inspan.fhe.arrays.integers import EncryptedIntegers, array_of
+from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers, array_of
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.io import container, formats
 from inspan.fhe.io.formats import Description, Kind
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
 from inspan.fhe.scheme import encryption
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
-from inspan.fhe.scheme.lwe_list import Rows, room_for
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
+from inspan.fhe.scheme.lwe_list import LweList, allocate
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Loaded = SecretKey | CloudKey | EncryptedBits | EncryptedIntegers
@@ -90,12 +89,11 @@ def _build(description: Description, tensors: list[np.ndarray], name: str) -> Lo
     if seed is None:
         if identity.key_id is None and tensors[0][:, :-1].any():
             raise container.damaged(name, "its bits have masks, but it has no key id")
-        samples = room_for(identity.parameters, len(tensors[0]), HOST)
-        samples.numpy().view(np.uint32)[:] = tensors[0]
-        rows = Rows(identity, [samples])
+        words = allocate(identity.parameters, len(tensors[0]), HOST)
+        words.numpy().view(np.uint32)[:] = tensors[0]
+        lwe_list = LweList(identity, [words])
     elif kind == "cloud key":
-        return CloudKey(identity, KeyMaterial(identity.parameters, seed, *tensors))
+        return CloudKey(identity, EvaluationKeys(identity.parameters, seed, *tensors))
     else:
-        rows = encryption.expand(identity, seed, *tensors)
-    array: Loaded = array_of(rows, shape, dtype)
-    return array
+        lwe_list = encryption.expand(identity, seed, *tensors)
+    return array_of(lwe_list, shape, dtype)

@@ -42,12 +42,12 @@ class Parameters:
     key_switch: Gadget
 
     @property
-    def sample_words(self) -> int:
+    def lwe_size(self) -> int:
         """An encrypted bit is a mask of n words, then a body."""
         return self.lwe_dimension + 1
 
     @property
-    def polynomials(self) -> int:
+    def glwe_size(self) -> int:
         return self.glwe_dimension + 1
 
     @property

@@ -18,6 +18,6 @@ def wrong_fraction(team: Team) -> float:
     for count in _COUNTS:
         a, b = generator.random((2, count)) < 0.5
         result = evaluator.xor(secret.encrypt(a), secret.encrypt(b))
-        found = phases(secret._lwe_key, result._rows, result._numbers) > 0
+        found = phases(secret._lwe_key, result._lwe_list, result._indices) > 0
         wrong += int(np.count_nonzero(found != a ^ b))
     return wrong / sum(_COUNTS)

@@ -1,21 +1,25 @@
 """Handing a cloud key or ciphertexts from one rank of a job to the others."""
 
 import io
-from typing import Any
+from typing import TypeVar, cast, overload
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.rank_check import Agreement
 from inspan.core.team import Group, Team
-from inspan.fhe.arrays.bits import EncryptedBits
-from inspan.fhe.arrays.integers import EncryptedIntegers
+from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
 from inspan.fhe.keys import CloudKey, SecretKey
 from inspan.fhe.loading import load
 
 Public = CloudKey | EncryptedBits | EncryptedIntegers
+Shared = TypeVar("Shared", bound=Public)
 
 
+@overload
+def share(value: None, team: Team) -> Public: ...
+@overload
+def share(value: Shared | None, team: Team) -> Shared: ...
 @reports_out_of_memory
-def share(value: Public | None, team: Team) -> Any:
+def share(value: Public | None, team: Team) -> Public:
     """The cloud key or the encrypted array of rank 0, on every rank. The others may pass None.
 
     A secret key is refused. In one process, as with a `Pool`, `value` comes back as it is.
@@ -35,7 +39,7 @@ def share(value: Public | None, team: Team) -> Any:
 
     content = team.run(offer)[0]
     assert content is not None
-    return load(content)
+    return cast(Public, load(content))
 
 
 def _checked(value: object) -> Public:

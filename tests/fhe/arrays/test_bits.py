@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_array_equal
 
 from inspan import fhe
-from inspan.fhe.scheme import lwe_list as rows
-from inspan.fhe.scheme.lwe_list import Rows
+from inspan.fhe.scheme import lwe_list
+from inspan.fhe.scheme.lwe_list import LweList
 from tests.fhe.pairs import pair
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
@@ -27,11 +27,11 @@ HOMES = [
 
 def spread(plain, homes):
     bits = pair()[0].encrypt(plain)
-    whole = torch.cat(bits._rows.shards or [torch.empty(0)])
+    whole = torch.cat(bits._lwe_list.shards or [torch.empty(0)])
     shards = [
         part.to(home) for part, home in zip(whole.tensor_split(len(homes)), homes, strict=True)
     ]
-    return fhe.EncryptedBits(Rows(bits._rows.identity, shards), bits._numbers)
+    return fhe.EncryptedBits(LweList(bits._lwe_list.identity, shards), bits._indices)
 
 
 def assert_holds(bits, plain):
@@ -152,14 +152,14 @@ def test_bits_from_inference_mode_can_be_written_later(secret, vm):
 
 
 def test_ctrl_c_never_leaves_half_an_assignment(secret, monkeypatch):
-    bits, put, calls = secret.encrypt(np.zeros(40_000, bool)), rows.put, itertools.count()
+    bits, put, calls = secret.encrypt(np.zeros(40_000, bool)), lwe_list.put, itertools.count()
 
     def interrupted(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
         put(*arguments)
 
-    monkeypatch.setattr(rows, "put", interrupted)
+    monkeypatch.setattr(lwe_list, "put", interrupted)
     with pytest.raises(KeyboardInterrupt):
         bits[...] = secret.encrypt(True)
     assert secret.decrypt(bits).all()
@@ -207,8 +207,8 @@ def test_misuse(secret):
     assert secret.decrypt(bits).tolist() == [True, False]
 
 
-def test_only_rows_in_order_are_taken_for_a_run():
+def test_only_indices_in_order_are_taken_for_a_run():
     for length in range(5):
         for numbers in itertools.product(range(4), repeat=length):
-            assert np.arange(4)[rows._simplest(np.array(numbers, int))].tolist() == [*numbers]
-    assert rows._simplest(np.arange(2, 7)) == slice(2, 7)
+            assert np.arange(4)[lwe_list._simplest(np.array(numbers, int))].tolist() == [*numbers]
+    assert lwe_list._simplest(np.arange(2, 7)) == slice(2, 7)

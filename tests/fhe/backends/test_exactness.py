@@ -14,7 +14,7 @@ from inspan import fhe
 from inspan.fhe.backends import select_backend
 from inspan.fhe.backends.cpu import cut
 from inspan.fhe.backends.reference import ReferenceBackend
-from inspan.fhe.scheme import evaluation_keys as key_material
+from inspan.fhe.scheme import evaluation_keys
 from tests.fhe import oracle
 from tests.fhe.backends.exercise import by_each_shape
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair, shortened
@@ -27,9 +27,9 @@ def backend_of(cloud, devices, backend=None):
     return cloud._backend(select_backend(device, backend), device)
 
 
-def random_samples(cloud, terms, count):
+def random_ciphertexts(cloud, terms, count):
     shape, generator = (
-        (terms, count, cloud.parameters.sample_words),
+        (terms, count, cloud.parameters.lwe_size),
         torch.Generator().manual_seed(0),
     )
     return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, generator=generator)
@@ -41,24 +41,26 @@ class TestBothSets:
     @pytest.mark.parametrize("where", BACKENDS)
     def test_against_integers(self, where, terms, parameters, monkeypatch):
         cloud = shortened(parameters, STEPS)[1]
-        samples = random_samples(cloud, terms, 4)
+        ciphertexts = random_ciphertexts(cloud, terms, 4)
         half_step = (1 << 30) // parameters.polynomial_size
         edges = [0, -1, (1 << 31) - 1, -(1 << 31), half_step, half_step - 1, -half_step, 1 << 30]
-        samples[0, :2] = torch.tensor([edges, edges[::-1]])
-        material = cloud._material
-        keys = [key.long().numpy() for key in (material.bootstrap_key(), material.key_switch_key())]
-        expected = [oracle.bootstrap(keys, gate) for gate in samples.long().numpy().swapaxes(0, 1)]
-        for singles in 0, 8:  # the CPU has a kernel for groups, and one for a few samples
+        ciphertexts[0, :2] = torch.tensor([edges, edges[::-1]])
+        both = cloud._evaluation_keys.bootstrap_key(), cloud._evaluation_keys.key_switch_key()
+        keys = [key.long().numpy() for key in both]
+        expected = [
+            oracle.bootstrap(keys, gate) for gate in ciphertexts.long().numpy().swapaxes(0, 1)
+        ]
+        for singles in 0, 8:  # the CPU has a kernel for groups, and one for a few ciphertexts
             monkeypatch.setattr("inspan.fhe.backends.cpu._MAX_SINGLES", singles)
-            found = backend_of(cloud, **where).bootstrap(samples.to(where["devices"]))
+            found = backend_of(cloud, **where).bootstrap(ciphertexts.to(where["devices"]))
             assert_array_equal(found.cpu(), expected)
 
     @pytest.mark.parametrize("device", TUNED)
     def test_whole_rotations_against_the_reference(self, device, parameters):
         cloud = pair(parameters)[1]
-        samples = random_samples(cloud, 1, 11).to(device)
-        expected = backend_of(cloud, device, "reference").bootstrap(samples)
-        assert torch.equal(backend_of(cloud, device).bootstrap(samples), expected)
+        ciphertexts = random_ciphertexts(cloud, 1, 11).to(device)
+        expected = backend_of(cloud, device, "reference").bootstrap(ciphertexts)
+        assert torch.equal(backend_of(cloud, device).bootstrap(ciphertexts), expected)
 
     @pytest.mark.parametrize("device", TUNED)
     @pytest.mark.parametrize("terms", [1, 2])
@@ -66,29 +68,31 @@ class TestBothSets:
         cloud = shortened(parameters, STEPS)[1]
         backend = backend_of(cloud, device)
         counts = [1, 3, 7, 9, 13, 19, 33, 67, 139, 271, 531, 2 * backend.wave() + 5]
-        samples = random_samples(cloud, terms, max(counts)).to(device)
-        expected = backend_of(cloud, device, "reference").bootstrap(samples)
+        ciphertexts = random_ciphertexts(cloud, terms, max(counts)).to(device)
+        expected = backend_of(cloud, device, "reference").bootstrap(ciphertexts)
         for count in counts:
-            assert torch.equal(backend.bootstrap(samples[:, :count].contiguous()), expected[:count])
+            assert torch.equal(
+                backend.bootstrap(ciphertexts[:, :count].contiguous()), expected[:count]
+            )
 
     @pytest.mark.gpu
     def test_every_shape_of_the_gpu(self, parameters):
         cloud = pair(parameters)[1]
-        samples = random_samples(cloud, 1, 301).cuda()
-        expected = backend_of(cloud, "cuda:0", "reference").bootstrap(samples)
-        for shape, found in by_each_shape(cloud, samples):
+        ciphertexts = random_ciphertexts(cloud, 1, 301).cuda()
+        expected = backend_of(cloud, "cuda:0", "reference").bootstrap(ciphertexts)
+        for shape, found in by_each_shape(cloud, ciphertexts):
             assert torch.equal(found, expected), shape
 
 
 def test_a_whole_default_rotation_of_the_reference_against_integers():
     cloud = pair(fhe.DEFAULT)[1]
-    samples = random_samples(cloud, 1, 1)
-    expected = oracle.bootstrap(oracle.cloud_keys(cloud), samples[0].long().numpy())
-    assert_array_equal(backend_of(cloud, "cpu", "reference").bootstrap(samples)[0], expected)
+    ciphertexts = random_ciphertexts(cloud, 1, 1)
+    expected = oracle.bootstrap(oracle.cloud_keys(cloud), ciphertexts[0].long().numpy())
+    assert_array_equal(backend_of(cloud, "cpu", "reference").bootstrap(ciphertexts)[0], expected)
 
 
 @given(st.integers(1, 2000), st.sampled_from([1, 2]), st.integers(1, 40))
-def test_the_cpu_cuts_a_batch_into_pieces_that_cover_it(gates, terms, cores):
+def test_the_cpu_cuts_a_batch_into_chunks_that_cover_it(gates, terms, cores):
     pieces = [range(gates)[piece] for piece in cut(gates, terms, cores)]
     assert [gate for piece in pieces for gate in piece] == list(range(gates))
     assert all(0 < len(piece) * terms <= 32 for piece in pieces)
@@ -102,9 +106,9 @@ def test_two_cores_share_what_fills_no_wave(gates, sizes):
 
 
 def test_mps_is_refused_with_the_reason():
-    material = key_material.KeyMaterial(fhe.DEFAULT, b"", None, None)
+    keys = evaluation_keys.EvaluationKeys(fhe.DEFAULT, b"", None, None)
     with pytest.raises(RuntimeError, match="float64"):
-        ReferenceBackend(material, torch.device("mps"))
+        ReferenceBackend(keys, torch.device("mps"))
 
 
 def test_the_cpu_kernels_without_wide_vectors_and_with_bounds_checks(tmp_path):

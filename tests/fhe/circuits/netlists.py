@@ -5,7 +5,7 @@ import numpy as np
 ARITIES = {"XOR": 2, "AND": 2, "INV": 1, "EQW": 1}
 
 
-def listing(inputs, outputs, gates):
+def bristol_text(inputs, outputs, gates):
     """`gates` are (name, *sources), each of which writes the next wire."""
     first = sum(inputs)
     lines = [f"{len(gates)} {first + len(gates)}"]
@@ -47,4 +47,4 @@ def adder(width):
         gates += [("XOR", a, b), ("XOR", half, carry), ("AND", a, b), ("AND", half, carry)]
         gates.append(("XOR", half + 2, half + 3))
         sums.append(half + 1)
-    return listing([width, width], [width], gates + [("EQW", wire) for wire in sums])
+    return bristol_text([width, width], [width], gates + [("EQW", wire) for wire in sums])

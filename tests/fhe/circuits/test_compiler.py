@@ -14,12 +14,12 @@ from inspan.fhe.circuits.compiler import Bit, plan_of, quickest_plan
 from inspan.fhe.circuits.operations import Operation
 from inspan.fhe.circuits.plan import Action
 from inspan.fhe.scheme import noise
-from tests.fhe.circuits.netlists import adder, listing, plain_wires, random_gates
+from tests.fhe.circuits.netlists import adder, bristol_text, plain_wires, random_gates
 from tests.fhe.pairs import SECURE
 
 
 def circuit_of(inputs, outputs, gates):
-    return fhe.Circuit.load(listing([inputs], [outputs], gates).encode())
+    return fhe.Circuit.load(bristol_text([inputs], [outputs], gates).encode())
 
 
 @settings(max_examples=300)
@@ -31,7 +31,7 @@ def test_any_circuit_with_anything_known(seed, kinds):
     gates = random_gates(np.random.default_rng(seed), len(kinds), 80)
     choices = ([bool(kind)] if kind < Bit.PUBLIC else [False, True] for kind in kinds)
     bits = np.array(list(product(*choices))).T
-    plan = plan_of(circuit_of(len(kinds), 30, gates)._listing, (bytes(kinds),), fhe.DEFAULT, False)
+    plan = plan_of(circuit_of(len(kinds), 30, gates)._netlist, (bytes(kinds),), fhe.DEFAULT, False)
     found = plan.evaluate(bits[np.array(kinds) >= Bit.PUBLIC])
     np.testing.assert_array_equal(found, plain_wires(gates, bits)[-30:])
 

@@ -11,10 +11,10 @@ from numpy.testing import assert_array_equal
 from inspan import OutOfMemoryError, fhe
 from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
-from inspan.fhe.runtime.partition import Pace
-from inspan.fhe.runtime.scheduler import Splitter
+from inspan.fhe.runtime.partition import Speed
+from inspan.fhe.runtime.scheduler import Scheduler
 from inspan.fhe.scheme.plaintext import bits_of
-from tests.fhe.circuits.netlists import adder, listing, plain_wires, random_gates
+from tests.fhe.circuits.netlists import adder, bristol_text, plain_wires, random_gates
 from tests.fhe.clear import clear_evaluator
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
 
@@ -25,7 +25,7 @@ PUBLISHED = Path(
 FIPS_197 = 0x000102030405060708090A0B0C0D0E0F, 0x00112233445566778899AABBCCDDEEFF
 FIPS_197_ANSWER = 0x69C4E0D86A7B0430D8CDB78070B4C55A
 GATES = random_gates(np.random.default_rng(5), 24, 150)
-RANDOM = fhe.Circuit.load(listing([8, 11, 5], [16, 70, 1], GATES).encode())
+RANDOM = fhe.Circuit.load(bristol_text([8, 11, 5], [16, 70, 1], GATES).encode())
 
 
 def published(name):
@@ -58,16 +58,16 @@ def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
     assert_runs_the_random_circuit(fhe.Evaluator(cloud, **where), secret, coins, encrypted)
 
 
-def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins, monkeypatch):
-    vm, threads, compute = fhe.Evaluator(cloud, devices), set(), Splitter._compute
+def test_each_depth_is_partitioned_over_the_pool(devices, secret, cloud, coins, monkeypatch):
+    vm, threads, compute = fhe.Evaluator(cloud, devices), set(), Scheduler._compute
 
     def spy(self, batch, *arguments):
         if batch.bootstrapped:
             threads.add(threading.get_ident())
         return compute(self, batch, *arguments)
 
-    monkeypatch.setattr(Splitter, "_compute", spy)
-    vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that every member works
+    monkeypatch.setattr(Scheduler, "_compute", spy)
+    vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * len(devices)  # so that every member works
     assert_runs_the_random_circuit(vm, secret, coins, (True, False, True))
     assert len(threads) == len(devices)
 
@@ -76,10 +76,10 @@ def test_each_depth_is_dealt_over_the_pool(devices, secret, cloud, coins, monkey
 def test_a_batch_is_cut_to_fit(room, chunks, secret, coins, monkeypatch):
     vm, backend = clear_evaluator()
     plan = RANDOM._plan(secret.parameters)
-    each = (plan.wires + 87) * 4 * secret.parameters.sample_words
+    each = (plan.wires + 87) * 4 * secret.parameters.lwe_size
     monkeypatch.setattr(execution, "SMALL_BYTES", 0)
-    each, results = each + 24 * 24, 6 * 87 * 4 * secret.parameters.sample_words
-    monkeypatch.setattr(vm._splitter, "free_at_home", lambda: results + room * each)
+    each, results = each + 24 * 24, 6 * 87 * 4 * secret.parameters.lwe_size
+    monkeypatch.setattr(vm._scheduler, "free_wire_memory", lambda: results + room * each)
     assert_runs_the_random_circuit(vm, secret, coins)
     assert backend.batches == [width * 6 // chunks for width in plan.batch_sizes] * chunks
 
@@ -93,9 +93,9 @@ def test_what_cannot_fit_is_refused(secret, vm):
 
 def test_outputs_that_fit_only_one_at_a_time_are_refused(secret, vm, monkeypatch):
     x = secret.encrypt(np.zeros(100, np.uint8))
-    free = 3 * x._rows.shards[0].nbytes // 2
-    monkeypatch.setattr("inspan.fhe.scheme.lwe_list.SMALL_BYTES", 0)
-    monkeypatch.setattr("inspan.fhe.scheme.lwe_list.memory_of", lambda device: Memory(free, free))
+    free = 3 * x._lwe_list.shards[0].nbytes // 2
+    monkeypatch.setattr("inspan.core.out_of_memory.SMALL_BYTES", 0)
+    monkeypatch.setattr("inspan.core.memory.memory_of", lambda device: Memory(free, free))
     with vm, pytest.raises(OutOfMemoryError, match="1,600 encrypted bits"):
         divmod(x, 4)
 
@@ -145,7 +145,7 @@ def test_the_widest_fused_gates_at_full_security(parameters, device, coins):
     gates = [("XOR", 0, 1)] + [("XOR", wire, 4 + wire) for wire in range(2, 6)]  # writes 6 to 10
     gates += [("XOR", 0, 2), ("XOR", 1, 2), ("AND", 11, 12), ("XOR", 13, 2), ("AND", 3, 4)]
     gates += [("XOR", 14, 10), ("XOR", 15, 10), ("EQW", 10)]
-    circuit, bits = fhe.Circuit.load(listing([6], [3], gates).encode()), coins(16, 6)
+    circuit, bits = fhe.Circuit.load(bristol_text([6], [3], gates).encode()), coins(16, 6)
     (found,) = fhe.Evaluator(cloud, device).run(circuit, secret.encrypt(bits))
     assert circuit.cost(parameters) == (3, 2)
     assert_array_equal(secret.decrypt(found), plain_wires(gates, bits.T)[-3:].T)

@@ -264,7 +264,7 @@ class TestRefusals:
         tracemalloc.start()
         with pytest.raises(fhe.FileFormatError, match="cut short"):
             fhe.load(content)
-        with pytest.raises((fhe.FileFormatError, OutOfMemoryError), match=r"cut short|host has"):
+        with pytest.raises((fhe.FileFormatError, OutOfMemoryError), match=r"cut short|on the host"):
             fhe.load(io.BytesIO(content))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

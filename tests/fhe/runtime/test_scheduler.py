@@ -11,33 +11,31 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, Pool, fhe
+from inspan.core import memory
 from inspan.core.memory import Memory
 from inspan.fhe.backends import select_backend
-from inspan.fhe.runtime import batch
-from inspan.fhe.runtime import partition as dealing
-from inspan.fhe.runtime import scheduler as splitting
-from inspan.fhe.runtime.partition import Pace
-from inspan.fhe.scheme import lwe_list as rows
+from inspan.fhe.runtime import batch, partition, scheduler
+from inspan.fhe.runtime.partition import Speed
 from tests.failures import failing_member
 from tests.fhe import oracle
 from tests.fhe.pairs import TUNED
 
-GPU, CPU = Pace(1.4e-3, 125_000, 1056), Pace(27e-3, 5000, 128)
+GPU, CPU = Speed(1.4e-3, 125_000, 1056), Speed(27e-3, 5000, 128)
 
 
 def homes(bits):
-    return [(str(shard.device), len(shard)) for shard in bits._rows.shards]
+    return [(str(shard.device), len(shard)) for shard in bits._lwe_list.shards]
 
 
 def spy_on_batches(monkeypatch, device, fail_above=None):
     sizes, kind = [], select_backend(torch.device(device))
     bootstrap = kind.bootstrap
 
-    def spy(self, samples):
-        if fail_above is not None and samples.shape[1] > fail_above:
+    def spy(self, ciphertexts):
+        if fail_above is not None and ciphertexts.shape[1] > fail_above:
             raise torch.OutOfMemoryError
-        sizes.append(samples.shape[1])
-        return bootstrap(self, samples)
+        sizes.append(ciphertexts.shape[1])
+        return bootstrap(self, ciphertexts)
 
     monkeypatch.setattr(kind, "bootstrap", spy)
     return sizes
@@ -52,13 +50,13 @@ def test_any_pool_gives_the_same_words(devices, secret, cloud, vm, coins):
     pooled = fhe.Evaluator(cloud, devices)
     expected = oracle.samples(circuit(vm))
     assert_array_equal(oracle.samples(circuit(pooled)), expected)
-    pooled._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that every member works
+    pooled._scheduler._speeds = [Speed(0, 1, 1 << 30)] * len(devices)  # so that every member works
     assert_array_equal(oracle.samples(circuit(pooled)), expected)
 
 
 def test_shares_follow_speed_and_stay_where_they_were_made(devices, secret, cloud, coins):
     vm, plain = fhe.Evaluator(cloud, devices), coins(60)
-    vm._splitter._paces = [Pace(0, rank + 1, 1 << 30) for rank in range(len(devices))]
+    vm._scheduler._speeds = [Speed(0, rank + 1, 1 << 30) for rank in range(len(devices))]
     total = sum(range(len(devices) + 1))
     result = vm.nand(secret.encrypt(plain), secret.encrypt(True))
     expected = [(device, 60 * (rank + 1) // total) for rank, device in enumerate(devices)]
@@ -102,9 +100,9 @@ def test_free_gates_load_no_key():
 
 def test_a_member_that_sits_out_is_timed_again(secret, cloud, monkeypatch):
     vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 5000)
-    monkeypatch.setattr(splitting, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(splitting, "try_on_each", lambda *_: [Pace(0, 1, 1 << 30)] * 2)
-    vm._splitter._paces = [GPU, CPU._replace(rate=1)]
+    monkeypatch.setattr(scheduler, "_REMEASURE_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "try_on_each", lambda *_: [Speed(0, 1, 1 << 30)] * 2)
+    vm._scheduler._speeds = [GPU, CPU._replace(throughput=1)]
     assert [len(homes(vm.or_(bits, bits))) for _ in range(2)] == [1, 2]
 
 
@@ -117,7 +115,7 @@ def test_the_others_take_over_from_a_member_that_fails(devices, calls_before, se
     kinds = {select_backend(torch.device(device)) for device in devices}
     with failing_member(0, kinds, "bootstrap", calls_before) as failures:
         if calls_before:
-            vm._splitter._paces = [Pace(0, 1, 1 << 30)] * len(devices)  # so that it works
+            vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * len(devices)  # so that it works
         with pytest.warns(RuntimeWarning, match=f"{devices[0]} failed with .*it broke"):
             result = vm.xor(vm.and_(a, a), b)
         known = len(failures)
@@ -153,7 +151,7 @@ def test_threads_may_share_an_evaluator(devices, secret, cloud, coins):
 
 @pytest.mark.parametrize("device", TUNED)
 class TestLittleMemory:
-    def test_a_batch_is_done_in_pieces(self, device, secret, cloud, coins, monkeypatch):
+    def test_a_batch_is_done_in_chunks(self, device, secret, cloud, coins, monkeypatch):
         plain, sizes = coins(2, 100), spy_on_batches(monkeypatch, device)
         monkeypatch.setattr(batch, "SMALL_BYTES", 0)
         monkeypatch.setattr(batch, "memory_of", lambda _: Memory(700_000, 0))
@@ -173,10 +171,10 @@ class TestLittleMemory:
             fhe.Evaluator(cloud, device).xor(*secret.encrypt([[True] * 9] * 2))
 
     def test_results_that_fit_nowhere(self, device, secret, cloud, monkeypatch):
-        bits, sizes = secret.encrypt([True] * 2000), spy_on_batches(monkeypatch, device)
-        monkeypatch.setattr(rows, "memory_of", lambda _: Memory(70 << 20, 0))
-        with pytest.raises(OutOfMemoryError, match=r"need .*, but the host has 70 MiB free"):
-            fhe.Evaluator(cloud, device).xor(bits[:, None], bits[:1900])
+        bits, sizes = secret.encrypt([True] * 2700), spy_on_batches(monkeypatch, device)
+        monkeypatch.setattr(memory, "memory_of", lambda _: Memory(70 << 20, 0))
+        with pytest.raises(OutOfMemoryError, match=r"need .* on the host, which has 70 MiB"):
+            fhe.Evaluator(cloud, device).xor(bits[:, None], bits[:2600])
         assert not sizes
 
 
@@ -197,7 +195,7 @@ a, b = np.random.default_rng(0).random((2, 420)) < 0.5
 x, y = secret.encrypt(a[:, None]), secret.encrypt(b)
 torch.cuda.set_per_process_memory_fraction(500e6 / torch.cuda.mem_get_info()[1])
 result = vm.nand(x, y)
-assert result._rows.shards[0].nbytes > 500e6
+assert result._lwe_list.shards[0].nbytes > 500e6
 assert (secret.decrypt(result) == ~(a[:, None] & b)).all()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -214,35 +212,35 @@ def test_callers_on_side_streams(secret, cloud, coins):
     assert_array_equal(secret.decrypt(vm.and_(bits, bits)), plain[::-1])
 
 
-class TestDealing:
+class TestPartitioning:
     @pytest.mark.parametrize(
-        ("gates", "paces", "expected"),
+        ("gates", "speeds", "expected"),
         [
             (1, [CPU, GPU], [0, 1]),
             (8192, [GPU, CPU], [8192, 0]),
             (8192, [GPU, GPU], [4096, 4096]),
             (100, [GPU, GPU], [100, 0]),
-            (9000, [GPU._replace(rate=10_000), CPU], [6000, 3000]),
+            (9000, [GPU._replace(throughput=10_000), CPU], [6000, 3000]),
             (256, [CPU, CPU], [128, 128]),
         ],
     )
-    def test_cases(self, gates, paces, expected):
-        assert dealing.shares(gates, 1, paces) == expected
+    def test_cases(self, gates, speeds, expected):
+        assert partition.shares(gates, 1, speeds) == expected
 
     @given(
         gates=st.integers(1, 1 << 31),
-        paces=st.lists(
-            st.builds(Pace, st.floats(1e-4, 1), st.floats(1, 1e6), st.just(8)),
+        speeds=st.lists(
+            st.builds(Speed, st.floats(1e-4, 1), st.floats(1, 1e6), st.just(8)),
             min_size=1,
             max_size=9,
         ),
     )
-    def test_all_is_dealt_and_none_is_much_slower_than_one_member(self, gates, paces):
-        shares = dealing.shares(gates, 2, paces)
+    def test_all_is_assigned_and_none_is_much_slower_than_one_member(self, gates, speeds):
+        shares = partition.shares(gates, 2, speeds)
         assert (sum(shares), min(shares) >= 0) == (gates, True)
-        slowest = max(p.seconds(2 * (n - 1)) for p, n in zip(paces, shares, strict=True) if n)
-        assert slowest <= 1.06 * min(pace.seconds(2 * gates) for pace in paces)
+        slowest = max(p.seconds(2 * (n - 1)) for p, n in zip(speeds, shares, strict=True) if n)
+        assert slowest <= 1.06 * min(speed.seconds(2 * gates) for speed in speeds)
 
-    def test_only_a_telling_timing_revises_a_pace(self):
+    def test_only_a_significant_timing_revises_a_speed(self):
         assert GPU.revised(10, 1.0) == GPU.revised(125_000, 1.05) == GPU
-        assert GPU.revised(125_000, 2.0).rate == pytest.approx(93_750)
+        assert GPU.revised(125_000, 2.0).throughput == pytest.approx(93_750)

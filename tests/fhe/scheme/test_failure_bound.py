@@ -77,7 +77,7 @@ def assert_within_the_bound(parameters, upper_end, rotations):
 
 
 def rotation_errors(backend, secret, count):
-    """[rotation, coefficient], for random samples, whose rotation the secret key predicts."""
+    """[rotation, coefficient], for random ciphertexts, whose rotation the secret key predicts."""
     s, z = oracle.secret_keys(secret)
     size = z.shape[1]
     samples = np.random.default_rng(2).integers(0, oracle.TORUS, (count, len(s) + 1))
@@ -106,7 +106,7 @@ def key_switch_errors(backend, secret, count):
 def test_the_parts_of_a_mux(parameters):
     """Apart, two rotations and a key switch give in seconds what whole gates give in minutes."""
     secret, cloud = seeded_pair(parameters)
-    backend = CpuBackend(cloud._material, torch.device("cpu"))
+    backend = CpuBackend(cloud._evaluation_keys, torch.device("cpu"))
     # One rotation's coefficients are not independent, so their mean square is one observation.
     squares = np.mean(rotation_errors(backend, secret, 256) ** 2, axis=1)
     rotation = squares.mean() + stats.t.isf(SIGNIFICANCE, len(squares) - 1) * stats.sem(squares)

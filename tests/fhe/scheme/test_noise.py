@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from scipy import stats
 
 from inspan import fhe
-from inspan.fhe.backends import negacyclic_fft as spectrum
+from inspan.fhe.backends import negacyclic_fft
 from inspan.fhe.keys import new_cloud_key, new_secret_key
 from inspan.fhe.scheme import noise, randomness
 from tests.fhe import oracle
@@ -100,7 +100,7 @@ class TestMeasured:
 
     def test_the_masks_in_use_are_exactly_the_xofs(self, parameters):
         cloud = pair(parameters)[1]
-        ours = cloud._material.bootstrap_key(), cloud._material.key_switch_key()
+        ours = cloud._evaluation_keys.bootstrap_key(), cloud._evaluation_keys.key_switch_key()
         for found, expected in zip(ours, oracle.cloud_keys(cloud), strict=True):
             assert np.array_equal(found.numpy().view(np.uint32), expected)
 
@@ -150,8 +150,8 @@ def test_rounding_has_a_wide_margin():
         torch.randint(-512, 512, (2, 8, 1024)),
         torch.randint(-(1 << 31), 1 << 31, (8, 1024)),
     )
-    twist = spectrum.twist(1024, torch.device("cpu"))
-    values = (spectrum.transform(words, twist) * spectrum.transform(key, twist)).sum(1)
+    twist = negacyclic_fft.twist(1024, torch.device("cpu"))
+    values = (negacyclic_fft.transform(words, twist) * negacyclic_fft.transform(key, twist)).sum(1)
     folded = torch.fft.fft(values, norm="forward") * twist.conj()
     exact = [sum(map(oracle.product, each, key.numpy())) for each in words.numpy()]
     errors = torch.cat([folded.real, folded.imag], -1).numpy() - exact

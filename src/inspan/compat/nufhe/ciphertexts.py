@@ -11,10 +11,14 @@ from inspan import fhe
 from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.wrapping import Wrapper, unwrap
-from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.arrays.bits import Operand as NativeOperand
-from inspan.fhe.scheme.encryption import unclaimed
-from inspan.fhe.scheme.lwe_list import check_count
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+)
+from inspan.fhe.arrays.bits_and_integers import Operand as NativeOperand
+from inspan.fhe.scheme.capacity import (
+    check_count,
+)
+from inspan.fhe.scheme.encryption import trivial_false
 
 Operand: TypeAlias = "LweSampleArray | ArrayLike"
 
@@ -45,7 +49,9 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
 
     def __eq__(self, other: object) -> bool:
         """Whether the ciphertexts are the same, which equal plaintexts do not make them."""
-        return isinstance(other, LweSampleArray) and self._native._has_samples_of(other._native)
+        return isinstance(other, LweSampleArray) and self._native._has_same_ciphertexts(
+            other._native
+        )
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A ciphertext has no truth value that Python could see. Use gate_mux.")
@@ -58,7 +64,7 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
 
     def roll(self, shift: int, axis: int = -1) -> None:
         """In place."""
-        self._native._become(fhe.roll(self._native, shift, axis))
+        self._native._assign_result(fhe.roll(self._native, shift, axis))
 
 
 def native_operand(operand: Operand) -> NativeOperand:
@@ -78,7 +84,7 @@ def check_fit(shape: tuple[int, ...], destination: LweSampleArray) -> None:
 def deliver(result: fhe.EncryptedBits, destination: LweSampleArray | None) -> LweSampleArray:
     if destination is None:
         return LweSampleArray(result)
-    destination._native._become(result)
+    destination._native._assign_result(result)
     return destination
 
 
@@ -91,8 +97,8 @@ def empty_ciphertext(
         raise TypeError(f"Expected a key's params, but got {type(params).__name__}.")
     shape = np.broadcast_shapes(shape)
     check_count(math.prod(shape))
-    rows = unclaimed(params._native, math.prod(shape), as_thread(thr).devices[0])
-    return LweSampleArray(fhe.EncryptedBits._of(rows, shape))
+    lwe_list = trivial_false(params._native, math.prod(shape), as_thread(thr).devices[0])
+    return LweSampleArray(fhe.EncryptedBits._of(lwe_list, shape))
 
 
 def concatenate(

@@ -18,7 +18,7 @@ from inspan.compat.nufhe.keys import NuFHECloudKey, evaluator_for
 from inspan.compat.nufhe.parameters import PerformanceParameters
 from inspan.compat.nufhe.wrapping import unwrap
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.arrays.bits import shape_of
+from inspan.fhe.arrays.bits_and_integers import shape_of
 from inspan.fhe.loading import Origin
 from inspan.fhe.scheme.plaintext import as_array, common_shape
 

@@ -1,7 +1,7 @@
 """nuFHE's keys, and what is done with the secret one."""
 
 import hmac
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,13 @@ from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.randomness import Rng, entropy_of
 from inspan.compat.nufhe.wrapping import Native, Wrapper, unwrap
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+)
 from inspan.fhe.keys import new_cloud_key, new_secret_key
-from inspan.fhe.scheme.lwe_list import require_room
+from inspan.fhe.scheme.capacity import (
+    require_capacity,
+)
 from inspan.fhe.scheme.plaintext import as_array, as_bits
 
 
@@ -67,10 +71,11 @@ def encrypt(
     thr: object, rng: Rng | None, key: NuFHESecretKey, message: ArrayLike
 ) -> LweSampleArray:
     native, values = unwrap(key, NuFHESecretKey), as_array(message)
-    require_room(native.parameters, values.size)
+    require_capacity(native.parameters, values.size)
     if values.dtype.kind == "f" and np.isin(values, (0, 1)).all():
         values = values == 1
-    return LweSampleArray(native._encrypt(as_bits(values), entropy_of(rng)))
+    bits = native._encrypt(as_bits(values), entropy_of(rng))
+    return LweSampleArray(cast(fhe.EncryptedBits, bits))
 
 
 def decrypt(thr: object, key: NuFHESecretKey, ciphertext: LweSampleArray) -> np.ndarray:

@@ -9,8 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.scheme.lwe_list import require_host_memory
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+    require_host_memory,
+)
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+)
 from inspan.fhe.scheme.randomness import Entropy, Use, normal, system_entropy
 
 _Shape = int | Sequence[int]
@@ -83,5 +88,5 @@ def entropy_of(rng: Rng | None) -> Entropy:
 def _checked(shape: _Shape) -> tuple[int, ...]:
     shape = np.broadcast_shapes(shape)
     count = math.prod(shape)
-    require_host_memory(_BYTES_PER_VALUE * count, f"{count:,} random values")
+    require_host_memory(_BYTES_PER_VALUE * count, f"{count:,} random values", USE_FEWER)
     return shape

@@ -1,31 +1,36 @@
-"""The evaluator that operators use: that of the innermost `with` block."""
+"""The evaluator that operators use, which is that of the innermost `with evaluator:` block."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from inspan.fhe.circuits.compiler import Design
+from inspan.fhe.arrays.base import EncryptedArray
+from inspan.fhe.circuits.compiler import CircuitGenerator
 from inspan.fhe.circuits.operands import Operand
-from inspan.fhe.scheme.lwe_list import Rows
-
-if TYPE_CHECKING:
-    from inspan.fhe.arrays.bits import EncryptedBits
+from inspan.fhe.scheme.lwe_list import LweList
 
 
-class Machine(Protocol):
-    def _apply(self, gate: str, *operands: Any) -> "EncryptedBits": ...
+class EvaluatorLike(Protocol):
+    """What arrays need of `Evaluator`, which imports them and so cannot be imported here."""
+
+    def _apply(self, gate: str, *operands: Any) -> EncryptedArray:
+        """Computes one of `gates.GATES` on every element."""
 
     def _compute(
-        self, design: Design, operands: Sequence[Operand], widths: Sequence[int], what: str
-    ) -> tuple[list[Rows], tuple[int, ...]]:
-        """The rows of each output, and the shape of the batch."""
+        self,
+        generator: CircuitGenerator,
+        operands: Sequence[Operand],
+        widths: Sequence[int],
+        what: str,
+    ) -> tuple[list[LweList], tuple[int, ...]]:
+        """Runs a circuit. Returns the ciphertexts of each output, and the shape of the batch."""
 
 
-# Those of the enclosing blocks in this thread or task, the innermost last.
-evaluators: ContextVar[tuple[Machine, ...]] = ContextVar("evaluators", default=())
+# The evaluators of the enclosing blocks in this thread or task, with the innermost last.
+evaluators: ContextVar[tuple[EvaluatorLike, ...]] = ContextVar("evaluators", default=())
 
 
-def current_evaluator(operation: str) -> Machine:
+def current_evaluator(operation: str) -> EvaluatorLike:
     if not evaluators.get():
         raise RuntimeError(
             f"{operation} on encrypted values needs an evaluator. Use it inside "

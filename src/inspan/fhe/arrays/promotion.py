@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.circuits.operands import Operand, Plain, Secret
+from inspan.fhe.circuits.operands import Operand, Plain
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
 from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
@@ -34,6 +34,8 @@ class Call(NamedTuple):
 
 def call_of(name: str, given: Sequence[Any]) -> Call:
     """Refuses a result that could fit nowhere. At least one operand is encrypted."""
+    if not any(isinstance(value, EncryptedArray) for value in given):
+        raise TypeError(f"fhe.{name} needs an encrypted operand. For plain ones, use NumPy's.")
     values = [_checked(value) for value in given]
     typed = values[1:] if name == "where" else values
     dtype = np.dtype(bool)
@@ -43,7 +45,7 @@ def call_of(name: str, given: Sequence[Any]) -> Call:
         raise TypeError("As in NumPy, bits cannot be subtracted from bits. Use ^ or astype.")
     shape = common_shape([() if isinstance(each, int) else each.shape for each in values], name)
     encrypted = next(each for each in values if isinstance(each, EncryptedArray))
-    encrypted._require_room(math.prod(shape) * (2 if name == "divmod" else 1), dtype)
+    encrypted._require_capacity(math.prod(shape) * (2 if name == "divmod" else 1), dtype)
     return Call(name, values, dtype, shape)
 
 
@@ -75,7 +77,7 @@ def _checked(value: Any) -> _Value:
 def _argument(value: EncryptedArray | np.ndarray) -> tuple[Operand, bool]:
     """With whether it is signed."""
     if isinstance(value, EncryptedArray):
-        return Secret(value._rows, value._bit_numbers()), value.dtype.kind == "i"
+        return value._as_operand(), value.dtype.kind == "i"
     return Plain(bits_of(value, width_of(common_type(value.dtype)))), value.dtype.kind == "i"
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from inspan.core.devices import is_nvidia
 from inspan.core.forks import importing
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 BackendName = Literal["reference"] | None
 
@@ -17,12 +17,12 @@ class Backend(Protocol):
 
     bytes_per_rotation: int  # of working memory
 
-    def __init__(self, key: KeyMaterial, device: torch.device) -> None: ...
+    def __init__(self, key: EvaluationKeys, device: torch.device) -> None: ...
 
     def wave(self) -> int:
         """How many rotations fill the calling member's device once."""
 
-    def bootstrap(self, samples: Tensor) -> Tensor:
+    def bootstrap(self, ciphertexts: Tensor) -> Tensor:
         """Fresh samples [count, n + 1] from contiguous int32 samples [term, count, n + 1].
 
         A term is true if its phase is positive. A result is the OR of its terms, of which at most

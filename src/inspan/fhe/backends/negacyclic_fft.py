@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 _STEPS_AT_ONCE = 64  # bounds the temporaries
 
@@ -28,7 +28,7 @@ def transform(polynomials: Tensor, twist: Tensor) -> Tensor:
     return values
 
 
-def key_spectrum(key: KeyMaterial, device: torch.device, leaf_order: bool) -> Tensor:
+def key_spectrum(key: EvaluationKeys, device: torch.device, leaf_order: bool) -> Tensor:
     """[step, polynomial, level, output, point], divided by N/2 so that no inverse has to be."""
     words, points = key.bootstrap_key(), key.parameters.polynomial_size // 2
     factors = twist(2 * points, device) / points

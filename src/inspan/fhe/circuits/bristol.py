@@ -13,7 +13,7 @@ from inspan.fhe.errors import FileFormatError
 
 MAX_FILE_BYTES = 1 << 28
 MAX_WIRES = 1 << 23
-MAX_END_BITS = 1 << 20  # of all inputs, and of all outputs
+MAX_IO_BITS = 1 << 20  # of all inputs, and of all outputs
 
 _MAX_DIGITS = 20
 _PROGRESS_GATES = 1 << 14
@@ -22,7 +22,7 @@ _ARITIES = {"XOR": 2, "AND": 2, "MAND": 2, "INV": 1, "NOT": 1, "EQ": 1, "EQW": 1
 
 
 @dataclass(frozen=True, eq=False)
-class Listing:
+class BristolNetlist:
     """A file's gates. Values count the two constants, the inputs, and then each gate's result."""
 
     input_widths: tuple[int, ...]
@@ -38,12 +38,15 @@ class Listing:
         return [values[value] for value in self.outputs]
 
 
+Listing = BristolNetlist  # its name in pickles of release 0.1.0
+
+
 class _Line(NamedTuple):
     number: int
     words: list[str]
 
 
-def read(file: IO[Any], name: str) -> Listing:
+def read(file: IO[Any], name: str) -> BristolNetlist:
     """`name` says in errors which file this is."""
     content = bytearray()
     while len(content) <= MAX_FILE_BYTES and (part := file.read(1 << 20)):
@@ -51,7 +54,7 @@ def read(file: IO[Any], name: str) -> Listing:
     return parse(bytes(content), name)
 
 
-def parse(content: bytes, name: str) -> Listing:
+def parse(content: bytes, name: str) -> BristolNetlist:
     check_size(len(content), name)
     return _Parser(_lines(content), name).parse()
 
@@ -76,7 +79,7 @@ class _Parser:
         self._written: dict[int, int] = {}  # the value of each wire that a gate has written
         self._gates: list[tuple[bool, int, int]] = []
 
-    def parse(self) -> Listing:
+    def parse(self) -> BristolNetlist:
         header = self._next_line(None, "the numbers of gates and wires")
         gate_count, self._wires = self._numbers(header, "the numbers of gates and wires", 2)
         if max(gate_count, self._wires) > MAX_WIRES:
@@ -96,7 +99,7 @@ class _Parser:
         values = [
             self._value(output_line, wire, "is an output, but is never") for wire in last_wires
         ]
-        return Listing(inputs, outputs, self._gates, values)
+        return BristolNetlist(inputs, outputs, self._gates, values)
 
     def _widths(self, header: _Line) -> tuple[tuple[int, ...], tuple[int, ...], _Line]:
         """Of the inputs and of the outputs, and the line of the latter."""
@@ -124,8 +127,8 @@ class _Parser:
             raise self._error(line, "a circuit needs inputs and outputs, each of at least one bit")
         if sum(widths) > self._wires:
             raise self._error(line, f"{sum(widths):,} bits do not fit on {self._wires:,} wires")
-        if sum(widths) > MAX_END_BITS:
-            raise self._error(line, f"inputs have at most {MAX_END_BITS:,} bits, as do outputs")
+        if sum(widths) > MAX_IO_BITS:
+            raise self._error(line, f"inputs have at most {MAX_IO_BITS:,} bits, as do outputs")
         return tuple(widths)
 
     def _read_gate(self, line: _Line) -> None:

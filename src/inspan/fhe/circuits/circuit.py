@@ -9,14 +9,19 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.fhe.arrays.base import EncryptedArray
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+    require_host_memory,
+)
 from inspan.fhe.circuits import bristol
 from inspan.fhe.circuits.compiler import Bit, plan_of
-from inspan.fhe.circuits.operands import Operand, Plain, Secret, elements_of
+from inspan.fhe.circuits.operands import Encrypted, EncryptedInput, Operand, Plain, elements_of
 from inspan.fhe.circuits.plan import Cost, Plan
 from inspan.fhe.parameters import DEFAULT, Parameters
-from inspan.fhe.scheme.lwe_list import pieces, require_host_memory
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+)
+from inspan.fhe.scheme.lwe_list import chunks
 from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
     bits_of,
@@ -27,7 +32,7 @@ from inspan.fhe.scheme.plaintext import (
 
 _PLAIN_BYTES = 1 << 24  # of wires at a time
 
-_Input = EncryptedArray | np.ndarray
+_Input = EncryptedInput | np.ndarray
 
 
 class Circuit:
@@ -37,10 +42,14 @@ class Circuit:
     axes are a batch. Outputs of 8, 16, 32 or 64 bits are unsigned integers, and others are bits.
     """
 
-    def __init__(self, listing: bristol.Listing) -> None:
-        if not isinstance(listing, bristol.Listing):
+    def __init__(self, netlist: bristol.BristolNetlist) -> None:
+        if not isinstance(netlist, bristol.BristolNetlist):
             raise TypeError("Circuits come from Circuit.load.")
-        self._listing = listing
+        self._netlist = netlist
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of release 0.1.0 call the netlist `_listing`.
+        vars(self).update({"_netlist" if k == "_listing" else k: v for k, v in state.items()})
 
     @classmethod
     @reports_out_of_memory
@@ -60,11 +69,11 @@ class Circuit:
 
     @property
     def input_widths(self) -> tuple[int, ...]:
-        return self._listing.input_widths
+        return self._netlist.input_widths
 
     @property
     def output_widths(self) -> tuple[int, ...]:
-        return self._listing.output_widths
+        return self._netlist.output_widths
 
     def __repr__(self) -> str:
         return f"<Circuit from {list(self.input_widths)} to {list(self.output_widths)} bits>"
@@ -77,14 +86,16 @@ class Circuit:
     @reports_out_of_memory
     def evaluate(self, *values: ArrayLike) -> tuple[np.ndarray, ...]:
         """Computes it on plain values. The outputs are what those of `run` would decrypt to."""
-        if any(isinstance(value, EncryptedArray) for value in values):
+        if any(isinstance(value, EncryptedInput) for value in values):
             raise TypeError("Circuit.evaluate takes plain values. Use Evaluator.run for others.")
         checked, shape = self._inputs(values)
         count = math.prod(shape)
-        require_host_memory(count * sum(self.output_widths), f"The outputs of {count:,} elements")
+        require_host_memory(
+            count * sum(self.output_widths), f"The outputs of {count:,} elements", USE_FEWER
+        )
         operands, plan = self._operands(checked), self._plan(DEFAULT)
         bits = np.empty((count, sum(self.output_widths)), bool)
-        for elements in pieces(count, max(_PLAIN_BYTES // (plan.wires + len(plan.inputs)), 1)):
+        for elements in chunks(count, max(_PLAIN_BYTES // (plan.wires + len(plan.inputs)), 1)):
             inputs = [elements_of(operand, shape, elements) for operand in operands]
             bits[elements] = plan.evaluate(np.vstack(inputs)).T
         outputs = np.split(
@@ -97,7 +108,7 @@ class Circuit:
 
     def _plan(self, parameters: Parameters) -> Plan:
         signature = tuple(bytes([Bit.SECRET]) * width for width in self.input_widths)
-        return plan_of(self._listing, signature, parameters, False)
+        return plan_of(self._netlist, signature, parameters, False)
 
     def _inputs(self, values: Sequence[Any]) -> tuple[list[_Input], tuple[int, ...]]:
         """The values and the shape of their batch. Nothing is expanded to bits yet."""
@@ -120,14 +131,14 @@ def output_type(width: int) -> np.dtype:
 
 
 def _checked(value: Any, width: int, name: str) -> _Input:
-    array = value if isinstance(value, EncryptedArray) else as_integers_or_booleans(value)
+    array = value if isinstance(value, EncryptedInput) else as_integers_or_booleans(value)
     if array.dtype == bool:
-        if (array.shape[-1] if array.ndim else 1) != width:
+        if (array.shape[-1] if array.shape else 1) != width:
             raise ValueError(
                 f"{name} has {width} bits, which must be on the last axis, but got bits of shape "
                 f"{array.shape}."
             )
-    elif isinstance(array, EncryptedArray):
+    elif isinstance(array, EncryptedInput):
         if width_of(array.dtype) != width:
             other_way = ", or convert it with astype" * (output_type(width).kind == "u")
             raise ValueError(
@@ -140,9 +151,8 @@ def _checked(value: Any, width: int, name: str) -> _Input:
 
 
 def _operand(value: _Input, width: int) -> Operand:
-    if isinstance(value, EncryptedArray):
-        are_bits = value.dtype == bool
-        return Secret(
-            value._rows, np.atleast_1d(value._numbers) if are_bits else value._bit_numbers()
-        )
+    if isinstance(value, EncryptedInput):
+        if value.dtype == bool:  # its last axis already counts the bits
+            return Encrypted(value._lwe_list, np.atleast_1d(value._indices))
+        return value._as_operand()
     return Plain(np.atleast_1d(value) if value.dtype == bool else bits_of(value, width))

@@ -1,15 +1,16 @@
 """From a function on words to a plan, for what is known of its operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
-from functools import lru_cache, partial
 from typing import Protocol
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary
 
-from inspan.fhe.circuits.bristol import Listing
+from inspan.core.plan_cache import PlanCache
+from inspan.fhe.circuits.bristol import BristolNetlist
 from inspan.fhe.circuits.fusion import fuse
 from inspan.fhe.circuits.netlist import Netlist, Word
-from inspan.fhe.circuits.plan import Plan, schedule
+from inspan.fhe.circuits.plan import Plan
+from inspan.fhe.circuits.schedule import schedule
 from inspan.fhe.parameters import Parameters
 
 
@@ -25,7 +26,7 @@ class Bit(IntEnum):
 Signature = tuple[bytes, ...]  # for each operand, a `Bit` for each of its bits
 
 
-class Design(Protocol):
+class CircuitGenerator(Protocol):
     """A circuit before its operands are known. Equal designs share their plans."""
 
     @property
@@ -37,38 +38,46 @@ class Design(Protocol):
     def __hash__(self) -> int: ...
 
 
-# A file's plans can be large, so only a few are kept, and they go with it.
-_of_listings: WeakKeyDictionary[Listing, Callable[..., Plan]] = WeakKeyDictionary()
+_operation_plans = PlanCache[Plan](128)
+# A file's plans can be large, so only a few are kept, and they are freed with its circuit.
+_file_plans: WeakKeyDictionary[BristolNetlist, PlanCache[Plan]] = WeakKeyDictionary()
 
 
-def plan_of(design: Design, signature: Signature, parameters: Parameters, shallow: bool) -> Plan:
-    if not isinstance(design, Listing):
-        return _of_operations(design, signature, parameters, shallow)
-    if design not in _of_listings:
-        _of_listings[design] = lru_cache(maxsize=4)(partial(_new_plan, proxy(design)))
-    return _of_listings[design](signature, parameters, shallow)
+def plan_of(
+    generator: CircuitGenerator, signature: Signature, parameters: Parameters, shallow: bool
+) -> Plan:
+    """Compiles a circuit, or returns its cached plan."""
+    key: tuple[Hashable, ...] = signature, parameters, shallow
+    if isinstance(generator, BristolNetlist):
+        if (cache := _file_plans.get(generator)) is None:
+            cache = _file_plans[generator] = PlanCache(4)
+    else:
+        cache, key = _operation_plans, (generator, *key)
+    return cache.get(key) or cache.add(key, _compile(generator, signature, parameters, shallow))
 
 
-def _new_plan(design: Design, signature: Signature, parameters: Parameters, shallow: bool) -> Plan:
+def _compile(
+    generator: CircuitGenerator, signature: Signature, parameters: Parameters, shallow: bool
+) -> Plan:
     netlist = Netlist()
     operands = [
         [bit if bit < Bit.PUBLIC else netlist.input(bit == Bit.PUBLIC) for bit in bits]
         for bits in signature
     ]
     inputs = [literal for word in operands for literal in word if literal >> 1]
-    return schedule(fuse(netlist, design.build(netlist, operands, shallow), parameters), inputs)
-
-
-_of_operations = lru_cache(maxsize=128)(_new_plan)
+    return schedule(fuse(netlist, generator.build(netlist, operands, shallow), parameters), inputs)
 
 
 def quickest_plan(
-    design: Design, signature: Signature, parameters: Parameters, seconds: Callable[[int], float]
+    generator: CircuitGenerator,
+    signature: Signature,
+    parameters: Parameters,
+    seconds: Callable[[int], float],
 ) -> Plan:
     """`seconds` is how long a level of so many gates would take, for the whole batch."""
-    small = plan_of(design, signature, parameters, False)
+    small = plan_of(generator, signature, parameters, False)
     # If a single gate fills the devices, only the number of gates counts.
-    if not (design.has_shallow_form and small.batch_sizes) or seconds(2) >= 2 * seconds(1):
+    if not (generator.has_shallow_form and small.batch_sizes) or seconds(2) >= 2 * seconds(1):
         return small
-    shallow = plan_of(design, signature, parameters, True)
+    shallow = plan_of(generator, signature, parameters, True)
     return min(small, shallow, key=lambda plan: sum(map(seconds, plan.batch_sizes)))

@@ -13,23 +13,21 @@ import torch
 from torch import Tensor
 
 from inspan.core.devices import HOST
+from inspan.core.out_of_memory import SMALL_BYTES, require_host_memory
 from inspan.core.progress import counting
-from inspan.fhe.circuits.compiler import Bit, Design, quickest_plan
-from inspan.fhe.circuits.operands import Operand, Secret, elements_of, signature_of
+from inspan.fhe.circuits.compiler import Bit, CircuitGenerator, quickest_plan
+from inspan.fhe.circuits.operands import Encrypted, Operand, elements_of, signature_of
 from inspan.fhe.circuits.plan import Action, Plan, Step
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.runtime.scheduler import Splitter
-from inspan.fhe.scheme.encryption import unmasked
-from inspan.fhe.scheme.identity import Identity
-from inspan.fhe.scheme.lwe_list import (
-    SMALL_BYTES,
-    Rows,
+from inspan.fhe.runtime.scheduler import Scheduler
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
     check_count,
-    pieces,
-    require_host_memory,
-    room_for,
     size_in_bytes,
 )
+from inspan.fhe.scheme.encryption import trivial_bits
+from inspan.fhe.scheme.identity import Identity
+from inspan.fhe.scheme.lwe_list import LweList, allocate, chunks
 
 # With this many elements, a level of one gate still fills a large GPU several times.
 _MAX_ELEMENTS = 1 << 13
@@ -37,35 +35,37 @@ _INDEX_BYTES = 24  # for each input bit, whether or not it is read
 
 
 def execute(
-    design: Design,
+    generator: CircuitGenerator,
     operands: Sequence[Operand],
     shape: tuple[int, ...],
     widths: Sequence[int],
     identity: Identity,
-    splitter: Splitter,
+    scheduler: Scheduler,
     activity: str,
-) -> list[Rows]:
+) -> list[LweList]:
     """For each of the outputs' `widths`, rows [element, bit]."""
     parameters, count = identity.parameters, math.prod(shape)
     check_count(count * sum(widths))
     if not count:
-        return [Rows(identity, []) for _ in widths]
-    home = splitter.home()
-    results = [Rows(identity, [room_for(parameters, count * width, home)]) for width in widths]
+        return [LweList(identity, []) for _ in widths]
+    wire_device = scheduler.wire_device()
+    results = [
+        LweList(identity, [allocate(parameters, count * width, wire_device)]) for width in widths
+    ]
     # The host counts memory as free until it is written, so it is asked for all results at once.
-    promised = sum(rows.shards[0].nbytes for rows in results if rows.shards[0].is_cpu)
-    require_host_memory(promised, f"{count * sum(widths):,} encrypted bits")
+    promised = sum(lwe_list.shards[0].nbytes for lwe_list in results if lwe_list.shards[0].is_cpu)
+    require_host_memory(promised, f"{count * sum(widths):,} encrypted bits", USE_FEWER)
 
     def seconds(gates: int) -> float:
-        return splitter.seconds(gates * count, parameters)
+        return scheduler.seconds(gates * count, parameters)
 
     signature = signature_of(operands)
-    plan = quickest_plan(design, signature, parameters, seconds)
+    plan = quickest_plan(generator, signature, parameters, seconds)
     are_inputs = [np.frombuffer(bits, np.uint8) >= Bit.PUBLIC for bits in signature]
-    size = _chunk_size(plan, count, parameters, splitter, promised if home == HOST else 0)
-    wires = _Wires(identity, plan.wires, size, home)
+    size = _chunk_size(plan, count, parameters, scheduler, promised if wire_device == HOST else 0)
+    wires = _Wires(identity, plan.wires, size, wire_device)
     with counting(activity, count * (plan.cost.bootstraps or sum(widths))) as advance:
-        for elements in pieces(count, size):
+        for elements in chunks(count, size):
             pairs = zip(operands, are_inputs, strict=True)
             wires.load(
                 plan, [(each, elements_of(each, shape, elements)[bits]) for each, bits in pairs]
@@ -73,38 +73,40 @@ def execute(
             for step in plan.steps:
                 counted = step.action is Action.BOOTSTRAP
                 wires.store(
-                    step.targets, wires.compute(step, splitter, advance if counted else _ignore)
+                    step.targets, wires.compute(step, scheduler, advance if counted else _ignore)
                 )
             outputs = wires.compute(
-                plan.outputs, splitter, _ignore if plan.batch_sizes else advance
+                plan.outputs, scheduler, _ignore if plan.batch_sizes else advance
             )
             _deliver(outputs, results, widths, elements)
     return results
 
 
 def _chunk_size(
-    plan: Plan, count: int, parameters: Parameters, splitter: Splitter, promised: int
+    plan: Plan, count: int, parameters: Parameters, scheduler: Scheduler, promised: int
 ) -> int:
     """Of equal chunks, which take at most half of the free memory with the results of a step."""
     widest = max(len(step.targets) for step in (*plan.steps, plan.outputs))
     each = size_in_bytes(parameters, plan.wires + widest) + _INDEX_BYTES * len(plan.inputs)
     most = min(count, _MAX_ELEMENTS)
     if each * most > SMALL_BYTES:
-        most = min(most, (splitter.free_at_home() - promised) // 2 // each)
+        most = min(most, (scheduler.free_wire_memory() - promised) // 2 // each)
         if most < 1:  # one element at a time, and on the host if it must be
-            require_host_memory(promised + each, "The results and the live wires of one element")
+            require_host_memory(
+                promised + each, "The results and the live wires of one element", USE_FEWER
+            )
             most = 1
     return -(-count // -(-count // most))
 
 
 def _deliver(
-    outputs: Rows, results: Sequence[Rows], widths: Sequence[int], elements: slice
+    outputs: LweList, results: Sequence[LweList], widths: Sequence[int], elements: slice
 ) -> None:
     """From [bit of any output, element] to each output's [element, bit]."""
     sources = np.arange(len(outputs)).reshape(sum(widths), -1)
-    for rows, own in zip(results, np.split(sources, np.cumsum(widths)[:-1]), strict=True):
+    for lwe_list, own in zip(results, np.split(sources, np.cumsum(widths)[:-1]), strict=True):
         targets = np.arange(elements.start * len(own), elements.stop * len(own))
-        rows.write(targets, outputs, own.T.ravel())
+        lwe_list.write(targets, outputs, own.T.ravel())
 
 
 def _ignore(steps: int) -> None:
@@ -116,7 +118,7 @@ class _Wires:
 
     def __init__(self, identity: Identity, wires: int, size: int, device: torch.device) -> None:
         self._identity = identity
-        self._rows = Rows(identity, [room_for(identity.parameters, wires * size, device)])
+        self._lwe_list = LweList(identity, [allocate(identity.parameters, wires * size, device)])
         self._elements = size
 
     def load(self, plan: Plan, inputs: Sequence[tuple[Operand, np.ndarray]]) -> None:
@@ -126,24 +128,26 @@ class _Wires:
         ends = np.cumsum([len(array) for _, array in inputs])
         for (operand, array), wires in zip(inputs, np.split(plan.inputs, ends[:-1]), strict=True):
             read = wires > 0
-            if isinstance(operand, Secret):
-                self._rows.write(self._numbers(wires[read]), operand.rows, array[read].ravel())
+            if isinstance(operand, Encrypted):
+                self._lwe_list.write(
+                    self._indices(wires[read]), operand.lwe_list, array[read].ravel()
+                )
             else:
                 self._store_plain(wires[read], array[read])
 
-    def compute(self, step: Step, splitter: Splitter, advance: Callable[[int], None]) -> Rows:
-        batch = _Level(self._identity.parameters, step, self._rows, self._elements)
-        return Rows(self._identity, splitter.run(batch, advance))
+    def compute(self, step: Step, scheduler: Scheduler, advance: Callable[[int], None]) -> LweList:
+        batch = _Level(self._identity.parameters, step, self._lwe_list, self._elements)
+        return LweList(self._identity, scheduler.run(batch, advance))
 
-    def store(self, wires: np.ndarray, results: Rows) -> None:
-        self._rows.write(self._numbers(wires), results, np.arange(len(results)))
+    def store(self, wires: np.ndarray, results: LweList) -> None:
+        self._lwe_list.write(self._indices(wires), results, np.arange(len(results)))
 
     def _store_plain(self, wires: np.ndarray, bits: np.ndarray) -> None:
-        self._rows.write(
-            self._numbers(wires), unmasked(self._identity.parameters), bits.ravel().astype(int)
+        self._lwe_list.write(
+            self._indices(wires), trivial_bits(self._identity.parameters), bits.ravel().astype(int)
         )
 
-    def _numbers(self, wires: np.ndarray) -> np.ndarray:
+    def _indices(self, wires: np.ndarray) -> np.ndarray:
         return np.ravel(wires[:, None] * self._elements + np.arange(self._elements))
 
 
@@ -152,7 +156,7 @@ class _Level(NamedTuple):
 
     parameters: Parameters
     step: Step
-    wires: Rows
+    wires: LweList
     elements: int
 
     @property
@@ -168,24 +172,30 @@ class _Level(NamedTuple):
         return self.step.action is Action.BOOTSTRAP
 
     @property
-    def rows_per_gate(self) -> int:
+    def ciphertexts_per_gate(self) -> int:
         return 7 if self.step.action is Action.SELECT else 3
 
-    def sums(self, piece: slice, device: torch.device) -> Tensor:
-        gates, elements = np.divmod(np.arange(piece.start, piece.stop), self.elements)
-        numbers = self.step.sources[gates].T * self.elements + elements
+    def sums(self, chunk: slice, device: torch.device) -> Tensor:
+        gates, elements = np.divmod(np.arange(chunk.start, chunk.stop), self.elements)
+        indices = self.step.sources[gates].T * self.elements + elements
         table = np.vstack([self.step.weights[gates].T, self.step.eighths[gates] * EIGHTH])
         *weights, constants = torch.from_numpy(table).to(device)
         if self.step.action is Action.SELECT:
-            pairs = zip(numbers, weights, strict=True)
-            condition, a, b = (self.wires.read(rows, device) * w[:, None] for rows, w in pairs)
+            pairs = zip(indices, weights, strict=True)
+            condition, a, b = (
+                self.wires.read(lwe_list, device) * w[:, None] for lwe_list, w in pairs
+            )
             return torch.where(condition[:, -1:] > 0, a, b)[None]
         total = torch.zeros(
-            (len(gates), self.parameters.sample_words), dtype=torch.int32, device=device
+            (len(gates), self.parameters.lwe_size), dtype=torch.int32, device=device
         )
         total[:, -1] = constants
         # The gates that have a given source are the first ones.
-        for rows, weight, count in zip(numbers, weights, np.count_nonzero(table, 1), strict=False):
+        for lwe_list, weight, count in zip(
+            indices, weights, np.count_nonzero(table, 1), strict=False
+        ):
             if count:
-                total[:count].addcmul_(self.wires.read(rows[:count], device), weight[:count, None])
+                total[:count].addcmul_(
+                    self.wires.read(lwe_list[:count], device), weight[:count, None]
+                )
         return total[None]

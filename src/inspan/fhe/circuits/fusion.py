@@ -46,7 +46,7 @@ def max_addends(parameters: Parameters, voters: int) -> int:
 
 def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
     nodes = netlist.nodes
-    live, held = _uses(netlist, outputs)
+    live, materialized = _uses(netlist, outputs)
     limit = max_addends(parameters, 0)
     # Each XOR as a set of addends, and each node as the literal that stands for it.
     sums: dict[int, tuple[frozenset[int], int]] = {}
@@ -59,7 +59,7 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
 
     def as_sum(literal: int) -> tuple[frozenset[int], int]:
         node = literal >> 1
-        if node in sums and not held[node]:
+        if node in sums and not materialized[node]:
             return sums[node][0], sums[node][1] ^ literal & 1
         return frozenset([node] if node else []), literal & 1
 
@@ -71,10 +71,10 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             # Sums that cancel can leave a majority that is none, and whose margin would be wrong.
             if kind == Kind.MAJORITY and (winner := decided_majority(*operands)) is not None:
                 aliases[node] = winner
-                held[winner >> 1] |= held[node]
+                materialized[winner >> 1] |= materialized[node]
                 continue
             for literal in operands:
-                held[literal >> 1] = True
+                materialized[literal >> 1] = True
             gates[node] = Gate(operands, selects=kind == Kind.SELECT)
             continue
         a, b = resolved(a), resolved(b)
@@ -83,7 +83,7 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             addends, flip = left ^ right, left_flip ^ right_flip
             if len(addends) <= limit:
                 break
-            held[(a if len(left) > len(right) else b) >> 1] = True
+            materialized[(a if len(left) > len(right) else b) >> 1] = True
         if len(addends) <= 1:
             aliases[node] = 2 * sum(addends) ^ flip
         elif addends in known:
@@ -92,7 +92,7 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             known[addends], sums[node] = 2 * node ^ flip, (addends, flip)
             gates[node] = Gate((), tuple(sorted(addends)), flip)
             continue
-        held[aliases[node] >> 1] |= held[node]
+        materialized[aliases[node] >> 1] |= materialized[node]
 
     outputs = list(map(resolved, outputs))
     return Fused(_absorb_majorities(_needed(gates, outputs), outputs, parameters), outputs)
@@ -100,16 +100,16 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
 
 def _uses(netlist: Netlist, outputs: Word) -> tuple[list[bool], list[bool]]:
     """For each node: whether the outputs depend on it, and whether anything but an XOR reads it."""
-    live, held = [False] * len(netlist.nodes), [False] * len(netlist.nodes)
+    live, materialized = [False] * len(netlist.nodes), [False] * len(netlist.nodes)
     for literal in outputs:
-        live[literal >> 1] = held[literal >> 1] = True
+        live[literal >> 1] = materialized[literal >> 1] = True
     for node in reversed(range(len(netlist.nodes))):
         kind, a, b, c = netlist.nodes[node]
         if live[node] and kind != Kind.INPUT:
             live[a >> 1] = live[b >> 1] = live[c >> 1] = True
             if kind != Kind.XOR:
-                held[a >> 1] = held[b >> 1] = held[c >> 1] = True
-    return live, held
+                materialized[a >> 1] = materialized[b >> 1] = materialized[c >> 1] = True
+    return live, materialized
 
 
 def _needed(gates: dict[int, Gate], outputs: Word) -> dict[int, Gate]:

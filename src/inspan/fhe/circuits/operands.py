@@ -1,25 +1,54 @@
 """A circuit's operands: bits on a last axis, encrypted or plain, broadcast over a batch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from inspan.fhe.circuits.compiler import Bit, Signature
-from inspan.fhe.scheme.lwe_list import Rows
+from inspan.fhe.scheme.encryption import with_false
+from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import common_shape
 
 
-class Secret(NamedTuple):
-    rows: Rows
-    array: np.ndarray  # [..., bit] of row numbers
+class Encrypted(NamedTuple):
+    lwe_list: LweList
+    array: np.ndarray  # [..., bit] of indices into the list
+
+    def resized(self, width: int, signed: bool) -> LweList:
+        """Copies each integer, truncated or extended to `width` bits. This takes no gate."""
+        lwe_list, false = with_false(self.lwe_list)
+        indices = self.array[..., :width]
+        fill = indices[..., -1:] if signed else np.full_like(indices[..., -1:], false)
+        extension = fill.repeat(width - indices.shape[-1], -1)
+        return lwe_list.gather(np.concatenate([indices, extension], -1).ravel())
 
 
 class Plain(NamedTuple):
     array: np.ndarray  # [..., bit] of booleans
 
 
-Operand = Secret | Plain
+Operand = Encrypted | Plain
+
+
+class EncryptedInput(ABC):
+    """What a circuit needs of an `EncryptedArray`, which is built on this folder."""
+
+    _lwe_list: LweList
+    _indices: np.ndarray
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype: ...
+
+    @abstractmethod
+    def _as_operand(self) -> Encrypted:
+        """Returns the array with a new last axis for the bits of each element."""
 
 
 def batch_shape(operands: Sequence[Operand], what: str) -> tuple[int, ...]:
@@ -38,7 +67,7 @@ def elements_of(operand: Operand, shape: tuple[int, ...], elements: slice) -> np
 
 
 def _known_bits(operand: Operand) -> np.ndarray:
-    if isinstance(operand, Secret):
+    if isinstance(operand, Encrypted):
         return np.full(operand.array.shape[-1], Bit.SECRET, np.uint8)
     flat = operand.array.reshape(-1, operand.array.shape[-1])
     return np.where(flat.any(axis=0) == flat.all(axis=0), flat.any(axis=0), Bit.PUBLIC).astype(

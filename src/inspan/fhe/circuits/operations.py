@@ -65,7 +65,7 @@ class Operation(NamedTuple):
         return _BUILDERS[self.name](Arithmetic(netlist, shallow), self.signed, *words)
 
 
-class Total(NamedTuple):
+class Summation(NamedTuple):
     """Of the words of `width` bits that its one operand holds, end to end."""
 
     width: int

@@ -16,7 +16,7 @@ Destination = str | os.PathLike[str] | BinaryIO
 _PRIVATE, _SHARED = 0o600, 0o666  # before the umask
 
 
-def check_place(path: Path, overwrite: bool = True) -> None:
+def check_writable(path: Path, overwrite: bool = True) -> None:
     folder = Path(os.path.realpath(path)).parent
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file. Give a file's name, or an open file.")
@@ -35,12 +35,12 @@ def _is_writable(path: Path) -> bool:
 
 
 def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) -> None:
-    with drafted(path, content, private, overwrite) as put_in_place:
+    with staged(path, content, private, overwrite) as put_in_place:
         put_in_place()
 
 
 @contextmanager
-def drafted(
+def staged(
     path: Path, content: bytes, private: bool, overwrite: bool
 ) -> Iterator[Callable[[], None]]:
     """Writes a draft, which goes when the block ends, and gives the step that puts it in place."""

@@ -10,8 +10,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from inspan.core.out_of_memory import require_host_memory
 from inspan.fhe.errors import FileFormatError
-from inspan.fhe.scheme.lwe_list import require_host_memory
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+)
 
 VERSION = 1
 
@@ -35,7 +38,7 @@ class Header(NamedTuple):
 def pack(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> bytes:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     size = sum(tensor.nbytes for tensor in tensors.values())
-    require_host_memory(2 * size, "The contents of the file", _UNCHECKED_BYTES)
+    require_host_memory(2 * size, "The contents of the file", USE_FEWER, _UNCHECKED_BYTES)
     description = description | {"version": VERSION}
     description["checksum"] = _checksum(description, tensors)
     return safetensors.numpy.save(tensors, {_NAME: _canonical(description)})
@@ -89,7 +92,7 @@ def read_tensors(
     total = len(header.raw) + size
     if available is not None:
         _check_size(name, available, total)
-    require_host_memory(2 * size, f"The contents of {name}", _UNCHECKED_BYTES)
+    require_host_memory(2 * size, f"The contents of {name}", USE_FEWER, _UNCHECKED_BYTES)
     content = _read(file, size, header.raw)
     _check_size(name, len(content), total)
     try:

@@ -9,9 +9,11 @@ import numpy as np
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.io.container import Layout, damaged
 from inspan.fhe.parameters import SETS, Parameters
+from inspan.fhe.scheme.capacity import (
+    MAX_BITS,
+)
 from inspan.fhe.scheme.evaluation_keys import bootstrap_shape, key_switch_shape
 from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
-from inspan.fhe.scheme.lwe_list import MAX_BITS
 from inspan.fhe.scheme.plaintext import width_of
 from inspan.fhe.scheme.randomness import SEED_BYTES
 
@@ -41,7 +43,7 @@ class Description(NamedTuple):
             }
         if self.seed:
             return {"bodies": ("U32", (count,))}
-        return {"samples": ("U32", (count, parameters.sample_words))}
+        return {"samples": ("U32", (count, parameters.lwe_size))}
 
     def as_json(self) -> dict[str, Any]:
         return {

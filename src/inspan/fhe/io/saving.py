@@ -4,18 +4,36 @@ import errno
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
 from inspan.core.devices import HOST
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import (
+    reports_out_of_memory,
+    require_host_memory,
+)
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.io import container
-from inspan.fhe.io.atomic import Destination, check_place, write_to_path, write_to_stream
+from inspan.fhe.io.atomic import Destination, check_writable, write_to_path, write_to_stream
 from inspan.fhe.io.formats import Description, Kind
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+    size_in_bytes,
+)
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import Identity
-from inspan.fhe.scheme.lwe_list import Rows, require_host_memory, size_in_bytes
+from inspan.fhe.scheme.lwe_list import LweList
+
+
+class Saveable:
+    """A pickle would be a second file format, unchecked and tied to today's private names."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} cannot be pickled. Use its save() and fhe.load(), which also "
+            "take an io.BytesIO."
+        )
 
 
 def save_secret_key(
@@ -32,22 +50,24 @@ def save_secret_key(
         raise FileExistsError(error.errno, advice, error.filename) from None
 
 
-def save_cloud_key(file: Destination, identity: Identity, material: KeyMaterial) -> None:
-    bodies = [material.bootstrap_bodies, material.key_switch_bodies]
-    _save(file, Description("cloud key", identity, material.seed), bodies)
+def save_cloud_key(file: Destination, identity: Identity, keys: EvaluationKeys) -> None:
+    bodies = [keys.bootstrap_bodies, keys.key_switch_bodies]
+    _save(file, Description("cloud key", identity, keys.seed), bodies)
 
 
 def save_array(
-    file: Destination, rows: Rows, flat: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
+    file: Destination, lwe_list: LweList, flat: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
 ) -> None:
     """`flat` has the numbers of its rows."""
     kind: Kind = "encrypted bits" if dtype.kind == "b" else "encrypted integers"
-    description = Description(kind, rows.identity, rows.seed_of(flat), shape, dtype)
+    description = Description(kind, lwe_list.identity, lwe_list.seed_of(flat), shape, dtype)
     if not description.seed:
-        size = size_in_bytes(rows.identity.parameters, len(flat))
-        require_host_memory(3 * size, f"While they are saved, {len(flat):,} encrypted bits")
-    samples = rows.read(flat, HOST).numpy().view(np.uint32)
-    _save(file, description, [samples[:, -1] if description.seed else samples])
+        size = size_in_bytes(lwe_list.identity.parameters, len(flat))
+        require_host_memory(
+            3 * size, f"While they are saved, {len(flat):,} encrypted bits", USE_FEWER
+        )
+    words = lwe_list.read(flat, HOST).numpy().view(np.uint32)
+    _save(file, description, [words[:, -1] if description.seed else words])
 
 
 @reports_out_of_memory
@@ -75,7 +95,7 @@ def check_destination(
     if not for_secret_key and kind_at(Path(path)) == "secret key":
         advice = "This file holds a secret key. Choose another name, or delete it first"
         raise FileExistsError(errno.EEXIST, advice, os.fspath(path))
-    check_place(Path(path), overwrite)
+    check_writable(Path(path), overwrite)
 
 
 def kind_at(path: Path) -> object:

@@ -13,11 +13,17 @@ from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.member import checkpoint
 from inspan.core.memory import format_bytes, memory_of
-from inspan.core.out_of_memory import is_out_of_memory
+from inspan.core.out_of_memory import (
+    SMALL_BYTES,
+    retry_in_parts,
+)
 from inspan.fhe.backends import Backend
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.scheme.gates import Recipe
-from inspan.fhe.scheme.lwe_list import PIECE_ROWS, SMALL_BYTES, Rows, room_for, size_in_bytes
+from inspan.fhe.scheme.capacity import (
+    size_in_bytes,
+)
+from inspan.fhe.scheme.gates import FormulaTable
+from inspan.fhe.scheme.lwe_list import CHUNK_SIZE, LweList, allocate
 
 _WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
 
@@ -38,10 +44,10 @@ class Batch(Protocol):
         """If not, the one term of a gate is its result."""
 
     @property
-    def rows_per_gate(self) -> int:
+    def ciphertexts_per_gate(self) -> int:
         """Of memory, while the sums are made."""
 
-    def sums(self, piece: slice, device: torch.device) -> Tensor:
+    def sums(self, chunk: slice, device: torch.device) -> Tensor:
         """The linear step, as samples [term, gate, word]."""
 
 
@@ -50,36 +56,38 @@ class GateBatch(NamedTuple):
 
     parameters: Parameters
     gates: int
-    recipe: Recipe
-    operands: list[tuple[Rows, np.ndarray]]  # the encrypted ones, with a row number for each gate
+    formulas: FormulaTable
+    operands: list[
+        tuple[LweList, np.ndarray]
+    ]  # the encrypted ones, with a row number for each gate
     combinations: np.ndarray | None  # of the plain ones, if there are any
 
     @property
     def terms(self) -> int:
-        return int(self.recipe.weights.shape[1])
+        return int(self.formulas.weights.shape[1])
 
     @property
     def bootstrapped(self) -> bool:
-        return self.recipe.bootstrapped
+        return self.formulas.bootstrapped
 
     @property
-    def rows_per_gate(self) -> int:
+    def ciphertexts_per_gate(self) -> int:
         return 2 * len(self.operands) + self.terms
 
-    def sums(self, piece: slice, device: torch.device) -> Tensor:
-        words = self.parameters.sample_words
-        shape = self.terms, piece.stop - piece.start, words
+    def sums(self, chunk: slice, device: torch.device) -> Tensor:
+        words = self.parameters.lwe_size
+        shape = self.terms, chunk.stop - chunk.start, words
         result = torch.empty(shape, dtype=torch.int32, device=device)
-        operands = [rows.read(numbers[piece], device) for rows, numbers in self.operands]
+        operands = [lwe_list.read(indices[chunk], device) for lwe_list, indices in self.operands]
         for term in range(self.terms):
-            weights, eighths = self.recipe.weights[:, term], self.recipe.eighths[:, term]
+            weights, eighths = self.formulas.weights[:, term], self.formulas.eighths[:, term]
             total = result[term]
             if self.combinations is None:  # each launch shows in the time of a single gate
                 so_far = _constant(int(eighths[0]), words, device)
                 for operand, weight in zip(operands, weights[0].tolist(), strict=True):
                     so_far = torch.add(so_far, operand, alpha=weight, out=total)
             else:
-                table = np.column_stack([weights, eighths * EIGHTH])[self.combinations[piece]]
+                table = np.column_stack([weights, eighths * EIGHTH])[self.combinations[chunk]]
                 *factors, addends = torch.from_numpy(table).to(device).T
                 total.zero_()[:, -1] = addends
                 for operand, factor in zip(operands, factors, strict=True):
@@ -102,37 +110,39 @@ def compute(
 ) -> Tensor:
     """The results stay on `device` if they fit. A batch with no bootstrap needs no back end."""
     count = share.stop - share.start
-    results = room_for(batch.parameters, count, device)
-    size, done, earlier = _piece_size(batch, count, device, backend), 0, None
-    while done < count:
+    results = allocate(batch.parameters, count, device)
+    size, done, earlier = _chunk_size(batch, count, device, backend), 0, None
+
+    def attempt(chunk: slice) -> None:
         checkpoint()
-        size = min(size, count - done)
-        try:
-            piece = slice(share.start + done, share.start + done + size)
-            transfer.copy(results[done : done + size], _evaluate(batch, piece, device, backend))
-        except (MemoryError, RuntimeError) as error:  # another program may have taken memory since
-            if not is_out_of_memory(error):
-                raise
-            if size == 1:
-                raise OutOfMemoryError(f"{device} has no memory left for even one gate.") from error
-            size //= 2
-            continue
-        done += size
-        if done < count:  # the host stays one piece ahead of the device
+        gates = slice(share.start + chunk.start, share.start + chunk.stop)
+        transfer.copy(results[chunk], _evaluate(batch, gates, device, backend))
+
+    def halve(chunk: slice) -> list[slice]:
+        nonlocal size  # later chunks start at the smaller size too
+        if not (size := (chunk.stop - chunk.start) // 2):
+            raise OutOfMemoryError(f"{device} has no memory left for even one gate.")
+        return [slice(chunk.start, chunk.start + size)]
+
+    while done < count:
+        # A retry computes only the first half. The rest is left to the next turn of this loop.
+        ((chunk, _),) = retry_in_parts(attempt, slice(done, min(done + size, count)), halve)
+        done = chunk.stop
+        if done < count:  # the host stays one chunk ahead of the device
             transfer.wait(earlier, HOST)
             earlier = transfer.mark(device)
-        advance(size)
+        advance(chunk.stop - chunk.start)
     return results
 
 
-def _evaluate(batch: Batch, piece: slice, device: torch.device, backend: Backend | None) -> Tensor:
-    sums = batch.sums(piece, device)
+def _evaluate(batch: Batch, chunk: slice, device: torch.device, backend: Backend | None) -> Tensor:
+    sums = batch.sums(chunk, device)
     return backend.bootstrap(sums) if backend else sums[0]
 
 
-def _piece_size(batch: Batch, count: int, device: torch.device, backend: Backend | None) -> int:
-    each = size_in_bytes(batch.parameters, batch.rows_per_gate)
-    size = min(count, PIECE_ROWS)
+def _chunk_size(batch: Batch, count: int, device: torch.device, backend: Backend | None) -> int:
+    each = size_in_bytes(batch.parameters, batch.ciphertexts_per_gate)
+    size = min(count, CHUNK_SIZE)
     if backend:
         each += batch.terms * backend.bytes_per_rotation
         size = min(count, _WAVES_AT_ONCE * backend.wave() // batch.terms)

@@ -4,48 +4,52 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-_WORTHWHILE = 0.95  # another member joins only if the batch then takes less of its time than this
-_TRUST = 0.5  # in a new timing, against all earlier ones
-_NOTICEABLE = 0.1  # smaller changes would only move results between devices
+_MAX_TIME_RATIO = (
+    0.95  # another member joins only if the batch then takes less of its time than this
+)
+_NEW_TIMING_WEIGHT = 0.5  # in a new timing, against all earlier ones
+_MIN_CHANGE = 0.1  # smaller changes would only move results between devices
 
 
-class Pace(NamedTuple):
+class Speed(NamedTuple):
     """A member's measured speed."""
 
     latency: float  # seconds for one rotation alone
-    rate: float  # rotations a second, in whole waves
+    throughput: float  # rotations a second, in whole waves
     wave: int
 
     def seconds(self, rotations: float) -> float:
-        return max(self.latency, rotations / self.rate)
+        return max(self.latency, rotations / self.throughput)
 
-    def revised(self, rotations: int, seconds: float) -> "Pace":
-        change = rotations / seconds / self.rate - 1
-        if rotations < self.wave or abs(change) < _NOTICEABLE:
+    def revised(self, rotations: int, seconds: float) -> "Speed":
+        change = rotations / seconds / self.throughput - 1
+        if rotations < self.wave or abs(change) < _MIN_CHANGE:
             return self
-        return self._replace(rate=self.rate * (1 + _TRUST * change))
+        return self._replace(throughput=self.throughput * (1 + _NEW_TIMING_WEIGHT * change))
 
 
-FAILED = Pace(inf, 1, 1)  # never worth using
+FAILED = Speed(inf, 1, 1)  # never worth using
 
 
-def shares(gates: int, rotations_each: int, paces: Sequence[Pace]) -> list[int]:
+def shares(gates: int, rotations_each: int, speeds: Sequence[Speed]) -> list[int]:
     """How many gates each member takes, so that all finish together."""
-    chosen, _ = quickest(gates * rotations_each, paces)
-    return apportion(gates, [pace.rate * (rank in chosen) for rank, pace in enumerate(paces)])
+    chosen, _ = quickest(gates * rotations_each, speeds)
+    return apportion(
+        gates, [speed.throughput * (rank in chosen) for rank, speed in enumerate(speeds)]
+    )
 
 
-def quickest(rotations: int, paces: Sequence[Pace]) -> tuple[list[int], float]:
+def quickest(rotations: int, speeds: Sequence[Speed]) -> tuple[list[int], float]:
     """The ranks that are worth using, and the seconds that they take together."""
 
     def seconds(ranks: list[int]) -> float:
-        rate = sum(paces[rank].rate for rank in ranks)
-        return max(rotations / rate, *(paces[rank].latency for rank in ranks))
+        throughput = sum(speeds[rank].throughput for rank in ranks)
+        return max(rotations / throughput, *(speeds[rank].latency for rank in ranks))
 
-    order = sorted(range(len(paces)), key=lambda rank: paces[rank].seconds(rotations))
+    order = sorted(range(len(speeds)), key=lambda rank: speeds[rank].seconds(rotations))
     teams = [order[: size + 1] for size in range(len(order))]
     best = min(map(seconds, teams))
-    chosen = next(team for team in teams if _WORTHWHILE * seconds(team) <= best)
+    chosen = next(team for team in teams if _MAX_TIME_RATIO * seconds(team) <= best)
     return chosen, seconds(chosen)
 
 

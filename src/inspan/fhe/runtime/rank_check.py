@@ -8,10 +8,10 @@ import numpy as np
 
 from inspan.core.devices import HOST
 from inspan.core.rank_check import Agreement
-from inspan.fhe.scheme.lwe_list import Rows, pieces
+from inspan.fhe.scheme.lwe_list import LweList, chunks
 
 # Plain values, or rows and their numbers.
-Content = np.ndarray | tuple[Rows, np.ndarray]
+Content = np.ndarray | tuple[LweList, np.ndarray]
 
 
 def check_same_call(agreement: Agreement, call: object, operands: Iterable[Content]) -> None:
@@ -30,9 +30,9 @@ def _digest(call: object, operands: Iterable[Content]) -> str:
         if isinstance(operand, np.ndarray):
             digest.update(repr(operand.shape).encode() + operand.tobytes())
             continue
-        rows, numbers = operand
-        digest.update(repr(numbers.shape).encode())
-        flat = numbers.ravel()
-        for piece in pieces(len(flat)):  # a body depends on its whole mask
-            digest.update(rows.read(flat[piece], HOST).numpy()[:, -1].tobytes())
+        lwe_list, indices = operand
+        digest.update(repr(indices.shape).encode())
+        flat = indices.ravel()
+        for chunk in chunks(len(flat)):  # a body depends on its whole mask
+            digest.update(lwe_list.read(flat[chunk], HOST).numpy()[:, -1].tobytes())
     return digest.hexdigest()

@@ -7,66 +7,72 @@ from inspan.core.devices import HOST
 from inspan.core.progress import counting
 from inspan.fhe.parameters import EIGHTH, Parameters
 from inspan.fhe.scheme.identity import Identity
-from inspan.fhe.scheme.lwe_list import Rows, pieces, room_for, settle
+from inspan.fhe.scheme.lwe_list import LweList, allocate, chunks, synchronize
 from inspan.fhe.scheme.randomness import SEED_BYTES, Entropy, gaussian, hedged, masks
 
 
-def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> Rows:
+def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> LweList:
     entropy = hedged(entropy, lwe_key, bits)
     parameters, seed = identity.parameters, entropy(SEED_BYTES, "public")
-    samples = room_for(parameters, len(bits), HOST)
-    words, key = samples.numpy().view(np.uint32), lwe_key.astype(np.uint32)
+    shard = allocate(parameters, len(bits), HOST)
+    words, key = shard.numpy().view(np.uint32), lwe_key.astype(np.uint32)
     with counting("Encrypting", len(bits)) as advance:
-        for piece in pieces(len(bits)):
-            count = piece.stop - piece.start
-            words[piece, :-1] = mask = _masks(parameters, seed, piece)
+        for chunk in chunks(len(bits)):
+            count = chunk.stop - chunk.start
+            words[chunk, :-1] = mask = _masks(parameters, seed, chunk)
             noise = gaussian(entropy, parameters.lwe_deviation, count)
-            words[piece, -1] = mask @ key + _encode(bits[piece]) + noise
+            words[chunk, -1] = mask @ key + _encode(bits[chunk]) + noise
             advance(count)
-    return Rows(identity, [samples], seed)
+    return LweList(identity, [shard], seed)
 
 
-def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> Rows:
+def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> LweList:
     """What `encrypt` gave, from its seed and its last column."""
-    samples = room_for(identity.parameters, len(bodies), HOST)
-    words = samples.numpy().view(np.uint32)
+    shard = allocate(identity.parameters, len(bodies), HOST)
+    words = shard.numpy().view(np.uint32)
     words[:, -1] = bodies
     with counting("Loading", len(bodies)) as advance:
-        for piece in pieces(len(bodies)):
-            words[piece, :-1] = _masks(identity.parameters, seed, piece)
-            advance(piece.stop - piece.start)
-    return Rows(identity, [samples], seed)
+        for chunk in chunks(len(bodies)):
+            words[chunk, :-1] = _masks(identity.parameters, seed, chunk)
+            advance(chunk.stop - chunk.start)
+    return LweList(identity, [shard], seed)
 
 
-def unclaimed(parameters: Parameters, count: int, device: torch.device) -> Rows:
+def trivial_false(parameters: Parameters, count: int, device: torch.device) -> LweList:
     """False bits with no mask, which every key opens."""
-    samples = room_for(parameters, count, device)
-    words = samples.numpy() if samples.is_cpu else samples
+    shard = allocate(parameters, count, device)
+    words = shard.numpy() if shard.is_cpu else shard
     words[:, :-1], words[:, -1] = 0, -EIGHTH
-    settle(samples.device)
-    return Rows(Identity(parameters, None), [samples])
+    synchronize(shard.device)
+    return LweList(Identity(parameters, None), [shard])
 
 
-def unmasked(parameters: Parameters) -> Rows:
+def trivial_bits(parameters: Parameters) -> LweList:
     """Row 0 is false and row 1 is true, for any key."""
-    words = np.zeros((2, parameters.sample_words), np.int32)
+    words = np.zeros((2, parameters.lwe_size), np.int32)
     words[:, -1] = -EIGHTH, EIGHTH
-    return Rows(Identity(parameters, None), [torch.from_numpy(words)])
+    return LweList(Identity(parameters, None), [torch.from_numpy(words)])
 
 
-def phases(lwe_key: np.ndarray, rows: Rows, numbers: np.ndarray) -> np.ndarray:
+def with_false(lwe_list: LweList) -> tuple[LweList, int]:
+    """Returns the same ciphertexts followed by a trivial false, and the index of that."""
+    shards = [*lwe_list.shards, *trivial_bits(lwe_list.identity.parameters).shards]
+    return LweList(lwe_list.identity, shards), len(lwe_list)
+
+
+def phases(lwe_key: np.ndarray, lwe_list: LweList, indices: np.ndarray) -> np.ndarray:
     """Each bit's ±1/8 plus its noise, as a signed word."""
-    result, key = np.empty(len(numbers), np.uint32), lwe_key.astype(np.uint32)
-    with counting("Decrypting", len(numbers)) as advance:
-        for piece in pieces(len(numbers)):
-            words = rows.read(numbers[piece], HOST).numpy().view(np.uint32)
-            result[piece] = words[:, -1] - words[:, :-1] @ key
+    result, key = np.empty(len(indices), np.uint32), lwe_key.astype(np.uint32)
+    with counting("Decrypting", len(indices)) as advance:
+        for chunk in chunks(len(indices)):
+            words = lwe_list.read(indices[chunk], HOST).numpy().view(np.uint32)
+            result[chunk] = words[:, -1] - words[:, :-1] @ key
             advance(len(words))
     return result.view(np.int32)
 
 
-def _masks(parameters: Parameters, seed: bytes, piece: slice) -> np.ndarray:
-    return masks(seed, "bits", parameters.lwe_dimension, piece.start, piece.stop)
+def _masks(parameters: Parameters, seed: bytes, chunk: slice) -> np.ndarray:
+    return masks(seed, "bits", parameters.lwe_dimension, chunk.start, chunk.stop)
 
 
 def _encode(bits: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from inspan.fhe.scheme.randomness import SEED_BYTES, Entropy, gaussian, hedged, 
 _BLAS_BYTES = 48 << 20
 
 
-class KeyMaterial(NamedTuple):
+class EvaluationKeys(NamedTuple):
     parameters: Parameters
     seed: bytes
     bootstrap_bodies: np.ndarray
@@ -41,7 +41,7 @@ class KeyMaterial(NamedTuple):
 
 def bootstrap_shape(parameters: Parameters) -> tuple[int, int, int, int]:
     """Of the bodies."""
-    rows = parameters.polynomials, parameters.bootstrap.levels
+    rows = parameters.glwe_size, parameters.bootstrap.levels
     return parameters.lwe_dimension, *rows, parameters.polynomial_size
 
 
@@ -60,7 +60,7 @@ def bytes_to_generate(parameters: Parameters) -> int:
 
 def generate(
     parameters: Parameters, lwe_key: np.ndarray, glwe_key: np.ndarray, entropy: Entropy
-) -> KeyMaterial:
+) -> EvaluationKeys:
     entropy = hedged(entropy, lwe_key, glwe_key)
     seed = entropy(SEED_BYTES, "public")
     s, z = lwe_key.astype(np.uint32), glwe_key.astype(np.uint32)
@@ -73,7 +73,7 @@ def generate(
     key_switch = gaussian(entropy, parameters.lwe_deviation, *key_switch_shape(parameters))
     key_switch += _values(parameters.key_switch) * z.ravel()
     key_switch += (_key_switch_masks(parameters, seed) @ s).reshape(key_switch.shape)
-    return KeyMaterial(parameters, seed, bootstrap, key_switch)
+    return EvaluationKeys(parameters, seed, bootstrap, key_switch)
 
 
 def _values(gadget: Gadget) -> np.ndarray:
@@ -81,7 +81,7 @@ def _values(gadget: Gadget) -> np.ndarray:
 
 
 def _bootstrap_masks(parameters: Parameters, seed: bytes) -> np.ndarray:
-    rows = parameters.lwe_dimension * parameters.polynomials * parameters.bootstrap.levels
+    rows = parameters.lwe_dimension * parameters.glwe_size * parameters.bootstrap.levels
     return masks(seed, "bootstrap", parameters.extracted_dimension, 0, rows)
 
 

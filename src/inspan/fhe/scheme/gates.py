@@ -35,7 +35,7 @@ GATES: dict[str, Callable[..., int]] = {
 _Table = tuple[bool, ...]
 
 
-class Sum(NamedTuple):
+class LinearCombination(NamedTuple):
     weights: tuple[int, ...]
     eighths: int  # a constant
 
@@ -56,11 +56,11 @@ class Sum(NamedTuple):
 class Formula(NamedTuple):
     """One sum that is a bit already; or else the terms of a `Backend.bootstrap`."""
 
-    sums: tuple[Sum, ...]
+    sums: tuple[LinearCombination, ...]
     bootstrapped: bool
 
 
-class Recipe(NamedTuple):
+class FormulaTable(NamedTuple):
     """A formula for each combination of the plain operands, in binary order."""
 
     weights: np.ndarray  # [combination, term, encrypted operand]
@@ -69,7 +69,7 @@ class Recipe(NamedTuple):
 
 
 @cache
-def recipe(gate: str, encrypted: tuple[bool, ...], parameters: Parameters) -> Recipe:
+def formula_table(gate: str, encrypted: tuple[bool, ...], parameters: Parameters) -> FormulaTable:
     """`encrypted` says which operands are."""
     arity = sum(encrypted)
 
@@ -86,7 +86,7 @@ def recipe(gate: str, encrypted: tuple[bool, ...], parameters: Parameters) -> Re
     (bootstrapped,) = {formula.bootstrapped for formula in chosen}
     weights = np.array([[each.weights for each in formula.sums] for formula in chosen], np.int32)
     eighths = np.array([[each.eighths for each in formula.sums] for formula in chosen], np.int32)
-    return Recipe(weights, eighths, bootstrapped)
+    return FormulaTable(weights, eighths, bootstrapped)
 
 
 @cache
@@ -110,12 +110,14 @@ def formulas(arity: int, parameters: Parameters) -> dict[_Table, Formula]:
 
 def _candidates(arity: int) -> Iterator[Formula]:
     for *weights, eighths in product(range(-2, 3), repeat=arity + 1):
-        sums = (Sum(tuple(weights), eighths),)
+        sums = (LinearCombination(tuple(weights), eighths),)
         yield Formula(sums, bootstrapped=sum(map(abs, weights)) + abs(eighths) != 1)
     if arity == 3:  # (a and b) or (not a and c), in any order
         for order in permutations(range(3)):
             halves = (tuple(half[place] for place in order) for half in ((1, 1, 0), (-1, 0, 1)))
-            yield Formula(tuple(Sum(weights, -1) for weights in halves), bootstrapped=True)
+            yield Formula(
+                tuple(LinearCombination(weights, -1) for weights in halves), bootstrapped=True
+            )
 
 
 def _cases(arity: int) -> Iterator[tuple[bool, ...]]:

@@ -17,7 +17,7 @@ class Identity(NamedTuple):
     def __str__(self) -> str:
         return f"key {self.key_id or 'none'}, {self.parameters.name} parameters"
 
-    def joined(self, other: "Identity", whose: str) -> "Identity":
+    def merged(self, other: "Identity", whose: str) -> "Identity":
         """The identity of both. `whose` says what has this one, for the error."""
         if self.parameters == other.parameters:
             if other.key_id in (None, self.key_id):

@@ -8,21 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core import transfer
-from inspan.core.devices import HOST, gpus
-from inspan.core.errors import OutOfMemoryError
-from inspan.core.memory import format_bytes, memory_of
+from inspan.core import memory, transfer
+from inspan.core.devices import HOST
+from inspan.core.out_of_memory import SMALL_BYTES
 from inspan.fhe.parameters import Parameters
+from inspan.fhe.scheme.capacity import (
+    require_host_capacity,
+    size_in_bytes,
+)
 from inspan.fhe.scheme.identity import Identity
 
-MAX_BITS = 1 << 31
-PIECE_ROWS = 1 << 14  # bounds the temporaries of work on the host
-SMALL_BYTES = 64 << 20  # asking for free memory would cost more time than it saves grief
+CHUNK_SIZE = 1 << 14  # bounds the temporaries of work on the host
 
 _Places: TypeAlias = slice | np.ndarray
 
 
-class Rows:
+class LweList:
     """Views of one array share this. `seed` gives the masks for as long as nothing is written."""
 
     def __init__(
@@ -36,153 +37,121 @@ class Rows:
         starts = [0, *accumulate(map(len, filled))]
         self.shards, self._starts, self._seed = filled, starts, seed
 
-    def take_over(self, other: "Rows") -> None:
+    def take_over(self, other: "LweList") -> None:
         """Becomes `other`, wherever that lives. Nothing else may use it afterwards."""
-        self.identity = self.identity.joined(other.identity, "the array")
+        self.identity = self.identity.merged(other.identity, "the array")
         self._hold(other.shards, other._seed)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def read(self, numbers: np.ndarray, device: torch.device) -> Tensor:
+    def read(self, indices: np.ndarray, device: torch.device) -> Tensor:
         """These rows, on `device`. The result may share memory with a shard."""
         parts = [
             (places, _moved(_take(shard, local), device))
-            for shard, places, local in self._locate(numbers)
+            for shard, places, local in self._locate(indices)
         ]
         if len(parts) == 1:
             return parts[0][1]
-        result = new_rows(self.identity.parameters, len(numbers), device)
+        result = _empty(self.identity.parameters, len(indices), device)
         for places, part in parts:
             put(result, places, part)
         return result
 
-    def write(self, numbers: np.ndarray, source: "Rows", its_numbers: np.ndarray) -> None:
+    def write(self, indices: np.ndarray, source: "LweList", source_indices: np.ndarray) -> None:
         self._seed = None
-        for piece in pieces(len(numbers)):
-            for shard, places, local in self._locate(numbers[piece]):
-                put(shard, local, source.read(its_numbers[piece][places], shard.device))
-                settle(shard.device)
+        for chunk in chunks(len(indices)):
+            for shard, places, local in self._locate(indices[chunk]):
+                put(shard, local, source.read(source_indices[chunk][places], shard.device))
+                synchronize(shard.device)
 
-    def gathered(self, numbers: np.ndarray) -> "Rows":
+    def gather(self, indices: np.ndarray) -> "LweList":
         """A copy of these rows, on the device of the first."""
         shards = []
-        if len(numbers):
-            shards.append(room_for(self.identity.parameters, len(numbers), self.home_of(numbers)))
-            for piece in pieces(len(numbers)):
-                put(shards[0], piece, self.read(numbers[piece], shards[0].device))
-            settle(shards[0].device)
-        return Rows(self.identity, shards, self.seed_of(numbers))
+        if len(indices):
+            shards.append(allocate(self.identity.parameters, len(indices), self.device_of(indices)))
+            for chunk in chunks(len(indices)):
+                put(shards[0], chunk, self.read(indices[chunk], shards[0].device))
+            synchronize(shards[0].device)
+        return LweList(self.identity, shards, self.seed_of(indices))
 
-    def is_all(self, numbers: np.ndarray) -> bool:
-        return np.array_equal(numbers, np.arange(len(self)))
+    def is_all(self, indices: np.ndarray) -> bool:
+        return np.array_equal(indices, np.arange(len(self)))
 
-    def seed_of(self, numbers: np.ndarray) -> bytes | None:
+    def seed_of(self, indices: np.ndarray) -> bytes | None:
         """The seed of these rows' masks, if they are its first ones, in order."""
-        are_first = self._seed and np.array_equal(numbers, np.arange(len(numbers)))
+        are_first = self._seed and np.array_equal(indices, np.arange(len(indices)))
         return self._seed if are_first else None
 
-    def home_of(self, numbers: np.ndarray) -> torch.device:
+    def device_of(self, indices: np.ndarray) -> torch.device:
         """The device of the first of these rows."""
-        return self.shards[int(np.searchsorted(self._starts, numbers[0], "right")) - 1].device
+        return self.shards[int(np.searchsorted(self._starts, indices[0], "right")) - 1].device
 
-    def _locate(self, numbers: np.ndarray) -> Iterator[tuple[Tensor, _Places, np.ndarray]]:
+    def _locate(self, indices: np.ndarray) -> Iterator[tuple[Tensor, _Places, np.ndarray]]:
         """For each shard with some of the rows: their places in `numbers`, and in the shard."""
         if len(self.shards) == 1:
-            yield self.shards[0], slice(None), numbers
+            yield self.shards[0], slice(None), indices
             return
-        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        owners = np.searchsorted(self._starts, indices, "right") - 1
         for owner in np.unique(owners):
             places = np.flatnonzero(owners == owner)
-            yield self.shards[owner], places, numbers[places] - self._starts[owner]
+            yield self.shards[owner], places, indices[places] - self._starts[owner]
 
 
-def new_rows(parameters: Parameters, count: int, device: torch.device) -> Tensor:
+def _empty(parameters: Parameters, count: int, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be written to afterwards.
     with torch.inference_mode(False):
-        return torch.empty((count, parameters.sample_words), dtype=torch.int32, device=device)
+        return torch.empty((count, parameters.lwe_size), dtype=torch.int32, device=device)
 
 
-def room_for(parameters: Parameters, count: int, device: torch.device) -> Tensor:
+def allocate(parameters: Parameters, count: int, device: torch.device) -> Tensor:
     """Rows on `device` if they leave half of its free memory for work, or else on the host."""
     size = size_in_bytes(parameters, count)
-    if device != HOST and (size < SMALL_BYTES or 2 * size <= memory_of(device).free):
+    if device != HOST and (size < SMALL_BYTES or 2 * size <= memory.memory_of(device).free):
         try:
-            return new_rows(parameters, count, device)
+            return _empty(parameters, count, device)
         except torch.OutOfMemoryError:  # torch may have been given a lower limit
             pass
-    require_host_memory(size, f"{count:,} encrypted bits")
-    return new_rows(parameters, count, HOST)
+    require_host_capacity(parameters, count)
+    return _empty(parameters, count, HOST)
 
 
-def size_in_bytes(parameters: Parameters, count: int) -> int:
-    return 4 * parameters.sample_words * count
-
-
-def check_count(count: int) -> None:
-    if count > MAX_BITS:
-        raise OutOfMemoryError(
-            f"An encrypted array holds at most {MAX_BITS:,} bits, but this would have {count:,}."
-        )
-
-
-def require_room(parameters: Parameters, count: int) -> None:
-    """Refuses bits that could fit nowhere, before their indices or plain operands are expanded."""
-    check_count(count)
-    size = size_in_bytes(parameters, count)
-    try:
-        require_host_memory(size, f"{count:,} encrypted bits")
-    except OutOfMemoryError:  # results may also stay on the GPUs that make them
-        cards = (torch.get_device_module(each).get_device_properties(each) for each in gpus())
-        if size > memory_of(HOST).free + sum(card.total_memory for card in cards):
-            raise
-
-
-def require_host_memory(size: int, what: str, unchecked: int = 0) -> None:
-    """Sizes under `unchecked`, which by default is `SMALL_BYTES`, pass without a look."""
-    if size >= (unchecked or SMALL_BYTES) and size > (free := memory_of(HOST).free):
-        raise OutOfMemoryError(
-            f"{what} need {format_bytes(size)}, but the host has {format_bytes(free)} free. "
-            "Work on fewer at a time."
-        )
-
-
-def pieces(count: int, size: int = PIECE_ROWS) -> Iterator[slice]:
+def chunks(count: int, size: int = CHUNK_SIZE) -> Iterator[slice]:
     return (slice(begin, min(begin + size, count)) for begin in range(0, count, size))
 
 
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Rows are at rest between calls, so that any thread or stream may use them next."""
     transfer.finish(device)
 
 
-def put(destination: Tensor, numbers: _Places, samples: Tensor) -> None:
+def put(destination: Tensor, indices: _Places, words: Tensor) -> None:
     if destination.is_cpu:
-        destination.numpy()[_simplest(numbers)] = samples.numpy()
+        destination.numpy()[_simplest(indices)] = words.numpy()
     else:
-        destination[_subscript(numbers, destination.device)] = samples
+        destination[_subscript(indices, destination.device)] = words
 
 
-def _take(source: Tensor, numbers: _Places) -> Tensor:
+def _take(source: Tensor, indices: _Places) -> Tensor:
     """NumPy moves rows on the host, since torch's threads would hang in a forked child."""
     if source.is_cpu:
-        return torch.from_numpy(source.numpy()[_simplest(numbers)])
-    return source[_subscript(numbers, source.device)]
+        return torch.from_numpy(source.numpy()[_simplest(indices)])
+    return source[_subscript(indices, source.device)]
 
 
-def _moved(samples: Tensor, device: torch.device) -> Tensor:
-    return samples if samples.device == device else transfer.copy_to(device, samples)
+def _moved(words: Tensor, device: torch.device) -> Tensor:
+    return words if words.device == device else transfer.copy_to(device, words)
 
 
-def _simplest(numbers: _Places) -> _Places:
+def _simplest(indices: _Places) -> _Places:
     """A slice where that will do, since it neither copies rows nor waits for a device."""
-    if isinstance(numbers, slice) or not (count := len(numbers)):
-        return numbers
-    start, stop = int(numbers[0]), int(numbers[-1]) + 1
-    is_run = stop - start == count and (count <= 2 or (numbers[1:] > numbers[:-1]).all())
-    return slice(start, stop) if is_run else numbers
+    if isinstance(indices, slice) or not (count := len(indices)):
+        return indices
+    start, stop = int(indices[0]), int(indices[-1]) + 1
+    is_run = stop - start == count and (count <= 2 or (indices[1:] > indices[:-1]).all())
+    return slice(start, stop) if is_run else indices
 
 
-def _subscript(numbers: _Places, device: torch.device) -> slice | Tensor:
-    numbers = _simplest(numbers)
-    return numbers if isinstance(numbers, slice) else torch.from_numpy(numbers.copy()).to(device)
+def _subscript(indices: _Places, device: torch.device) -> slice | Tensor:
+    indices = _simplest(indices)
+    return indices if isinstance(indices, slice) else torch.from_numpy(indices.copy()).to(device)

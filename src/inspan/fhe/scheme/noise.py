@@ -11,7 +11,7 @@ _ASYMPTOTIC = 20.0  # erfc underflows soon after this, and its first term is the
 
 def rotation_variance(parameters: Parameters) -> float:
     gadget = parameters.bootstrap
-    terms = parameters.polynomials * parameters.polynomial_size
+    terms = parameters.glwe_size * parameters.polynomial_size
     from_key = terms * _digits_power(gadget) * parameters.glwe_deviation**2
     from_rounding = (1 + parameters.extracted_dimension / 2) * _rounding_variance(gadget)
     return parameters.lwe_dimension * (from_key + from_rounding)

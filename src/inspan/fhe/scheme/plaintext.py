@@ -1,12 +1,17 @@
 """Plain values: checking them, their shapes and types, and the bits of integers."""
 
 import math
+import warnings
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from inspan.fhe.scheme.lwe_list import check_count, require_host_memory
+from inspan.core.out_of_memory import require_host_memory
+from inspan.fhe.scheme.capacity import (
+    USE_FEWER,
+    check_count,
+)
 
 
 def as_array(values: ArrayLike) -> np.ndarray:
@@ -78,7 +83,9 @@ def width_of(dtype: np.dtype) -> int:
 def bits_of(integers: np.ndarray, width: int) -> np.ndarray:
     """[..., bit], the lowest first, in two's complement."""
     check_count(integers.size * width)
-    require_host_memory(integers.size * (width + 8), f"The bits of {integers.size:,} integers")
+    require_host_memory(
+        integers.size * (width + 8), f"The bits of {integers.size:,} integers", USE_FEWER
+    )
     if integers.dtype == object or width > 64:
         size = -(-width // 8)
         joined = b"".join(
@@ -94,6 +101,34 @@ def integers_of(bits: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The reverse of `bits_of`."""
     octets = np.ascontiguousarray(np.packbits(bits, axis=-1, bitorder="little"))
     return octets.view(dtype.newbyteorder("<"))[..., 0].astype(dtype)
+
+
+def constant_type(values: ArrayLike) -> np.dtype:
+    """An array is bits whatever it holds, so that its type never depends on its values."""
+    if not isinstance(values, np.integer):
+        return np.dtype(bool)
+    if values not in (0, 1):
+        return values.dtype
+    warnings.warn(
+        f"This {values.dtype} becomes a bit, since it is 0 or 1. Give constant the dtype bool or "
+        f"'{values.dtype}' to say which you mean.",
+        stacklevel=4,
+    )
+    return np.dtype(bool)
+
+
+def constant_bits(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
+    """Nothing wraps around, or is taken for its truth value."""
+    if dtype.kind == "b":
+        try:
+            return as_bits(values).ravel()
+        except ValueError as error:
+            advice = "For integers, give their type, as in constant(5, numpy.uint8)."
+            raise ValueError(f"{error} {advice}") from None
+    integers, limits = as_integers_or_booleans(values).ravel(), np.iinfo(dtype)
+    if integers.size and not limits.min <= int(integers.min()) <= int(integers.max()) <= limits.max:
+        raise OverflowError(f"Expected integers that fit {dtype}, but got others.")
+    return bits_of(integers, width_of(dtype)).ravel()
 
 
 def _describe(values: ArrayLike) -> str:

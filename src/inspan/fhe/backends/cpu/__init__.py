@@ -16,7 +16,7 @@ from inspan.fhe.backends.cpu.intrinsics import LANES
 from inspan.fhe.backends.cpu.key_switch import KeySwitch
 from inspan.fhe.backends.negacyclic_fft import key_spectrum
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 _GROUPS_AT_ONCE = 4  # they share each read of the key, and still fit a core's level-2 cache
 _MIN_SHARES = 2  # for each core, before groups are joined
@@ -25,10 +25,10 @@ _INT32 = np.dtype(np.int32)
 
 
 class CpuBackend:
-    def __init__(self, key: KeyMaterial, device: torch.device) -> None:
+    def __init__(self, key: EvaluationKeys, device: torch.device) -> None:
         self._parameters = parameters = key.parameters
         points = parameters.polynomial_size // 2
-        assert parameters.polynomials in (3, 4), "the kernels are unrolled for these"
+        assert parameters.glwe_size in (3, 4), "the kernels are unrolled for these"
         assert points // BLOCK_POINTS in (4, 8), "the outer pass has these radixes"
         values = torch.view_as_real(key_spectrum(key, device, leaf_order=False)).flatten(1, 2)
         values = values.unflatten(3, (RADIX, RADIX, -1)).permute(0, 5, 4, 1, 2, 6, 3)
@@ -39,14 +39,14 @@ class CpuBackend:
             for kernels in (single, grouped)
         }
         self._switch_key = KeySwitch(key)
-        self.bytes_per_rotation = 4 * _INT32.itemsize * self._switch_key.digits_per_sample
+        self.bytes_per_rotation = 4 * _INT32.itemsize * self._switch_key.digits_per_ciphertext
 
     def wave(self) -> int:
         return LANES * core_count()
 
-    def bootstrap(self, samples: Tensor) -> Tensor:
-        terms, count, words = samples.shape
-        by_gate, results = samples.numpy().swapaxes(0, 1), np.empty((count, words), np.int32)
+    def bootstrap(self, ciphertexts: Tensor) -> Tensor:
+        terms, count, words = ciphertexts.shape
+        by_gate, results = ciphertexts.numpy().swapaxes(0, 1), np.empty((count, words), np.int32)
         shares = cut(count, terms, core_count())
         waiting = iter(shares)
 
@@ -61,15 +61,15 @@ class CpuBackend:
         spread(work, len(shares))
         return torch.from_numpy(results)
 
-    def _rotate(self, samples: np.ndarray) -> np.ndarray:
-        parameters, key, count = self._parameters, self._bootstrap_key, len(samples)
+    def _rotate(self, ciphertexts: np.ndarray) -> np.ndarray:
+        parameters, key, count = self._parameters, self._bootstrap_key, len(ciphertexts)
         size, gadget = parameters.polynomial_size, parameters.bootstrap
         kernels = single if count <= _MAX_SINGLES else grouped
         if kernels is grouped:
-            samples = np.pad(samples, ((0, -count % LANES), (0, 0)))
+            ciphertexts = np.pad(ciphertexts, ((0, -count % LANES), (0, 0)))
         dropped = TORUS_BITS - size.bit_length()
-        powers = (samples + (1 << dropped - 1)) >> dropped
-        padded = aligned_empty((len(samples), parameters.polynomials, size + SPARE_WORDS), _INT32)
+        powers = (ciphertexts + (1 << dropped - 1)) >> dropped
+        padded = aligned_empty((len(ciphertexts), parameters.glwe_size, size + SPARE_WORDS), _INT32)
         accumulators = padded[..., :size]
         accumulators[:, :-1] = 0
         accumulators[:, -1] = np.where((np.arange(size) + powers[:, -1:]) & size, -EIGHTH, EIGHTH)

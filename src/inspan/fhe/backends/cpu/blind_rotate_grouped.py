@@ -47,21 +47,21 @@ def rotate(
     gadget: tuple[int, int, int],
     spectra: np.ndarray,
     words: np.ndarray,
-    by_sample: np.ndarray,
+    by_lane: np.ndarray,
     key_sums: np.ndarray,
 ) -> None:
     bits, levels, offset = gadget
     steps, blocks, _, rows, polynomials = key.shape[:5]
     pitch = blocks * (_SPAN + GAP)
-    squares, apart = len(words) // (LANES * WORDS), by_sample.shape[1] // WORDS
+    squares, apart = len(words) // (LANES * WORDS), by_lane.shape[1] // WORDS
     for step in range(steps):
         for first in range(0, len(accumulators), LANES):
             for p in range(polynomials):
                 for lane in range(LANES):
                     power = powers[first + lane, step]
-                    decompose(accumulators[first + lane, p], power, offset, by_sample[lane])
+                    decompose(accumulators[first + lane, p], power, offset, by_lane[lane])
                 for square in range(squares):
-                    interleave(words, (square * LANES, 1), by_sample, (square, apart))
+                    interleave(words, (square * LANES, 1), by_lane, (square, apart))
                 for level in range(levels):
                     field, spectrum = (32 - bits * (level + 1), bits), spectra[p * levels + level]
                     forward_outer(words, field, table, spectrum, _SPAN)
@@ -81,9 +81,9 @@ def rotate(
                     inverse_pass(spectra[p], range(at, at + RADIX), RADIX, table, 1 + block)
                 inverse_outer(spectra[p], _SPAN, table, words)
                 for square in range(squares):
-                    separate(by_sample, (square, apart), words, (square * LANES, 1))
+                    separate(by_lane, (square, apart), words, (square * LANES, 1))
                 for lane in range(LANES):
-                    accumulate(accumulators[first + lane, p], by_sample[lane])
+                    accumulate(accumulators[first + lane, p], by_lane[lane])
 
 
 @inlined

@@ -46,9 +46,9 @@ def rotate(
     steps, blocks, _, rows, polynomials = key.shape[:5]
     pitch = blocks * (_SPAN + GAP)
     for step in range(steps):
-        for sample in range(len(accumulators)):
+        for ciphertext in range(len(accumulators)):
             for p in range(polynomials):
-                decompose(accumulators[sample, p], powers[sample, step], offset, words)
+                decompose(accumulators[ciphertext, p], powers[ciphertext, step], offset, words)
                 for level in range(levels):
                     field = 32 - bits * (level + 1), bits
                     forward_outer(words, field, table, spectra[p * levels + level], _SPAN)
@@ -68,7 +68,7 @@ def rotate(
                     inverse_pass(spectra, outputs, 1, table, sets[1 - half])
             for p in range(polynomials):
                 inverse_outer(spectra[p], _SPAN, table, words)
-                accumulate(accumulators[sample, p], words)
+                accumulate(accumulators[ciphertext, p], words)
 
 
 @routine

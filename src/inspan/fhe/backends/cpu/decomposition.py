@@ -21,8 +21,8 @@ def decompose(polynomial: np.ndarray, power: int, offset: int, digits: np.ndarra
     for vector in range(size // WORDS):
         source = vector * WORDS - power
         sign = splat(digits, -1 if source & size else 1)
-        turned = sign * load_from(polynomial, source & size - 1)
-        store(digits, vector, flip_bits(turned - load(polynomial, vector) + addend, biases))
+        rotated = sign * load_from(polynomial, source & size - 1)
+        store(digits, vector, flip_bits(rotated - load(polynomial, vector) + addend, biases))
 
 
 @inlined

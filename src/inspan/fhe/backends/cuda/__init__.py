@@ -13,13 +13,13 @@ from inspan.core.progress import working
 from inspan.fhe.backends.cuda.key_switch import KeySwitch
 from inspan.fhe.backends.cuda.shapes import RING_POINTS, SQUARE_SIDE, Shape, launches, shapes_for
 from inspan.fhe.backends.negacyclic_fft import key_spectrum
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 _ARGUMENTS = struct.Struct("3P2i")
 
 
 class CudaBackend:
-    def __init__(self, key: KeyMaterial, device: torch.device) -> None:
+    def __init__(self, key: EvaluationKeys, device: torch.device) -> None:
         self._parameters = parameters = key.parameters
         context = context_of(device)
         self._multiprocessors = context.multiprocessors
@@ -33,29 +33,27 @@ class CudaBackend:
             shape: orders[shape.kind](spectrum) if shape.kind in orders else spectrum
             for shape in self.shapes
         }
-        self._accumulator_shape = parameters.polynomials, parameters.polynomial_size
-        accumulator_bytes = 4 * parameters.polynomials * parameters.polynomial_size
-        self.bytes_per_rotation = accumulator_bytes + self._key_switch.bytes_per_sample
+        self._accumulator_shape = parameters.glwe_size, parameters.polynomial_size
+        accumulator_bytes = 4 * parameters.glwe_size * parameters.polynomial_size
+        self.bytes_per_rotation = accumulator_bytes + self._key_switch.bytes_per_ciphertext
 
     def wave(self) -> int:
         return self.shapes[-1].wave(self._multiprocessors)
 
-    def bootstrap(self, samples: Tensor) -> Tensor:
-        terms, count, _ = samples.shape
-        accumulators = samples.new_empty((terms, count, *self._accumulator_shape))
-        source, destination = samples.data_ptr(), accumulators.data_ptr()
+    def bootstrap(self, ciphertexts: Tensor) -> Tensor:
+        terms, count, _ = ciphertexts.shape
+        accumulators = ciphertexts.new_empty((terms, count, *self._accumulator_shape))
+        source, destination = ciphertexts.data_ptr(), accumulators.data_ptr()
         for shape, size in launches(terms * count, self.shapes, self._multiprocessors):
             self._rotate(shape, source, destination, size)
-            source += 4 * size * self._parameters.sample_words
-            destination += (
-                4 * size * self._parameters.polynomials * self._parameters.polynomial_size
-            )
+            source += 4 * size * self._parameters.lwe_size
+            destination += 4 * size * self._parameters.glwe_size * self._parameters.polynomial_size
         return self._key_switch(accumulators)
 
     def _rotate(self, shape: Shape, source: int, destination: int, count: int) -> None:
         key, steps = self._keys[shape].data_ptr(), self._parameters.lwe_dimension
         record = _ARGUMENTS.pack(source, key, destination, count, steps)
-        blocks = -(-count // shape.samples) * shape.blocks
+        blocks = -(-count // shape.ciphertexts) * shape.blocks
         self._kernels[shape].launch(record, blocks, shape.threads, shape.shared_bytes)
 
 

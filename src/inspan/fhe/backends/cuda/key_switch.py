@@ -10,7 +10,7 @@ from inspan.core.cuda.launch import Kernel
 from inspan.core.cuda.nvrtc import Source
 from inspan.fhe.backends.cuda.shapes import source_of
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.scheme.evaluation_keys import KeyMaterial
+from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 _THREADS = 256
 _ROW_MULTIPLE = 32  # cuBLASLt refuses int8 products of few rows
@@ -24,8 +24,8 @@ def source(parameters: Parameters) -> Source:
 
 
 class KeySwitch:
-    def __init__(self, key: KeyMaterial, device: torch.device) -> None:
-        self._words = key.parameters.sample_words
+    def __init__(self, key: EvaluationKeys, device: torch.device) -> None:
+        self._words = key.parameters.lwe_size
         self._decompose, self._recombine = (
             Kernel(source(key.parameters), name, device) for name in ("decompose", "recombine")
         )
@@ -35,7 +35,7 @@ class KeySwitch:
         signed_bytes = ((words + _BYTE_HALVES) ^ _BYTE_HALVES).view(torch.int8)
         self._key = signed_bytes.T.contiguous().T  # the one layout that every card supports
         digits, sums = self._key.shape
-        self.bytes_per_sample = digits + 4 * sums + 4 * self._words
+        self.bytes_per_ciphertext = digits + 4 * sums + 4 * self._words
 
     def __call__(self, accumulators: Tensor) -> Tensor:
         """Samples from the sums over terms of accumulators [term, count, k + 1, N]."""
@@ -43,10 +43,10 @@ class KeySwitch:
         inner, columns = self._key.shape
         digits = self._key.new_empty((count + -count % _ROW_MULTIPLE, inner))
         products = accumulators.new_empty((len(digits), columns))
-        samples = accumulators.new_empty((count, self._words))
-        addresses = (tensor.data_ptr() for tensor in (accumulators, digits, products, samples))
+        ciphertexts = accumulators.new_empty((count, self._words))
+        addresses = (tensor.data_ptr() for tensor in (accumulators, digits, products, ciphertexts))
         record = _ARGUMENTS.pack(*addresses, terms, count, self._words, columns // 4)
         self._decompose.launch(record, len(digits), _THREADS)
         torch._int_mm(digits, self._key, out=products)
         self._recombine.launch(record, count, _THREADS)
-        return samples
+        return ciphertexts

@@ -22,7 +22,7 @@ _BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
 
 class Shape(NamedTuple):
     kind: Literal["rings", "cluster", "block", "tensor"]
-    samples: int  # that `blocks` blocks turn together
+    ciphertexts: int  # that `blocks` blocks turn together
     blocks: int
     threads: int
     shared_bytes: int
@@ -34,14 +34,14 @@ class Shape(NamedTuple):
         return source_of(f"blind_rotate_{self.kind}.cu", parameters, parameters.bootstrap, *defines)
 
     def wave(self, multiprocessors: int) -> int:
-        return multiprocessors // self.blocks * self.samples * self.depth
+        return multiprocessors // self.blocks * self.ciphertexts * self.depth
 
 
 def source_of(
     name: str, parameters: Parameters, gadget: Gadget, *defines: tuple[str, int]
 ) -> Source:
     common = {
-        "POLYNOMIALS": parameters.polynomials,
+        "POLYNOMIALS": parameters.glwe_size,
         "SIZE_BITS": parameters.polynomial_size.bit_length() - 1,
         "DIGIT_BITS": gadget.bits,
         "LEVELS": gadget.levels,
@@ -64,38 +64,44 @@ def shapes_for(parameters: Parameters, architecture: int, shared_bytes: int) -> 
 
 def rings(parameters: Parameters) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
-    spectra, warps = levels + 2 * (parameters.polynomials - 1), size // 2 // RING_POINTS
-    powers = parameters.sample_words + -parameters.sample_words % _POWERS_MULTIPLE
+    spectra, warps = levels + 2 * (parameters.glwe_size - 1), size // 2 // RING_POINTS
+    powers = parameters.lwe_size + -parameters.lwe_size % _POWERS_MULTIPLE
     shared_bytes = spectra * size // 2 * _POINT_BYTES + levels * size * _WORD_BYTES
     shared_bytes += 2 * warps * _BARRIER_BYTES + powers * _POWER_BYTES
     defines = (("MAX_POWERS", powers),)
-    return Shape("rings", 1, parameters.polynomials, 32 * warps, shared_bytes, defines, depth=2)
+    return Shape("rings", 1, parameters.glwe_size, 32 * warps, shared_bytes, defines, depth=2)
 
 
 def cluster(parameters: Parameters) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
-    spectra = levels + 2 * parameters.polynomials
+    spectra = levels + 2 * parameters.glwe_size
     shared_bytes = spectra * size // 2 * _POINT_BYTES + size * _WORD_BYTES + 2 * _BARRIER_BYTES
     held_bits = (size // 2 // _CLUSTER_TEAM_THREADS).bit_length() - 1
     threads, defines = levels * _CLUSTER_TEAM_THREADS, (("HELD_BITS", held_bits),)
-    return Shape("cluster", 1, parameters.polynomials, threads, shared_bytes, defines)
+    return Shape("cluster", 1, parameters.glwe_size, threads, shared_bytes, defines)
 
 
-def block(parameters: Parameters, samples: int, teams_each: int, held_bits: int) -> Shape:
+def block(parameters: Parameters, ciphertexts: int, teams_each: int, held_bits: int) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
-    polynomials = samples * parameters.polynomials
+    polynomials = ciphertexts * parameters.glwe_size
     each = levels * size // 2 * _POINT_BYTES + (size + _BLOCK_PADDING_WORDS) * _WORD_BYTES
     teams = polynomials * teams_each
-    defines = ("SAMPLES", samples), ("TEAMS", teams), ("HELD_BITS", held_bits)
-    return Shape("block", samples, 1, teams * (size // 2 >> held_bits), polynomials * each, defines)
+    defines = ("SAMPLES", ciphertexts), ("TEAMS", teams), ("HELD_BITS", held_bits)
+    return Shape(
+        "block", ciphertexts, 1, teams * (size // 2 >> held_bits), polynomials * each, defines
+    )
 
 
 def tensor(parameters: Parameters) -> Shape:
-    points, samples = SQUARE_SIDE**2, 8
+    points, ciphertexts = SQUARE_SIDE**2, 8
     each = 3 * points * _WORD_BYTES + (points + 1) * _POINT_BYTES
     common = points // 2 * _POINT_BYTES + 4 * _BARRIER_BYTES
     return Shape(
-        "tensor", samples, 1, 32 * samples, samples * parameters.polynomials * each + common
+        "tensor",
+        ciphertexts,
+        1,
+        32 * ciphertexts,
+        ciphertexts * parameters.glwe_size * each + common,
     )
 
 
