@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 
 def timed(name: str, batch: int, call: Callable[[], Any], is_right: Callable[[Any], bool]) -> Row:
-    """The first call plans the circuit, and is checked."""
+    """Times a call. The first one compiles the circuit, so it is only checked."""
     start = time.perf_counter()
     result = call()
     repeats = 1 if time.perf_counter() - start > LONG_SECONDS else 3

@@ -33,7 +33,7 @@ def median_seconds(call: Call, repeats: int = REPEATS) -> float:
 
 
 def nand(vm: fhe.Evaluator, secret: fhe.SecretKey, count: int, resident: bool = True) -> Call:
-    """A call that has been made once, and checked."""
+    """Returns a call to time, after making it once and checking its result."""
     plain = np.random.default_rng(0).random((2, count)) < 0.5
     a, b = (vm.copy(bits) if resident else bits for bits in map(secret.encrypt, plain))
     if not np.array_equal(secret.decrypt(vm.nand(a, b)), ~plain.all(0)):
@@ -85,7 +85,7 @@ def measure(parameters: fhe.Parameters, device: torch.device, ceilings: Ceilings
 
 
 def beside_concrete(python: Path) -> dict[str, Any]:
-    """Seconds a gate on one core. They take turns, since a shared machine's speed drifts."""
+    """Times a gate of each library on one core, in turns, since a shared machine's speed drifts."""
 
     def output(*arguments: str | Path) -> str:
         return subprocess.check_output([python, "-W", "ignore", *arguments], text=True).split()[-1]

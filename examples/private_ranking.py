@@ -19,7 +19,7 @@ BIDS = [310, 1250, 980, 4075, 2600, 4010]
 
 
 def serve(cloud_key: bytes, question: bytes, devices: str | None) -> bytes:
-    """All that the server has is in its arguments. It plays a tournament, a round at a time."""
+    """Finds the largest value by a knockout tournament. The server has only these arguments."""
     evaluator = fhe.Evaluator(fhe.load(cloud_key, fhe.CloudKey), devices)
     values = fhe.load(question, fhe.EncryptedIntegers)
     places = np.arange(len(values), dtype=np.min_scalar_type(len(values)))

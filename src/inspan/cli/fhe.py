@@ -177,7 +177,7 @@ def inspect(file: Path, parameters: ParameterOption = ParameterSet.DEFAULT) -> N
 
 
 def _fitting(words: list[str], bits: int, signed: bool) -> np.ndarray:
-    """One value has no axis, so that it goes with a batch of any size."""
+    """Parses values that must fit `bits`. A single one has no axis, so it joins any batch."""
     if not words:
         raise typer.BadParameter("Expected at least one value, as arguments or on standard input.")
     name = "The value in place {}".format  # and not the value itself, which may be secret

@@ -1,4 +1,4 @@
-"""The files of `inspan fhe`, guarded so that a slip of the hand loses nothing."""
+"""The files of `inspan fhe`, with checks so that a mistyped name overwrites nothing of value."""
 
 import errno
 import io
@@ -21,7 +21,7 @@ def load_array(path: Path) -> Any:
 
 
 def check_output(path: Path) -> None:
-    """For encrypted values, before the work that makes them."""
+    """Refuses a bad path for encrypted values, before the work that computes them."""
     from inspan.fhe.io.saving import check_destination, kind_at
 
     check_destination(path)
@@ -46,15 +46,15 @@ def check_distinct(written: Sequence[Path], kept: Sequence[Path] = ()) -> None:
 
 
 def save_together(things: Mapping[Path, Any], overwrite: bool = True) -> None:
-    """No file changes until all are on the disk."""
+    """Writes all to temporary files first, so that a failure changes none of the paths."""
     from inspan.fhe import SecretKey
     from inspan.fhe.io.atomic import staged
 
-    with ExitStack() as drafts:
-        placings = []
+    with ExitStack() as stack:
+        renames = []
         for path, thing in things.items():
             thing.save(content := io.BytesIO())
-            draft = staged(path, content.getvalue(), isinstance(thing, SecretKey), overwrite)
-            placings.append(drafts.enter_context(draft))
-        for put_in_place in placings:
+            temporary = staged(path, content.getvalue(), isinstance(thing, SecretKey), overwrite)
+            renames.append(stack.enter_context(temporary))
+        for put_in_place in renames:
             put_in_place()

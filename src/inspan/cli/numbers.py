@@ -50,7 +50,7 @@ def parse_number(text: str, name: str) -> int:
 
 
 def words_of(content: bytes) -> list[str]:
-    """Not parted by commas or no-break spaces, which could group the digits of one number."""
+    """Splits input at ASCII white space. Commas and no-break spaces could be digit grouping."""
     text = content.decode(encoding_of(content), "replace")
     lines = re.split(r"\r*\n|\r", text)
     rows = [_WORD.findall(line) for line in lines]
@@ -62,7 +62,10 @@ def words_of(content: bytes) -> list[str]:
 
 
 def _refuse_empty_cells(lines: list[str]) -> None:
-    """A table has as many tabs in each line. A column that is empty throughout may be a margin."""
+    """Refuses a gap in a table, which is input with the same number of tabs in each line.
+
+    A column that is empty throughout is allowed, since it may be a margin.
+    """
     if len({line.count("\t") for line in lines}) > 1:
         return
     lines = [*lines[:-1], lines[-1].rstrip(string.whitespace)]  # no value follows these cells
@@ -78,7 +81,7 @@ def _refuse_empty_cells(lines: list[str]) -> None:
 
 
 def _warn_of_gaps(lines: list[str], rows: list[list[str]]) -> None:
-    """These may be mere layout, but an empty cell looks just the same."""
+    """Warns of a short line or a spare tab, which may be layout or may be a missing value."""
     most = max(map(len, rows))
     for number, (line, row) in enumerate(zip(lines, rows, strict=True), 1):
         if len(row) < most and number < len(rows):
@@ -92,7 +95,7 @@ def _warn_of_gaps(lines: list[str], rows: list[list[str]]) -> None:
 
 
 def formatted(values: Iterable[int], width: int, as_hex: bool) -> list[str]:
-    """Hex has as many digits as `width` bits take."""
+    """Returns a line for each value. Hex is padded to the digits that `width` bits take."""
     if as_hex:
         return [f"{'-' * (value < 0)}0x{abs(value):0{-(-width // 4)}x}" for value in values]
     try:

@@ -1,4 +1,4 @@
-"""How a command ends when it fails or is stopped."""
+"""How a command warns, and how it ends when it fails or is stopped."""
 
 import signal
 import threading
@@ -18,7 +18,7 @@ _SIGNALLED = 128  # plus the signal's number, as shells report it
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Errors become one line. SIGTERM unwinds as Ctrl-C does, so that no draft of a file stays."""
+    """Prints an error as one line. SIGTERM unwinds as Ctrl-C does, so temporary files go."""
     is_main = threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, _terminate) if is_main else None
     try:

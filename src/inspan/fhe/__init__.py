@@ -1,4 +1,9 @@
-"""Encrypted bits and integers, with TFHE. Read the security notes in docs/fhe.md first."""
+"""Computing on encrypted bits and integers, with the TFHE scheme.
+
+Start with `keygen` and `Evaluator`, and read the security notes in docs/fhe.md first. The examples
+in these docstrings use `INSECURE_FOR_TESTS` keys, which are fast and hide nothing. For real data,
+call `keygen()` with no arguments.
+"""
 
 # ruff: noqa: E402
 from inspan.core.errors import require_extra

@@ -1,17 +1,14 @@
-"""Gates and circuits on encrypted values, as users call them."""
+"""The `Evaluator`, which computes gates and circuits on encrypted values."""
 
 import math
 from collections.abc import Sequence
 from typing import NoReturn, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from inspan.core.devices import DeviceNames
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-    require_host_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.rank_check import Agreement
@@ -38,10 +35,7 @@ from inspan.fhe.runtime.batch import GateBatch
 from inspan.fhe.runtime.rank_check import check_same_call
 from inspan.fhe.runtime.scheduler import Scheduler
 from inspan.fhe.scheme import gates
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-    require_capacity,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER, require_capacity
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import (
     as_array,
@@ -59,16 +53,28 @@ _INDEX_BYTES = 8
 class Evaluator:
     """Computes on encrypted values, with no way to read them.
 
-    Inside `with evaluator:`, the operators of encrypted arrays use it. Its methods are `run`, and
-    gates on bits. Operands broadcast as in NumPy, and any of them may be plain. A gate costs one
+    Its methods are gates on bits, and `run` for circuit files. Inside `with evaluator:`, the
+    operators of encrypted bits and integers use it too.
+
+    A gate's operands broadcast as in NumPy, and any of them may be plain. A gate costs one
     bootstrap if its result still depends on two or three encrypted bits, and otherwise none. A
     `mux` of three encrypted operands costs two.
 
     Args:
-        cloud_key: From `keygen` or `load`.
+        cloud_key: The key from `keygen` or `load`.
         devices: Names of devices, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU,
             else the CPU.
         backend: "reference" for plain PyTorch in place of the tuned kernels.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> a, b = secret.encrypt([True, True, False]), secret.encrypt([True, False, False])
+    >>> evaluator = fhe.Evaluator(cloud)
+    >>> secret.decrypt(evaluator.nand(a, b))
+    array([False,  True,  True])
+    >>> with evaluator:
+    ...     secret.decrypt(a ^ b)
+    array([False,  True, False])
     """
 
     def __init__(
@@ -121,18 +127,27 @@ class Evaluator:
     @overload
     def constant(self, values: ArrayLike, dtype: IntegerType) -> EncryptedIntegers: ...
     @overload
-    def constant(
-        self, values: int | Sequence[int] | NDArray[np.bool_], dtype: None = None
-    ) -> EncryptedBits: ...
+    def constant(self, values: int | Sequence[int], dtype: None = None) -> EncryptedBits: ...
     @overload
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> BitsOrIntegers: ...
     @reports_out_of_memory
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> BitsOrIntegers:
-        """Plain values in the form of encrypted ones. Anyone can read them.
+        """Returns plain values as trivial ciphertexts, which anyone can read.
+
+        Use it to assign plain values to an encrypted array, or to join them with one.
 
         Args:
-            dtype: `bool` for bits, or a type of integers. Without it, the values must be bits, or
-                one integer of NumPy, which keeps its type unless it is 0 or 1.
+            values: Plain bits or integers.
+            dtype: `bool` for bits, or an integer type. Without it, the values must be bits, or one
+                NumPy integer, which keeps its type unless it is 0 or 1.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> x = secret.encrypt(np.array([1, 2], np.uint8))
+        >>> x[0] = fhe.Evaluator(cloud).constant(5, np.uint8)
+        >>> secret.decrypt(x)
+        array([5, 2], dtype=uint8)
         """
         shape = as_array(values).shape
         dtype = constant_type(values) if dtype is None else common_type(np.dtype(dtype))
@@ -140,61 +155,82 @@ class Evaluator:
         return array_of(self._apply("copy", constant_bits(values, dtype))._lwe_list, shape, dtype)
 
     def copy(self, a: Operand) -> EncryptedBits:
-        """The same bits, on this evaluator's devices."""
+        """Returns the bits `a` in a new array on this evaluator's devices, with no bootstrap."""
         return self._apply("copy", a)
 
     def not_(self, a: Operand) -> EncryptedBits:
+        """Returns not `a`, with no bootstrap."""
         return self._apply("not", a)
 
     def and_(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns `a` and `b`."""
         return self._apply("and", a, b)
 
     def nand(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns not (`a` and `b`)."""
         return self._apply("nand", a, b)
 
     def or_(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns `a` or `b`."""
         return self._apply("or", a, b)
 
     def nor(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns not (`a` or `b`)."""
         return self._apply("nor", a, b)
 
     def xor(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns true where `a` and `b` differ."""
         return self._apply("xor", a, b)
 
     def xnor(self, a: Operand, b: Operand) -> EncryptedBits:
+        """Returns true where `a` and `b` are equal."""
         return self._apply("xnor", a, b)
 
     def andny(self, a: Operand, b: Operand) -> EncryptedBits:
-        """(not a) and b."""
+        """Returns (not `a`) and `b`."""
         return self._apply("andny", a, b)
 
     def andyn(self, a: Operand, b: Operand) -> EncryptedBits:
-        """a and (not b)."""
+        """Returns `a` and (not `b`)."""
         return self._apply("andyn", a, b)
 
     def orny(self, a: Operand, b: Operand) -> EncryptedBits:
-        """(not a) or b."""
+        """Returns (not `a`) or `b`."""
         return self._apply("orny", a, b)
 
     def oryn(self, a: Operand, b: Operand) -> EncryptedBits:
-        """a or (not b)."""
+        """Returns `a` or (not `b`)."""
         return self._apply("oryn", a, b)
 
     def mux(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
-        """b where a is true, and c elsewhere."""
+        """Returns `b` where `a` is true, and `c` elsewhere."""
         return self._apply("mux", a, b, c)
 
     def majority(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
-        """True where at least two are: a full adder's carry."""
+        """Returns true where at least two of `a`, `b` and `c` are: a full adder's carry."""
         return self._apply("majority", a, b, c)
 
     def xor3(self, a: Operand, b: Operand, c: Operand) -> EncryptedBits:
-        """True where one or all three are: a full adder's sum."""
+        """Returns true where one or all three of `a`, `b` and `c` are: a full adder's sum."""
         return self._apply("xor3", a, b, c)
 
     @reports_out_of_memory
     def run(self, circuit: Circuit, *values: Number) -> tuple[BitsOrIntegers, ...]:
-        """The circuit's outputs. Any of its inputs may be plain, which can make it smaller."""
+        r"""Computes a circuit under encryption, and returns a tuple of its outputs.
+
+        Args:
+            circuit: A circuit from `Circuit.load`.
+            *values: One value for each input, as `Circuit` describes them. Any may be plain, which
+                can save bootstraps.
+
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> half_adder = fhe.Circuit.load(b"2 4\n2 1 1\n1 2\n2 1 0 1 2 XOR\n2 1 0 1 3 AND")
+        >>> a, b = secret.encrypt(True), secret.encrypt(True)
+        >>> (total,) = fhe.Evaluator(cloud).run(half_adder, a, b)
+        >>> secret.decrypt(total)  # the lowest bit comes first
+        array([False,  True])
+        """
         if not isinstance(circuit, Circuit):
             raise TypeError(
                 f"Expected a circuit from Circuit.load, but got {type(circuit).__name__}."
@@ -212,6 +248,7 @@ class Evaluator:
 
     @reports_out_of_memory
     def _apply(self, gate: str, *operands: Operand) -> EncryptedBits:
+        """Checks the operands of one of `gates.GATES`, and computes it as one flat batch."""
         if any(isinstance(each, EncryptedIntegers) for each in operands):
             raise TypeError(
                 f"The gate {gate} takes bits, but got encrypted integers. Use their operators, or "
@@ -253,6 +290,7 @@ class Evaluator:
         widths: Sequence[int],
         what: str,
     ) -> tuple[list[LweList], tuple[int, ...]]:
+        """Runs a circuit. Returns the ciphertexts of each output, and the shape of the batch."""
         for each in operands:
             if isinstance(each, circuit_operands.Encrypted):
                 self._identity.merged(each.lwe_list.identity, "this evaluator's cloud key")

@@ -1,7 +1,7 @@
-"""The secret key, which stays with its owner, and the cloud key, which computes."""
+"""The secret key, which stays with its owner, and the cloud key, which a server computes with."""
 
 from collections.abc import Sequence
-from typing import Self, overload
+from typing import Self, TypeVar, overload
 
 import numpy as np
 import torch
@@ -9,10 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.forks import ProcessLock
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-    require_host_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.core.progress import working
 from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.bits_and_integers import (
@@ -27,10 +24,7 @@ from inspan.fhe.io.atomic import Destination
 from inspan.fhe.io.saving import Saveable
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
 from inspan.fhe.scheme import encryption, evaluation_keys
-from inspan.fhe.scheme.capacity import (
-    check_count,
-    require_host_capacity,
-)
+from inspan.fhe.scheme.capacity import check_count, require_host_capacity
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.scheme.lwe_list import synchronize
@@ -43,8 +37,15 @@ from inspan.fhe.scheme.plaintext import (
 )
 from inspan.fhe.scheme.randomness import Entropy, secret_bits, system_entropy
 
-_Booleans = bool | np.bool_ | NDArray[np.bool_] | Sequence[bool] | Sequence[Sequence[bool]]
-_Integers = int | np.integer | NDArray[np.integer] | Sequence[int] | Sequence[Sequence[int]]
+# With plain aliases here, mypy would infer `np.array(...)` to suit the first overload of `encrypt`.
+_Booleans = TypeVar(
+    "_Booleans",
+    bound=bool | np.bool_ | NDArray[np.bool_] | Sequence[bool] | Sequence[Sequence[bool]],
+)
+_Integers = TypeVar(
+    "_Integers",
+    bound=int | np.integer | NDArray[np.integer] | Sequence[int] | Sequence[Sequence[int]],
+)
 
 
 class _Key(Saveable):
@@ -53,11 +54,12 @@ class _Key(Saveable):
 
     @property
     def parameters(self) -> Parameters:
+        """The parameter set that the key was made with."""
         return self._identity.parameters
 
     @property
     def key_id(self) -> str:
-        """A random name, which both keys and all their ciphertexts share."""
+        """A random identifier in hex, which both keys and all their ciphertexts share."""
         return str(self._identity.key_id)
 
     def __repr__(self) -> str:
@@ -70,7 +72,7 @@ class _Key(Saveable):
 
 
 class SecretKey(_Key):
-    """Encrypts and decrypts. It comes from `keygen` or `load`."""
+    """Encrypts and decrypts. It comes from `keygen` or `load`, and only its owner may hold it."""
 
     def __init__(self, identity: Identity, lwe_key: np.ndarray, glwe_key: np.ndarray) -> None:
         super().__init__(identity)
@@ -85,17 +87,47 @@ class SecretKey(_Key):
     def encrypt(self, values: ArrayLike) -> BitsOrIntegers: ...
     @reports_out_of_memory
     def encrypt(self, values: ArrayLike) -> BitsOrIntegers:
-        """Booleans become `EncryptedBits`, and integers `EncryptedIntegers` of NumPy's type."""
+        """Encrypts each bit of `values` as an LWE ciphertext, on the host.
+
+        Args:
+            values: Booleans or integers, as a scalar, a nested list, an array or a tensor. Python's
+                integers become `int64`, as in NumPy.
+
+        Returns:
+            `EncryptedBits` for booleans, or `EncryptedIntegers` of the same type for integers.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> x = secret.encrypt(np.array([200, 7], np.uint8))
+        >>> x.shape, x.dtype
+        ((2,), dtype('uint8'))
+        >>> secret.decrypt(x)
+        array([200,   7], dtype=uint8)
+        """
         return self._encrypt(as_integers_or_booleans(values), system_entropy)
 
     @reports_out_of_memory
     def decrypt(self, bits: EncryptedArray) -> np.ndarray:
-        """A NumPy array of the same shape and type."""
+        """Returns the plain values, as a NumPy array of the same shape and type.
+
+        Args:
+            bits: Encrypted bits or integers that belong to this key.
+
+        Raises:
+            KeyMismatchError: They belong to another key.
+            ValueError: A phase is near neither true nor false, so its ciphertext is damaged.
+
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> secret.decrypt(secret.encrypt([True, False]))
+        array([ True, False])
+        """
         if not isinstance(bits, EncryptedArray):
             raise TypeError(f"Expected encrypted bits or integers, but got {type(bits).__name__}.")
         self._identity.merged(bits._lwe_list.identity, "this secret key")
         phases = encryption.phases(self._lwe_key, bits._lwe_list, bits._flat_indices())
-        # Half the distance to the other value is over 40 deviations of any honest result's noise.
+        # A phase that is 1/16 off is over 40 standard deviations from any correct result.
         if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
             raise ValueError(
                 f"{damaged:,} of these {len(phases):,} bits decrypt to neither true nor false. "
@@ -105,7 +137,12 @@ class SecretKey(_Key):
         return integers_of(by_element, bits.dtype).reshape(bits.shape)
 
     def save(self, file: Destination, *, overwrite: bool = False) -> None:
-        """Writes a file that only its owner can read, and replaces none unless `overwrite`."""
+        """Writes the key, unencrypted, to a file that only its owner can read.
+
+        Args:
+            file: A path, which is written atomically, or an open binary file. `fhe.load` reads it.
+            overwrite: Whether to replace a file that is already at the path.
+        """
         saving.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
 
     def _encrypt(self, values: np.ndarray, entropy: Entropy) -> BitsOrIntegers:
@@ -119,7 +156,10 @@ class SecretKey(_Key):
 
 
 class CloudKey(_Key):
-    """Lets an `Evaluator` compute on encrypted bits, but not read them."""
+    """Lets an `Evaluator` compute on ciphertexts, but not decrypt them.
+
+    It holds the bootstrap key and the key switch key, and comes from `keygen` or `load`.
+    """
 
     def __init__(self, identity: Identity, keys: EvaluationKeys) -> None:
         super().__init__(identity)
@@ -128,11 +168,15 @@ class CloudKey(_Key):
         self._loading: dict[torch.device, ProcessLock] = {}
 
     def save(self, file: Destination) -> None:
-        """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
+        """Writes the key to `file`, from which `fhe.load` reads it.
+
+        Args:
+            file: A path, which is written atomically, or an open binary file.
+        """
         saving.save_cloud_key(file, self._identity, self._evaluation_keys)
 
     def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
-        """The key goes to each device once, and stays for as long as this object lives."""
+        """Loads the key onto a device once. It stays there for as long as this object lives."""
         loading = self._loading.setdefault(device, ProcessLock())
         with loading():
             if backend := self._backends.get((kind, device)):
@@ -156,10 +200,16 @@ class CloudKey(_Key):
 def keygen(
     parameters: Parameters = DEFAULT, *, allow_insecure: bool = False
 ) -> tuple[SecretKey, CloudKey]:
-    """A new pair of keys, from the operating system's random numbers.
+    """Makes a secret key and its cloud key, from the operating system's random numbers.
 
     Args:
-        parameters: `DEFAULT` or `LOW_FAILURE`; or `INSECURE_FOR_TESTS`, with `allow_insecure`.
+        parameters: `DEFAULT`, `LOW_FAILURE` or `INSECURE_FOR_TESTS`.
+        allow_insecure: Must be true for `INSECURE_FOR_TESTS`, whose keys hide nothing.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen()
+    >>> secret.key_id == cloud.key_id, cloud.parameters.name
+    (True, 'default')
     """
     if parameters not in SETS.values():
         reason = " Nobody has rated the security of others." * isinstance(parameters, Parameters)
@@ -186,7 +236,7 @@ def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
 def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:
     require_host_memory(evaluation_keys.bytes_to_generate(secret.parameters), "New keys")
     with working("Making the cloud key"):
-        keys = secret._lwe_key, secret._glwe_key
-        return CloudKey(
-            secret._identity, evaluation_keys.generate(secret.parameters, *keys, entropy)
+        keys = evaluation_keys.generate(
+            secret.parameters, secret._lwe_key, secret._glwe_key, entropy
         )
+    return CloudKey(secret._identity, keys)

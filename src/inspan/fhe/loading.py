@@ -38,11 +38,23 @@ def load(file: Origin, expected: None = None) -> Loaded: ...
 def load(file: Origin, expected: type[Expected]) -> Expected: ...
 @reports_out_of_memory
 def load(file: Origin, expected: type | None = None) -> Loaded:
-    """Reads what a `save` wrote.
+    """Reads a key or an encrypted array that a `save` wrote.
 
     Args:
-        file: A path, the bytes themselves, or an open binary file, which is left just after them.
-        expected: The class of a key or of an encrypted array, to refuse the others.
+        file: A path, the bytes themselves, or an open binary file. An open file is left just after
+            what was read, so it may hold several objects in turn.
+        expected: The class of a key or of an encrypted array. Files of other kinds are refused.
+
+    Raises:
+        FileFormatError: The file is damaged, too new, or of another kind than `expected`.
+
+    >>> import io
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> file = io.BytesIO()
+    >>> secret.encrypt([True, False]).save(file)
+    >>> secret.decrypt(fhe.load(file.getvalue(), fhe.EncryptedBits))
+    array([ True, False])
     """
     if expected is not None and expected not in _KINDS:
         raise TypeError(

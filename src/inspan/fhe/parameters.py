@@ -3,12 +3,16 @@
 from dataclasses import dataclass, replace
 
 TORUS_BITS = 32
-EIGHTH = 1 << (TORUS_BITS - 3)  # true is this, and false its negative
+# 1/8 of the torus encodes true, and −1/8 encodes false
+EIGHTH = 1 << (TORUS_BITS - 3)
 
 
 @dataclass(frozen=True)
 class Gadget:
-    """A number's top `levels` digits, of `bits` bits each. Level 0 is the most significant."""
+    """A gadget decomposition into `levels` signed digits of `bits` bits each.
+
+    It keeps only the top bits of a torus word. Level 0 is the most significant digit.
+    """
 
     bits: int
     levels: int
@@ -24,13 +28,30 @@ class Gadget:
 
     @property
     def offset(self) -> int:
-        """Adding this rounds a number, and leaves each signed digit plus half the base."""
+        """Adding this rounds a word, and makes each bit field its signed digit plus base/2."""
         return sum(self.base // 2 << shift for shift in self.shifts) + (1 << self.shifts[-1] - 1)
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """One of TFHE's parameter sets, with binary keys. Deviations are fractions of the torus."""
+    """A TFHE parameter set: `DEFAULT`, `LOW_FAILURE` or `INSECURE_FOR_TESTS`.
+
+    Keys are binary, and the torus is discretised to 32 bits. `keygen` takes no other sets.
+
+    Attributes:
+        name: The set's name in files and in the `inspan fhe` command.
+        lwe_dimension: n, the length of the LWE key, and the number of CMUXes in a bootstrap.
+        glwe_dimension: k, the number of polynomials in the GLWE key.
+        polynomial_size: N. Polynomials are taken modulo X^N + 1.
+        lwe_deviation: The standard deviation of LWE noise, as a fraction of the torus.
+        glwe_deviation: The standard deviation of GLWE noise, as a fraction of the torus.
+        bootstrap: The gadget of the bootstrap key. It is internal.
+        key_switch: The gadget of the key switch key. It is internal.
+
+    >>> from inspan import fhe
+    >>> fhe.DEFAULT.lwe_dimension, fhe.DEFAULT.glwe_dimension, fhe.DEFAULT.polynomial_size
+    (805, 3, 512)
+    """
 
     name: str
     lwe_dimension: int  # n
@@ -43,15 +64,17 @@ class Parameters:
 
     @property
     def lwe_size(self) -> int:
-        """An encrypted bit is a mask of n words, then a body."""
+        """The words of an LWE ciphertext: a mask of n words, and then the body."""
         return self.lwe_dimension + 1
 
     @property
     def glwe_size(self) -> int:
+        """The polynomials of a GLWE ciphertext: a mask of k, and then the body."""
         return self.glwe_dimension + 1
 
     @property
     def extracted_dimension(self) -> int:
+        """The LWE dimension after sample extraction, and before the key switch."""
         return self.glwe_dimension * self.polynomial_size
 
 
@@ -75,7 +98,7 @@ LOW_FAILURE = Parameters(
     bootstrap=Gadget(bits=10, levels=2),
     key_switch=Gadget(bits=3, levels=5),
 )
-# Anyone can try all its keys. It keeps the default's polynomials, and so runs the same kernels.
+# Its 16 LWE keys can all be tried. It has the default's k and N, and so runs the same kernels.
 INSECURE_FOR_TESTS = replace(DEFAULT, name="insecure-for-tests", lwe_dimension=4)
 
 SETS = {each.name: each for each in (DEFAULT, LOW_FAILURE, INSECURE_FOR_TESTS)}

@@ -8,11 +8,14 @@ from inspan.fhe.keys import keygen
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
 from inspan.fhe.scheme.encryption import phases
 
-_COUNTS = 1, 100, 200, 500, 1000  # between them, they take each of an H100's kernels
+_COUNTS = 1, 100, 200, 500, 1000  # together these reach each kernel of an H100
 
 
 def wrong_fraction(team: Team) -> float:
-    """The insecure keys run the default's kernels, for fewer steps."""
+    """Returns the fraction of XOR gates that `team` gets wrong.
+
+    The insecure keys run the same kernels as the default ones, for fewer CMUXes.
+    """
     secret, cloud = keygen(INSECURE_FOR_TESTS, allow_insecure=True)
     evaluator, generator, wrong = Evaluator(cloud, team), np.random.default_rng(0), 0
     for count in _COUNTS:

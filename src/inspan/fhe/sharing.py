@@ -1,4 +1,4 @@
-"""Handing a cloud key or ciphertexts from one rank of a job to the others."""
+"""Broadcasting a cloud key or ciphertexts from rank 0 of a job to the other ranks."""
 
 import io
 from typing import TypeVar, cast, overload
@@ -20,9 +20,19 @@ def share(value: None, team: Team) -> Public: ...
 def share(value: Shared | None, team: Team) -> Shared: ...
 @reports_out_of_memory
 def share(value: Public | None, team: Team) -> Public:
-    """The cloud key or the encrypted array of rank 0, on every rank. The others may pass None.
+    """Returns the cloud key or the encrypted array of rank 0, on every rank.
 
-    A secret key is refused. In one process, as with a `Pool`, `value` comes back as it is.
+    Args:
+        value: On rank 0, a cloud key or an encrypted array. A secret key is refused. The other
+            ranks may pass None.
+        team: The ranks, from `inspan.distributed.init()`. In one process, as with a `Pool`, `value`
+            comes back as it is.
+
+    >>> import inspan
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> fhe.share(cloud, inspan.Pool("cpu")) is cloud
+    True
     """
     if not isinstance(team, Team):
         raise TypeError(

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from inspan import fhe
 from inspan.fhe.backends import select_backend
-from inspan.fhe.backends.cpu import cut
+from inspan.fhe.backends.cpu import split_batch
 from inspan.fhe.backends.reference import ReferenceBackend
 from inspan.fhe.scheme import evaluation_keys
 from tests.fhe import oracle
@@ -93,16 +93,16 @@ def test_a_whole_default_rotation_of_the_reference_against_integers():
 
 @given(st.integers(1, 2000), st.sampled_from([1, 2]), st.integers(1, 40))
 def test_the_cpu_cuts_a_batch_into_chunks_that_cover_it(gates, terms, cores):
-    pieces = [range(gates)[piece] for piece in cut(gates, terms, cores)]
-    assert [gate for piece in pieces for gate in piece] == list(range(gates))
-    assert all(0 < len(piece) * terms <= 32 for piece in pieces)
+    chunks = [range(gates)[chunk] for chunk in split_batch(gates, terms, cores)]
+    assert [gate for chunk in chunks for gate in chunk] == list(range(gates))
+    assert all(0 < len(chunk) * terms <= 32 for chunk in chunks)
 
 
 @pytest.mark.parametrize(
     ("gates", "sizes"), [(2, [1, 1]), (7, [4, 3]), (11, [8, 3]), (19, [8, 8, 2, 1])]
 )
 def test_two_cores_share_what_fills_no_wave(gates, sizes):
-    assert [piece.stop - piece.start for piece in cut(gates, 1, 2)] == sizes
+    assert [chunk.stop - chunk.start for chunk in split_batch(gates, 1, 2)] == sizes
 
 
 def test_mps_is_refused_with_the_reason():

@@ -82,7 +82,7 @@ def rotation_errors(backend, secret, count):
     size = z.shape[1]
     samples = np.random.default_rng(2).integers(0, oracle.TORUS, (count, len(s) + 1))
     powers = (samples * 2 * size + oracle.TORUS // 2) // oracle.TORUS
-    accumulators = backend._rotate(samples.astype(np.int32)).astype(np.int64)
+    accumulators = backend._blind_rotate(samples.astype(np.int32)).astype(np.int64)
     errors = []
     for (*masks, body), power in zip(accumulators, powers, strict=True):
         expected = oracle.turned(np.full(size, oracle.TORUS // 8), power[:-1] @ s - power[-1])

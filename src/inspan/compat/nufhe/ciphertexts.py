@@ -11,25 +11,22 @@ from inspan import fhe
 from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.wrapping import Wrapper, unwrap
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays.bits_and_integers import Operand as NativeOperand
-from inspan.fhe.scheme.capacity import (
-    check_count,
-)
+from inspan.fhe.scheme.capacity import check_count
 from inspan.fhe.scheme.encryption import trivial_false
 
 Operand: TypeAlias = "LweSampleArray | ArrayLike"
 
 
 class LweSampleArray(Wrapper[fhe.EncryptedBits]):
-    """Encrypted bits. Whatever is indexed by integers and slices is a view."""
+    """An array of encrypted bits. Indexing by integers and slices gives a view."""
 
     _NATIVE = fhe.EncryptedBits
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._native.shape
 
     def __len__(self) -> int:
@@ -48,7 +45,7 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
         self._native[key] = unwrap(value, LweSampleArray)
 
     def __eq__(self, other: object) -> bool:
-        """Whether the ciphertexts are the same, which equal plaintexts do not make them."""
+        """Compares the ciphertexts themselves. Two encryptions of one message are not equal."""
         return isinstance(other, LweSampleArray) and self._native._has_same_ciphertexts(
             other._native
         )
@@ -60,10 +57,11 @@ class LweSampleArray(Wrapper[fhe.EncryptedBits]):
         raise TypeError("A ciphertext cannot serve as plain bits. Join several with concatenate.")
 
     def copy(self) -> "LweSampleArray":
+        """Returns the same ciphertexts, in memory of their own."""
         return LweSampleArray(self._native.copy())
 
     def roll(self, shift: int, axis: int = -1) -> None:
-        """In place."""
+        """Shifts the bits cyclically by `shift` places along `axis`, in place."""
         self._native._assign_result(fhe.roll(self._native, shift, axis))
 
 
@@ -92,7 +90,15 @@ def deliver(result: fhe.EncryptedBits, destination: LweSampleArray | None) -> Lw
 def empty_ciphertext(
     thr: object, params: NuFHEParameters, shape: int | Sequence[int]
 ) -> LweSampleArray:
-    """It holds false until it is written to, and then belongs to the key of what was written."""
+    """Returns an array for gates to write to.
+
+    It holds false until it is written to, and then belongs to the key of what was written.
+
+    Args:
+        thr: A context's `thread`, which names the devices.
+        params: A key's `params`.
+        shape: The length of each axis.
+    """
     if not isinstance(params, NuFHEParameters):
         raise TypeError(f"Expected a key's params, but got {type(params).__name__}.")
     shape = np.broadcast_shapes(shape)
@@ -104,6 +110,13 @@ def empty_ciphertext(
 def concatenate(
     arrays: Iterable[LweSampleArray], axis: int = 0, out: LweSampleArray | None = None
 ) -> LweSampleArray:
+    """Joins ciphertexts as `numpy.concatenate` does, and returns the result.
+
+    Args:
+        arrays: Ciphertexts of one key.
+        axis: The axis to join along.
+        out: An array of the joined shape to write to, in place of a new one.
+    """
     joined = fhe.concatenate([unwrap(each, LweSampleArray) for each in arrays], axis)
     if out is not None and (shape := unwrap(out, LweSampleArray).shape) != joined.shape:
         raise ValueError(f"The arrays join to shape {joined.shape}, but out has shape {shape}.")

@@ -17,6 +17,8 @@ Patterns = str | Iterable[str] | None
 
 @dataclass(frozen=True)
 class DeviceID:
+    """A device from `find_devices`, to give to `Context` as its `device_id`."""
+
     device: torch.device
     platform_name: str
     device_name: str
@@ -26,6 +28,8 @@ class DeviceID:
 
 
 class Thread:
+    """The devices of a context, and the cloud keys that have been used on them."""
+
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.devices = tuple(devices)
         self.keys: WeakSet[fhe.CloudKey] = WeakSet()
@@ -57,7 +61,15 @@ def find_devices(
     include_platforms: Patterns = None,
     exclude_platforms: Patterns = None,
 ) -> list[DeviceID]:
-    """Those of Inspan's default devices whose names pass the regular expressions."""
+    """Returns those of Inspan's default devices that pass the filters, or raises if none does.
+
+    Args:
+        api: None, "CUDA" or "OpenCL". It changes nothing.
+        include_devices: Regular expressions, of which a device's name must match one.
+        exclude_devices: Regular expressions, of which a device's name must match none.
+        include_platforms: As `include_devices`, for the platform's name, such as "NVIDIA CUDA".
+        exclude_platforms: As `exclude_devices`, for the platform's name.
+    """
     if api is not None and str(api).lower() not in ("cuda", "opencl"):
         raise ValueError(f"Expected the api None, 'CUDA' or 'OpenCL', but got {api!r}.")
     present = [
@@ -83,7 +95,7 @@ def clear_computation_cache(thr: object) -> None:
 
 
 def as_thread(thr: object) -> Thread:
-    """Another object, such as a thread of Reikna, stands for the default devices."""
+    """Returns `thr`. Any other object, such as a Reikna thread, stands for the default devices."""
     if isinstance(thr, str | torch.device):
         raise TypeError(f"Expected a context's thread, but got {thr!r}. See find_devices().")
     return thr if isinstance(thr, Thread) else _default_thread(tuple(default_devices()))

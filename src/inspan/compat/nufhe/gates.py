@@ -24,9 +24,25 @@ from inspan.fhe.scheme.plaintext import as_array, common_shape
 
 _Gate = Callable[..., fhe.EncryptedBits]
 
+_METHOD_DOC = """{}
+
+Args:
+    *operands: {}, as ciphertexts or plain bits. They broadcast.
+    dest: The ciphertext to write to and return, in place of a new one.
+"""
+_FUNCTION_DOC = """{}
+
+Args:
+    thr: A context's `thread`, which names the devices.
+    cloud_key: The cloud key of the operands.
+    result: The ciphertext to write to.
+    *operands: {}, as ciphertexts or plain bits. They broadcast.
+    perf_params: Accepted as in nuFHE, and not used.
+"""
+
 
 class VirtualMachine:
-    """A gate broadcasts its operands, which may be plain bits, and returns `dest` or new bits."""
+    """Has a method for each gate, which returns its `dest` or else a new ciphertext."""
 
     def __init__(self, thread: object, cloud_key: NuFHECloudKey) -> None:
         unwrap(cloud_key, NuFHECloudKey)
@@ -35,14 +51,16 @@ class VirtualMachine:
         self.params = cloud_key.params
 
     def empty_ciphertext(self, shape: int | Sequence[int]) -> LweSampleArray:
+        """Returns an array of this `shape` for gates to write to. It starts out false."""
         return ciphertexts.empty_ciphertext(self.thread, self.params, shape)
 
     def load_ciphertext(self, file: Origin) -> LweSampleArray:
+        """Reads a ciphertext from `file`: a path, bytes or an open binary file."""
         return LweSampleArray.load(file)
 
 
 def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
-    """Gives the machine its method, and returns the function."""
+    """Adds a gate to `VirtualMachine` as a method, and returns it as a function."""
 
     @reports_out_of_memory
     def run(
@@ -76,14 +94,17 @@ def _define(name: str, gate: _Gate, arity: int) -> Callable[..., None]:
 
     for each in (method, function):
         each.__name__ = each.__qualname__ = name
-        each.__doc__ = gate.__doc__
+    summary = gate.__doc__ or ""
+    names = ", ".join(f"`{each}`" for each in "abc"[:arity])
+    method.__doc__ = _METHOD_DOC.format(summary, names)
+    function.__doc__ = _FUNCTION_DOC.format(summary.replace("Returns", "Computes"), names)
     setattr(VirtualMachine, name, method)
     return function
 
 
-def _constant(evaluator: fhe.Evaluator, values: ArrayLike) -> fhe.EncryptedBits:
-    """Plain bits in the form of encrypted ones. Anyone can read them."""
-    return evaluator.copy(as_array(values))
+def _constant(evaluator: fhe.Evaluator, a: ArrayLike) -> fhe.EncryptedBits:
+    """Returns the bits `a`, which must be plain, as ciphertexts that anyone can read."""
+    return evaluator.copy(as_array(a))
 
 
 gate_constant = _define("gate_constant", _constant, 1)

@@ -1,4 +1,4 @@
-"""nuFHE's keys, and what is done with the secret one."""
+"""nuFHE's keys, and its functions that encrypt and decrypt."""
 
 import hmac
 from typing import Any, cast
@@ -13,13 +13,9 @@ from inspan.compat.nufhe.devices import as_thread
 from inspan.compat.nufhe.parameters import NuFHEParameters
 from inspan.compat.nufhe.randomness import Rng, entropy_of
 from inspan.compat.nufhe.wrapping import Native, Wrapper, unwrap
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.keys import new_cloud_key, new_secret_key
-from inspan.fhe.scheme.capacity import (
-    require_capacity,
-)
+from inspan.fhe.scheme.capacity import require_capacity
 from inspan.fhe.scheme.plaintext import as_array, as_bits
 
 
@@ -32,10 +28,14 @@ class _Key(Wrapper[Native]):
 
 
 class NuFHESecretKey(_Key[fhe.SecretKey]):
+    """Encrypts and decrypts. It comes from `make_key_pair` or `load`, and must stay private."""
+
     _NATIVE = fhe.SecretKey
 
 
 class NuFHECloudKey(_Key[fhe.CloudKey]):
+    """Lets gates compute on ciphertexts. It comes from `make_key_pair` or `load`."""
+
     _NATIVE = fhe.CloudKey
 
     def __init__(self, native: fhe.CloudKey) -> None:
@@ -62,6 +62,13 @@ def make_cloud_key(rng: Rng | None, secret_key: NuFHESecretKey) -> NuFHECloudKey
 def make_key_pair(
     thr: object, rng: Rng | None, **params: Any
 ) -> tuple[NuFHESecretKey, NuFHECloudKey]:
+    """Returns a new secret key and its cloud key.
+
+    Args:
+        thr: Accepted as in nuFHE, and not used.
+        rng: A `SecureRNG` or a `DeterministicRNG`. None is the same as a `SecureRNG`.
+        **params: The arguments of `NuFHEParameters`, which change nothing.
+    """
     secret_key = make_secret_key(rng, **params)
     return secret_key, make_cloud_key(rng, secret_key)
 
@@ -70,6 +77,14 @@ def make_key_pair(
 def encrypt(
     thr: object, rng: Rng | None, key: NuFHESecretKey, message: ArrayLike
 ) -> LweSampleArray:
+    """Encrypts an array of bits.
+
+    Args:
+        thr: Accepted as in nuFHE, and not used.
+        rng: A `SecureRNG` or a `DeterministicRNG`. None is the same as a `SecureRNG`.
+        key: The secret key.
+        message: Booleans, or numbers that are all 0 or 1.
+    """
     native, values = unwrap(key, NuFHESecretKey), as_array(message)
     require_capacity(native.parameters, values.size)
     if values.dtype.kind == "f" and np.isin(values, (0, 1)).all():
@@ -79,4 +94,11 @@ def encrypt(
 
 
 def decrypt(thr: object, key: NuFHESecretKey, ciphertext: LweSampleArray) -> np.ndarray:
+    """Decrypts to an array of booleans.
+
+    Args:
+        thr: Accepted as in nuFHE, and not used.
+        key: The secret key.
+        ciphertext: Encrypted bits that belong to that key.
+    """
     return unwrap(key, NuFHESecretKey).decrypt(unwrap(ciphertext, LweSampleArray))

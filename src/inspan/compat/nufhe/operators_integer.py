@@ -16,7 +16,16 @@ _MAX_BITS = 64
 
 @reports_out_of_memory
 def uintarray_to_bitarray(xs: ArrayLike, itemsize: int | None = None) -> np.ndarray:
-    """Adds an axis of `itemsize` bits, by default as many as the dtype has."""
+    """Returns plain integers as bits on a new last axis, with the most significant first.
+
+    Args:
+        xs: Integers that are not negative.
+        itemsize: The number of bits, from 1 to 64. By default, as many as the dtype has.
+
+    >>> from inspan.compat.nufhe.operators_integer import uintarray_to_bitarray
+    >>> uintarray_to_bitarray(6, itemsize=3)
+    array([ True,  True, False])
+    """
     numbers = np.asarray(xs)
     if numbers.dtype.kind not in "iu":
         raise TypeError(f"Expected unsigned integers, but got {numbers.dtype}.")
@@ -28,7 +37,15 @@ def uintarray_to_bitarray(xs: ArrayLike, itemsize: int | None = None) -> np.ndar
 
 @reports_out_of_memory
 def bitarray_to_uintarray(xs: ArrayLike) -> np.ndarray:
-    """In the narrowest unsigned dtype that holds the last axis."""
+    """Returns plain bits as integers, of the narrowest unsigned dtype that holds them.
+
+    Args:
+        xs: Bits, with up to 64 for each integer on the last axis, the most significant first.
+
+    >>> from inspan.compat.nufhe.operators_integer import bitarray_to_uintarray
+    >>> bitarray_to_uintarray([[1, 1, 0], [0, 0, 1]])
+    array([6, 1], dtype=uint8)
+    """
     bits = as_bits(xs)
     width = _checked(bits.shape[-1] if bits.ndim else 0)
     numbers = (bits.astype(np.uint64) << _shifts(width)).sum(-1)
@@ -43,7 +60,16 @@ def uint_min(
     b: LweSampleArray,
     perf_params: object = None,
 ) -> None:
-    """Writes the smaller of each pair to `answer`."""
+    """Computes the smaller of each pair of encrypted unsigned integers.
+
+    Args:
+        thr: A context's `thread`, which names the devices.
+        cloud_key: The cloud key of the operands.
+        answer: The ciphertext to write to.
+        a: Encrypted bits, laid out as `uintarray_to_bitarray` gives them.
+        b: Integers of the same width, which broadcast with `a`.
+        perf_params: Accepted as in nuFHE, and not used.
+    """
     evaluator = evaluator_for(thr, cloud_key)
     left, right, _ = (unwrap(each, LweSampleArray) for each in (a, b, answer))
     if not left.ndim or left.shape[-1:] != right.shape[-1:] or answer.shape[-1:] != a.shape[-1:]:

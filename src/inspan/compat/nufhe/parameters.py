@@ -6,7 +6,12 @@ from inspan import fhe
 
 
 class NuFHEParameters:
-    """Stands for `fhe.DEFAULT`, or for the parameters of the key that it came from."""
+    """Stands for `fhe.DEFAULT`, or for the parameters of the key that it came from.
+
+    Args:
+        transform_type: Kept as an attribute. It changes nothing.
+        tlwe_mask_size: Kept as an attribute. It changes nothing.
+    """
 
     def __init__(self, transform_type: str = "NTT", tlwe_mask_size: int = 1) -> None:
         self.transform_type = transform_type
@@ -27,10 +32,16 @@ class NuFHEParameters:
 
 
 class PerformanceParameters:
-    """Inspan chooses its kernels by itself."""
+    """Accepts nuFHE's tuning hints and ignores them, since Inspan chooses its own kernels.
+
+    Args:
+        params: A key's `params`, which is kept as an attribute.
+        **hints: Any keywords.
+    """
 
     def __init__(self, params: NuFHEParameters, **hints: object) -> None:
         self.params = params
 
     def for_device(self, *device: object, **named: object) -> Self:
+        """Returns this same object, whatever `device` and `named` are."""
         return self

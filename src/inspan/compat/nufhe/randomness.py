@@ -9,42 +9,37 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-    require_host_memory,
-)
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-)
+from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
+from inspan.fhe.scheme.capacity import USE_FEWER
 from inspan.fhe.scheme.randomness import Entropy, Use, normal, system_entropy
 
 _Shape = int | Sequence[int]
-_BYTES_PER_VALUE = 40  # over all temporaries of a Gaussian one
+_BYTES_PER_VALUE = 40  # the peak of `gauss`, with its temporaries
 
 
 class _Generator:
-    """Its draws are plain values for a program's own use."""
+    """The public draws of both generators, which are plain values for a program's own use."""
 
     def _source(self) -> Entropy:
         return system_entropy
 
     @reports_out_of_memory
     def uniform_bool(self, shape: _Shape) -> np.ndarray:
-        """Zeros and ones, as `int32`."""
+        """Returns uniform zeros and ones, as an `int32` array of this `shape`."""
         words = self.uniform_torus32(shape)
         words &= 1
         return words
 
     @reports_out_of_memory
     def uniform_torus32(self, shape: _Shape) -> np.ndarray:
-        """Any values of `int32`."""
+        """Returns uniform torus elements, as an `int32` array of this `shape`."""
         shape = _checked(shape)
         words = np.frombuffer(self._source()(4 * math.prod(shape), "public"), "<i4")
         return words.astype(np.int32).reshape(shape)
 
     @reports_out_of_memory
     def gauss(self, shape: _Shape, std_dev: float) -> np.ndarray:
-        """Normal values of `float64`, with a mean of 0."""
+        """Returns a `float64` array of this `shape`, normal with mean 0 and deviation `std_dev`."""
         if not 0 <= std_dev < math.inf:
             raise ValueError(f"Expected a finite std_dev of at least 0, but got {std_dev}.")
         return normal(self._source(), std_dev, *_checked(shape))
@@ -55,7 +50,11 @@ class SecureRNG(_Generator):
 
 
 class DeterministicRNG(_Generator):
-    """Repeats for the same integer `seed`, so anyone with that can make its secret keys again."""
+    """A repeatable generator for tests. Anyone with its seed can make its secret keys again.
+
+    Args:
+        seed: An integer. With None, it draws from the operating system as `SecureRNG` does.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self._seed = None if seed is None else operator.index(seed)

@@ -14,7 +14,7 @@ Native = TypeVar("Native", fhe.SecretKey, fhe.CloudKey, fhe.EncryptedBits)
 
 
 class Wrapper(Generic[Native]):
-    """Its files are those of `inspan.fhe`, and belong to no device, so `thr` is not needed."""
+    """Holds a key or an array of `inspan.fhe`, and reads and writes the same files."""
 
     _NATIVE: ClassVar[Any]
 
@@ -23,6 +23,7 @@ class Wrapper(Generic[Native]):
 
     @property
     def params(self) -> NuFHEParameters:
+        """The parameters of the key, as `empty_ciphertext` takes them."""
         return NuFHEParameters._of(self._native.parameters)
 
     def __repr__(self) -> str:
@@ -38,20 +39,24 @@ class Wrapper(Generic[Native]):
         return self.__copy__()
 
     def dump(self, file: Destination) -> None:
+        """Writes to `file`, which is a path or an open binary file."""
         self._native.save(file)
 
     @reports_out_of_memory
     def dumps(self) -> bytes:
+        """Returns the bytes that `dump` would write."""
         buffer = io.BytesIO()
         self.dump(buffer)
         return buffer.getvalue()
 
     @classmethod
     def load(cls, file: Origin, thr: object = None) -> Self:
+        """Reads from `file`: a path, bytes or an open binary file. `thr` is not used."""
         return cls(fhe.load(file, cls._NATIVE))
 
     @classmethod
     def loads(cls, s: bytes, thr: object = None) -> Self:
+        """Reads from `s`, the bytes that `dumps` returned. `thr` is not used."""
         return cls.load(s)
 
 

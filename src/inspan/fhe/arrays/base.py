@@ -1,8 +1,8 @@
-"""What arrays of encrypted bits and of encrypted integers have in common.
+"""Shapes, indexing and assignment, which encrypted bits and integers have in common.
 
-An array is a NumPy array of element numbers over shared `Rows`, in which each element has its bits
-next to each other, the lowest first. Indexing, reshaping and broadcasting happen to those numbers,
-and so follow NumPy's rules exactly.
+An array is a NumPy array of element indices into an `LweList`, which its views share. An element's
+bits are adjacent in that list, with the lowest first. Indexing, reshaping and broadcasting act on
+the indices, and so follow NumPy's rules exactly.
 """
 
 import math
@@ -14,18 +14,13 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.circuits.operands import Encrypted, EncryptedInput
 from inspan.fhe.io import saving
 from inspan.fhe.io.atomic import Destination
 from inspan.fhe.io.saving import Saveable
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.scheme.capacity import (
-    check_count,
-    require_capacity,
-)
+from inspan.fhe.scheme.capacity import check_count, require_capacity
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import width_of
@@ -35,7 +30,8 @@ _ADVANCED_INDICES = list, tuple, np.ndarray
 
 
 class EncryptedArray(Saveable, EncryptedInput):
-    __array_ufunc__ = None  # so that `plain + encrypted` comes here
+    # NumPy then leaves `plain + encrypted` to our reflected operators
+    __array_ufunc__ = None
 
     def __init__(self, lwe_list: LweList, indices: np.ndarray, dtype: DTypeLike = bool) -> None:
         if not isinstance(lwe_list, LweList):
@@ -46,35 +42,43 @@ class EncryptedArray(Saveable, EncryptedInput):
 
     @classmethod
     def _of(cls, lwe_list: LweList, shape: tuple[int, ...], dtype: DTypeLike = bool) -> Self:
+        """Wraps a whole list, whose elements are in C order."""
         indices = np.arange(len(lwe_list) // width_of(np.dtype(dtype))).reshape(shape)
         return cls(lwe_list, indices if shape else indices.copy(), dtype)  # a scalar is no view
 
     @property
     def dtype(self) -> np.dtype:
+        """The NumPy type of the plain values, which is `bool` for bits."""
         return self._dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis. The bits of an integer are not an axis."""
         return tuple(self._indices.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._indices.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._indices.size
 
     @property
     def parameters(self) -> Parameters:
+        """The parameter set of the key that the array belongs to."""
         return self._lwe_list.identity.parameters
 
     @property
     def key_id(self) -> str | None:
+        """The id of its key, or None for trivial ciphertexts that any key can decrypt."""
         return self._lwe_list.identity.key_id
 
     @property
     def T(self) -> Self:
+        """A view with the axes reversed."""
         return self.transpose()
 
     def __len__(self) -> int:
@@ -97,29 +101,40 @@ class EncryptedArray(Saveable, EncryptedInput):
         targets = np.asarray(self._indices[key])
         sources = np.empty_like(targets)
         sources[...] = value._indices
-        # Of several values for one place, the last counts.
+        # If an index repeats, its last value wins, as in NumPy.
         targets, lasts = np.unique(targets.ravel()[::-1], return_index=True)
         sources = sources.ravel()[::-1][lasts]
         targets, sources = (self._flat_indices(each) for each in (targets, sources))
         lwe_list = value._lwe_list
-        if lwe_list is self._lwe_list:  # they may overlap
+        if lwe_list is self._lwe_list:  # source and target may overlap
             lwe_list, sources = lwe_list.gather(sources), np.arange(len(sources))
         self._lwe_list.identity = identity
         try:
             self._lwe_list.write(targets, lwe_list, sources)
-        except KeyboardInterrupt:  # half an assignment would look like a whole one
+        except KeyboardInterrupt:  # finish first, or the array would be silently half assigned
             self._lwe_list.write(targets, lwe_list, sources)
             raise
 
     @reports_out_of_memory
     def reshape(self, *shape: Any) -> Self:
+        """Returns the elements in a new shape, as a view wherever NumPy would give one.
+
+        Args:
+            *shape: The new lengths, or a tuple of them. One of them may be −1.
+        """
         return self._rearranged(self._indices.reshape(*shape))
 
     def transpose(self, *axes: Any) -> Self:
+        """Returns a view with the axes permuted.
+
+        Args:
+            *axes: The new order of the axes, or a tuple of them. By default they are reversed.
+        """
         return self._rearranged(self._indices.transpose(*axes))
 
     @reports_out_of_memory
     def copy(self) -> Self:
+        """Returns an array with the same ciphertexts, in memory of its own."""
         return self._gathered(self._lwe_list, self._indices)
 
     __copy__ = copy
@@ -132,7 +147,11 @@ class EncryptedArray(Saveable, EncryptedInput):
 
     @reports_out_of_memory
     def save(self, file: Destination) -> None:
-        """Writes to a path, atomically, or to an open binary file. `fhe.load` reads it."""
+        """Writes the array to `file`, from which `fhe.load` reads it.
+
+        Args:
+            file: A path, which is written atomically, or an open binary file.
+        """
         saving.save_array(file, self._lwe_list, self._flat_indices(), self.shape, self.dtype)
 
     def __bool__(self) -> NoReturn:
@@ -155,7 +174,7 @@ class EncryptedArray(Saveable, EncryptedInput):
         )
 
     def _require_capacity(self, elements: int, dtype: np.dtype | None = None) -> None:
-        """For a result of this type, or of `dtype`."""
+        """Refuses a result of this many elements, of our type or `dtype`, if it cannot fit."""
         require_capacity(
             self.parameters, elements * width_of(self.dtype if dtype is None else dtype)
         )
@@ -164,18 +183,18 @@ class EncryptedArray(Saveable, EncryptedInput):
         return Encrypted(self._lwe_list, self._bit_indices())
 
     def _bit_indices(self, indices: np.ndarray | None = None) -> np.ndarray:
-        """[..., bit] of the rows of these elements, or of all."""
+        """Returns [..., bit] of indices into the LWE list, for these elements or for all."""
         indices, width = self._indices if indices is None else indices, width_of(self.dtype)
         check_count(indices.size * width)
         return np.asarray(indices[..., None] * width + np.arange(width))
 
     def _flat_indices(self, indices: np.ndarray | None = None) -> np.ndarray:
-        """The same, flat. This also works for arrays with as many axes as NumPy allows."""
+        """Returns `_bit_indices` flattened. It adds no axis, so it works at NumPy's limit too."""
         return self._bit_indices((self._indices if indices is None else indices).ravel()).ravel()
 
     @reports_out_of_memory
     def _assign_result(self, result: "EncryptedArray") -> Self:
-        """Assigns a new result. A whole array takes its rows over, on their devices."""
+        """Assigns a new result in place. A whole array takes its shards without a copy."""
         alike = (result.shape, result.dtype) == (self.shape, self.dtype)
         if alike and self._lwe_list.is_all(self._flat_indices()):
             self._lwe_list.take_over(result._lwe_list)
@@ -184,21 +203,21 @@ class EncryptedArray(Saveable, EncryptedInput):
         return self
 
     def _rearranged(self, indices: np.ndarray) -> Self:
-        """A view if NumPy made one, and otherwise a copy."""
+        """Returns a view if NumPy made `indices` as one, and otherwise a copy."""
         if np.may_share_memory(indices, self._indices):
             return type(self)(self._lwe_list, indices, self.dtype)
         return self._gathered(self._lwe_list, indices)
 
     def _gathered(self, lwe_list: LweList, indices: np.ndarray) -> Self:
-        """A new array of this type, from these elements of `rows`."""
+        """Returns a new array of this type, from these elements of `lwe_list`."""
         self._require_capacity(indices.size)
         return self._of(lwe_list.gather(self._flat_indices(indices)), indices.shape, self.dtype)
 
 
 def _selected_count(indices: np.ndarray, key: Any) -> int:
-    """The elements that an index with arrays of integers picks, without picking them; or else 0.
+    """Counts the elements that integer arrays in `key` select, without indexing.
 
-    Only such an index can pick more elements than there are.
+    Only such an index can select more elements than there are. For any other, this returns 0.
     """
     parts = key if isinstance(key, tuple) else (key,)
     if not any(isinstance(part, _ADVANCED_INDICES) for part in parts):

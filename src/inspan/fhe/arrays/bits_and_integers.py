@@ -1,4 +1,8 @@
-"""Arrays of encrypted bits."""
+"""`EncryptedBits`, `EncryptedIntegers` and their operators.
+
+They share a module because each returns the other: comparisons give bits, and sums of bits give
+integers.
+"""
 
 import operator
 import warnings
@@ -36,6 +40,18 @@ class _Array(EncryptedArray):
     def astype(self, dtype: DTypeLike) -> BitsOrIntegers: ...
     @reports_out_of_memory
     def astype(self, dtype: DTypeLike) -> EncryptedArray:
+        """Returns a copy of another type, converted as NumPy would.
+
+        Args:
+            dtype: `bool` or an integer type. Only a cast from integers to `bool` takes gates, and
+                so needs `with evaluator:`.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> secret.decrypt(secret.encrypt(np.int8(-1)).astype(np.uint16))
+        array(65535, dtype=uint16)
+        """
         dtype = common_type(np.dtype(dtype))
         if dtype == self.dtype:
             return self.copy()
@@ -49,18 +65,36 @@ class _Array(EncryptedArray):
     def sum(
         self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
     ) -> "EncryptedIntegers":
+        """Adds up the elements as `numpy.sum` does, inside `with evaluator:`.
+
+        Args:
+            axis: The axis or axes to sum over. By default, all of them.
+            dtype: The integer type of the result, in which it wraps around. By default it has 64
+                bits.
+            keepdims: Whether the summed axes stay, with a length of 1.
+
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> votes = secret.encrypt([True, False, True])
+        >>> with fhe.Evaluator(cloud):
+        ...     int(secret.decrypt(votes.sum()))
+        2
+        """
         return EncryptedIntegers._of(*summed(self, axis, dtype, keepdims))
 
 
 def _in_place_arithmetic(
-    symbol: str, compute: Callable[[Any, Any], Any]
+    symbol: str, operation: Callable[[Any, Any], Any]
 ) -> Callable[[Any, Any], Any]:
-    """Without such a method, Python would silently bind the name to a new array."""
+    """Makes an operator such as `+=`, which warns if the bits cannot hold its result.
+
+    Without one, Python would silently bind the name to a new array, and leave the views stale.
+    """
 
     def method(self: "EncryptedBits", other: Any) -> Any:
-        result = compute(self, other)
+        result = operation(self, other)
         if not self.ndim and self._indices.base is None:
-            return result  # one bit that is no view is replaced, as a scalar of NumPy is
+            return result  # a lone bit that is no view is replaced, like a NumPy scalar
         if isinstance(result, EncryptedBits) and result.shape == self.shape:
             return self._assign_result(result)
         warnings.warn(
@@ -79,7 +113,15 @@ class EncryptedBits(_Array):
     """An array of encrypted bits, from `SecretKey.encrypt`, a gate or `load`.
 
     It has NumPy's shapes, indexing and broadcasting. Slices are views, and can be assigned to.
-    Inside `with evaluator:`, the operators `&`, `|`, `^`, `~`, `==` and `!=` are gates.
+    Inside `with evaluator:`, the operators `&`, `|`, `^`, `~`, `==` and `!=` are gates, and the
+    other operand may be plain.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> bits = secret.encrypt([True, True, False])
+    >>> with fhe.Evaluator(cloud):
+    ...     secret.decrypt(bits & ~bits[::-1])
+    array([ True, False, False])
     """
 
     def __repr__(self) -> str:
@@ -171,7 +213,7 @@ class EncryptedBits(_Array):
 
 
 def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
-    """The plain, the reflected and the in-place method."""
+    """Makes the forward, reflected and in-place methods of a binary operator."""
 
     def forward(self: "EncryptedIntegers", other: Number) -> "EncryptedIntegers":
         return _integers(name, self, other)
@@ -202,13 +244,21 @@ class EncryptedIntegers(_Array):
     """An array of encrypted integers, from `SecretKey.encrypt`, arithmetic or `load`.
 
     It has NumPy's shapes, indexing, broadcasting and types. Inside `with evaluator:` its operators
-    work as NumPy's do, and the other operand may be plain. Division by zero gives 0.
+    work as NumPy's do, and the other operand may be plain. Results wrap around, and division by
+    zero gives 0.
+
+    >>> import numpy as np
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> x = secret.encrypt(np.array([200, 7], np.uint8))
+    >>> with fhe.Evaluator(cloud):
+    ...     secret.decrypt(x + 100), secret.decrypt(x > 100)
+    (array([ 44, 107], dtype=uint8), array([ True, False]))
     """
 
     def __repr__(self) -> str:
-        return (
-            f"<EncryptedIntegers of {self.dtype} and shape {self.shape}, {self._lwe_list.identity}>"
-        )
+        identity = self._lwe_list.identity
+        return f"<EncryptedIntegers of {self.dtype} and shape {self.shape}, {identity}>"
 
     __add__, __radd__, __iadd__ = _operators("+")
     __sub__, __rsub__, __isub__ = _operators("-")

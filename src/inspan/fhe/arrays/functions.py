@@ -26,6 +26,23 @@ def where(condition: Number, x: Number, y: EncryptedIntegers) -> EncryptedIntege
 def where(condition: Number, x: Number, y: Number) -> BitsOrIntegers: ...
 @reports_out_of_memory
 def where(condition: Number, x: Number, y: Number) -> BitsOrIntegers:
+    """Chooses element by element as `numpy.where` does, inside `with evaluator:`.
+
+    The operands broadcast. Any of them may be plain, as long as one is encrypted.
+
+    Args:
+        condition: Bits, or integers that count as true where they are not 0.
+        x: The result where `condition` is true.
+        y: The result elsewhere.
+
+    >>> import numpy as np
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> x = secret.encrypt(np.array([-5, 3], np.int8))
+    >>> with fhe.Evaluator(cloud):
+    ...     secret.decrypt(fhe.where(x < 0, 0, x))
+    array([0, 3], dtype=int8)
+    """
     call_of("where", (condition, x, y))  # refuses a bad call before any gate is spent
     if isinstance(condition, EncryptedIntegers):
         condition = condition != 0
@@ -43,6 +60,20 @@ def minimum(x: Number, y: EncryptedIntegers) -> EncryptedIntegers: ...
 @overload
 def minimum(x: Number, y: Number) -> BitsOrIntegers: ...
 def minimum(x: Number, y: Number) -> BitsOrIntegers:
+    """Returns the smaller of each pair as `numpy.minimum` does, inside `with evaluator:`.
+
+    Args:
+        x: Encrypted or plain values.
+        y: Values that broadcast with `x`. At least one of the two is encrypted.
+
+    >>> import numpy as np
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> x = secret.encrypt(np.array([200, 7], np.uint8))
+    >>> with fhe.Evaluator(cloud):
+    ...     secret.decrypt(fhe.minimum(x, 100))
+    array([100,   7], dtype=uint8)
+    """
     return compute("minimum", x, y)[0]
 
 
@@ -55,4 +86,18 @@ def maximum(x: Number, y: EncryptedIntegers) -> EncryptedIntegers: ...
 @overload
 def maximum(x: Number, y: Number) -> BitsOrIntegers: ...
 def maximum(x: Number, y: Number) -> BitsOrIntegers:
+    """Returns the larger of each pair as `numpy.maximum` does, inside `with evaluator:`.
+
+    Args:
+        x: Encrypted or plain values.
+        y: Values that broadcast with `x`. At least one of the two is encrypted.
+
+    >>> import numpy as np
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> x = secret.encrypt(np.array([200, 7], np.uint8))
+    >>> with fhe.Evaluator(cloud):
+    ...     secret.decrypt(fhe.maximum(x, 100))
+    array([200, 100], dtype=uint8)
+    """
     return compute("maximum", x, y)[0]

@@ -1,4 +1,4 @@
-"""New encrypted arrays out of the elements of others."""
+"""Concatenating, stacking and rolling. These only copy ciphertexts, and need no evaluator."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
@@ -16,23 +16,56 @@ _Places = int | Sequence[int]
 
 
 def concatenate(arrays: Iterable[Array], axis: int | None = 0) -> Array:
-    """As `numpy.concatenate`."""
+    """Joins arrays along an existing axis, as `numpy.concatenate` does.
+
+    Args:
+        arrays: Encrypted arrays of one key. Their types are promoted as in NumPy.
+        axis: The axis to join along, or None to flatten the arrays first.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> a, b = secret.encrypt([1, 2]), secret.encrypt([3, 4])
+    >>> secret.decrypt(fhe.concatenate([a, b])).tolist()
+    [1, 2, 3, 4]
+    """
     return _joined(list(arrays), lambda indices: np.concatenate(indices, axis))
 
 
 def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
-    """As `numpy.stack`."""
+    """Joins arrays along a new axis, as `numpy.stack` does.
+
+    Args:
+        arrays: Encrypted arrays of one key and one shape. Their types are promoted as in NumPy.
+        axis: The position of the new axis in the result.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> a, b = secret.encrypt([1, 2]), secret.encrypt([3, 4])
+    >>> secret.decrypt(fhe.stack([a, b], axis=1)).tolist()
+    [[1, 3], [2, 4]]
+    """
     return _joined(list(arrays), lambda indices: np.stack(indices, axis))
 
 
 def roll(bits: Array, shift: _Places, axis: _Places | None = None) -> Array:
-    """As `numpy.roll`."""
+    """Returns a copy with the elements shifted cyclically, as `numpy.roll` does.
+
+    Args:
+        bits: Encrypted bits or integers.
+        shift: The number of places, or one number for each axis in `axis`.
+        axis: The axis or axes to roll along. By default the array rolls as if it were flat.
+
+    >>> from inspan import fhe
+    >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+    >>> secret.decrypt(fhe.roll(secret.encrypt([1, 2, 3]), 1)).tolist()
+    [3, 1, 2]
+    """
     return _joined([bits], lambda indices: np.roll(indices[0], shift, axis))
 
 
 @reports_out_of_memory
 def _joined(arrays: list[Array], join: Callable[[list[np.ndarray]], np.ndarray]) -> Array:
-    """`join` gets the arrays' element numbers, as if their rows were laid end to end."""
+    """Applies `join` to the arrays' indices, offset as if their lists were laid end to end."""
     identity = common_identity(arrays)
     dtype = common_type(*(each.dtype for each in arrays))
     arrays[0]._require_capacity(sum(each.size for each in arrays), dtype)

@@ -1,4 +1,4 @@
-"""NumPy's rules for the types of an operation's operands and of its result."""
+"""NumPy's type promotion, and lowering an integer operation to a circuit and its operands."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 
 def call_of(name: str, given: Sequence[Any]) -> Call:
-    """Refuses a result that could fit nowhere. At least one operand is encrypted."""
+    """Checks the operands and works out the result's type and shape, which must fit in memory."""
     if not any(isinstance(value, EncryptedArray) for value in given):
         raise TypeError(f"fhe.{name} needs an encrypted operand. For plain ones, use NumPy's.")
     values = [_checked(value) for value in given]
@@ -50,6 +50,7 @@ def call_of(name: str, given: Sequence[Any]) -> Call:
 
 
 def lowered(call: Call) -> tuple[Operation, list[Operand]]:
+    """Returns the circuit generator for a call, and its operands as bits."""
     name, values, dtype, _ = call
     if name in COMPARISONS:  # these are exact, whatever the types
         arguments = [_compared(value) for value in values]
@@ -75,13 +76,14 @@ def _checked(value: Any) -> _Value:
 
 
 def _argument(value: EncryptedArray | np.ndarray) -> tuple[Operand, bool]:
-    """With whether it is signed."""
+    """Returns a value as bits, and whether it is signed."""
     if isinstance(value, EncryptedArray):
         return value._as_operand(), value.dtype.kind == "i"
     return Plain(bits_of(value, width_of(common_type(value.dtype)))), value.dtype.kind == "i"
 
 
 def _compared(value: _Value) -> tuple[Operand, bool]:
+    """Like `_argument`, but a Python integer takes just the bits that it needs."""
     if isinstance(value, EncryptedArray) or (
         isinstance(value, np.ndarray) and value.dtype != object
     ):

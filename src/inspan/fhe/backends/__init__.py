@@ -1,4 +1,7 @@
-"""The back ends: their protocol, and the choice between them."""
+"""The back ends, which bootstrap on one device: their protocol, and the choice between them.
+
+Read `reference.py` first. It has each stage of a bootstrap as a short function.
+"""
 
 from typing import Literal, Protocol
 
@@ -13,20 +16,20 @@ BackendName = Literal["reference"] | None
 
 
 class Backend(Protocol):
-    """One cloud key on one device. All back ends give the same words, bit for bit."""
+    """One cloud key on one device. All back ends give the same ciphertexts, bit for bit."""
 
-    bytes_per_rotation: int  # of working memory
+    bytes_per_rotation: int  # the working memory of one blind rotation and its key switch
 
     def __init__(self, key: EvaluationKeys, device: torch.device) -> None: ...
 
     def wave(self) -> int:
-        """How many rotations fill the calling member's device once."""
+        """Returns how many blind rotations fill the calling member's device once."""
 
     def bootstrap(self, ciphertexts: Tensor) -> Tensor:
-        """Fresh samples [count, n + 1] from contiguous int32 samples [term, count, n + 1].
+        """Bootstraps contiguous int32 LWE ciphertexts [term, count, n + 1] to [count, n + 1].
 
         A term is true if its phase is positive. A result is the OR of its terms, of which at most
-        one may be true: their rotations are added up, and share one key switch.
+        one may be true: their accumulators are added up, and share one key switch.
         """
 
 

@@ -1,10 +1,13 @@
-"""Polynomials modulo X^N + 1 as their values at N/2 roots, where products are pointwise.
+"""The negacyclic FFT, which makes products of polynomials modulo X^N + 1 pointwise.
 
-Coefficients j and j + N/2 fold into one complex number, which leaves a polynomial modulo
-X^(N/2) − i. The GPU halves that modulus again and again: node m of a binary tree splits
-X^2h − w² into X^h − w and X^h + w, with w = `twiddles[m]`. Leaves come out in bit-reversed order.
+Coefficients j and j + N/2 fold into one complex number, which leaves a polynomial modulo X^(N/2) −
+i. Its spectrum is its values at the N/2 roots, which the kernels call points.
 
-A product of digits and key is about 2⁴⁵, and errs by a deviation of 2⁻⁶. Rounding is thus exact.
+The GPU kernels factor that modulus along a binary tree. Node m splits X^2h − w² into X^h − w and
+X^h + w, with w = `twiddles[m]`. The leaves come out in bit-reversed order.
+
+A coefficient of an external product is about 2⁴⁵, and its float64 error has a standard deviation of
+2⁻⁶. Rounding therefore gives the exact integer.
 """
 
 import numpy as np
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
-_STEPS_AT_ONCE = 64  # bounds the temporaries
+_GGSWS_AT_ONCE = 64  # bounds the temporaries
 
 
 def twist(size: int, device: torch.device) -> Tensor:
@@ -22,30 +25,34 @@ def twist(size: int, device: torch.device) -> Tensor:
 
 
 def transform(polynomials: Tensor, twist: Tensor) -> Tensor:
-    """The values at exp(iπ(4f + 1)/N), in the order of f."""
+    """Returns the values at exp(iπ(4f + 1)/N), in the order of f."""
     folded = torch.complex(*polynomials.double().chunk(2, dim=-1))
     values: Tensor = torch.fft.ifft(folded * twist, norm="forward")
     return values
 
 
 def key_spectrum(key: EvaluationKeys, device: torch.device, leaf_order: bool) -> Tensor:
-    """[step, polynomial, level, output, point], divided by N/2 so that no inverse has to be."""
+    """Returns the bootstrap key in the Fourier domain: [step, polynomial, level, output, point].
+
+    Each step is one GGSW ciphertext. The values are divided by N/2, so that the inverse FFTs need
+    no scaling. `leaf_order` asks for the bit-reversed order of the GPU kernels.
+    """
     words, points = key.bootstrap_key(), key.parameters.polynomial_size // 2
     factors = twist(2 * points, device) / points
     order = torch.from_numpy(_bit_reversal(points) if leaf_order else np.arange(points)).to(device)
     spectrum = torch.empty((*words.shape[:-1], points), dtype=torch.complex128, device=device)
     for part, values in zip(
-        words.split(_STEPS_AT_ONCE), spectrum.split(_STEPS_AT_ONCE), strict=True
+        words.split(_GGSWS_AT_ONCE), spectrum.split(_GGSWS_AT_ONCE), strict=True
     ):
         values.copy_(transform(part.to(device), factors)[..., order])
     return spectrum
 
 
 def twiddles(points: int) -> np.ndarray:
-    """The root is node 1, and the children of node m are 2m and 2m + 1."""
+    """Returns w for each node of the tree. The root is 1, and m has children 2m and 2m + 1."""
     widths = (1 << depth for depth in range(points.bit_length() - 1))
-    turns = [(1 + 4 * _bit_reversal(width)) / (4 * width) for width in widths]
-    values: np.ndarray = np.exp(1j * np.pi * np.concatenate([[0], *turns]))
+    half_turns = [(1 + 4 * _bit_reversal(width)) / (4 * width) for width in widths]
+    values: np.ndarray = np.exp(1j * np.pi * np.concatenate([[0], *half_turns]))
     return values
 
 

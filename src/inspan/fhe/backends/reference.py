@@ -1,4 +1,13 @@
-"""Bootstrapping in plain PyTorch, for any device that has float64."""
+"""The bootstrap in plain PyTorch, for any device that has float64.
+
+1. The modulus switch rounds each word of an LWE ciphertext to one of 2N powers of X.
+2. The blind rotation multiplies the test polynomial by X^−phase, in n CMUXes. Each is one
+   external product with a GGSW ciphertext of the bootstrap key.
+3. Sample extraction takes the constant coefficient as an LWE ciphertext of dimension kN.
+4. The key switch brings that back to dimension n.
+
+The tuned back ends compute the same stages, and are tested against this one.
+"""
 
 import torch
 from torch import Tensor
@@ -14,7 +23,7 @@ _BYTES_PER_DIGIT = 64  # over all temporaries
 
 
 class ReferenceBackend:
-    """Words are int64 here, and only their low 32 bits count."""
+    """Holds torus words as int64, of which only the low 32 bits count."""
 
     def __init__(self, key: EvaluationKeys, device: torch.device) -> None:
         if device.type == "mps":
@@ -22,9 +31,8 @@ class ReferenceBackend:
         self._parameters = parameters = key.parameters
         self._device = device
         self._twist = negacyclic_fft.twist(parameters.polynomial_size, device)
-        self._bootstrap_key = negacyclic_fft.key_spectrum(key, device, leaf_order=False).flatten(
-            1, 2
-        )
+        spectrum = negacyclic_fft.key_spectrum(key, device, leaf_order=False)
+        self._bootstrap_key = spectrum.flatten(1, 2)
         self._key_switch_key = key.key_switch_key().flatten(0, 1).to(device).double()
         self.bytes_per_rotation = _BYTES_PER_DIGIT * len(self._key_switch_key)
 
@@ -33,40 +41,49 @@ class ReferenceBackend:
 
     def bootstrap(self, ciphertexts: Tensor) -> Tensor:
         terms, count, _ = ciphertexts.shape
-        accumulators = self.rotate(ciphertexts.flatten(0, 1)).unflatten(0, (terms, count)).sum(0)
+        accumulators = self.blind_rotate(ciphertexts.flatten(0, 1))
+        accumulators = accumulators.unflatten(0, (terms, count)).sum(0)
         accumulators[:, -1, 0] += (terms - 1) * EIGHTH
         return self.switch_key(accumulators)
 
-    def rotate(self, ciphertexts: Tensor) -> Tensor:
-        """GLWE samples [count, k + 1, N] whose first coefficient is the sign of each phase."""
+    def blind_rotate(self, ciphertexts: Tensor) -> Tensor:
+        """Returns GLWE accumulators [count, k + 1, N], whose constant term is the sign."""
         size = self._parameters.polynomial_size
         dropped = TORUS_BITS - size.bit_length()
-        powers = (ciphertexts.long() + (1 << dropped - 1)) >> dropped
+        powers = (ciphertexts.long() + (1 << dropped - 1)) >> dropped  # the modulus switch
         accumulators = powers.new_zeros((len(ciphertexts), self._parameters.glwe_size, size))
-        accumulators[:, -1] = EIGHTH
+        accumulators[:, -1] = EIGHTH  # the test polynomial, as a trivial GLWE ciphertext
         accumulators = _times_monomial(accumulators, -powers[:, -1])
-        for power, key in zip(powers.T, self._bootstrap_key, strict=False):
+        for power, ggsw in zip(powers.T, self._bootstrap_key, strict=False):
             checkpoint()
+            # A CMUX: the accumulator is multiplied by X^power if the encrypted key bit is 1.
             change = _times_monomial(accumulators, power) - accumulators
-            accumulators = (accumulators + self._external_product(change, key)).int().long()
+            accumulators = (accumulators + self._external_product(change, ggsw)).int().long()
         return accumulators
 
     def switch_key(self, accumulators: Tensor) -> Tensor:
-        masks = accumulators[:, :-1]
-        extracted = (
-            torch.cat([masks[..., :1], -masks[..., 1:].flip(-1)], -1).flatten(1).int().long()
-        )
-        # Digits lean negative. Taking the sign out first spares each key a bias of its own.
-        digits = _digits(extracted.abs(), self._parameters.key_switch) * extracted.sign()[:, None]
+        """Extracts the constant coefficient of each accumulator, and switches its key."""
+        extracted = _extract_mask(accumulators)
+        # Signed digits have a mean of −1/2, which would give each key a bias of its own.
+        # Decomposing the magnitude and then restoring the sign removes it.
+        digits = _decompose(extracted.abs(), self._parameters.key_switch)
+        digits *= extracted.sign()[:, None]
         ciphertexts = -(digits.flatten(1).double() @ self._key_switch_key).long()
         ciphertexts[:, -1] += accumulators[:, -1, 0]
         return ciphertexts.int()
 
-    def _external_product(self, polynomials: Tensor, key: Tensor) -> Tensor:
-        digits = _digits(polynomials, self._parameters.bootstrap).flatten(1, 2)
-        values = torch.einsum("crf,rof->cof", negacyclic_fft.transform(digits, self._twist), key)
+    def _external_product(self, glwe: Tensor, ggsw: Tensor) -> Tensor:
+        """Returns GGSW ⊡ GLWE: gadget decomposition, FFT, a product with the rows, inverse FFT."""
+        digits = _decompose(glwe, self._parameters.bootstrap).flatten(1, 2)
+        values = torch.einsum("crf,rof->cof", negacyclic_fft.transform(digits, self._twist), ggsw)
         folded = torch.fft.fft(values) * self._twist.conj()
         return torch.cat([folded.real, folded.imag], -1).round().long()
+
+
+def _extract_mask(accumulators: Tensor) -> Tensor:
+    """Sample extraction: the LWE mask [count, kN] of each accumulator's constant coefficient."""
+    masks = accumulators[:, :-1]
+    return torch.cat([masks[..., :1], -masks[..., 1:].flip(-1)], -1).flatten(1).int().long()
 
 
 def _times_monomial(polynomials: Tensor, powers: Tensor) -> Tensor:
@@ -75,8 +92,8 @@ def _times_monomial(polynomials: Tensor, powers: Tensor) -> Tensor:
     return torch.cat([polynomials, -polynomials], -1).gather(-1, sources.expand_as(polynomials))
 
 
-def _digits(words: Tensor, gadget: Gadget) -> Tensor:
-    """[..., level, word], each from −base/2 to base/2 − 1."""
+def _decompose(words: Tensor, gadget: Gadget) -> Tensor:
+    """The gadget decomposition, as digits [..., level, word] from −base/2 to base/2 − 1."""
     rounded = words + gadget.offset
     fields = torch.stack([rounded >> shift for shift in gadget.shifts], -2)
     return (fields & gadget.base - 1) - gadget.base // 2

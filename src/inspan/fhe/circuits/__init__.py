@@ -1,1 +1,1 @@
-"""One engine under integers and circuit files: build a netlist, fuse it, schedule it, run it."""
+"""The circuit compiler under integer operations and Bristol files, and its executor."""

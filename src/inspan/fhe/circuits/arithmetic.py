@@ -16,7 +16,11 @@ def inverted(word: Word) -> Word:
 
 
 class Arithmetic:
-    """With `shallow`, carries take a logarithmic depth, and about three times the gates."""
+    """Writes arithmetic into a netlist.
+
+    Adders are ripple-carry. With `shallow` they are parallel-prefix, which takes a logarithmic
+    depth and about three times the gates.
+    """
 
     def __init__(self, netlist: Netlist, shallow: bool) -> None:
         self.gates = netlist
@@ -50,7 +54,7 @@ class Arithmetic:
         return [self.gates.mux(condition, *pair) for pair in zip(a, b, strict=True)]
 
     def shift(self, a: Word, count: Word, left: bool, signed: bool) -> Word:
-        """A count that is negative, or not below the width, shifts all bits out."""
+        """A barrel shifter. A negative count, or one of the width or more, leaves no bits."""
         fill, stages = a[-1] if signed and not left else FALSE, (len(a) - 1).bit_length()
         a = a[::-1] if left else a
         for stage, bit in enumerate(count[:stages]):
@@ -70,7 +74,7 @@ class Arithmetic:
         )
 
     def total(self, words: Sequence[Word], width: int, signed: bool) -> Word:
-        """Signed words are summed with an offset, which spares extending their signs."""
+        """Adds many words. Signed ones are biased to unsigned, which saves sign extension."""
         offset = -len(words) << len(words[0]) - 1 if signed else 0
         words = [[*word[:-1], word[-1] ^ signed] for word in words]
         return self._add_columns(
@@ -81,7 +85,7 @@ class Arithmetic:
         )
 
     def divide(self, a: Word, b: Word, signed: bool) -> tuple[Word, Word]:
-        """The floor of the quotient, and the remainder with the sign of `b`. Both 0 if `b` is."""
+        """Floor division, whose remainder has the sign of `b`. Both results are 0 if `b` is."""
         if (_constant(b) or 0).bit_count() == 1 and not (signed and b[-1]):
             power = b.index(TRUE)
             return resized(a[power:], len(a), signed), a[:power] + [FALSE] * (len(a) - power)
@@ -91,7 +95,7 @@ class Arithmetic:
         *dividend, negative = self.negate_if(b[-1], resized(a, len(a) + 1, signed))
         negative = self.gates.and_(negative, self.any(b))
 
-        # With ~x for -x - 1: x // d = ~(~x // d), and x % d = d + ~(~x % d).
+        # Since ~x is -x - 1, x // d = ~(~x // d) and x % d = d + ~(~x % d).
         def flipped(word: Word) -> Word:
             return [self.gates.xor(bit, negative) for bit in word]
 
@@ -100,7 +104,7 @@ class Arithmetic:
         return quotient, self.negate_if(b[-1], remainder)
 
     def _scale(self, a: Word, factor: int) -> Word:
-        """A run of ones in the factor is one addition and one subtraction."""
+        """Multiplies by a constant in non-adjacent form, so a run of ones costs two addends."""
         columns: list[Word] = [[] for _ in a]
         for place in range(len(a)):
             digit = 2 - (factor & 3) if factor & 1 else 0
@@ -114,7 +118,7 @@ class Arithmetic:
         return self._add_columns(columns)
 
     def _divide_naturals(self, a: Word, b: Word) -> tuple[Word, Word]:
-        """Long division. The remainder has only as many bits as have been brought down."""
+        """Restoring division. The remainder has only as many bits as have been brought down."""
         width = max((place + 1 for place, bit in enumerate(b) if bit != FALSE), default=0)
         # For each place, whether b has a 1 there or above.
         reaches = self._carries(b[::-1], [TRUE] * len(b), FALSE)[::-1]
@@ -136,7 +140,7 @@ class Arithmetic:
         ]
 
     def _carries(self, a: Word, b: Word, carry: int) -> Word:
-        """Into each place, and out of the last.
+        """Returns the carry into each place, and then the carry out of the last.
 
         A run of places acts on a carry c as majority(x, y, c). Two runs join by two majorities,
         since majority(x, y, majority(u, v, c)) = majority(majority(x, y, u), majority(x, y, v), c).
@@ -157,7 +161,7 @@ class Arithmetic:
         return [x for x, _ in runs]
 
     def _add_columns(self, columns: Sequence[Word]) -> Word:
-        """Full adders take the earliest three bits of a column, until two rows are left."""
+        """A carry-save tree: full adders take each column's earliest bits until two are left."""
         rows = []
         carried: list[tuple[int, int]] = []  # (depth, literal)
         for column in columns:
@@ -180,7 +184,10 @@ def _constant(word: Word) -> int | None:
 def _without_pairs(
     bits: list[tuple[int, int]],
 ) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """A bit that is there twice, as in a square, moves to the next column. The rest are a heap."""
+    """Returns a heap of the bits that occur once, and those that occur twice, as in a square.
+
+    The caller moves the doubled bits to the next column, which takes no gate.
+    """
     single: set[tuple[int, int]] = set()
     doubled = []
     for bit in (bit for bit in bits if bit[1] != FALSE):

@@ -13,21 +13,25 @@ from inspan.fhe.errors import FileFormatError
 
 MAX_FILE_BYTES = 1 << 28
 MAX_WIRES = 1 << 23
-MAX_IO_BITS = 1 << 20  # of all inputs, and of all outputs
+MAX_IO_BITS = 1 << 20  # for all inputs together, and for all outputs together
 
 _MAX_DIGITS = 20
 _PROGRESS_GATES = 1 << 14
-# By a gate's name, its inputs for each output.
+# The number of inputs that each kind of gate reads for one output.
 _ARITIES = {"XOR": 2, "AND": 2, "MAND": 2, "INV": 1, "NOT": 1, "EQ": 1, "EQW": 1}
 
 
 @dataclass(frozen=True, eq=False)
 class BristolNetlist:
-    """A file's gates. Values count the two constants, the inputs, and then each gate's result."""
+    """A file's gates, as a `CircuitGenerator`.
+
+    Signals are numbered in order: false, true, the input bits, and then each gate's result.
+    """
 
     input_widths: tuple[int, ...]
     output_widths: tuple[int, ...]
-    gates: Sequence[tuple[bool, int, int]]  # whether it is an AND or an XOR, and of which values
+    # (is an AND and not an XOR, signal, signal)
+    gates: Sequence[tuple[bool, int, int]]
     outputs: Sequence[int]
     has_shallow_form = False
 
@@ -47,7 +51,7 @@ class _Line(NamedTuple):
 
 
 def read(file: IO[Any], name: str) -> BristolNetlist:
-    """`name` says in errors which file this is."""
+    """Parses an open file. `name` names it in errors."""
     content = bytearray()
     while len(content) <= MAX_FILE_BYTES and (part := file.read(1 << 20)):
         content += part.encode(errors="replace") if isinstance(part, str) else part
@@ -76,7 +80,7 @@ class _Parser:
         self._lines = lines
         self._name = name
         self._wires = self._input_bits = 0
-        self._written: dict[int, int] = {}  # the value of each wire that a gate has written
+        self._written: dict[int, int] = {}  # the signal on each wire that a gate has written
         self._gates: list[tuple[bool, int, int]] = []
 
     def parse(self) -> BristolNetlist:
@@ -102,12 +106,11 @@ class _Parser:
         return BristolNetlist(inputs, outputs, self._gates, values)
 
     def _widths(self, header: _Line) -> tuple[tuple[int, ...], tuple[int, ...], _Line]:
-        """Of the inputs and of the outputs, and the line of the latter."""
+        """Returns the widths of the inputs and of the outputs, and the line that has the latter."""
         first = self._next_line(header, "the widths of the inputs")
         second = next(self._lines, None)
-        if second is None or (
-            second.words[-1].isalpha() and second.words[3:]
-        ):  # a gate: the old format
+        # In the old format, the third line is already a gate.
+        if second is None or (second.words[-1].isalpha() and second.words[3:]):
             self._lines = chain([second] if second else [], self._lines)
             *inputs, output = self._numbers(first, "two input widths and an output width", 3)
             present = [width for width in inputs if width]

@@ -1,4 +1,4 @@
-"""Circuits from files, as users hold them."""
+"""The public `Circuit`: a Bristol file, with the checks of its inputs."""
 
 import math
 import os
@@ -9,18 +9,13 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-    require_host_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.fhe.circuits import bristol
 from inspan.fhe.circuits.compiler import Bit, plan_of
 from inspan.fhe.circuits.operands import Encrypted, EncryptedInput, Operand, Plain, elements_of
 from inspan.fhe.circuits.plan import Cost, Plan
 from inspan.fhe.parameters import DEFAULT, Parameters
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER
 from inspan.fhe.scheme.lwe_list import chunks
 from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
@@ -30,16 +25,26 @@ from inspan.fhe.scheme.plaintext import (
     width_of,
 )
 
-_PLAIN_BYTES = 1 << 24  # of wires at a time
+_PLAIN_BYTES = 1 << 24  # bounds the wires that `evaluate` holds at a time
 
 _Input = EncryptedInput | np.ndarray
 
 
 class Circuit:
-    """A boolean circuit, which `Evaluator.run` computes on encrypted values.
+    r"""A boolean circuit from `Circuit.load`, which `Evaluator.run` computes under encryption.
 
-    A value is an array of integers, or of bits on the last axis with the lowest first. Its other
-    axes are a batch. Outputs of 8, 16, 32 or 64 bits are unsigned integers, and others are bits.
+    An input or output is an array of integers, or of bits on the last axis with the lowest first.
+    Its other axes are a batch. Outputs of 8, 16, 32 or 64 bits are unsigned integers, and others
+    are bits.
+
+    >>> from inspan import fhe
+    >>> half_adder = fhe.Circuit.load(b"2 4\n2 1 1\n1 2\n2 1 0 1 2 XOR\n2 1 0 1 3 AND")
+    >>> half_adder.input_widths, half_adder.output_widths
+    ((1, 1), (2,))
+    >>> half_adder.evaluate(1, 1)
+    (array([False,  True]),)
+    >>> half_adder.cost()
+    Cost(bootstraps=2, depth=1)
     """
 
     def __init__(self, netlist: bristol.BristolNetlist) -> None:
@@ -54,7 +59,14 @@ class Circuit:
     @classmethod
     @reports_out_of_memory
     def load(cls, file: str | os.PathLike[str] | bytes | IO[Any]) -> Self:
-        """Reads Bristol Fashion or the old Bristol format, from a path, bytes or an open file."""
+        """Reads a circuit in Bristol Fashion or in the old Bristol format.
+
+        Args:
+            file: A path, the bytes themselves, or an open file.
+
+        Raises:
+            FileFormatError: The circuit is malformed or too large. The message gives the line.
+        """
         if isinstance(file, bytes):
             return cls(bristol.parse(file, "The circuit"))
         if isinstance(file, str | os.PathLike):
@@ -69,10 +81,12 @@ class Circuit:
 
     @property
     def input_widths(self) -> tuple[int, ...]:
+        """The number of bits in each input."""
         return self._netlist.input_widths
 
     @property
     def output_widths(self) -> tuple[int, ...]:
+        """The number of bits in each output."""
         return self._netlist.output_widths
 
     def __repr__(self) -> str:
@@ -80,12 +94,21 @@ class Circuit:
 
     @reports_out_of_memory
     def cost(self, parameters: Parameters = DEFAULT) -> Cost:
-        """Its `bootstraps` and `depth` for one element, with all inputs encrypted."""
+        """Returns the `bootstraps` and the `depth` for one element, with all inputs encrypted.
+
+        Args:
+            parameters: The parameter set, whose noise decides how many gates fuse into one
+                bootstrap.
+        """
         return self._plan(parameters).cost
 
     @reports_out_of_memory
     def evaluate(self, *values: ArrayLike) -> tuple[np.ndarray, ...]:
-        """Computes it on plain values. The outputs are what those of `run` would decrypt to."""
+        """Computes the circuit with no encryption, and returns what `run` would decrypt to.
+
+        Args:
+            *values: One plain value for each input.
+        """
         if any(isinstance(value, EncryptedInput) for value in values):
             raise TypeError("Circuit.evaluate takes plain values. Use Evaluator.run for others.")
         checked, shape = self._inputs(values)
@@ -111,7 +134,7 @@ class Circuit:
         return plan_of(self._netlist, signature, parameters, False)
 
     def _inputs(self, values: Sequence[Any]) -> tuple[list[_Input], tuple[int, ...]]:
-        """The values and the shape of their batch. Nothing is expanded to bits yet."""
+        """Returns the checked values and the shape of their batch. None is expanded to bits."""
         if len(values) != len(self.input_widths):
             raise TypeError(
                 f"The circuit takes {len(self.input_widths)} inputs, of "

@@ -1,4 +1,4 @@
-"""From a function on words to a plan, for what is known of its operands."""
+"""Compiling a circuit to a plan: specialise it to its operands, fuse it, and schedule it."""
 
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
@@ -15,7 +15,7 @@ from inspan.fhe.parameters import Parameters
 
 
 class Bit(IntEnum):
-    """What is known of an operand's bit. Only the last two are inputs of the plan."""
+    """What the compiler knows of an operand's bit. Only the last two become inputs of the plan."""
 
     FALSE = 0
     TRUE = 1
@@ -27,13 +27,13 @@ Signature = tuple[bytes, ...]  # for each operand, a `Bit` for each of its bits
 
 
 class CircuitGenerator(Protocol):
-    """A circuit before its operands are known. Equal designs share their plans."""
+    """Writes a circuit into a netlist. Generators that are equal share their plans."""
 
     @property
     def has_shallow_form(self) -> bool: ...
 
     def build(self, netlist: Netlist, operands: Sequence[Word], shallow: bool) -> Word:
-        """All output bits. `shallow` asks for few levels in place of few gates."""
+        """Returns all output bits. `shallow` asks for low depth in place of few gates."""
 
     def __hash__(self) -> int: ...
 
@@ -74,7 +74,10 @@ def quickest_plan(
     parameters: Parameters,
     seconds: Callable[[int], float],
 ) -> Plan:
-    """`seconds` is how long a level of so many gates would take, for the whole batch."""
+    """Chooses between the plan with the fewest bootstraps and the shallow one.
+
+    `seconds` estimates the time for a level of so many gates, over the whole batch.
+    """
     small = plan_of(generator, signature, parameters, False)
     # If a single gate fills the devices, only the number of gates counts.
     if not (generator.has_shallow_form and small.batch_sizes) or seconds(2) >= 2 * seconds(1):

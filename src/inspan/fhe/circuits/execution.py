@@ -1,7 +1,7 @@
 """Running a plan on encrypted bits.
 
-The live wires of as many elements as fit stay on one device. Each step is one batch, which the
-splitter deals to the team like any batch of gates.
+One device holds the live wires, for as many elements of the batch as fit. Each step of the plan is
+one batch of gates, which the scheduler partitions over the team.
 """
 
 import math
@@ -20,11 +20,7 @@ from inspan.fhe.circuits.operands import Encrypted, Operand, elements_of, signat
 from inspan.fhe.circuits.plan import Action, Plan, Step
 from inspan.fhe.parameters import EIGHTH, Parameters
 from inspan.fhe.runtime.scheduler import Scheduler
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-    check_count,
-    size_in_bytes,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER, check_count, size_in_bytes
 from inspan.fhe.scheme.encryption import trivial_bits
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList, allocate, chunks
@@ -43,7 +39,7 @@ def execute(
     scheduler: Scheduler,
     activity: str,
 ) -> list[LweList]:
-    """For each of the outputs' `widths`, rows [element, bit]."""
+    """Runs a circuit on a batch. Returns an LWE list, ordered [element, bit], for each output."""
     parameters, count = identity.parameters, math.prod(shape)
     check_count(count * sum(widths))
     if not count:
@@ -52,7 +48,7 @@ def execute(
     results = [
         LweList(identity, [allocate(parameters, count * width, wire_device)]) for width in widths
     ]
-    # The host counts memory as free until it is written, so it is asked for all results at once.
+    # The host counts memory as free until it is written to, so all results are checked together.
     promised = sum(lwe_list.shards[0].nbytes for lwe_list in results if lwe_list.shards[0].is_cpu)
     require_host_memory(promised, f"{count * sum(widths):,} encrypted bits", USE_FEWER)
 
@@ -85,7 +81,10 @@ def execute(
 def _chunk_size(
     plan: Plan, count: int, parameters: Parameters, scheduler: Scheduler, promised: int
 ) -> int:
-    """Of equal chunks, which take at most half of the free memory with the results of a step."""
+    """Returns the number of elements to run at a time, so that the chunks are about equal.
+
+    A chunk's wires and the results of its widest step take at most half of the free memory.
+    """
     widest = max(len(step.targets) for step in (*plan.steps, plan.outputs))
     each = size_in_bytes(parameters, plan.wires + widest) + _INDEX_BYTES * len(plan.inputs)
     most = min(count, _MAX_ELEMENTS)
@@ -102,7 +101,7 @@ def _chunk_size(
 def _deliver(
     outputs: LweList, results: Sequence[LweList], widths: Sequence[int], elements: slice
 ) -> None:
-    """From [bit of any output, element] to each output's [element, bit]."""
+    """Copies a chunk's outputs from [output bit, element] to each result's [element, bit]."""
     sources = np.arange(len(outputs)).reshape(sum(widths), -1)
     for lwe_list, own in zip(results, np.split(sources, np.cumsum(widths)[:-1]), strict=True):
         targets = np.arange(elements.start * len(own), elements.stop * len(own))
@@ -114,7 +113,7 @@ def _ignore(steps: int) -> None:
 
 
 class _Wires:
-    """Row wire × elements + element holds that wire of that element."""
+    """The live wires of a chunk. Wire w of element e is at index w × elements + e."""
 
     def __init__(self, identity: Identity, wires: int, size: int, device: torch.device) -> None:
         self._identity = identity
@@ -122,7 +121,7 @@ class _Wires:
         self._elements = size
 
     def load(self, plan: Plan, inputs: Sequence[tuple[Operand, np.ndarray]]) -> None:
-        """Each operand comes with [bit, element] of those of its bits that are inputs."""
+        """Fills the input wires. Each operand comes with its input bits, as [bit, element]."""
         self._elements = inputs[0][1].shape[1]
         self._store_plain(np.zeros(1, int), np.zeros((1, self._elements), bool))
         ends = np.cumsum([len(array) for _, array in inputs])
@@ -152,7 +151,7 @@ class _Wires:
 
 
 class _Level(NamedTuple):
-    """A step as a batch, in which gate g of element e is number g × elements + e."""
+    """One step of a plan as a `Batch`, in which gate g of element e is g × elements + e."""
 
     parameters: Parameters
     step: Step
@@ -182,20 +181,18 @@ class _Level(NamedTuple):
         *weights, constants = torch.from_numpy(table).to(device)
         if self.step.action is Action.SELECT:
             pairs = zip(indices, weights, strict=True)
-            condition, a, b = (
-                self.wires.read(lwe_list, device) * w[:, None] for lwe_list, w in pairs
-            )
+            condition, a, b = (self.wires.read(source, device) * w[:, None] for source, w in pairs)
             return torch.where(condition[:, -1:] > 0, a, b)[None]
         total = torch.zeros(
             (len(gates), self.parameters.lwe_size), dtype=torch.int32, device=device
         )
         total[:, -1] = constants
-        # The gates that have a given source are the first ones.
-        for lwe_list, weight, count in zip(
+        # Gates are sorted by their number of sources, so those with an nth source are a prefix.
+        for source, weight, count in zip(
             indices, weights, np.count_nonzero(table, 1), strict=False
         ):
             if count:
                 total[:count].addcmul_(
-                    self.wires.read(lwe_list[:count], device), weight[:count, None]
+                    self.wires.read(source[:count], device), weight[:count, None]
                 )
         return total[None]

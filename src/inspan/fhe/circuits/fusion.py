@@ -17,7 +17,10 @@ _MAX_ADDENDS = 12  # wider sums save next to nothing
 
 
 class Gate(NamedTuple):
-    """flip ⊕ addends ⊕ the majority of `operands`; or for a selection, its three operands."""
+    """A fused gate, which computes flip ⊕ addends ⊕ majority(operands).
+
+    If `selects` is true, it is instead a multiplexer whose first operand is a public condition.
+    """
 
     operands: tuple[int, ...]  # literals; three or none
     addends: tuple[int, ...] = ()  # nodes
@@ -30,13 +33,13 @@ class Gate(NamedTuple):
 
 
 class Fused(NamedTuple):
-    gates: dict[int, Gate]  # by node, operands first; only those that the outputs need
+    gates: dict[int, Gate]  # by node, in topological order, without dead gates
     outputs: Word
 
 
 @cache
 def max_addends(parameters: Parameters, voters: int) -> int:
-    """How many bits a bootstrap can XOR onto the majority of this many, safely."""
+    """How many bits one bootstrap can safely XOR onto a majority of `voters` encrypted bits."""
     if parameters == INSECURE_FOR_TESTS:  # so that tests run the plans that users get
         parameters = DEFAULT
     margin = 1 / 8 if voters else 1 / 4
@@ -48,7 +51,7 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
     nodes = netlist.nodes
     live, materialized = _uses(netlist, outputs)
     limit = max_addends(parameters, 0)
-    # Each XOR as a set of addends, and each node as the literal that stands for it.
+    # `sums` has each XOR as a set of addends. `aliases` has the literal that replaces each node.
     sums: dict[int, tuple[frozenset[int], int]] = {}
     aliases = list(range(0, 2 * len(nodes), 2))
     gates: dict[int, Gate] = {}
@@ -68,7 +71,8 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             continue
         if kind != Kind.XOR:
             operands = resolved(a), resolved(b), resolved(c)
-            # Sums that cancel can leave a majority that is none, and whose margin would be wrong.
+            # If XORs cancel, two operands may be equal or opposite. Such a majority must be folded,
+            # since its noise margin would be wrong.
             if kind == Kind.MAJORITY and (winner := decided_majority(*operands)) is not None:
                 aliases[node] = winner
                 materialized[winner >> 1] |= materialized[node]
@@ -99,7 +103,11 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
 
 
 def _uses(netlist: Netlist, outputs: Word) -> tuple[list[bool], list[bool]]:
-    """For each node: whether the outputs depend on it, and whether anything but an XOR reads it."""
+    """Returns two flags for each node: whether it is live, and whether it is materialized.
+
+    A node is materialized, which means that it needs a ciphertext of its own, if it is an output or
+    if anything but an XOR reads it.
+    """
     live, materialized = [False] * len(netlist.nodes), [False] * len(netlist.nodes)
     for literal in outputs:
         live[literal >> 1] = materialized[literal >> 1] = True

@@ -1,7 +1,8 @@
-"""Circuits as graphs that simplify as they are built.
+"""The netlist: an XOR-majority graph that simplifies as it is built.
 
 A literal is twice a node's number, plus 1 if it is negated, so NOT is `literal ^ 1`. Node 0 is
-false. AND and OR are majorities with a constant. Constants fold, and equal gates are made once.
+false. AND and OR are majorities with a constant. Constants are folded, and structural hashing makes
+each distinct gate only once.
 """
 
 from enum import IntEnum
@@ -15,14 +16,14 @@ class Kind(IntEnum):
     INPUT = 0
     XOR = 1
     MAJORITY = 2
-    SELECT = 3  # on a public condition, which takes no bootstrap
+    SELECT = 3  # a multiplexer on a public condition, which takes no bootstrap
 
 
 Node = tuple[Kind, int, int, int]
 
 
 def decided_majority(a: int, b: int, c: int) -> int | None:
-    """The literal that wins, if two of them are equal or opposite."""
+    """Returns the majority if two of the literals are equal or opposite, and otherwise None."""
     for x, y, other in (a, b, c), (a, c, b), (b, c, a):
         if x >> 1 == y >> 1:
             return x if x == y else other
@@ -30,7 +31,7 @@ def decided_majority(a: int, b: int, c: int) -> int | None:
 
 
 class Netlist:
-    """Nodes come after their operands. A public node is one whose value the server knows."""
+    """Nodes are in topological order. A public node is one whose value the server knows."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = [(Kind.INPUT, 0, 0, 0)]
@@ -99,10 +100,11 @@ class Netlist:
             self._public.append(public)
         return literal
 
-    # Files spell a full adder's carry with two-input gates. The methods below know its usual forms.
+    # Bristol files build a full adder's carry from two-input gates. The methods below recognise its
+    # usual forms, and replace each by one majority.
 
     def _toggle(self, x: int, product: int) -> int | None:
-        """x ⊕ ((x ⊕ a) ∧ (x ⊕ b)), or x ⊕ ((x ⊕ a) ∧ (a ⊕ b)) with a negation, as a majority."""
+        """Matches x ⊕ ((x ⊕ a) ∧ (x ⊕ b)) and x ⊕ ((x ⊕ a) ∧ (a ⊕ b)), which are majorities."""
         if (factors := self._factors(product)) is None:
             return None
         for p, q in factors, factors[::-1]:
@@ -115,7 +117,10 @@ class Netlist:
         return None
 
     def _carry(self, left: int, right: int, exclusive: bool) -> int | None:
-        """(a ∧ b) ∨ (c ∧ (a ⊕ b)) as a majority. Unless that ∨ is exclusive, a ∨ b will do too."""
+        """Matches (a ∧ b) ∨ (c ∧ (a ⊕ b)), which is a majority.
+
+        If the outer ∨ is not `exclusive`, a ∨ b may stand in place of a ⊕ b.
+        """
         first, second = self._factors(left), self._factors(right)
         if first is None or second is None:
             return None
@@ -131,6 +136,6 @@ class Netlist:
         return (a, b) if kind == Kind.MAJORITY and constant == FALSE and not literal & 1 else None
 
     def _other_addend(self, total: int, addend: int) -> int | None:
-        """total ⊕ addend, if `total` is a sum with that addend."""
+        """Returns total ⊕ addend, if `total` is an XOR that reads `addend`."""
         kind, a, b, _ = self.nodes[total >> 1]
         return a ^ b ^ addend ^ (total & 1) if kind == Kind.XOR and addend & ~1 in (a, b) else None

@@ -60,7 +60,7 @@ def signature_of(operands: Sequence[Operand]) -> Signature:
 
 
 def elements_of(operand: Operand, shape: tuple[int, ...], elements: slice) -> np.ndarray:
-    """[bit, element] of its array, once that is broadcast to `shape` and flattened."""
+    """Broadcasts an operand to `shape`, and returns these flat elements as [bit, element]."""
     places = np.arange(elements.start, elements.stop)
     spread = np.broadcast_to(operand.array, (*shape, operand.array.shape[-1]))
     return np.asarray((spread[np.unravel_index(places, shape)] if shape else spread[None]).T)

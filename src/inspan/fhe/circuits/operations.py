@@ -1,4 +1,4 @@
-"""NumPy's operations on integers, as designs of circuits."""
+"""NumPy's operations on integers, as circuit generators."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ def _differs(math: Arithmetic, a: Word, b: Word) -> int:
     return math.any(list(map(math.gates.xor, a, b)))
 
 
-# Each takes the arithmetic, whether its operands are signed, and those.
+# Each entry takes an `Arithmetic`, whether the operands are signed, and then the operands.
 COMPARISONS: dict[str, Callable[..., Word]] = {
     "<": lambda math, signed, a, b: [math.less(a, b, signed)],
     ">": lambda math, signed, a, b: [math.less(b, a, signed)],
@@ -49,12 +49,12 @@ _BUILDERS = COMPARISONS | _WITH_CARRIES | _WITHOUT_CARRIES
 
 
 class Operation(NamedTuple):
-    """The operands are first extended to `width` bits, each by its own signedness."""
+    """One element-wise operation. Each operand is first zero- or sign-extended to `width` bits."""
 
     name: str
     width: int
     signed: bool
-    arguments: tuple[tuple[int, bool], ...]  # which operand each is, and whether that is signed
+    arguments: tuple[tuple[int, bool], ...]  # for each: its operand's index, and if it is signed
 
     @property
     def has_shallow_form(self) -> bool:
@@ -66,7 +66,7 @@ class Operation(NamedTuple):
 
 
 class Summation(NamedTuple):
-    """Of the words of `width` bits that its one operand holds, end to end."""
+    """The sum of the integers of `width` bits that its one operand holds end to end."""
 
     width: int
     signed: bool

@@ -1,4 +1,4 @@
-"""A fused circuit as steps: one batch for each depth, on wires that are reused once they are dead.
+"""A compiled circuit: one batch of linear combinations for each depth, on numbered wires.
 
 Wire 0 is always false. Bits are ±1/8, so a weight of −1 negates.
 """
@@ -16,11 +16,11 @@ class Action(Enum):
 
 
 class Step(NamedTuple):
-    """All its gates read before any writes. Those with the most sources come first."""
+    """Gates that all read their sources before any writes. Those with most sources come first."""
 
     action: Action
     sources: np.ndarray  # [gate, source], of wires
-    weights: np.ndarray  # the same, with 0 where a gate has no more
+    weights: np.ndarray  # [gate, source], with 0 where a gate has fewer sources
     eighths: np.ndarray  # [gate]
     targets: np.ndarray
 
@@ -29,14 +29,14 @@ class Cost(NamedTuple):
     """What one evaluation of a circuit takes."""
 
     bootstraps: int
-    depth: int  # the batches of bootstraps that must follow each other
+    depth: int  # the number of batches of bootstraps that must run in sequence
 
 
 class Plan(NamedTuple):
     wires: int
     inputs: np.ndarray  # the wire of each input, or 0 if nothing reads it
     steps: tuple[Step, ...]
-    outputs: Step  # its targets count the outputs
+    outputs: Step  # its targets are the positions of the output bits
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
         return Cost(sum(self.batch_sizes), len(self.batch_sizes))
 
     def evaluate(self, bits: np.ndarray) -> np.ndarray:
-        """[input, element] → [output, element], by the same sums without encryption."""
+        """Maps [input, element] to [output, element], by the same sums with no encryption."""
         wires = np.empty((self.wires, bits.shape[1]), np.int8)
         wires[self.inputs], wires[0] = 2 * bits.astype(np.int8) - 1, -1
         for step in self.steps:

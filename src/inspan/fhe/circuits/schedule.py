@@ -12,7 +12,7 @@ from inspan.fhe.circuits.plan import Action, Plan, Step
 
 
 def schedule(fused: Fused, inputs: Sequence[int]) -> Plan:
-    """`inputs` are the literals of the netlist's inputs."""
+    """Turns fused gates into a plan. `inputs` are the literals of the netlist's inputs."""
     rounds = _rounds(fused.gates)
     last_reads = {
         source: number
@@ -52,7 +52,7 @@ class _Sum(NamedTuple):
 
 
 def _rounds(gates: dict[int, Gate]) -> list[list[int]]:
-    """Each gate as early as it can be. Selections come between the depths, and add none."""
+    """Groups the gates by the earliest time that they can run. Selections add no depth."""
     times: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
     rounds = defaultdict(list)
     for node, gate in gates.items():
@@ -71,7 +71,8 @@ def _sum(gate: Gate, wires: dict[int, int]) -> _Sum:
         return _literals(gate.operands, wires)
     voters = _literals([literal for literal in gate.operands if literal >> 1], wires)
     constants = sum(2 * literal - 1 for literal in gate.operands if not literal >> 1)
-    # A true addend, as 2 × bit + 2, adds half the torus. With no majority, start from false.
+    # An addend enters as 2 × bit + 2 eighths, which is half the torus if it is true and 0 if not. A
+    # gate with no majority starts from false.
     eighths = (constants if gate.operands else -2) + 2 * len(gate.addends) + 4 * gate.flip
     addends = [wires[node] for node in gate.addends]
     return _Sum(voters.wires + addends, voters.weights + [2] * len(addends), (eighths + 4) % 8 - 4)

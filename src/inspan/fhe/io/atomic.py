@@ -24,7 +24,8 @@ def check_writable(path: Path, overwrite: bool = True) -> None:
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(folder))
     if not _is_writable(folder):
         raise PermissionError(errno.EACCES, "This folder cannot be written to", str(folder))
-    # A rename asks only for the right to write to the folder, so it would replace this file too.
+    # A rename needs only a writable folder, so without this check it would replace a read-only
+    # file.
     if overwrite and path.exists() and not _is_writable(path):
         advice = "This file is read-only. Choose another name, or make it writable"
         raise PermissionError(errno.EACCES, advice, str(path))
@@ -43,36 +44,39 @@ def write_to_path(path: Path, content: bytes, private: bool, overwrite: bool) ->
 def staged(
     path: Path, content: bytes, private: bool, overwrite: bool
 ) -> Iterator[Callable[[], None]]:
-    """Writes a draft, which goes when the block ends, and gives the step that puts it in place."""
-    target = Path(os.path.realpath(path))  # a link stays a link
-    draft = target.with_name(f".inspan-{secrets.token_hex(8)}.part")
+    """Writes a temporary file, and yields the function that renames it to `path`.
+
+    The temporary file is removed when the block ends.
+    """
+    target = Path(os.path.realpath(path))  # a symbolic link is written through, not replaced
+    temporary = target.with_name(f".inspan-{secrets.token_hex(8)}.part")
     mode = _PRIVATE if private else _SHARED
 
     def put_in_place() -> None:
         with _naming(path):
             if not overwrite:
-                return _place_if_new(draft, target)
+                return _place_if_new(temporary, target)
             if not private and target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            draft.replace(target)
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            temporary.replace(target)
         return None
 
     try:
-        with _naming(path), open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+        with _naming(path), open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         yield put_in_place
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:  # the draft's name would only puzzle
+    except OSError as error:  # name the user's path, not the temporary one
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
@@ -93,11 +97,11 @@ def write_to_stream(file: BinaryIO, content: bytes, private: bool) -> None:
         rest = rest[file.write(rest) or 0 :]
 
 
-def _place_if_new(draft: Path, target: Path) -> None:
+def _place_if_new(temporary: Path, target: Path) -> None:
     try:
-        os.link(draft, target)
+        os.link(temporary, target)
     except FileExistsError:
         raise
     except OSError:  # this file system has no hard links, so claim the name first
         target.touch(_PRIVATE, exist_ok=False)
-        draft.replace(target)
+        temporary.replace(target)

@@ -12,9 +12,7 @@ import safetensors.numpy
 
 from inspan.core.out_of_memory import require_host_memory
 from inspan.fhe.errors import FileFormatError
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER
 
 VERSION = 1
 
@@ -22,7 +20,8 @@ _NAME = "inspan.fhe"
 _MAX_HEADER_BYTES = 1 << 16
 _LENGTH_BYTES = 8
 _CHUNK_BYTES = 1 << 24
-_UNCHECKED_BYTES = 1 << 20  # safetensors cannot recover from a failed allocation
+# This is far below the usual threshold, since safetensors cannot recover from a failed allocation.
+_UNCHECKED_BYTES = 1 << 20
 _ITEM_BYTES = {"U8": 1, "U32": 4}
 _PICKLE_STARTS = {b"\x80" + bytes([protocol]) for protocol in range(2, 6)}
 
@@ -45,7 +44,7 @@ def pack(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> bytes:
 
 
 def read_header(file: BinaryIO, name: str, any_version: bool = False) -> Header:
-    """Reads no more than the header. `name` is for errors."""
+    """Reads the header and nothing after it. `name` names the file in errors."""
     prefix = _read(file, _LENGTH_BYTES)
     length = int.from_bytes(prefix, "little")
     if not prefix:
@@ -80,7 +79,7 @@ def read_header(file: BinaryIO, name: str, any_version: bool = False) -> Header:
 def read_tensors(
     file: BinaryIO, name: str, header: Header, layout: Layout, available: int | None
 ) -> dict[str, np.ndarray]:
-    """Reads no more than `layout` calls for. `available` is the size of the whole, if known."""
+    """Reads just the bytes that `layout` calls for. `available` is the file's size, if known."""
     expected = {key: {"dtype": dtype, "shape": [*shape]} for key, (dtype, shape) in layout.items()}
     found = {
         key: isinstance(entry, dict) and {field: entry.get(field) for field in ("dtype", "shape")}
@@ -122,7 +121,7 @@ def _check_size(name: str, found: int, expected: int) -> None:
 
 
 def _read(file: BinaryIO, size: int, before: bytes = b"") -> bytes:
-    """In chunks, so that memory grows with what has really come."""
+    """Reads in chunks, so that a header which claims a huge size allocates nothing."""
     chunks = [before]
     while size and (chunk := file.read(min(size, _CHUNK_BYTES))):
         chunks.append(chunk)

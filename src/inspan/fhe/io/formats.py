@@ -9,9 +9,7 @@ import numpy as np
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.io.container import Layout, damaged
 from inspan.fhe.parameters import SETS, Parameters
-from inspan.fhe.scheme.capacity import (
-    MAX_BITS,
-)
+from inspan.fhe.scheme.capacity import MAX_BITS
 from inspan.fhe.scheme.evaluation_keys import bootstrap_shape, key_switch_shape
 from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.scheme.plaintext import width_of
@@ -67,7 +65,7 @@ def parse(fields: dict[str, Any], name: str) -> Description:
     if parameters is None:
         raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
     is_key = kind in ("secret key", "cloud key")
-    # A seed stands for masks, and bits with masks belong to one key.
+    # Only trivial ciphertexts may lack a key id, and they have no seed, since they have no masks.
     if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and seed is None and not is_key)):
         raise damaged(name, "it has no valid key id")
     has_seed = _is_hex(seed, SEED_BYTES) and kind != "secret key"

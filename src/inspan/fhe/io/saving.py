@@ -9,25 +9,22 @@ from typing import NoReturn
 import numpy as np
 
 from inspan.core.devices import HOST
-from inspan.core.out_of_memory import (
-    reports_out_of_memory,
-    require_host_memory,
-)
+from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.io import container
 from inspan.fhe.io.atomic import Destination, check_writable, write_to_path, write_to_stream
 from inspan.fhe.io.formats import Description, Kind
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-    size_in_bytes,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER, size_in_bytes
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList
 
 
 class Saveable:
-    """A pickle would be a second file format, unchecked and tied to today's private names."""
+    """The base of keys and ciphertexts, which refuses pickling.
+
+    A pickle would be a second file format, with no checks and tied to private names.
+    """
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -58,7 +55,7 @@ def save_cloud_key(file: Destination, identity: Identity, keys: EvaluationKeys) 
 def save_array(
     file: Destination, lwe_list: LweList, flat: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
 ) -> None:
-    """`flat` has the numbers of its rows."""
+    """Saves the ciphertexts at the indices `flat`. Seeded ones need only their bodies."""
     kind: Kind = "encrypted bits" if dtype.kind == "b" else "encrypted integers"
     description = Description(kind, lwe_list.identity, lwe_list.seed_of(flat), shape, dtype)
     if not description.seed:
@@ -75,10 +72,8 @@ def _save(
     file: Destination, description: Description, tensors: list[np.ndarray], overwrite: bool = True
 ) -> None:
     named = dict(zip(description.layout(), tensors, strict=True))
-    content, private = (
-        container.pack(description.as_json(), named),
-        description.kind == "secret key",
-    )
+    content = container.pack(description.as_json(), named)
+    private = description.kind == "secret key"
     if not isinstance(file, str | os.PathLike):
         write_to_stream(file, content, private)
     else:
@@ -89,7 +84,7 @@ def _save(
 def check_destination(
     path: str | os.PathLike[str], for_secret_key: bool = False, overwrite: bool = True
 ) -> None:
-    """Raises what saving to `path` is sure to."""
+    """Raises now any error that saving to `path` would be sure to raise later."""
     if os.fspath(path).endswith(os.sep):
         raise IsADirectoryError(errno.EISDIR, "Expected a file's name", os.fspath(path))
     if not for_secret_key and kind_at(Path(path)) == "secret key":
@@ -99,7 +94,7 @@ def check_destination(
 
 
 def kind_at(path: Path) -> object:
-    """What a file says that it holds, if it is one of ours."""
+    """Returns the `kind` in a file's header, or None if it is no file of Inspan."""
     if path.is_file():
         with suppress(FileFormatError), path.open("rb") as file:
             header = container.read_header(file, str(path), any_version=True)

@@ -13,15 +13,10 @@ from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.member import checkpoint
 from inspan.core.memory import format_bytes, memory_of
-from inspan.core.out_of_memory import (
-    SMALL_BYTES,
-    retry_in_parts,
-)
+from inspan.core.out_of_memory import SMALL_BYTES, retry_in_parts
 from inspan.fhe.backends import Backend
 from inspan.fhe.parameters import EIGHTH, Parameters
-from inspan.fhe.scheme.capacity import (
-    size_in_bytes,
-)
+from inspan.fhe.scheme.capacity import size_in_bytes
 from inspan.fhe.scheme.gates import FormulaTable
 from inspan.fhe.scheme.lwe_list import CHUNK_SIZE, LweList, allocate
 
@@ -29,6 +24,8 @@ _WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
 
 
 class Batch(Protocol):
+    """Independent gates, each of which is a linear combination and then perhaps a bootstrap."""
+
     @property
     def parameters(self) -> Parameters: ...
 
@@ -37,30 +34,28 @@ class Batch(Protocol):
 
     @property
     def terms(self) -> int:
-        """The rotations of each gate."""
+        """The number of blind rotations for each gate."""
 
     @property
     def bootstrapped(self) -> bool:
-        """If not, the one term of a gate is its result."""
+        """If false, a gate's one linear combination is already its result."""
 
     @property
     def ciphertexts_per_gate(self) -> int:
-        """Of memory, while the sums are made."""
+        """The temporary memory that `sums` needs for each gate."""
 
     def sums(self, chunk: slice, device: torch.device) -> Tensor:
-        """The linear step, as samples [term, gate, word]."""
+        """Returns the linear combinations of these gates, as [term, gate, n + 1]."""
 
 
 class GateBatch(NamedTuple):
-    """One kind of gate throughout."""
+    """A batch in which every element takes the same gate."""
 
     parameters: Parameters
     gates: int
     formulas: FormulaTable
-    operands: list[
-        tuple[LweList, np.ndarray]
-    ]  # the encrypted ones, with a row number for each gate
-    combinations: np.ndarray | None  # of the plain ones, if there are any
+    operands: list[tuple[LweList, np.ndarray]]  # the encrypted ones, with an index for each gate
+    combinations: np.ndarray | None  # each gate's plain operands as a binary number, if any
 
     @property
     def terms(self) -> int:
@@ -82,7 +77,7 @@ class GateBatch(NamedTuple):
         for term in range(self.terms):
             weights, eighths = self.formulas.weights[:, term], self.formulas.eighths[:, term]
             total = result[term]
-            if self.combinations is None:  # each launch shows in the time of a single gate
+            if self.combinations is None:  # few launches, since they show in a gate's latency
                 so_far = _constant(int(eighths[0]), words, device)
                 for operand, weight in zip(operands, weights[0].tolist(), strict=True):
                     so_far = torch.add(so_far, operand, alpha=weight, out=total)
@@ -97,7 +92,7 @@ class GateBatch(NamedTuple):
 
 @cache
 def _constant(eighths: int, words: int, device: torch.device) -> Tensor:
-    """A sample with no mask. The copy waits for the device, so any stream may read it."""
+    """A trivial ciphertext. Its copy to the device is synchronous, so any stream may read it."""
     return torch.tensor([0] * (words - 1) + [eighths * EIGHTH], dtype=torch.int32, device=device)
 
 
@@ -108,7 +103,10 @@ def compute(
     backend: Backend | None,
     advance: Callable[[int], None],
 ) -> Tensor:
-    """The results stay on `device` if they fit. A batch with no bootstrap needs no back end."""
+    """Computes one member's share of a batch, in chunks that fit its memory.
+
+    The results stay on `device` if they fit there. A batch with no bootstrap needs no back end.
+    """
     count = share.stop - share.start
     results = allocate(batch.parameters, count, device)
     size, done, earlier = _chunk_size(batch, count, device, backend), 0, None

@@ -10,12 +10,12 @@ from inspan.core.devices import HOST
 from inspan.core.rank_check import Agreement
 from inspan.fhe.scheme.lwe_list import LweList, chunks
 
-# Plain values, or rows and their numbers.
+# An operand is plain values, or an LWE list with indices into it.
 Content = np.ndarray | tuple[LweList, np.ndarray]
 
 
 def check_same_call(agreement: Agreement, call: object, operands: Iterable[Content]) -> None:
-    """`call` is all but the operands, by its `repr`."""
+    """Raises on every rank if any differs. `call` is compared by its `repr`."""
     if rank := agreement.differing_rank(partial(_digest, call, operands)):
         raise ValueError(
             f"Rank {rank} has another key, operation or operands than rank 0. All ranks must make "
@@ -33,6 +33,6 @@ def _digest(call: object, operands: Iterable[Content]) -> str:
         lwe_list, indices = operand
         digest.update(repr(indices.shape).encode())
         flat = indices.ravel()
-        for chunk in chunks(len(flat)):  # a body depends on its whole mask
+        for chunk in chunks(len(flat)):  # the bodies are enough, as each depends on its mask
             digest.update(lwe_list.read(flat[chunk], HOST).numpy()[:, -1].tobytes())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Running batches on a team: measuring its members, and giving each its share."""
+"""Running batches on a team: measuring its members, partitioning, and failing over."""
 
 import time
 from collections.abc import Callable
@@ -17,17 +17,15 @@ from inspan.fhe.parameters import Parameters
 from inspan.fhe.runtime import partition
 from inspan.fhe.runtime.batch import Batch, compute
 from inspan.fhe.runtime.partition import Speed
-from inspan.fhe.scheme.capacity import (
-    require_host_capacity,
-)
+from inspan.fhe.scheme.capacity import require_host_capacity
 from inspan.fhe.scheme.lwe_list import synchronize
 
-# After this much work without them, members are timed again: they may have been busy at first.
+# Members that sat out this much work are measured again, since they may only have been busy.
 _REMEASURE_SECONDS = 60
 
 
 class Scheduler:
-    """All back ends give the same words, so how a batch is split never shows in its results."""
+    """Runs batches on a team. Back ends agree bit for bit, so no partition changes a result."""
 
     def __init__(self, team: Team, backend_on: Callable[[torch.device], Backend]) -> None:
         self._team = team
@@ -37,7 +35,7 @@ class Scheduler:
         self._wire_device: torch.device | None = None
 
     def run(self, batch: Batch, advance: Callable[[int], None]) -> list[Tensor]:
-        """The results, in shards."""
+        """Computes a batch, and returns one shard of results for each member that took part."""
         limits = enumerate(pairwise([0, *accumulate(self._shares(batch))]))
         shares = {rank: slice(start, end) for rank, (start, end) in limits if start < end}
         failed: list[int] = []
@@ -57,22 +55,22 @@ class Scheduler:
         return [results for results, _ in outcomes]
 
     def seconds(self, rotations: int, parameters: Parameters) -> float:
-        """About how long the team takes for a batch."""
+        """Estimates how long the team takes for this many blind rotations."""
         if not self._has_speeds():
             self._measure_speeds(parameters)
         return partition.quickest(rotations, self._speeds)[1]
 
     def wire_device(self) -> torch.device:
-        """Where a circuit's wires live: on the first GPU that works, if there is one."""
+        """The device that holds a circuit's wires: the first working GPU, or else the host."""
         if (wire_device := self._wire_device) is None:
-            # A tensor comes back on the device that this process has for its member.
+            # Each probe arrives on a device of this process, even if another rank made it.
             probes = try_on_each(self._team, lambda device: torch.zeros(1, device=device))
             gpus = (each.device for each in probes if isinstance(each, Tensor) and not each.is_cpu)
             wire_device = self._wire_device = next(gpus, HOST)
         return wire_device
 
     def free_wire_memory(self) -> int:
-        """The least of any process, so that all cut their work alike."""
+        """The least free memory of any rank, so that all ranks choose the same chunks."""
         wire_device = self.wire_device()
         answers = inspect_each(self._team, lambda device: memory_of(wire_device).free)
         return min(each for each in answers if isinstance(each, int))
@@ -81,7 +79,7 @@ class Scheduler:
         return any(speed != partition.FAILED for speed in self._speeds)
 
     def _shares(self, batch: Batch) -> list[int]:
-        """Free gates are dealt like the others, so that results stay where their operands are."""
+        """Gates with no bootstrap are partitioned alike, so results stay with their operands."""
         is_due = not self._has_speeds() or self._seconds_unmeasured > _REMEASURE_SECONDS
         if is_due and self._team.size > 1 and batch.bootstrapped:
             self._measure_speeds(batch.parameters)
@@ -90,7 +88,7 @@ class Scheduler:
         return partition.shares(batch.gates, batch.terms, self._speeds)
 
     def _failover_order(self) -> list[list[int]]:
-        """The ranks that take over from one that fails, the fastest first."""
+        """The tiers of ranks that take over from one that fails, with the fastest first."""
         ranks = range(self._team.size)
         if not self._speeds:
             return [list(ranks)]
@@ -106,8 +104,9 @@ class Scheduler:
     def _compute(
         self, batch: Batch, advance: Callable[[int], None], share: slice, device: torch.device
     ) -> tuple[Tensor, float]:
-        """The results, and the seconds that they took."""
-        if device.type == "cpu":  # members allocate at the same time, each seeing all as free
+        """Returns one member's results, and the seconds that they took."""
+        # CPU members allocate at once, so each checks for the whole batch
+        if device.type == "cpu":
             require_host_capacity(batch.parameters, batch.gates)
         backend = self._backend_on(device) if batch.bootstrapped else None
         start = time.perf_counter()
@@ -118,22 +117,21 @@ class Scheduler:
     def _measure_speeds(self, parameters: Parameters) -> None:
         def seconds(count: int, device: torch.device) -> float:
             shape = 1, count, parameters.lwe_size
-            backend, words = (
-                self._backend_on(device),
-                torch.zeros(shape, dtype=torch.int32, device=device),
-            )
+            backend = self._backend_on(device)
+            ciphertexts = torch.zeros(shape, dtype=torch.int32, device=device)
             start = time.perf_counter()
-            backend.bootstrap(words)
+            backend.bootstrap(ciphertexts)
             synchronize(device)
             return time.perf_counter() - start
 
         def speed(device: torch.device) -> Speed:
-            """The better of two times, since the first may compile."""
+            """Takes the better of two timings, since the first may compile."""
             wave = self._backend_on(device).wave()
             throughput = wave / min(seconds(wave, device) for _ in range(2))
             return Speed(min(seconds(1, device) for _ in range(2)), throughput, wave)
 
-        # This loads the key. Then all start together, so those that share hardware feel each other.
+        # The first call loads the key. Members are then timed together, so that the timings of
+        # those which share hardware include the contention.
         try_on_each(self._team, partial(seconds, 1))
         answers = try_on_each(self._team, speed)
         self._speeds = [partition.FAILED if isinstance(each, Fault) else each for each in answers]

@@ -1,4 +1,4 @@
-"""LWE samples of bits. All of this runs on the host, so a secret key never reaches a device."""
+"""LWE encryption of bits. It runs on the host, so a secret key never reaches a device."""
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from inspan.fhe.scheme.randomness import SEED_BYTES, Entropy, gaussian, hedged, 
 
 
 def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: Entropy) -> LweList:
+    """Returns a ciphertext for each bit. One fresh public seed gives all the masks."""
     entropy = hedged(entropy, lwe_key, bits)
     parameters, seed = identity.parameters, entropy(SEED_BYTES, "public")
     shard = allocate(parameters, len(bits), HOST)
@@ -27,7 +28,7 @@ def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: 
 
 
 def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> LweList:
-    """What `encrypt` gave, from its seed and its last column."""
+    """Rebuilds the ciphertexts of `encrypt` from their seed and their bodies."""
     shard = allocate(identity.parameters, len(bodies), HOST)
     words = shard.numpy().view(np.uint32)
     words[:, -1] = bodies
@@ -39,7 +40,7 @@ def expand(identity: Identity, seed: bytes, bodies: np.ndarray) -> LweList:
 
 
 def trivial_false(parameters: Parameters, count: int, device: torch.device) -> LweList:
-    """False bits with no mask, which every key opens."""
+    """Returns trivial ciphertexts of false. Their masks are zero, so any key decrypts them."""
     shard = allocate(parameters, count, device)
     words = shard.numpy() if shard.is_cpu else shard
     words[:, :-1], words[:, -1] = 0, -EIGHTH
@@ -48,7 +49,7 @@ def trivial_false(parameters: Parameters, count: int, device: torch.device) -> L
 
 
 def trivial_bits(parameters: Parameters) -> LweList:
-    """Row 0 is false and row 1 is true, for any key."""
+    """Returns two trivial ciphertexts: false at index 0, and true at index 1."""
     words = np.zeros((2, parameters.lwe_size), np.int32)
     words[:, -1] = -EIGHTH, EIGHTH
     return LweList(Identity(parameters, None), [torch.from_numpy(words)])
@@ -61,7 +62,7 @@ def with_false(lwe_list: LweList) -> tuple[LweList, int]:
 
 
 def phases(lwe_key: np.ndarray, lwe_list: LweList, indices: np.ndarray) -> np.ndarray:
-    """Each bit's ±1/8 plus its noise, as a signed word."""
+    """Returns each body − ⟨mask, key⟩ as a signed word, which is ±1/8 plus the noise."""
     result, key = np.empty(len(indices), np.uint32), lwe_key.astype(np.uint32)
     with counting("Decrypting", len(indices)) as advance:
         for chunk in chunks(len(indices)):

@@ -1,12 +1,13 @@
-"""The two parts of a cloud key: making their bodies, and joining those to their seeded masks.
+"""Generating the bootstrap key and the key switch key, which together are a cloud key.
 
 With s the LWE key, z the GLWE key and g a level's gadget value:
 
-- The bootstrap key is [n, k + 1, level, k + 1, N]. Entry [i, p, level] is a GLWE sample of
-  −s[i]·g·z[p], or for p = k, of s[i]·g.
-- The key switch key is [level, kN, n + 1]. Entry [level, j] is an LWE sample of g·z[j].
+- The bootstrap key is [n, k + 1, level, k + 1, N], where entry [i] is a GGSW encryption of s[i].
+  Its row [p, level] is a GLWE ciphertext of −s[i]·g·z[p], or for p = k, of s[i]·g.
+- The key switch key is [level, kN, n + 1]. Entry [level, j] is an LWE ciphertext of g·z[j].
 
-Textbooks add s[i]·g to mask p instead. With a public seed, that would show s[i].
+Only the bodies are stored, and the masks come from a public seed. So the textbook form of GGSW,
+which adds s[i]·g to mask p, cannot be used: it would reveal s[i].
 """
 
 import math
@@ -22,6 +23,8 @@ _BLAS_BYTES = 48 << 20
 
 
 class EvaluationKeys(NamedTuple):
+    """Both keys in seeded form. Its methods expand the masks, and return a whole key."""
+
     parameters: Parameters
     seed: bytes
     bootstrap_bodies: np.ndarray
@@ -40,19 +43,21 @@ class EvaluationKeys(NamedTuple):
 
 
 def bootstrap_shape(parameters: Parameters) -> tuple[int, int, int, int]:
-    """Of the bodies."""
+    """The shape of the bootstrap key's bodies."""
     rows = parameters.glwe_size, parameters.bootstrap.levels
     return parameters.lwe_dimension, *rows, parameters.polynomial_size
 
 
 def key_switch_shape(parameters: Parameters) -> tuple[int, int]:
+    """The shape of the key switch key's bodies."""
     return parameters.key_switch.levels, parameters.extracted_dimension
 
 
 def bytes_to_generate(parameters: Parameters) -> int:
-    """About the peak: the bootstrap key's masks as words and as floats, and their products.
+    """Estimates the peak memory of `generate`.
 
-    Memory is checked first, since BLAS ends the process when it finds none for its buffers.
+    Most of it is the bootstrap key's masks, as words and as floats, and their products. Callers
+    check it first, since BLAS ends the process when it cannot allocate its buffers.
     """
     bodies = math.prod(bootstrap_shape(parameters))
     return bodies * (12 * parameters.glwe_dimension + 24) + _BLAS_BYTES
@@ -67,16 +72,16 @@ def generate(
 
     factors = np.concatenate([-z, np.eye(1, parameters.polynomial_size, dtype=np.uint32)])
     bootstrap = gaussian(entropy, parameters.glwe_deviation, *bootstrap_shape(parameters))
-    bootstrap += s[:, None, None, None] * (factors[:, None] * _values(parameters.bootstrap))
+    bootstrap += s[:, None, None, None] * (factors[:, None] * _gadget_values(parameters.bootstrap))
     bootstrap += _times_key(_bootstrap_masks(parameters, seed), glwe_key).reshape(bootstrap.shape)
 
     key_switch = gaussian(entropy, parameters.lwe_deviation, *key_switch_shape(parameters))
-    key_switch += _values(parameters.key_switch) * z.ravel()
+    key_switch += _gadget_values(parameters.key_switch) * z.ravel()
     key_switch += (_key_switch_masks(parameters, seed) @ s).reshape(key_switch.shape)
     return EvaluationKeys(parameters, seed, bootstrap, key_switch)
 
 
-def _values(gadget: Gadget) -> np.ndarray:
+def _gadget_values(gadget: Gadget) -> np.ndarray:
     return np.array([[1 << shift] for shift in gadget.shifts], np.uint32)
 
 

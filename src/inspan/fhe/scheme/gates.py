@@ -1,7 +1,8 @@
-"""Gates as weighted sums, and how plain operands simplify them. All of this is pure.
+"""Gate bootstrapping: each gate as the sign of a linear combination of its operands.
 
-Bits are ±1/8, and a bootstrap takes the sign of a sum. What a gate still has to compute, once its
-plain operands are known, is looked up by its truth table among the cheapest sums that are safe.
+Bits are encoded as ±1/8, and a bootstrap returns the sign of a phase. A gate is defined only by its
+truth table, in `GATES`. Its plain operands are substituted first. The table that remains is looked
+up among the cheapest linear combinations that the noise model allows. All of this is pure.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,15 +38,16 @@ _Table = tuple[bool, ...]
 
 class LinearCombination(NamedTuple):
     weights: tuple[int, ...]
-    eighths: int  # a constant
+    eighths: int  # the constant term, in eighths of the torus
 
     def phase(self, bits: tuple[bool, ...]) -> int:
-        """In eighths, from −4 to 3."""
+        """The noiseless phase for these inputs, in eighths from −4 to 3."""
         terms = (w if bit else -w for w, bit in zip(self.weights, bits, strict=True))
         return (sum(terms) + self.eighths + 4) % 8 - 4
 
     @property
     def margin(self) -> float:
+        """The least distance of any input's phase from a change of sign, as a torus fraction."""
         distances = (abs(self.phase(bits)) for bits in _cases(len(self.weights)))
         return min(min(distance, 4 - distance) for distance in distances) / 8
 
@@ -54,14 +56,18 @@ class LinearCombination(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """One sum that is a bit already; or else the terms of a `Backend.bootstrap`."""
+    """How to compute one truth table.
+
+    With no bootstrap, its one sum is already a valid bit. Otherwise its sums are the terms of a
+    `Backend.bootstrap`, of which only a mux has two.
+    """
 
     sums: tuple[LinearCombination, ...]
     bootstrapped: bool
 
 
 class FormulaTable(NamedTuple):
-    """A formula for each combination of the plain operands, in binary order."""
+    """A gate's formula for each combination of its plain operands, in binary order."""
 
     weights: np.ndarray  # [combination, term, encrypted operand]
     eighths: np.ndarray  # [combination, term]
@@ -70,7 +76,7 @@ class FormulaTable(NamedTuple):
 
 @cache
 def formula_table(gate: str, encrypted: tuple[bool, ...], parameters: Parameters) -> FormulaTable:
-    """`encrypted` says which operands are."""
+    """Specialises a gate. `encrypted` says for each operand whether it is a ciphertext."""
     arity = sum(encrypted)
 
     def result(secret: tuple[bool, ...], plain: tuple[bool, ...]) -> bool:
@@ -82,7 +88,7 @@ def formula_table(gate: str, encrypted: tuple[bool, ...], parameters: Parameters
         for plain in _cases(len(encrypted) - arity)
     ]
     chosen = [formulas(arity, parameters)[table] for table in tables]
-    # In none of the gates does the cost depend on the plain values.
+    # No gate needs a bootstrap for only some values of its plain operands.
     (bootstrapped,) = {formula.bootstrapped for formula in chosen}
     weights = np.array([[each.weights for each in formula.sums] for formula in chosen], np.int32)
     eighths = np.array([[each.eighths for each in formula.sums] for formula in chosen], np.int32)
@@ -91,7 +97,7 @@ def formula_table(gate: str, encrypted: tuple[bool, ...], parameters: Parameters
 
 @cache
 def formulas(arity: int, parameters: Parameters) -> dict[_Table, Formula]:
-    """For each truth table that has one, the safest of the cheapest formulas."""
+    """Maps each computable truth table to the safest of its cheapest formulas."""
 
     def risk(formula: Formula) -> float:
         return max(each.failure_log2(parameters) for each in formula.sums)
@@ -112,7 +118,7 @@ def _candidates(arity: int) -> Iterator[Formula]:
     for *weights, eighths in product(range(-2, 3), repeat=arity + 1):
         sums = (LinearCombination(tuple(weights), eighths),)
         yield Formula(sums, bootstrapped=sum(map(abs, weights)) + abs(eighths) != 1)
-    if arity == 3:  # (a and b) or (not a and c), in any order
+    if arity == 3:  # a mux is (a and b) or (not a and c), with its operands in any order
         for order in permutations(range(3)):
             halves = (tuple(half[place] for place in order) for half in ((1, 1, 0), (-1, 0, 1)))
             yield Formula(

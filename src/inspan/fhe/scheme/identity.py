@@ -1,4 +1,4 @@
-"""What ties keys and ciphertexts together."""
+"""The parameters and key id that tie ciphertexts to their keys."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ KEY_ID_BYTES = 16
 
 
 class Identity(NamedTuple):
-    """A key id is random, and so says nothing of its key. Bits that any key opens have none."""
+    """A key id is random, so it reveals nothing about the key. Trivial ciphertexts have none."""
 
     parameters: Parameters
     key_id: str | None
@@ -18,7 +18,7 @@ class Identity(NamedTuple):
         return f"key {self.key_id or 'none'}, {self.parameters.name} parameters"
 
     def merged(self, other: "Identity", whose: str) -> "Identity":
-        """The identity of both. `whose` says what has this one, for the error."""
+        """Returns the identity that both share. `whose` names the owner of `self` in the error."""
         if self.parameters == other.parameters:
             if other.key_id in (None, self.key_id):
                 return self

@@ -1,4 +1,4 @@
-"""Where samples live: numbered rows, in shards that stay on the devices that made them."""
+"""The storage of LWE ciphertexts: a flat list, in shards on the devices that computed them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -12,19 +12,20 @@ from inspan.core import memory, transfer
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import SMALL_BYTES
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.scheme.capacity import (
-    require_host_capacity,
-    size_in_bytes,
-)
+from inspan.fhe.scheme.capacity import require_host_capacity, size_in_bytes
 from inspan.fhe.scheme.identity import Identity
 
-CHUNK_SIZE = 1 << 14  # bounds the temporaries of work on the host
+CHUNK_SIZE = 1 << 14  # ciphertexts at a time, which bounds the temporaries on the host
 
 _Places: TypeAlias = slice | np.ndarray
 
 
 class LweList:
-    """Views of one array share this. `seed` gives the masks for as long as nothing is written."""
+    """LWE ciphertexts, in int32 shards of shape [count, n + 1]. Views of an array share one.
+
+    After encryption, `seed` regenerates the masks, so a file needs only the bodies. Any write
+    discards the seed.
+    """
 
     def __init__(
         self, identity: Identity, shards: Sequence[Tensor], seed: bytes | None = None
@@ -38,7 +39,7 @@ class LweList:
         self.shards, self._starts, self._seed = filled, starts, seed
 
     def take_over(self, other: "LweList") -> None:
-        """Becomes `other`, wherever that lives. Nothing else may use it afterwards."""
+        """Takes the shards of `other` without copying them. `other` must not be used again."""
         self.identity = self.identity.merged(other.identity, "the array")
         self._hold(other.shards, other._seed)
 
@@ -46,7 +47,7 @@ class LweList:
         return self._starts[-1]
 
     def read(self, indices: np.ndarray, device: torch.device) -> Tensor:
-        """These rows, on `device`. The result may share memory with a shard."""
+        """Returns these ciphertexts on `device`. The result may share memory with a shard."""
         parts = [
             (places, _moved(_take(shard, local), device))
             for shard, places, local in self._locate(indices)
@@ -66,7 +67,7 @@ class LweList:
                 synchronize(shard.device)
 
     def gather(self, indices: np.ndarray) -> "LweList":
-        """A copy of these rows, on the device of the first."""
+        """Copies these ciphertexts into a new list, on the device of the first one."""
         shards = []
         if len(indices):
             shards.append(allocate(self.identity.parameters, len(indices), self.device_of(indices)))
@@ -76,19 +77,20 @@ class LweList:
         return LweList(self.identity, shards, self.seed_of(indices))
 
     def is_all(self, indices: np.ndarray) -> bool:
+        """Whether `indices` is the whole list, in order."""
         return np.array_equal(indices, np.arange(len(self)))
 
     def seed_of(self, indices: np.ndarray) -> bytes | None:
-        """The seed of these rows' masks, if they are its first ones, in order."""
+        """Returns the seed of these ciphertexts' masks, if they are a prefix of the list."""
         are_first = self._seed and np.array_equal(indices, np.arange(len(indices)))
         return self._seed if are_first else None
 
     def device_of(self, indices: np.ndarray) -> torch.device:
-        """The device of the first of these rows."""
+        """Returns the device of the first of these ciphertexts."""
         return self.shards[int(np.searchsorted(self._starts, indices[0], "right")) - 1].device
 
     def _locate(self, indices: np.ndarray) -> Iterator[tuple[Tensor, _Places, np.ndarray]]:
-        """For each shard with some of the rows: their places in `numbers`, and in the shard."""
+        """Yields each shard involved, with the positions in `indices` and in that shard."""
         if len(self.shards) == 1:
             yield self.shards[0], slice(None), indices
             return
@@ -105,7 +107,7 @@ def _empty(parameters: Parameters, count: int, device: torch.device) -> Tensor:
 
 
 def allocate(parameters: Parameters, count: int, device: torch.device) -> Tensor:
-    """Rows on `device` if they leave half of its free memory for work, or else on the host."""
+    """Allocates a shard on `device` if that leaves half its free memory, or else on the host."""
     size = size_in_bytes(parameters, count)
     if device != HOST and (size < SMALL_BYTES or 2 * size <= memory.memory_of(device).free):
         try:
@@ -121,7 +123,7 @@ def chunks(count: int, size: int = CHUNK_SIZE) -> Iterator[slice]:
 
 
 def synchronize(device: torch.device) -> None:
-    """Rows are at rest between calls, so that any thread or stream may use them next."""
+    """Waits for the device, so that any thread or stream may use the ciphertexts next."""
     transfer.finish(device)
 
 
@@ -133,7 +135,7 @@ def put(destination: Tensor, indices: _Places, words: Tensor) -> None:
 
 
 def _take(source: Tensor, indices: _Places) -> Tensor:
-    """NumPy moves rows on the host, since torch's threads would hang in a forked child."""
+    """Gathers on the host with NumPy, since torch's threads would hang in a forked child."""
     if source.is_cpu:
         return torch.from_numpy(source.numpy()[_simplest(indices)])
     return source[_subscript(indices, source.device)]
@@ -144,7 +146,7 @@ def _moved(words: Tensor, device: torch.device) -> Tensor:
 
 
 def _simplest(indices: _Places) -> _Places:
-    """A slice where that will do, since it neither copies rows nor waits for a device."""
+    """Turns consecutive indices into a slice, which neither copies nor waits for a device."""
     if isinstance(indices, slice) or not (count := len(indices)):
         return indices
     start, stop = int(indices[0]), int(indices[-1]) + 1

@@ -10,6 +10,7 @@ _ASYMPTOTIC = 20.0  # erfc underflows soon after this, and its first term is the
 
 
 def rotation_variance(parameters: Parameters) -> float:
+    """The noise that a blind rotation's n external products leave in the accumulator."""
     gadget = parameters.bootstrap
     terms = parameters.glwe_size * parameters.polynomial_size
     from_key = terms * _digits_power(gadget) * parameters.glwe_deviation**2
@@ -28,14 +29,15 @@ def modulus_switch_variance(parameters: Parameters) -> float:
 
 
 def output_variance(parameters: Parameters, rotations: int = 1) -> float:
-    """Of a gate's result. A mux adds two rotations up before its one key switch."""
+    """The noise of a gate's result. A mux adds two blind rotations before one key switch."""
     return rotations * rotation_variance(parameters) + key_switch_variance(parameters)
 
 
 def failure_log2(parameters: Parameters, weights: Iterable[int], margin: float) -> float:
-    """log₂ of the chance that noise carries a weighted sum of bits further than `margin`.
+    """Returns log₂ of the chance that noise moves a weighted sum further than `margin`.
 
-    It assumes the worst: that all are one and the same result of a mux, so their errors add up.
+    It assumes the worst case, in which every operand is the same result of a mux, so that their
+    errors add up coherently.
     """
     variance = sum(map(abs, weights)) ** 2 * output_variance(parameters, rotations=2)
     variance += modulus_switch_variance(parameters)
@@ -53,10 +55,10 @@ def is_safe(parameters: Parameters, weights: Iterable[int], margin: float) -> bo
 
 
 def _digits_power(gadget: Gadget) -> float:
-    """The expected sum of a uniform number's squared digits."""
+    """The expected sum of the squared digits of a uniform word."""
     return gadget.levels * (gadget.base**2 + 2) / 12
 
 
 def _rounding_variance(gadget: Gadget) -> float:
-    """What the digits leave out, which counts only where a key bit is 1."""
+    """The decomposition's rounding error. It is halved, since half of a key's bits are 0."""
     return 1 / (24 * float(gadget.base) ** (2 * gadget.levels))

@@ -8,10 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from inspan.core.out_of_memory import require_host_memory
-from inspan.fhe.scheme.capacity import (
-    USE_FEWER,
-    check_count,
-)
+from inspan.fhe.scheme.capacity import USE_FEWER, check_count
 
 
 def as_array(values: ArrayLike) -> np.ndarray:
@@ -23,7 +20,7 @@ def as_array(values: ArrayLike) -> np.ndarray:
 
 
 def as_integers_or_booleans(values: ArrayLike) -> np.ndarray:
-    """Python integers that no one type of NumPy holds come as an array of objects."""
+    """Checks plain values. Python integers that fit no NumPy type become an array of objects."""
     array = as_array(values)
     if array.dtype.kind in "biu":
         return array
@@ -38,7 +35,7 @@ def as_integers_or_booleans(values: ArrayLike) -> np.ndarray:
 
 
 def as_bits(values: ArrayLike) -> np.ndarray:
-    """Booleans, or integers that are all 0 or 1. Nothing else is taken for its truth value."""
+    """Accepts booleans, or integers that are all 0 or 1. Other truthy values are refused."""
     array = as_array(values)
     if array.dtype == bool or not array.size:
         return array.astype(bool, copy=False)
@@ -50,7 +47,7 @@ def as_bits(values: ArrayLike) -> np.ndarray:
 
 
 def common_type(*types: np.dtype | int) -> np.dtype:
-    """As NumPy promotes them, in the host's byte order. A Python integer adapts to the others."""
+    """Promotes as NumPy does, to native byte order. A Python integer adapts to the others."""
     dtype = np.result_type(*(0 if isinstance(each, int) else each for each in types))
     if dtype.kind in "biu":
         return dtype.newbyteorder("=")
@@ -81,7 +78,7 @@ def width_of(dtype: np.dtype) -> int:
 
 
 def bits_of(integers: np.ndarray, width: int) -> np.ndarray:
-    """[..., bit], the lowest first, in two's complement."""
+    """Returns [..., bit] in two's complement, with the lowest bit first."""
     check_count(integers.size * width)
     require_host_memory(
         integers.size * (width + 8), f"The bits of {integers.size:,} integers", USE_FEWER
@@ -104,7 +101,10 @@ def integers_of(bits: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def constant_type(values: ArrayLike) -> np.dtype:
-    """An array is bits whatever it holds, so that its type never depends on its values."""
+    """The type that `Evaluator.constant` gives to values that come with no dtype.
+
+    An array is always taken for bits, so that its type never depends on what it holds.
+    """
     if not isinstance(values, np.integer):
         return np.dtype(bool)
     if values not in (0, 1):
@@ -118,7 +118,7 @@ def constant_type(values: ArrayLike) -> np.dtype:
 
 
 def constant_bits(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
-    """Nothing wraps around, or is taken for its truth value."""
+    """Returns the flat bits of `values` as `dtype`, and refuses values that do not fit it."""
     if dtype.kind == "b":
         try:
             return as_bits(values).ravel()
@@ -132,7 +132,7 @@ def constant_bits(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
 
 
 def _describe(values: ArrayLike) -> str:
-    """Without the values themselves, which may be secret."""
+    """Names the type for an error, and leaves out the values, which may be secret."""
     name = type(values).__name__
     is_container = isinstance(values, np.ndarray | torch.Tensor | list | tuple)
     return f"{name} of {as_array(values).dtype}" if is_container else name

@@ -20,15 +20,15 @@ _FRACTION_BITS = 53
 
 
 def system_entropy(count: int, use: Use) -> bytes:
-    """It keeps no state, so it cannot repeat after a fork."""
+    """The operating system's bytes. With no state of its own, it cannot repeat after a fork."""
     return os.urandom(count)
 
 
 def hedged(entropy: Entropy, *secrets: np.ndarray) -> Entropy:
-    """Bytes that depend on `secrets` too, so that a source that is known or repeats does no harm.
+    """Mixes `secrets` into a source, so that one which is known or repeats does no harm.
 
-    Known noise would give the key away by linear algebra, and masks that served two messages would
-    show their difference. The operating system's bytes need no such help.
+    Known noise would reveal the key by linear algebra, and a mask that served two messages would
+    reveal their difference. The operating system's source needs no hedging.
     """
     if entropy is system_entropy:
         return entropy
@@ -66,7 +66,7 @@ def gaussian(entropy: Entropy, deviation: float, *shape: int) -> np.ndarray:
 
 
 def masks(seed: bytes, purpose: Purpose, width: int, begin: int, end: int) -> np.ndarray:
-    """Rows `begin` to `end` of a seed's endless matrix of uniform words.
+    """Returns rows `begin` to `end` of the matrix of uniform words that a seed expands to.
 
     Anyone with the seed can compute these, so nothing secret may ever be added to them.
     """

@@ -18,9 +18,9 @@ from inspan.fhe.backends.negacyclic_fft import key_spectrum
 from inspan.fhe.parameters import EIGHTH, TORUS_BITS
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
-_GROUPS_AT_ONCE = 4  # they share each read of the key, and still fit a core's level-2 cache
-_MIN_SHARES = 2  # for each core, before groups are joined
-_MAX_SINGLES = 4  # for more rotations, a group with idle lanes is quicker
+_GROUPS_AT_ONCE = 4  # these share each read of the key, and still fit a core's L2 cache
+_MIN_SHARES = 2  # each core gets this many tasks before a task takes several groups
+_MAX_SINGLES = 4  # above this, a group with idle lanes is quicker than one at a time
 _INT32 = np.dtype(np.int32)
 
 
@@ -47,13 +47,13 @@ class CpuBackend:
     def bootstrap(self, ciphertexts: Tensor) -> Tensor:
         terms, count, words = ciphertexts.shape
         by_gate, results = ciphertexts.numpy().swapaxes(0, 1), np.empty((count, words), np.int32)
-        shares = cut(count, terms, core_count())
+        shares = split_batch(count, terms, core_count())
         waiting = iter(shares)
 
         def work(*_: int) -> None:
             """Cores differ in speed, so each takes the next gates when it is free."""
             for gates in waiting:
-                accumulators = self._rotate(by_gate[gates].reshape(-1, words))
+                accumulators = self._blind_rotate(by_gate[gates].reshape(-1, words))
                 summed = accumulators.reshape(-1, terms, *accumulators.shape[1:]).sum(1, np.int32)
                 summed[:, -1, 0] += (terms - 1) * EIGHTH
                 results[gates] = self._switch_key(summed)
@@ -61,25 +61,32 @@ class CpuBackend:
         spread(work, len(shares))
         return torch.from_numpy(results)
 
-    def _rotate(self, ciphertexts: np.ndarray) -> np.ndarray:
+    def _blind_rotate(self, ciphertexts: np.ndarray) -> np.ndarray:
         parameters, key, count = self._parameters, self._bootstrap_key, len(ciphertexts)
         size, gadget = parameters.polynomial_size, parameters.bootstrap
         kernels = single if count <= _MAX_SINGLES else grouped
         if kernels is grouped:
             ciphertexts = np.pad(ciphertexts, ((0, -count % LANES), (0, 0)))
         dropped = TORUS_BITS - size.bit_length()
-        powers = (ciphertexts + (1 << dropped - 1)) >> dropped
+        powers = (ciphertexts + (1 << dropped - 1)) >> dropped  # the modulus switch
         padded = aligned_empty((len(ciphertexts), parameters.glwe_size, size + SPARE_WORDS), _INT32)
         accumulators = padded[..., :size]
         accumulators[:, :-1] = 0
+        # The body starts as the test polynomial, whose coefficients are all 1/8, times X^−b.
         accumulators[:, -1] = np.where((np.arange(size) + powers[:, -1:]) & size, -EIGHTH, EIGHTH)
         digits = gadget.bits, gadget.levels, gadget.offset
-        kernels.rotate(padded, powers, key, self._twiddles[kernels], digits, *kernels.scratch(key))
+        kernels.blind_rotate(
+            padded, powers, key, self._twiddles[kernels], digits, *kernels.scratch(key)
+        )
         return accumulators[:count]
 
 
-def cut(gates: int, rotations_each: int, cores: int) -> list[slice]:
-    """Whole waves go in groups. All cores share the rest, unless each would still have too many."""
+def split_batch(gates: int, rotations_each: int, cores: int) -> list[slice]:
+    """Splits a batch into tasks for the cores.
+
+    Whole waves run as groups, with one ciphertext in each SIMD lane. The rest is spread over all
+    cores for the single kernel, unless each core would get more than that kernel is good for.
+    """
     group = LANES // rotations_each
     waves, rest = divmod(gates, group * cores)
     size = group * min(max(waves // _MIN_SHARES, 1), _GROUPS_AT_ONCE)

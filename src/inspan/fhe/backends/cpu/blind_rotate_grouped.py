@@ -1,7 +1,10 @@
-"""Blind rotation of groups of samples, one in each lane, so that the transforms shuffle nothing.
+"""Blind rotation for throughput, with one ciphertext in each SIMD lane.
 
-An accumulator keeps its words together, so that each can turn by its own power with contiguous
-reads. The samples' words are interleaved on their way to the transforms, and separated again.
+The FFTs then need no shuffles, and up to 32 ciphertexts share each read of the bootstrap key. The
+kernel is bound by the vector units, mostly in the FFTs.
+
+An accumulator keeps its words contiguous, so that each can be multiplied by its own power of X with
+plain vector loads. Words are interleaved across lanes before the FFTs, and separated after.
 """
 
 import numpy as np
@@ -22,11 +25,11 @@ from inspan.fhe.backends.cpu.fft import (
     inverse_pass,
 )
 from inspan.fhe.backends.cpu.interleaving import interleave, separate
-from inspan.fhe.backends.cpu.intrinsics import LANES, PIECES, WORDS, load_from
+from inspan.fhe.backends.cpu.intrinsics import LANES, REGISTERS, WORDS, load_from
 
 _SPAN = BLOCK_POINTS
 
-# Of (a + ib)(c + id), Karatsuba's three real products: ac, bd and (a + b)(c + d).
+# Karatsuba's three real products for (a + ib)(c + id), which are ac, bd and (a + b)(c + d).
 Products = tuple[Vector, Vector, Vector]
 
 
@@ -39,9 +42,9 @@ def scratch(key: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 @kernel
-def rotate(
-    accumulators: np.ndarray,  # [sample, polynomial, word], for whole groups
-    powers: np.ndarray,  # [sample, step]
+def blind_rotate(
+    accumulators: np.ndarray,  # [ciphertext, polynomial, word], for whole groups
+    powers: np.ndarray,  # [ciphertext, step]
     key: np.ndarray,  # [step, block, part, row, output, real or imaginary, entry]
     table: np.ndarray,
     gadget: tuple[int, int, int],
@@ -50,6 +53,7 @@ def rotate(
     by_lane: np.ndarray,
     key_sums: np.ndarray,
 ) -> None:
+    """Each step is a CMUX, which adds GGSW ⊡ ((X^power − 1) × accumulator) in place."""
     bits, levels, offset = gadget
     steps, blocks, _, rows, polynomials = key.shape[:5]
     pitch = blocks * (_SPAN + GAP)
@@ -68,12 +72,14 @@ def rotate(
                     for block in range(blocks):
                         at = block * (_SPAN + GAP)
                         forward_pass(spectrum, range(at, at + RADIX), RADIX, table, 1 + block)
-            # Each part stays in the level-1 cache from its inner pass to the inverse of that.
+            # Each part stays in the L1 cache from its last forward pass to its first inverse one.
             for number in range(blocks * RADIX):
                 block, part = divmod(number, RADIX)
                 at, twiddles = number * RADIX + block * GAP, 1 + blocks + number
                 forward_pass(spectra, range(at, rows * pitch, pitch), 1, table, twiddles)
-                _multiply(spectra, at, pitch, key[step, block, part], key_sums, key.size // steps)
+                _multiply_by_ggsw(
+                    spectra, at, pitch, key[step, block, part], key_sums, key.size // steps
+                )
                 inverse_pass(spectra, range(at, polynomials * pitch, pitch), 1, table, twiddles)
             for p in range(polynomials):
                 for block in range(blocks):
@@ -87,28 +93,30 @@ def rotate(
 
 
 @inlined
-def _multiply(
+def _multiply_by_ggsw(
     spectra: np.ndarray, first: int, pitch: int, key: np.ndarray, sums: np.ndarray, next_step: int
 ) -> None:
-    """The products replace the first rows. There are three or four of them."""
+    """The pointwise stage of the external product. Its k + 1 outputs replace the first rows."""
     rows, outputs = key.shape[:2]
     for pair in range(rows * outputs):
         store(sums, pair, load(key, 2 * pair) + load(key, 2 * pair + 1))
     zero = splat(load_from(key, 0), 0.0)
-    for number in range(RADIX * PIECES):
-        entry, piece = divmod(number, PIECES)
+    for number in range(RADIX * REGISTERS):
+        entry, register = divmod(number, REGISTERS)
         a = b = c = d = zero, zero, zero
         for row in range(rows):
             ahead = (entry * rows + row) * 2 * outputs
             prefetch(key, next_step + ahead)
             prefetch_close(key, key.size + ahead)
-            x, pair = get(spectra, first + entry + row * pitch, piece), row * outputs
+            x, pair = get(spectra, first + entry + row * pitch, register), row * outputs
             a = _add_products(a, x, key, sums, pair, entry)
             b = _add_products(b, x, key, sums, pair + 1, entry)
             c = _add_products(c, x, key, sums, pair + 2, entry)
             if outputs == 4:
                 d = _add_products(d, x, key, sums, pair + 3, entry)
-        put_four(spectra, first + entry, pitch, piece, (_total(a), _total(b), _total(c), _total(d)))
+        put_four(
+            spectra, first + entry, pitch, register, (_total(a), _total(b), _total(c), _total(d))
+        )
 
 
 @routine

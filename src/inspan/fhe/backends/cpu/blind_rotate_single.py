@@ -1,6 +1,10 @@
-"""Blind rotation of a few samples, one after another, with neighbouring points in the lanes.
+"""Blind rotation for latency: one ciphertext at a time, with adjacent points in the lanes.
 
-A block is eight vectors. They are transposed for the inner pass, which runs across them too.
+A core takes this kernel for four ciphertexts or fewer. Even one must read all the evaluation keys,
+which are 130 MB, so the next block of the bootstrap key is prefetched.
+
+An FFT block is eight vectors. They are transposed for the inner pass, so that it too runs across
+vectors.
 """
 
 import numpy as np
@@ -21,7 +25,7 @@ from inspan.fhe.backends.cpu.fft import (
     inverse_pass,
 )
 from inspan.fhe.backends.cpu.interleaving import interleave
-from inspan.fhe.backends.cpu.intrinsics import LANES, PIECES, load_from
+from inspan.fhe.backends.cpu.intrinsics import LANES, REGISTERS, load_from
 
 _SPAN = BLOCK_POINTS // LANES
 
@@ -33,15 +37,16 @@ def scratch(key: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 @kernel
-def rotate(
-    accumulators: np.ndarray,  # [sample, polynomial, word]
-    powers: np.ndarray,  # [sample, step]
+def blind_rotate(
+    accumulators: np.ndarray,  # [ciphertext, polynomial, word]
+    powers: np.ndarray,  # [ciphertext, step]
     key: np.ndarray,  # [step, block, part, row, output, real or imaginary, entry]
     table: np.ndarray,
     gadget: tuple[int, int, int],
     spectra: np.ndarray,
     words: np.ndarray,
 ) -> None:
+    """Each step is a CMUX, which adds GGSW ⊡ ((X^power − 1) × accumulator) in place."""
     bits, levels, offset = gadget
     steps, blocks, _, rows, polynomials = key.shape[:5]
     pitch = blocks * (_SPAN + GAP)
@@ -55,14 +60,12 @@ def rotate(
             for block in range(blocks):
                 at, own = block * (_SPAN + GAP), key[step, block]
                 sets = 1 + block, 1 + blocks + block
-                inputs, outputs = (
-                    range(at, rows * pitch, pitch),
-                    range(at, polynomials * pitch, pitch),
-                )
+                inputs = range(at, rows * pitch, pitch)
+                outputs = range(at, polynomials * pitch, pitch)
                 for half in range(2):
                     forward_pass(spectra, inputs, 1, table, sets[half])
                     _transpose(spectra, inputs, own, half)
-                _multiply(spectra, at, pitch, own)
+                _multiply_by_ggsw(spectra, at, pitch, own)
                 for half in range(2):
                     _transpose(spectra, outputs, own, 2 + half)
                     inverse_pass(spectra, outputs, 1, table, sets[1 - half])
@@ -73,7 +76,7 @@ def rotate(
 
 @routine
 def _transpose(spectra: np.ndarray, firsts: range, key: np.ndarray, quarter: int) -> None:
-    """It also asks for a quarter of the next block's key, which one sample would wait for."""
+    """Transposes each block, and meanwhile prefetches a quarter of the next block's key."""
     each = key.size // (4 * 2 * len(firsts))
     ahead = key.size + quarter * key.size // 4
     for first in firsts:
@@ -85,18 +88,19 @@ def _transpose(spectra: np.ndarray, firsts: range, key: np.ndarray, quarter: int
 
 
 @routine
-def _multiply(spectra: np.ndarray, first: int, pitch: int, key: np.ndarray) -> None:
-    """The products replace the first rows. There are three or four of them."""
+def _multiply_by_ggsw(spectra: np.ndarray, first: int, pitch: int, key: np.ndarray) -> None:
+    """The pointwise stage of the external product. Its k + 1 outputs replace the first rows."""
     _, rows, outputs = key.shape[:3]
     zero = splat(load_from(key, 0), 0.0)
-    for number in range(RADIX * PIECES):
-        part, piece = divmod(number, PIECES)
+    for number in range(RADIX * REGISTERS):
+        part, register = divmod(number, REGISTERS)
         a = b = c = d = zero, zero
         for row in range(rows):
-            x, at = get(spectra, first + part + row * pitch, piece), (part * rows + row) * outputs
-            a = plus_times(a, x, get(key, at, piece))
-            b = plus_times(b, x, get(key, at + 1, piece))
-            c = plus_times(c, x, get(key, at + 2, piece))
+            x = get(spectra, first + part + row * pitch, register)
+            at = (part * rows + row) * outputs
+            a = plus_times(a, x, get(key, at, register))
+            b = plus_times(b, x, get(key, at + 1, register))
+            c = plus_times(c, x, get(key, at + 2, register))
             if outputs == 4:
-                d = plus_times(d, x, get(key, at + 3, piece))
-        put_four(spectra, first + part, pitch, piece, (a, b, c, d))
+                d = plus_times(d, x, get(key, at + 3, register))
+        put_four(spectra, first + part, pitch, register, (a, b, c, d))

@@ -1,7 +1,7 @@
-"""Fourier transforms of four and eight complex vectors, in registers.
+"""Radix-4 and radix-8 butterflies on complex vectors, in registers.
 
-Output f of a transform is Σ_m x_m w_m exp(2πi fm / size), with twiddles w_m and w_0 = 1. Most AMD
-cores add on other units than those that multiply, so the work is spread over both.
+Output f is Σ_m x_m w_m exp(2πi fm / size), with twiddles w_m and w_0 = 1. Most AMD cores have
+separate units for additions and for fused multiply-adds, so the work is spread over both.
 """
 
 from math import sqrt
@@ -11,7 +11,7 @@ import numpy as np
 from inspan.core.cpu.complex_vectors import Complex, plus_times, times
 from inspan.core.cpu.jit import routine
 from inspan.core.cpu.simd import splat
-from inspan.fhe.backends.cpu.intrinsics import LANES, PIECE_LANES, load_from, store_piece
+from inspan.fhe.backends.cpu.intrinsics import LANES, REGISTER_LANES, load_from, store_register
 
 Four = tuple[Complex, Complex, Complex, Complex]
 Eight = tuple[Complex, Complex, Complex, Complex, Complex, Complex, Complex, Complex]
@@ -20,36 +20,36 @@ _HALF_ROOT = sqrt(0.5)
 
 
 @routine
-def get(array: np.ndarray, index: int, piece: int) -> Complex:
+def get(array: np.ndarray, index: int, register: int) -> Complex:
     """A complex vector is stored as its real parts, and then its imaginary ones."""
-    first = 2 * LANES * index + piece * PIECE_LANES
+    first = 2 * LANES * index + register * REGISTER_LANES
     return load_from(array, first), load_from(array, first + LANES)
 
 
 @routine
-def get_four(array: np.ndarray, first: int, stride: int, piece: int) -> Four:
-    a, b = get(array, first, piece), get(array, first + stride, piece)
-    return a, b, get(array, first + 2 * stride, piece), get(array, first + 3 * stride, piece)
+def get_four(array: np.ndarray, first: int, stride: int, register: int) -> Four:
+    a, b = get(array, first, register), get(array, first + stride, register)
+    return a, b, get(array, first + 2 * stride, register), get(array, first + 3 * stride, register)
 
 
 @routine
-def get_eight(array: np.ndarray, first: int, stride: int, piece: int) -> Eight:
-    lower = get_four(array, first, stride, piece)
-    return lower + get_four(array, first + 4 * stride, stride, piece)
+def get_eight(array: np.ndarray, first: int, stride: int, register: int) -> Eight:
+    lower = get_four(array, first, stride, register)
+    return lower + get_four(array, first + 4 * stride, stride, register)
 
 
 @routine
-def put_four(array: np.ndarray, first: int, stride: int, piece: int, x: Four) -> None:
+def put_four(array: np.ndarray, first: int, stride: int, register: int, x: Four) -> None:
     for m in range(4):
-        at = 2 * LANES * (first + m * stride) + piece * PIECE_LANES
-        store_piece(array, at, x[m][0])
-        store_piece(array, at + LANES, x[m][1])
+        at = 2 * LANES * (first + m * stride) + register * REGISTER_LANES
+        store_register(array, at, x[m][0])
+        store_register(array, at + LANES, x[m][1])
 
 
 @routine
-def put_eight(array: np.ndarray, first: int, stride: int, piece: int, x: Eight) -> None:
-    put_four(array, first, stride, piece, x[:4])
-    put_four(array, first + 4 * stride, stride, piece, x[4:])
+def put_eight(array: np.ndarray, first: int, stride: int, register: int, x: Eight) -> None:
+    put_four(array, first, stride, register, x[:4])
+    put_four(array, first + 4 * stride, stride, register, x[4:])
 
 
 @routine
@@ -108,7 +108,7 @@ def forward_eight(x: Eight, w: Eight) -> Eight:
 
 @routine
 def inverse_four(y: Four, w: Four) -> Four:
-    """Without the division by four. It is a forward transform, read backward."""
+    """The inverse, not divided by four. It is the forward butterfly with outputs reversed."""
     x = _finish_four(_two(y[0], y[2]), _two(y[1], y[3]))
     return (
         x[0],

@@ -1,4 +1,4 @@
-"""What a step of a rotation does to an accumulator's words, before and after the transforms."""
+"""The integer ends of a CMUX: gadget decomposition before the FFTs, and accumulation after."""
 
 import numpy as np
 
@@ -6,17 +6,17 @@ from inspan.core.cpu.jit import inlined
 from inspan.core.cpu.simd import load, splat, store
 from inspan.fhe.backends.cpu.intrinsics import WORDS, flip_bits, load_from
 
-# A polynomial has this many words after its coefficients. They also spread rows over the cache.
+# The padding after a polynomial's coefficients. It also spreads polynomials over the cache sets.
 SPARE_WORDS = WORDS
 
 
 @inlined
 def decompose(polynomial: np.ndarray, power: int, offset: int, digits: np.ndarray) -> None:
-    """Words whose signed fields are the digits of (X^power − 1) × polynomial."""
+    """Writes words whose signed bit fields are the digits of (X^power − 1) × polynomial."""
     size = len(polynomial) - SPARE_WORDS
-    # A read that wraps around then needs no care.
+    # The padding gets the negated first vector, so a load that wraps around needs no special case.
     store(polynomial, size // WORDS, splat(digits, 0) - load(polynomial, 0))
-    # The offset's lowest bit only rounds. Flipping its others takes each field's bias out.
+    # The offset's lowest set bit only rounds. XOR with its other bits makes each field signed.
     addend, biases = splat(digits, offset), splat(digits, offset & offset - 1)
     for vector in range(size // WORDS):
         source = vector * WORDS - power

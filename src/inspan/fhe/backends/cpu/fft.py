@@ -1,9 +1,11 @@
-"""The transform of spectrum.py, in three passes over complex vectors.
+"""The FFT of negacyclic_fft.py, in three passes over complex vectors.
 
 The outer pass splits a polynomial into B blocks of 64 points, where B is four or eight. The middle
 pass splits a block into eight parts, and the inner pass a part into its points. Entry m of part i
-of block b is then the value at root b + B(i + 8m). A spectrum has a gap after each block, so that
-the streams of a pass fall into different sets of the cache, and no load seems to follow a store.
+of block b is then the value at root b + B(i + 8m).
+
+A spectrum has a gap after each block. The streams of a pass then fall into different cache sets,
+and no load falsely aliases an earlier store.
 """
 
 import numpy as np
@@ -22,7 +24,13 @@ from inspan.fhe.backends.cpu.butterflies import (
     put_eight,
     put_four,
 )
-from inspan.fhe.backends.cpu.intrinsics import LANES, PIECE_LANES, PIECES, load_field, store_nearest
+from inspan.fhe.backends.cpu.intrinsics import (
+    LANES,
+    REGISTER_LANES,
+    REGISTERS,
+    load_field,
+    store_nearest,
+)
 
 RADIX = 8
 BLOCK_POINTS = RADIX * RADIX
@@ -30,7 +38,7 @@ GAP = 2  # vectors
 
 
 def twiddle_table(points: int, parts_in_lanes: bool) -> np.ndarray:
-    """Sets of eight complex vectors: the outer pass's, each block's, and then each part's."""
+    """Returns sets of eight complex vectors: the outer pass's, each block's, then each part's."""
     blocks = points // BLOCK_POINTS
     roots = (4 * np.arange(blocks * RADIX).reshape(RADIX, blocks).T + 1) / (2 * points)
     inner = roots if parts_in_lanes else roots.reshape(-1, 1)
@@ -42,7 +50,7 @@ def twiddle_table(points: int, parts_in_lanes: bool) -> np.ndarray:
 
 
 def empty_spectra(rows: int, blocks: int, span: int) -> np.ndarray:
-    """A block has `span` vectors."""
+    """Allocates `rows` spectra, whose blocks have `span` vectors each."""
     return aligned_empty((rows, blocks * (span + GAP) * 2 * LANES), np.dtype(np.float64))
 
 
@@ -50,28 +58,36 @@ def empty_spectra(rows: int, blocks: int, span: int) -> np.ndarray:
 def forward_outer(
     digits: np.ndarray, field: tuple[int, int], table: np.ndarray, spectrum: np.ndarray, span: int
 ) -> None:
-    """Of one signed field of the digits: its shift and its bits."""
+    """The outer pass over one level of digits. `field` is the shift and width of that level."""
     stride, pitch = span * LANES, span + GAP
-    for first in range(0, stride, PIECE_LANES):
-        at, piece = divmod(first // PIECE_LANES, PIECES)
+    for first in range(0, stride, REGISTER_LANES):
+        at, register = divmod(first // REGISTER_LANES, REGISTERS)
         x = _fields(digits, first, stride, field)
         if len(digits) == 2 * 4 * stride:
-            put_four(spectrum, at, pitch, piece, forward_four(x, get_four(table, 0, 1, piece)))
+            put_four(
+                spectrum, at, pitch, register, forward_four(x, get_four(table, 0, 1, register))
+            )
         else:
             y = x + _fields(digits, first + 4 * stride, stride, field)
-            put_eight(spectrum, at, pitch, piece, forward_eight(y, get_eight(table, 0, 1, piece)))
+            put_eight(
+                spectrum, at, pitch, register, forward_eight(y, get_eight(table, 0, 1, register))
+            )
 
 
 @inlined
 def inverse_outer(spectrum: np.ndarray, span: int, table: np.ndarray, words: np.ndarray) -> None:
     stride, pitch = span * LANES, span + GAP
-    for first in range(0, stride, PIECE_LANES):
-        at, piece = divmod(first // PIECE_LANES, PIECES)
+    for first in range(0, stride, REGISTER_LANES):
+        at, register = divmod(first // REGISTER_LANES, REGISTERS)
         if len(words) == 2 * 4 * stride:
-            x = inverse_four(get_four(spectrum, at, pitch, piece), get_four(table, 0, 1, piece))
+            x = inverse_four(
+                get_four(spectrum, at, pitch, register), get_four(table, 0, 1, register)
+            )
             _round(words, first, stride, x)
         else:
-            y = inverse_eight(get_eight(spectrum, at, pitch, piece), get_eight(table, 0, 1, piece))
+            y = inverse_eight(
+                get_eight(spectrum, at, pitch, register), get_eight(table, 0, 1, register)
+            )
             _round(words, first, stride, y[:4])
             _round(words, first + 4 * stride, stride, y[4:])
 
@@ -82,10 +98,10 @@ def forward_pass(
 ) -> None:
     """Transforms eight vectors from each of `firsts`, in place, with one set of twiddles."""
     for first in firsts:
-        for piece in range(PIECES):
-            x = get_eight(spectra, first, stride, piece)
-            twiddles = get_eight(table, number * RADIX, 1, piece)
-            put_eight(spectra, first, stride, piece, forward_eight(x, twiddles))
+        for register in range(REGISTERS):
+            x = get_eight(spectra, first, stride, register)
+            twiddles = get_eight(table, number * RADIX, 1, register)
+            put_eight(spectra, first, stride, register, forward_eight(x, twiddles))
 
 
 @inlined
@@ -93,10 +109,10 @@ def inverse_pass(
     spectra: np.ndarray, firsts: range, stride: int, table: np.ndarray, number: int
 ) -> None:
     for first in firsts:
-        for piece in range(PIECES):
-            x = get_eight(spectra, first, stride, piece)
-            twiddles = get_eight(table, number * RADIX, 1, piece)
-            put_eight(spectra, first, stride, piece, inverse_eight(x, twiddles))
+        for register in range(REGISTERS):
+            x = get_eight(spectra, first, stride, register)
+            twiddles = get_eight(table, number * RADIX, 1, register)
+            put_eight(spectra, first, stride, register, inverse_eight(x, twiddles))
 
 
 @routine

@@ -12,7 +12,7 @@ from inspan.fhe.backends.cpu.intrinsics import LANES
 
 
 def _zipped(builder: Any, rows: list[Any]) -> list[Any]:
-    """Of all their elements, those of the first half take turns with those of the second."""
+    """A perfect shuffle: the elements of the first half alternate with those of the second."""
     lanes, half = rows[0].type.count, len(rows) // 2
     order = [lane for pair in range(lanes) for lane in (pair, lanes + pair)]
     pairs = zip(rows[:half], rows[half:], strict=True)

@@ -1,7 +1,8 @@
-"""SIMD intrinsics on words of the torus, and on float64 values. No bounds are checked.
+"""SIMD intrinsics on torus words and on float64 values. No bounds are checked.
 
-A vector holds `LANES` values, or twice as many words. Without AVX-512, a transform of whole vectors
-would not fit the registers, so arithmetic on values takes them in two pieces, one after the other.
+A vector holds `LANES` values, or twice as many words. With AVX-512 that is one register. Without
+it, a butterfly of whole vectors would spill, so float64 arithmetic takes a vector as two registers,
+one after the other.
 """
 
 from typing import Any
@@ -14,13 +15,13 @@ from inspan.core.cpu.simd import VECTOR_BYTES, VectorType, has_wide_registers, s
 
 LANES = VECTOR_BYTES // 8
 WORDS = 2 * LANES
-PIECES = 1 if has_wide_registers() else 2
-PIECE_LANES = LANES // PIECES
+REGISTERS = 1 if has_wide_registers() else 2
+REGISTER_LANES = LANES // REGISTERS
 
 _ROUNDER = 1.5 * 2.0**52  # adding this leaves the nearest integer in the low bits
-_PIECE, _WORDS = VectorType(types.float64, VECTOR_BYTES // PIECES), VectorType(types.int32)
-_FIELDS = ir.VectorType(ir.IntType(32), PIECE_LANES)
-_DOUBLES = ir.VectorType(ir.DoubleType(), PIECE_LANES)
+_REGISTER, _WORDS = VectorType(types.float64, VECTOR_BYTES // REGISTERS), VectorType(types.int32)
+_FIELDS = ir.VectorType(ir.IntType(32), REGISTER_LANES)
+_DOUBLES = ir.VectorType(ir.DoubleType(), REGISTER_LANES)
 
 
 def _address(context: Any, builder: Any, array_type: Any, arguments: Any, vector: Any) -> Any:
@@ -33,13 +34,13 @@ def _address(context: Any, builder: Any, array_type: Any, arguments: Any, vector
 
 def _in_every_lane(builder: Any, word: Any) -> Any:
     first = builder.insert_element(_FIELDS(ir.Undefined), word, word.type(0))
-    return shuffle(builder, first, [0] * PIECE_LANES)
+    return shuffle(builder, first, [0] * REGISTER_LANES)
 
 
 @intrinsic
 def load_from(typing: Any, array: Any, first: Any) -> Any:
-    """A vector of words, or a piece of values, that begins at any element."""
-    result = _WORDS if array.dtype == types.int32 else _PIECE
+    """Loads a vector of words, or a register of values, from any element on."""
+    result = _WORDS if array.dtype == types.int32 else _REGISTER
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = context.get_value_type(result)
@@ -49,13 +50,13 @@ def load_from(typing: Any, array: Any, first: Any) -> Any:
 
 
 @intrinsic
-def store_piece(typing: Any, values: Any, first: Any, piece: Any) -> Any:
+def store_register(typing: Any, values: Any, first: Any, register: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, values, arguments, _DOUBLES)
         builder.store(arguments[2], address, align=4)
         return context.get_dummy_value()
 
-    return types.none(values, types.intp, _PIECE), build
+    return types.none(values, types.intp, _REGISTER), build
 
 
 @intrinsic
@@ -68,27 +69,27 @@ def flip_bits(typing: Any, words: Any, bits: Any) -> Any:
 
 @intrinsic
 def load_field(typing: Any, words: Any, first: Any, shift: Any, bits: Any) -> Any:
-    """A piece of the signed numbers in `bits` bits of each word, from bit `shift` up."""
+    """Loads the signed field of `bits` bits at `shift` in each word, as a float64 register."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = builder.load(_address(context, builder, words, arguments, _FIELDS), align=4)
         low, width = (_in_every_lane(builder, argument) for argument in arguments[2:])
-        others = builder.sub(_FIELDS([32] * PIECE_LANES), width)
+        others = builder.sub(_FIELDS([32] * REGISTER_LANES), width)
         field = builder.ashr(builder.shl(vector, builder.sub(others, low)), others)
         return builder.sitofp(field, _DOUBLES)
 
-    return _PIECE(words, types.intp, types.int32, types.int32), build
+    return _REGISTER(words, types.intp, types.int32, types.int32), build
 
 
 @intrinsic
-def store_nearest(typing: Any, words: Any, first: Any, piece: Any) -> Any:
-    """The nearest integers, modulo 2³²."""
+def store_nearest(typing: Any, words: Any, first: Any, register: Any) -> Any:
+    """Rounds a register of values to integers, and stores them modulo 2³²."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rounded = builder.fadd(arguments[2], _DOUBLES([_ROUNDER] * PIECE_LANES))
-        bits = builder.bitcast(rounded, ir.VectorType(ir.IntType(64), PIECE_LANES))
+        rounded = builder.fadd(arguments[2], _DOUBLES([_ROUNDER] * REGISTER_LANES))
+        bits = builder.bitcast(rounded, ir.VectorType(ir.IntType(64), REGISTER_LANES))
         address = _address(context, builder, words, arguments, _FIELDS)
         builder.store(builder.trunc(bits, _FIELDS), address, align=4)
         return context.get_dummy_value()
 
-    return types.none(words, types.intp, _PIECE), build
+    return types.none(words, types.intp, _REGISTER), build

@@ -1,4 +1,4 @@
-"""The key switch, from accumulators back to samples."""
+"""Sample extraction and the key switch, from GLWE accumulators back to LWE ciphertexts."""
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class KeySwitch:
         return ciphertexts[:, : self._words]
 
     def _zeros(self, rows: int) -> np.ndarray:
-        """Rows of whole vectors."""
+        """Allocates LWE ciphertexts that are padded to whole vectors."""
         array = aligned_empty((rows, -(-self._words // WORDS) * WORDS), np.dtype(np.int32))
         array[:] = 0
         return array
@@ -37,7 +37,7 @@ class KeySwitch:
 
 @kernel
 def subtract_rows(ciphertexts: np.ndarray, digits: np.ndarray, key: np.ndarray) -> None:
-    """samples −= digits @ key, four rows of the key to a pass."""
+    """Computes ciphertexts −= digits @ key, with four rows of the key in each pass."""
     vectors = key.shape[1] // WORDS
     for row in range(0, len(key), 4):
         for index in range(len(ciphertexts)):

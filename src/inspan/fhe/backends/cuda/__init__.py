@@ -1,4 +1,4 @@
-"""The CUDA back end: each blind rotation is one kernel, in a shape that suits the batch."""
+"""The CUDA back end. One kernel does a whole blind rotation, and `shapes.py` chooses which."""
 
 import struct
 from functools import cache
@@ -45,12 +45,12 @@ class CudaBackend:
         accumulators = ciphertexts.new_empty((terms, count, *self._accumulator_shape))
         source, destination = ciphertexts.data_ptr(), accumulators.data_ptr()
         for shape, size in launches(terms * count, self.shapes, self._multiprocessors):
-            self._rotate(shape, source, destination, size)
+            self._blind_rotate(shape, source, destination, size)
             source += 4 * size * self._parameters.lwe_size
             destination += 4 * size * self._parameters.glwe_size * self._parameters.polynomial_size
         return self._key_switch(accumulators)
 
-    def _rotate(self, shape: Shape, source: int, destination: int, count: int) -> None:
+    def _blind_rotate(self, shape: Shape, source: int, destination: int, count: int) -> None:
         key, steps = self._keys[shape].data_ptr(), self._parameters.lwe_dimension
         record = _ARGUMENTS.pack(source, key, destination, count, steps)
         blocks = -(-count // shape.ciphertexts) * shape.blocks
@@ -64,7 +64,7 @@ def _kernel(source: Source, device: torch.device) -> Kernel:
 
 
 def _in_rings(spectrum: Tensor) -> Tensor:
-    """In the order that blind_rotate_rings.cu gives."""
+    """Lays out the bootstrap key as the header of blind_rotate_rings.cu describes."""
     pairs = spectrum.unflatten(-1, (-1, RING_POINTS // 2, 2)).transpose(-1, -2)
     key: Tensor = pairs.new_empty(pairs.shape)
     for own in range(key.shape[1]):
@@ -73,7 +73,7 @@ def _in_rings(spectrum: Tensor) -> Tensor:
 
 
 def _for_tensor_cores(spectrum: Tensor) -> Tensor:
-    """In the order that blind_rotate_tensor.cu gives."""
+    """Lays out the bootstrap key as the header of blind_rotate_tensor.cu describes."""
     parts = torch.view_as_real(spectrum.unflatten(-1, (SQUARE_SIDE, -1, 2)))
     step, polynomial, level, output, row, pair, point, part = range(8)
     return parts.permute(step, level, row, pair, output, part, polynomial, point).contiguous()

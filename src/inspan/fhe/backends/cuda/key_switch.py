@@ -1,4 +1,4 @@
-"""The key switch on a GPU: key_switch.cu around torch's int8 matrix product."""
+"""Sample extraction and the key switch on a GPU: key_switch.cu around torch's int8 GEMM."""
 
 import struct
 
@@ -13,8 +13,8 @@ from inspan.fhe.parameters import Parameters
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 
 _THREADS = 256
-_ROW_MULTIPLE = 32  # cuBLASLt refuses int8 products of few rows
-_WORD_MULTIPLE = 4  # and is slow unless rows of bytes are aligned
+_ROW_MULTIPLE = 32  # cuBLASLt refuses an int8 GEMM with few rows
+_WORD_MULTIPLE = 4  # cuBLASLt is slow unless the rows of bytes are aligned
 _BYTE_HALVES = 0x80808080 - (1 << 32)
 _ARGUMENTS = struct.Struct("4P4i")
 
@@ -38,7 +38,7 @@ class KeySwitch:
         self.bytes_per_ciphertext = digits + 4 * sums + 4 * self._words
 
     def __call__(self, accumulators: Tensor) -> Tensor:
-        """Samples from the sums over terms of accumulators [term, count, k + 1, N]."""
+        """Adds accumulators [term, count, k + 1, N] over terms, and returns LWE ciphertexts."""
         terms, count = accumulators.shape[:2]
         inner, columns = self._key.shape
         digits = self._key.new_empty((count + -count % _ROW_MULTIPLE, inner))

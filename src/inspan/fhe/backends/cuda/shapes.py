@@ -1,4 +1,9 @@
-"""The shapes of the rotation kernels: which a card can run, and which a batch should take."""
+"""Choosing a blind rotation kernel: which shapes a card can run, and which a batch takes.
+
+A shape is a kernel with its launch configuration. Whole waves take the widest shape that fits the
+card's shared memory, and the rest of a batch takes the narrowest that holds it. The header of each
+`kernels/blind_rotate_*.cu` says which cards run it, and what bounds its speed.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +19,7 @@ _FIRST_WITH_CLUSTERS = 90
 _FP64_TENSOR_ARCHITECTURES = (90, 100)
 _POWER_BYTES, _WORD_BYTES, _POINT_BYTES = 2, 4, 16
 _BLOCK_PADDING_WORDS, _BARRIER_BYTES = 16, 8
-_CLUSTER_TEAM_THREADS = 64
+_CLUSTER_GROUP_THREADS = 64
 _POWERS_MULTIPLE = 1024  # so that sets which differ only in n share a kernel
 # For each N, the arguments of `block` that are fastest on an H100.
 _BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
@@ -22,12 +27,12 @@ _BLOCKS = {512: [(1, 2, 3), (2, 2, 4), (4, 1, 4)], 1024: [(1, 1, 3), (2, 1, 3)]}
 
 class Shape(NamedTuple):
     kind: Literal["rings", "cluster", "block", "tensor"]
-    ciphertexts: int  # that `blocks` blocks turn together
+    ciphertexts: int  # the ciphertexts that `blocks` thread blocks rotate together
     blocks: int
     threads: int
     shared_bytes: int
     defines: tuple[tuple[str, int], ...] = ()
-    depth: int = 1  # this many blocks for each multiprocessor take less time than the next shape
+    depth: int = 1  # up to this many blocks for each SM still beat the next shape
 
     def source(self, parameters: Parameters) -> Source:
         defines = ("SHARED_BYTES", self.shared_bytes), *self.defines
@@ -51,7 +56,7 @@ def source_of(
 
 
 def shapes_for(parameters: Parameters, architecture: int, shared_bytes: int) -> list[Shape]:
-    """From the least latency to the most throughput."""
+    """Returns the shapes that fit a card, from the least latency to the most throughput."""
     size = parameters.polynomial_size
     has_tensor_cores = architecture in _FP64_TENSOR_ARCHITECTURES
     quickest = rings if has_tensor_cores else cluster
@@ -76,19 +81,19 @@ def cluster(parameters: Parameters) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
     spectra = levels + 2 * parameters.glwe_size
     shared_bytes = spectra * size // 2 * _POINT_BYTES + size * _WORD_BYTES + 2 * _BARRIER_BYTES
-    held_bits = (size // 2 // _CLUSTER_TEAM_THREADS).bit_length() - 1
-    threads, defines = levels * _CLUSTER_TEAM_THREADS, (("HELD_BITS", held_bits),)
+    held_bits = (size // 2 // _CLUSTER_GROUP_THREADS).bit_length() - 1
+    threads, defines = levels * _CLUSTER_GROUP_THREADS, (("HELD_BITS", held_bits),)
     return Shape("cluster", 1, parameters.glwe_size, threads, shared_bytes, defines)
 
 
-def block(parameters: Parameters, ciphertexts: int, teams_each: int, held_bits: int) -> Shape:
+def block(parameters: Parameters, ciphertexts: int, groups_each: int, held_bits: int) -> Shape:
     size, levels = parameters.polynomial_size, parameters.bootstrap.levels
     polynomials = ciphertexts * parameters.glwe_size
     each = levels * size // 2 * _POINT_BYTES + (size + _BLOCK_PADDING_WORDS) * _WORD_BYTES
-    teams = polynomials * teams_each
-    defines = ("SAMPLES", ciphertexts), ("TEAMS", teams), ("HELD_BITS", held_bits)
+    groups = polynomials * groups_each
+    defines = ("CIPHERTEXTS", ciphertexts), ("GROUPS", groups), ("HELD_BITS", held_bits)
     return Shape(
-        "block", ciphertexts, 1, teams * (size // 2 >> held_bits), polynomials * each, defines
+        "block", ciphertexts, 1, groups * (size // 2 >> held_bits), polynomials * each, defines
     )
 
 

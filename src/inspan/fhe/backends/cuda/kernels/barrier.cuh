@@ -1,4 +1,4 @@
-// A barrier in shared memory, from Hopper on. A thread can arrive, do other work, and wait later.
+// An mbarrier in shared memory, from Hopper on. A thread can arrive, do other work, and wait later.
 #pragma once
 
 __device__ inline unsigned address_of(const void *shared) {
@@ -17,7 +17,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
 
-  // The round then also waits for that many bytes from other blocks.
+  // Arrives, and makes the current phase also wait for this many bytes from other blocks.
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)),
                  "r"(bytes)

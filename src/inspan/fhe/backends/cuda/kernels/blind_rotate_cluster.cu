@@ -1,15 +1,18 @@
-// Blind rotation in the least time, on cards with clusters but no fast FP64 tensor cores: a cluster
-// turns one accumulator, and each of its blocks keeps one polynomial.
+// Blind rotation for the least latency, on cards with thread block clusters but no fast FP64 tensor
+// cores, which are those after compute capability 10.0. There butterflies beat the matrix products
+// of blind_rotate_rings.cu, since they take fewer operations.
 //
-// A block transforms its levels, multiplies them by its rows of the key, and sends each product to
-// the block that keeps that output. Inboxes alternate between steps. That is enough, because no
-// block can finish a step before all others have begun it.
+// A cluster of k + 1 blocks rotates one accumulator, and each block keeps one of its polynomials.
+// For the external product of each CMUX, a block decomposes and transforms its polynomial,
+// multiplies the levels by its rows of the GGSW ciphertext, and sends each product to the block
+// that keeps that output. Inboxes are double-buffered. Two are enough, because no block can finish
+// a step before all the others have begun it.
 //
 // The key is [step, POLYNOMIALS, LEVELS, output, POINTS].
 #include "cluster.cuh"
 #include "fft_group.cuh"
 
-constexpr int THREADS = LEVELS * TEAM_THREADS;
+constexpr int THREADS = LEVELS * GROUP_THREADS;
 constexpr int SHARE = POINTS / THREADS;  // the points that a thread multiplies
 
 struct Shared {
@@ -36,7 +39,8 @@ __device__ inline void load_share(KeyShare &key, const double2 *whole, int step,
   }
 }
 
-__device__ inline void multiply_and_send(const KeyShare &key, Shared &shared, int turn, int rank) {
+__device__ inline void multiply_and_send(const KeyShare &key, Shared &shared, int parity,
+                                         int rank) {
 #pragma unroll
   for (int part = 0; part < SHARE; part++) {
     const int slot = slot_of(threadIdx.x + part * THREADS);
@@ -49,22 +53,23 @@ __device__ inline void multiply_and_send(const KeyShare &key, Shared &shared, in
 #pragma unroll
       for (int level = 1; level < LEVELS; level++)
         sum = multiply_add(values[level], key[ahead][part][level], sum);
-      Complex &place = shared.inboxes[turn][ahead][slot];
+      Complex &place = shared.inboxes[parity][ahead][slot];
       if (ahead)
         Neighbour::at((rank + ahead) % POLYNOMIALS, &shared)
-            .send(sum, place, shared.arrivals[turn]);
+            .send(sum, place, shared.arrivals[parity]);
       else
         place = sum;
     }
   }
 }
 
-__device__ inline void add_up(const Team &team, Complex (*inbox)[POINTS], Team::Points &sums) {
-  team.load(sums, inbox[0]);
+__device__ inline void add_up(const FftGroup &group, Complex (*inbox)[POINTS],
+                              FftGroup::Points &sums) {
+  group.load(sums, inbox[0]);
 #pragma unroll
   for (int behind = 1; behind < POLYNOMIALS; behind++) {
-    Team::Points products;
-    team.load(products, inbox[behind]);
+    FftGroup::Points products;
+    group.load(products, inbox[behind]);
 #pragma unroll
     for (int e = 0; e < HELD; e++) sums[e] = sums[e] + products[e];
   }
@@ -74,40 +79,40 @@ extern "C" __global__ void __cluster_dims__(POLYNOMIALS, 1, 1) __launch_bounds__
     rotate(const Rotation job) {
   extern __shared__ Complex memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-  const Team team;
+  const FftGroup group;
   const int rank = blockIdx.x % POLYNOMIALS;
-  const Word *sample = job.sample(blockIdx.x / POLYNOMIALS);
+  const Word *ciphertext = job.ciphertext(blockIdx.x / POLYNOMIALS);
 
   for (int j = threadIdx.x; j < SIZE; j += THREADS)
-    shared.polynomial[j] = first_coefficient(rank, j, sample[job.steps]);
+    shared.polynomial[j] = initial_coefficient(rank, j, ciphertext[job.steps]);
   if (threadIdx.x == 0)
     for (Barrier &arrivals : shared.arrivals) arrivals.initialize(1);
   synchronize_cluster();
 
   KeyShare key;
   load_share(key, job.key, 0, rank);
-  Word word = sample[0];
+  Word word = ciphertext[0];
   for (int step = 0; step < job.steps; step++) {
-    const int power = power_of(word), turn = step % 2;
-    word = sample[step + 1];
+    const int power = modulus_switch(word), parity = step % 2;
+    word = ciphertext[step + 1];
     if (threadIdx.x == THREADS - 1)
-      shared.arrivals[turn].arrive_expecting((POLYNOMIALS - 1) * POINTS * sizeof(Complex));
-    team.forward(shared.polynomial, power, team.index, shared.spectra[team.index]);
+      shared.arrivals[parity].arrive_expecting((POLYNOMIALS - 1) * POINTS * sizeof(Complex));
+    group.forward(shared.polynomial, power, group.index, shared.spectra[group.index]);
     __syncthreads();
 
-    multiply_and_send(key, shared, turn, rank);
+    multiply_and_send(key, shared, parity, rank);
     __syncthreads();
     load_share(key, job.key, min(step + 1, job.steps - 1), rank);
 
-    Team::Points sums = {};
-    if (team.index == 0) {
-      shared.arrivals[turn].wait_for_cluster(step / 2);
-      add_up(team, shared.inboxes[turn], sums);
+    FftGroup::Points sums = {};
+    if (group.index == 0) {
+      shared.arrivals[parity].wait_for_cluster(step / 2);
+      add_up(group, shared.inboxes[parity], sums);
     }
-    team.add_inverse(sums, shared.spectra[0], shared.polynomial, team.index == 0);
+    group.add_inverse(sums, shared.spectra[0], shared.polynomial, group.index == 0);
     __syncthreads();
   }
   for (int j = threadIdx.x; j < SIZE; j += THREADS)
     job.accumulators[size_t(blockIdx.x) * SIZE + j] = shared.polynomial[j];
-  synchronize_cluster();  // no block may leave while its products are on their way
+  synchronize_cluster();  // no block may exit while its stores are in flight
 }

@@ -1,13 +1,24 @@
-// Blind rotation in the least time, on FP64 tensor cores. As in blind_rotate_cluster.cu, a cluster turns
-// one accumulator, and each of its blocks keeps one polynomial.
+// Blind rotation for the least latency, on the FP64 tensor cores of compute capability 9.0 and
+// 10.0. As in blind_rotate_cluster.cu, a cluster of k + 1 blocks rotates one accumulator, and each
+// block keeps one polynomial. On an H100 it takes batches of up to 66, or 88 with LOW_FAILURE.
 //
-// A team of 64 threads for each level holds the polynomial in registers, and does the first stages
-// of the transform. Each warp then takes one ring of all levels: it finishes their transforms,
-// multiplies them by the key, and trades the products with the same warp of the other blocks.
-// Inboxes alternate between steps, since no warp can finish a step before those have begun it.
+// Each step is a CMUX. For its external product, a group of 64 threads for each level holds the
+// polynomial in registers, decomposes it, and does the first stages of the FFT. Those leave rings
+// of 64 points (fft_ring.cuh). Each warp then takes one ring of all levels: it finishes their FFTs,
+// multiplies them by the GGSW ciphertext, and exchanges the products with the same warp of the
+// other blocks. Inboxes are double-buffered. Two are enough, because no warp can finish a step
+// before those other warps have begun it.
 //
 // The key is [step, POLYNOMIALS, LEVELS, output, RINGS, 2, lane]. Output 0 is the block's own, and
 // the others follow it around the cluster.
+//
+// The kernel is bound by latency. On an H100 a step takes about 2,200 cycles:
+// - 35% for the rings' forward FFTs and the products;
+// - 20% waiting for the 12 KB that each block sends to the others;
+// - 45% for the inverse FFT, and for joining and splitting the rings.
+// Reading the key costs about 1%, as long as the loop has no other global load. Hopper's
+// asynchronous copies gain nothing, for the key or for the products. Several ciphertexts for a
+// cluster gain under 10% at the default parameters.
 #include "cluster.cuh"
 #include "fft_ring.cuh"
 
@@ -22,42 +33,43 @@ using KeyShare = Pair[POLYNOMIALS][LEVELS];
 struct Shared {
   Spectra spectra;
   Inbox inboxes[2][RINGS];
-  Word turned[LEVELS][SIZE];  // the polynomial times the step's power of X, for each team
+  Word rotated[LEVELS][SIZE];  // the polynomial times the step's power of X, for each group
   Barrier arrivals[2][RINGS];
-  // Here, because a warp that waits for any global load would wait for the next key too. The last
-  // is the body's, for a turn that nobody reads.
+  // The modulus-switched ciphertext. It is in shared memory because a warp that waits for any
+  // global load would wait for the next key too. The last entry is the body's, and feeds a rotation
+  // whose result is never read.
   unsigned short powers[MAX_POWERS];
 };
 static_assert(SHARED_BYTES == sizeof(Shared));
 
-// Along a row or down a column, this spreads eight neighbouring threads over all banks.
+// A swizzle: eight adjacent threads use all banks, whether they read a row or a column.
 __device__ inline int slot_of(int row, int column) { return row * SIDE + (row ^ column); }
 
-// A member of a team. It holds every 64th coefficient, and so one point of each ring.
-struct Holder {
-  const int level = pinned(threadIdx.x / RING_POINTS), member = pinned(threadIdx.x % RING_POINTS);
-  const int slot = pinned(slot_of(member / SIDE, member % SIDE));
+// One thread's share of the polynomial: every 64th coefficient, and so one point of each ring.
+struct Coefficients {
+  const int level = pinned(threadIdx.x / RING_POINTS), thread = pinned(threadIdx.x % RING_POINTS);
+  const int slot = pinned(slot_of(thread / SIDE, thread % SIDE));
   Subtree<RING_BITS> tree;
   Word held[HELD];
 
-  __device__ Holder(int polynomial, Word body) {
+  __device__ Coefficients(int polynomial, Word body) {
     tree.load(1);
 #pragma unroll
-    for (int e = 0; e < HELD; e++) held[e] = first_coefficient(polynomial, index(e), body);
+    for (int e = 0; e < HELD; e++) held[e] = initial_coefficient(polynomial, index(e), body);
   }
 
   __device__ bool works() const { return THREADS == LEVELS * RING_POINTS || level < LEVELS; }
-  __device__ int index(int e) const { return member + e * RING_POINTS; }
+  __device__ int index(int e) const { return thread + e * RING_POINTS; }
 
-  __device__ void turn(int power, Shared &shared) const {
+  __device__ void multiply_by_monomial(int power, Shared &shared) const {
 #pragma unroll
     for (int e = 0; e < HELD; e++)
-      shared.turned[level][(index(e) + power) & (SIZE - 1)] = wrapped(held[e], index(e) + power);
+      shared.rotated[level][(index(e) + power) & (SIZE - 1)] = wrapped(held[e], index(e) + power);
   }
 
   __device__ void split_digits(Shared &shared) const {
     auto digit = [&](int e) {
-      return digit_at(digits_of(shared.turned[level][index(e)] - held[e]), shift_of(level));
+      return digit_at(digits_of(shared.rotated[level][index(e)] - held[e]), shift_of(level));
     };
     Complex x[RINGS];
 #pragma unroll
@@ -95,14 +107,14 @@ __device__ inline void load_share(KeyShare &key, const double2 *own) {
                      : "memory");
 }
 
-// A lane of the warp that has one ring.
-struct Trader {
+// One lane of the warp that transforms, multiplies and exchanges a ring.
+struct RingLane {
   const int ring = pinned(threadIdx.x / 32), lane = pinned(threadIdx.x % 32);
   const RingTransform transform{ring};
   int straight[2], crossed[2];  // the slots of its pair, and of the transposed square's
   Neighbour neighbours[POLYNOMIALS];
 
-  __device__ Trader(int rank, const Shared &shared) {
+  __device__ RingLane(int rank, const Shared &shared) {
 #pragma unroll
     for (int e = 0; e < 2; e++) {
       straight[e] = pinned(slot_of(own_row(), column_of(e)));
@@ -135,7 +147,8 @@ struct Trader {
           sums[e] = multiply_add(x[level][e], key[ahead][level][e], sums[e]);
         if (ahead) neighbours[ahead].send(sums[e], inbox[ahead - 1][e][lane], arrivals);
       }
-      // The compiler moves nothing across a profiler's event. Without one, all sends come last.
+      // The compiler moves nothing across a profiler event. Without one, it would put all the sends
+      // last.
       if (ahead) asm volatile("pmevent 0;");
     }
     if (lane == 0) arrivals.arrive_expecting(sizeof(Inbox));
@@ -161,46 +174,47 @@ extern "C" __global__ void __cluster_dims__(POLYNOMIALS, 1, 1) __launch_bounds__
   extern __shared__ Complex memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
   const int rank = blockIdx.x % POLYNOMIALS;
-  const Word *sample = job.sample(blockIdx.x / POLYNOMIALS);
-  Holder holder(rank, sample[job.steps]);
-  const Trader trader(rank, shared);
+  const Word *ciphertext = job.ciphertext(blockIdx.x / POLYNOMIALS);
+  Coefficients coefficients(rank, ciphertext[job.steps]);
+  const RingLane ring_lane(rank, shared);
 
-  if (holder.works()) holder.turn(power_of(sample[0]), shared);
+  if (coefficients.works())
+    coefficients.multiply_by_monomial(modulus_switch(ciphertext[0]), shared);
   for (int step = threadIdx.x; step <= job.steps; step += THREADS)
-    shared.powers[step] = power_of(sample[step]);
-  // One instruction for each barrier, since compute-sanitizer takes their number from that.
+    shared.powers[step] = modulus_switch(ciphertext[step]);
+  // Each barrier gets an instruction of its own, since compute-sanitizer counts barriers that way.
   if (threadIdx.x == 0)
 #pragma unroll
     for (int n = 0; n < 2 * RINGS; n++) shared.arrivals[n / RINGS][n % RINGS].initialize(1);
   synchronize_cluster();
 
   const double2 *share =
-      job.key + pinned(rank * BLOCK_KEY_POINTS + trader.ring * RING_POINTS + trader.lane);
+      job.key + pinned(rank * BLOCK_KEY_POINTS + ring_lane.ring * RING_POINTS + ring_lane.lane);
   KeyShare key;
   load_share(key, share);
 #pragma unroll 1
   for (int step = 0; step < job.steps; step++) {
-    if (holder.works()) holder.split_digits(shared);
+    if (coefficients.works()) coefficients.split_digits(shared);
     __syncthreads();
 
     Pair sums;
-    trader.multiply_and_send(key, shared, step, sums);
+    ring_lane.multiply_and_send(key, shared, step, sums);
     const int next_power = shared.powers[step + 1];
     if (step + 1 < job.steps) share += POLYNOMIALS * BLOCK_KEY_POINTS;
-    trader.add_received(shared, step, sums);
+    ring_lane.add_received(shared, step, sums);
     load_share(key, share);
-    trader.invert(sums, shared);
+    ring_lane.invert(sums, shared);
     __syncthreads();
 
-    if (holder.works()) {
-      holder.add_joined(shared);
-      holder.turn(next_power, shared);
+    if (coefficients.works()) {
+      coefficients.add_joined(shared);
+      coefficients.multiply_by_monomial(next_power, shared);
     }
     __syncthreads();
   }
-  if (holder.level == 0)
+  if (coefficients.level == 0)
 #pragma unroll
     for (int e = 0; e < HELD; e++)
-      job.accumulators[size_t(blockIdx.x) * SIZE + holder.index(e)] = holder.held[e];
-  synchronize_cluster();  // no block may leave while its products are on their way
+      job.accumulators[size_t(blockIdx.x) * SIZE + coefficients.index(e)] = coefficients.held[e];
+  synchronize_cluster();  // no block may exit while its stores are in flight
 }

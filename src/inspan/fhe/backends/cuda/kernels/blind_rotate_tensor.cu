@@ -1,14 +1,22 @@
-// Blind rotation on FP64 tensor cores, for k = 3 and N = 512: a block turns eight accumulators.
+// Blind rotation for the most throughput, on the FP64 tensor cores of compute capability 9.0 and
+// 10.0. It needs k = 3 and N = 512, as in the default parameters. A block rotates eight
+// accumulators.
 //
-// Each thread has two columns and two rows of the squares of fft_square.cuh.
-// - By columns, a warp works on its own sample, and half a warp on one polynomial at a time.
-// - By rows, a warp works on the same row of all 32 polynomials, a lane to each.
-// In that second form, the lanes are just the operand of a matrix instruction that multiplies by
-// the key, and its result is just what the inverse needs. So a step crosses shared memory three
-// times, where blind_rotate_block.cu does six. Only one level fits there at a time: the products of
-// level 0 wait in registers.
+// Each step is a CMUX. The FFTs of its external product treat a polynomial as a 16 × 16 square
+// (fft_square.cuh), and each thread has two columns and two rows.
+// - By columns, a warp works on its own ciphertext, and half a warp on one polynomial at a time.
+// - By rows, a warp works on the same row of all 32 polynomials, with a lane for each.
+// By rows, the lanes already hold the operand of the MMA that multiplies by the GGSW ciphertext,
+// and its result is laid out as the inverse FFT needs. So a step crosses shared memory three times,
+// where blind_rotate_block.cu crosses it six times. Only one level fits there at a time, so the
+// products of level 0 wait in registers.
 //
 // The key is [step, level, row, pair of points, output, real or imaginary, polynomial, point].
+//
+// The kernel is bound by the FP64 units, which it keeps busy two thirds of the time. It needs every
+// register, so only two warps share a unit, and their exchanges through shared memory are not
+// wholly hidden. Butterflies with fewer operations lose more in spills and constants than they
+// save. Its speed moves by several percent with the order of statements, so measure any change.
 #include "barrier.cuh"
 #include "fft_square.cuh"
 
@@ -21,8 +29,8 @@ static_assert(POLYNOMIALS == 4 && LEVELS == 2 && DIGIT_BITS == 10);
 
 struct Shared {
   Word accumulators[WARPS][LINES][SIZE][2];          // the halves of a warp alternate
-  Complex squares[WARPS * POLYNOMIALS][POINTS + 1];  // padded, so that lanes differ in bank
-  uint4 level_1[LINES][SIDE / 4][THREADS];           // digits that wait for their turn
+  Complex squares[WARPS * POLYNOMIALS][POINTS + 1];  // padded against bank conflicts
+  uint4 level_1[LINES][SIDE / 4][THREADS];           // digits that wait until level 0 is done
   Subtree<SIDE_BITS> row_trees[SIDE];                // constant memory is slower to index
   Barrier level_0_stored, level_0_loaded, level_1_stored, products_stored;
 };
@@ -48,8 +56,8 @@ struct Column {
 
   // Replaces coefficients by the digits of (X^power - 1) times their polynomial.
   __device__ void decompose(Words &words, int power) const {
-    // Bit e of `passed` says that word e comes from past the end, and of `negated` that it changes
-    // sign. Such masks take few registers.
+    // Bit e of `passed` says that word e wraps around the end, and bit e of `negated` that it
+    // changes sign. Such masks take few registers.
     const int start = place - power;
     const Word passed = ~(~0u >> (start & (SIZE - 1)) / SIDE);
     const Word negated = start & SIZE ? ~passed : passed;
@@ -59,8 +67,8 @@ struct Column {
 #pragma unroll
     for (int e = 0; e < COLUMN_WORDS; e++) {
       const unsigned source = (passed >> e & 1 ? after_end : before_end) + e * STRIDE_BYTES;
-      const Word turned = *static_cast<const Word *>(__cvta_shared_to_generic(source));
-      words[e] = digits_of((negated >> e & 1 ? -turned : turned) - words[e]);
+      const Word rotated = *static_cast<const Word *>(__cvta_shared_to_generic(source));
+      words[e] = digits_of((negated >> e & 1 ? -rotated : rotated) - words[e]);
     }
   }
 
@@ -86,8 +94,9 @@ struct Column {
   }
 };
 
-// Lane 4s + p gives polynomial p of sample s, and gets output p. The instruction's 16 rows are the
-// samples' real parts, then their imaginary parts. Its 8 columns are both parts of each output.
+// The pointwise stage of the external product. Lane 4c + p gives polynomial p of ciphertext c, and
+// gets output p. The MMA's 16 rows are the ciphertexts' real parts, then their imaginary parts. Its
+// 8 columns are both parts of each output.
 __device__ inline Complex times_key(Complex x, double key) {
   double re_re, re_im, im_re, im_im;
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
@@ -118,28 +127,28 @@ __device__ inline void add(Line &sums, const Line &x) {
   for (int e = 0; e < SIDE; e++) sums[e] = sums[e] + x[e];
 }
 
-// Left alone, the compiler merges phases whose lines do not fit the registers together.
-// This keeps the work that makes or uses `x` on its own side.
+// A compiler fence for `x`. Without it, the compiler merges phases whose lines do not fit in the
+// registers together.
 __device__ inline void pin(Line &x) {
 #pragma unroll
   for (int e = 0; e < SIDE; e++) asm volatile("" : "+d"(x[e].re), "+d"(x[e].im));
 }
 
-// And this keeps the assembler from mixing two phases: it cannot know that the loop never repeats.
+// A scheduling fence for ptxas, which cannot know that this loop never repeats.
 __device__ inline void end_phase() {
   unsigned lanes;
   do asm volatile("activemask.b32 %0;" : "=r"(lanes)::"memory");
   while (lanes == 0);
 }
 
-// Two warps share each FP64 unit. If one of them loads first, it computes while the other loads.
+// Two warps share each FP64 unit. Staggering their loads lets one compute while the other loads.
 template <int BARRIER, class Loads> __device__ inline void in_two_shifts(int warp, Loads loads) {
   if (warp >= WARPS / 2) asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
   loads();
   if (warp < WARPS / 2) asm volatile("bar.arrive %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
 }
 
-// The key is larger than the level-2 cache. Neighbouring blocks share out the lines of a step.
+// The key is larger than the L2 cache, so adjacent blocks share the prefetching of the next step.
 __device__ inline void prefetch(const double2 *step_key) {
   constexpr int LINE = 128 / sizeof(double2), SHARES = STEP_KEY / LINE / THREADS;
   const double2 *line = step_key + (blockIdx.x % SHARES * THREADS + threadIdx.x) * LINE;
@@ -152,8 +161,9 @@ struct Worker {
   Column columns[LINES];
   Row rows[LINES];
 
-  // Adds the last step's product, and stores the columns of this step's level 0.
-  __device__ void turn(int power) const {
+  // Adds the previous step's external product to the accumulator, decomposes it for this step, and
+  // stores the transformed columns of level 0.
+  __device__ void begin_cmux(int power) const {
     Line x;
     Words words;
     in_two_shifts<1>(warp, [&] { load<SIDE>(x, columns[0].points); });
@@ -168,8 +178,8 @@ struct Worker {
     shared.level_0_stored.arrive();
   }
 
-  // Each wait follows work that does not depend on it, so warps need not keep in step.
-  __device__ void multiply(const double2 *key, int step) const {
+  // Each wait follows work that does not depend on it, so warps need not run in lockstep.
+  __device__ void multiply_by_ggsw(const double2 *key, int step) const {
     Line x, sums[LINES];
     columns[0].split_level_1(x);
     pin(x);
@@ -210,10 +220,10 @@ struct Worker {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation job) {
   extern __shared__ Complex memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-  // The reduction tells the compiler that a warp agrees, which frees registers.
+  // The reduction tells the compiler that `warp` is uniform, which frees registers.
   const int warp = __reduce_max_sync(~0u, threadIdx.x / 32), lane = threadIdx.x % 32;
   const int half = lane / SIDE, place = lane % SIDE, index = blockIdx.x * WARPS + warp;
-  const Word *sample = job.sample(index);
+  const Word *ciphertext = job.ciphertext(index);
 
   Worker worker = {shared, warp};
 #pragma unroll
@@ -225,8 +235,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
         &shared.level_1[line][0][threadIdx.x], place};
     worker.rows[line] = {&shared.squares[lane][row * SIDE], &shared.row_trees[row], row};
     for (int j = place; j < SIZE; j += SIDE)
-      column.coefficient(j) = first_coefficient(polynomial, j, sample[job.steps]);
-    store<SIDE>({}, column.points);  // the product of the step before the first
+      column.coefficient(j) = initial_coefficient(polynomial, j, ciphertext[job.steps]);
+    store<SIDE>({}, column.points);  // the first step has no earlier product to add
   }
   if (threadIdx.x < SIDE) shared.row_trees[threadIdx.x].load(SIDE + threadIdx.x);
   if (threadIdx.x == 0) {
@@ -239,10 +249,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rotate(const Rotation j
 
 #pragma unroll 1
   for (int step = 0; step < job.steps; step++) {
-    worker.turn(power_of(sample[step]));
+    worker.begin_cmux(modulus_switch(ciphertext[step]));
     const double2 *key = job.key + size_t(step) * STEP_KEY;
     if (step + 1 < job.steps) prefetch(key + STEP_KEY);
-    worker.multiply(key, step);
+    worker.multiply_by_ggsw(key, step);
     // racecheck loses track of a __syncthreads among the named barriers of `in_two_shifts`.
     shared.products_stored.arrive();
     shared.products_stored.wait(step);

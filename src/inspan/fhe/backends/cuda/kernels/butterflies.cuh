@@ -1,5 +1,5 @@
-// Complex arithmetic, and stages of the transform on points that one thread holds.
-// spectrum.py explains the tree of twiddles.
+// Complex arithmetic, and FFT stages on the points that one thread holds in registers.
+// negacyclic_fft.py explains the tree of twiddles.
 #pragma once
 #include "torus.cuh"
 
@@ -20,7 +20,7 @@ __device__ inline Complex multiply_add(Complex a, Complex b, Complex sum) {
   return {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
 }
 
-// The key passes through once, so it should not displace anything in the level-1 cache.
+// The bootstrap key is read only once, so it should not displace anything in the L1 cache.
 __device__ inline Complex load_key(const double2 *address) {
   Complex value;
   asm("ld.global.nc.L1::no_allocate.v2.f64 {%0, %1}, [%2];"
@@ -53,7 +53,7 @@ struct Tree {
   Complex twiddles[POINTS];
 };
 
-__host__ __device__ constexpr Tree grow_tree() {
+__host__ __device__ constexpr Tree make_tree() {
   Tree tree = {};
   for (int depth = 0; depth < POINT_BITS; depth++)
     for (int place = 0; place < 1 << depth; place++)
@@ -61,7 +61,7 @@ __host__ __device__ constexpr Tree grow_tree() {
   return tree;
 }
 
-__constant__ Tree TREE = grow_tree();
+__constant__ Tree TREE = make_tree();
 
 // The twiddles of the STAGES levels below a node. A right child's is i times its sibling's.
 template <int STAGES> struct Subtree {
@@ -89,7 +89,7 @@ __device__ inline void butterfly(Complex &a, Complex &b, Complex w) {
   a = sum;
 }
 
-// Stages from `first` on. The earlier ones, if any, were done in another pass.
+// The forward stages from `first` on. Any earlier ones were done in another pass.
 template <int STAGES>
 __device__ inline void split(Complex (&x)[1 << STAGES], const Subtree<STAGES> &tree,
                              int first = 0) {
@@ -103,7 +103,7 @@ __device__ inline void split(Complex (&x)[1 << STAGES], const Subtree<STAGES> &t
   }
 }
 
-// The reverse of `split`, times two for each stage.
+// The inverse of `split`, scaled by two for each stage.
 template <int STAGES>
 __device__ inline void join(Complex (&x)[1 << STAGES], const Subtree<STAGES> &tree, int first = 0) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Messages between the blocks of a cluster, from Hopper on.
+// Stores to the distributed shared memory of a thread block cluster, from Hopper on.
 #pragma once
 #include "barrier.cuh"
 #include "butterflies.cuh"
@@ -19,7 +19,7 @@ struct Neighbour {
     return {address - address_of(shared)};
   }
 
-  // To its own `place`, where its own `arrivals` counts the bytes.
+  // Stores asynchronously to the neighbour's `place`. The neighbour's `arrivals` counts the bytes.
   __device__ void send(Complex value, Complex &place, Barrier &arrivals) const {
     asm volatile(
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [%0], {%1, %2}, [%3];"

@@ -1,23 +1,23 @@
-// A team of threads that transforms one polynomial. The host defines HELD_BITS.
+// The FFT of one polynomial by a group of threads. The host defines HELD_BITS.
 //
-// A thread holds 2^HELD_BITS points, and does that many stages in each pass. Between passes the
-// team exchanges its points through a spectrum in shared memory, in place.
+// A thread holds 2^HELD_BITS points, and does HELD_BITS stages in each pass. Between passes the
+// group exchanges its points through a spectrum in shared memory, in place.
 #pragma once
 #include "butterflies.cuh"
 
 constexpr int HELD = 1 << HELD_BITS;
-constexpr int TEAM_THREADS = POINTS / HELD;
+constexpr int GROUP_THREADS = POINTS / HELD;
 constexpr int PASSES = (POINT_BITS + HELD_BITS - 1) / HELD_BITS;
 
-// In every pass, this spreads eight neighbouring threads over all banks.
+// A swizzle: in every pass, eight adjacent threads use all banks.
 __device__ inline int slot_of(int point) { return point ^ (point >> HELD_BITS & 7); }
 
-class Team {
+class FftGroup {
 public:
   using Points = Complex[HELD];
-  const int index = threadIdx.x / TEAM_THREADS, member = threadIdx.x % TEAM_THREADS;
+  const int index = threadIdx.x / GROUP_THREADS, thread = threadIdx.x % GROUP_THREADS;
 
-  __device__ Team() {
+  __device__ FftGroup() {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
       trees[pass].load(pass ? (POINTS + point(pass, 0)) >> (low_bit(pass) + HELD_BITS) : 1);
@@ -26,8 +26,8 @@ public:
   // Writes the spectrum of one level's digits of (X^power - 1) × polynomial.
   __device__ void forward(const Word *polynomial, int power, int level, Complex *spectrum) const {
     auto digit = [&](int j) {
-      const Word turned = wrapped(polynomial[(j - power) & (SIZE - 1)], j - power);
-      return digit_at(digits_of(turned - polynomial[j]), shift_of(level));
+      const Word rotated = wrapped(polynomial[(j - power) & (SIZE - 1)], j - power);
+      return digit_at(digits_of(rotated - polynomial[j]), shift_of(level));
     };
     Points x;
 #pragma unroll
@@ -41,13 +41,14 @@ public:
     }
   }
 
-  // A thread's share of a spectrum, as `add_inverse` takes it.
+  // Loads a thread's share of a spectrum, as `add_inverse` takes it.
   __device__ void load(Points &x, const Complex *spectrum, int pass = PASSES - 1) const {
 #pragma unroll
     for (int e = 0; e < HELD; e++) x[e] = spectrum[slot(pass, e)];
   }
 
-  // Teams wider than a warp need the block's barrier, so those with no work must come here too.
+  // Adds the inverse FFT to `polynomial`. A group that is wider than a warp needs the block's
+  // barrier, so groups with no work must call this too.
   __device__ void add_inverse(Points &x, Complex *scratch, Word *polynomial, bool works) const {
 #pragma unroll
     for (int pass = PASSES - 1; pass > 0; pass--) {
@@ -73,14 +74,14 @@ private:
   // A thread's points differ in HELD_BITS bits, from this one up.
   __device__ static int low_bit(int pass) { return max(POINT_BITS - HELD_BITS * (pass + 1), 0); }
 
-  // The last pass may hold bits that the one before it has done.
+  // The last pass may overlap the one before it, and then skips the stages that are done.
   __device__ static int first_stage(int pass) {
     return max(HELD_BITS * (pass + 1) - POINT_BITS, 0);
   }
 
   __device__ int point(int pass, int e) const {
-    const int low = low_bit(pass), below = member & ((1 << low) - 1);
-    return (member - below) << HELD_BITS | e << low | below;
+    const int low = low_bit(pass), below = thread & ((1 << low) - 1);
+    return (thread - below) << HELD_BITS | e << low | below;
   }
 
   __device__ int slot(int pass, int e) const {

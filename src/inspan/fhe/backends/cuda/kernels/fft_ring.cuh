@@ -1,27 +1,29 @@
-// The last six stages of the transform, by one warp on the FP64 tensor cores.
+// The last six stages of the FFT, by one warp on the FP64 tensor cores.
 //
-// The earlier stages leave rings: polynomials of 64 points, modulo X^64 - w. Laid out as a square,
-// a ring is transformed by a matrix product, twiddles, and another product. That is over three
-// times the arithmetic of butterflies, but the products also move the points between the lanes.
+// The earlier stages leave rings, which are polynomials of 64 points modulo X^64 - w. Laid out as
+// an 8 × 8 square, a ring takes a four-step FFT: a matrix product, twiddles, and another product.
+// That is over three times the arithmetic of butterflies, but the MMA instructions also move the
+// points between the lanes.
 #pragma once
 #include "butterflies.cuh"
 
 constexpr int SIDE_BITS = 3, SIDE = 1 << SIDE_BITS, RING_POINTS = SIDE * SIDE;
 constexpr int RING_BITS = POINT_BITS - 2 * SIDE_BITS, RINGS = 1 << RING_BITS;
 
-// The compiler would compute a cheap value anew in each step, and a lone warp feels every
-// instruction. It cannot see through a shuffle. The whole warp must call this together.
+// Keeps a value in a register. The compiler would otherwise recompute a cheap value in each step,
+// and with one warp to a scheduler every instruction adds latency. It cannot see through a shuffle.
+// The whole warp must call this together.
 template <class Value> __device__ inline Value pinned(Value value) {
   return __shfl_sync(~0u, value, threadIdx.x);
 }
 
-// A lane's share of a square: in one row, the columns `column_of(0)` and `column_of(1)`.
+// A lane's MMA fragment of a square: the columns `column_of(0)` and `column_of(1)` of one row.
 using Pair = Complex[2];
 
 __device__ inline int own_row() { return threadIdx.x % 32 / 4; }
 __device__ inline int column_of(int e) { return threadIdx.x % 4 * 2 + e; }
 
-// A complex square as the real matrix [[re, -im], [im, re]], in the instruction's order.
+// A complex square as the real matrix [[re, -im], [im, re]], in the MMA's fragment order.
 struct LeftFactor {
   double parts[8];
 
@@ -34,7 +36,7 @@ struct LeftFactor {
     for (double &part : parts) part = pinned(part);
   }
 
-  // This times the transpose of `right`, which may be `product` too.
+  // Multiplies this by the transpose of `right`, which may alias `product`.
   __device__ void times(const Pair &right, Pair &product) const {
     asm("mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, "
         "{%4, %5, %6, %7, %8, %9, %10, %11}, {%12, %13, %14, %15}, {%16, %16, %16, %16};"
@@ -69,14 +71,14 @@ public:
     by_roots.pin(), by_eighths_back.pin(), by_roots_back.pin();
   }
 
-  // From point 8 × column + row, to leaf 8 × row + column.
+  // Takes point 8 × column + row, and gives leaf 8 × row + column.
   __device__ void forward(Pair &x) const {
     by_roots.times(x, x);
     for (int e = 0; e < 2; e++) x[e] = x[e] * twiddles[e];
     LeftFactor(x).times(eighths, x);
   }
 
-  // From that leaf, to 64 times point 8 × row + column.
+  // Takes leaf 8 × row + column, and gives 64 times point 8 × row + column.
   __device__ void inverse(Pair &x) const {
     by_eighths_back.times(x, x);
     for (int e = 0; e < 2; e++) x[e] = x[e] * twiddles_back[e];

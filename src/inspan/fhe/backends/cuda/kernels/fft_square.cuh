@@ -1,6 +1,7 @@
-// A polynomial of 256 points as a 16 × 16 square, for blind_rotate_tensor.cu.
+// The FFT of 256 points as a 16 × 16 square, for blind_rotate_tensor.cu.
 //
-// A thread transforms one line of it in registers. Forward, columns come first and then rows.
+// A thread transforms one line, which is a column or a row, in registers. The forward FFT takes the
+// columns first, and the inverse takes the rows first.
 #pragma once
 #include "butterflies.cuh"
 
@@ -9,7 +10,7 @@ static_assert(POINTS == SIDE * SIDE);
 
 using Line = Complex[SIDE];
 
-// An inverse is a plain transform and then a twist, which takes fewer operations than `join`.
+// The inverse is a cyclic FFT and then a twist, which takes fewer operations than `join`.
 struct Twists {
   Complex plain[SIDE / 2];
   Complex rows[SIDE][SIDE];
@@ -41,10 +42,10 @@ template <int STRIDE> __device__ inline void store(const Line &x, Complex *first
   for (int e = 0; e < SIDE; e++) first[e * STRIDE] = x[e];
 }
 
-// Point e of a column, from two digits. The first stage multiplies the second half by (1 + i) / √2,
-// and the integer units can do all of that but the division.
+// Makes point e of a column from two digits. The first stage multiplies the second half by (1 + i)
+// / √2, and the integer units can do all of that but the division.
 __device__ inline Complex column_point(int e, Word re, int re_shift, Word im, int im_shift) {
-  auto digit = [](Word digits, int shift) {  // a field that is not the top one is left in place
+  auto digit = [](Word digits, int shift) {  // only the top field needs a shift
     if (shift + DIGIT_BITS == 32) return digit_at(digits, shift);
     return difference(digits & (BASE - 1) << shift, BASE / 2 << shift, shift);
   };
@@ -53,7 +54,7 @@ __device__ inline Complex column_point(int e, Word re, int re_shift, Word im, in
   return {difference(a - b + BASE, BASE), difference(a + b, BASE)};
 }
 
-// Of points from `column_point`.
+// The forward FFT of a column whose points come from `column_point`.
 __device__ inline void split_column(Line &x) {
   Subtree<SIDE_BITS> tree;
   tree.load(1);
@@ -67,7 +68,7 @@ __device__ inline void split_column(Line &x) {
   split(x, tree, 1);
 }
 
-// From bit-reversed order to the natural one.
+// The cyclic inverse FFT, from bit-reversed order to natural order.
 __device__ inline void plain_inverse(Line &x) {
 #pragma unroll
   for (int stage = 0; stage < SIDE_BITS; stage++) {
@@ -93,8 +94,8 @@ __device__ inline void store_inverse_row(Line &x, int row, Complex *points) {
   for (int e = 0; e < SIDE; e++) points[e] = e ? x[e] * TWISTS.rows[row][e] : x[e];
 }
 
-// Writing the twist as cos × (1 - i tan) lets its second half do the rounding too.
-// Word e is the real part of point e, and word SIDE + e its imaginary part.
+// With the twist written as cos × (1 - i tan), its last multiply-add does the rounding too. Word e
+// is the real part of point e, and word SIDE + e is its imaginary part.
 __device__ inline void invert_column(Line &x, Word (&words)[2 * SIDE]) {
   plain_inverse(x);
 #pragma unroll

@@ -1,5 +1,7 @@
-// The two ends of a key switch. Between them, the digits meet the key's four signed bytes in one
-// int8 matrix product, which is exact. Both kernels take a block for each row.
+// Sample extraction and the key switch, as the two kernels around one int8 GEMM. `decompose`
+// extracts each mask and writes its digits. The GEMM multiplies those by the four signed bytes of
+// each key word, which is exact. `recombine` joins the bytes' sums, and adds the body. Both kernels
+// take one block for each ciphertext.
 #include "torus.cuh"
 
 constexpr int EXTRACTED = (POLYNOMIALS - 1) * SIZE;
@@ -8,7 +10,7 @@ struct KeySwitch {
   const Word *accumulators;  // [terms, count, POLYNOMIALS, SIZE]
   signed char *digits;       // [count and rows of zeros, LEVELS, EXTRACTED]
   const uint4 *products;     // [count, pitch], a sum for each byte of a word of the key
-  Word *samples;             // [count, words]
+  Word *ciphertexts;             // [count, words]
   int terms, count, words, pitch;
 
   __device__ Word coefficient(int index) const {
@@ -22,7 +24,7 @@ struct KeySwitch {
 extern "C" __global__ void decompose(const KeySwitch job) {
   signed char *digits = job.digits + size_t(blockIdx.x) * LEVELS * EXTRACTED;
   for (int index = threadIdx.x; index < EXTRACTED; index += blockDim.x) {
-    // Word j of the first coefficient's mask is coefficient -j of its polynomial.
+    // Sample extraction: word j of the LWE mask is coefficient -j of its GLWE polynomial.
     const int j = index % SIZE;
     const int source = index - j + (-j & (SIZE - 1));
     const Word word = blockIdx.x < job.count ? wrapped(job.coefficient(source), -j) : 0;
@@ -40,6 +42,6 @@ extern "C" __global__ void recombine(const KeySwitch job) {
     const uint4 sums = job.products[size_t(blockIdx.x) * job.pitch + index];
     Word word = -(sums.x + (sums.y << 8) + (sums.z << 16) + (sums.w << 24));
     if (index == job.words - 1) word += job.coefficient(EXTRACTED) + (job.terms - 1) * EIGHTH;
-    job.samples[size_t(blockIdx.x) * job.words + index] = word;
+    job.ciphertexts[size_t(blockIdx.x) * job.words + index] = word;
   }
 }

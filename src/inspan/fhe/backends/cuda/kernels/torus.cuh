@@ -1,4 +1,4 @@
-// Words of the torus, their digits, and the accumulator that a blind rotation turns.
+// Torus words, the modulus switch, the test polynomial and the gadget decomposition.
 //
 // The host defines POLYNOMIALS (k + 1), SIZE_BITS (log2 N), and the gadget that the kernel uses:
 // DIGIT_BITS, LEVELS and DIGIT_OFFSET.
@@ -14,19 +14,19 @@ constexpr Word EIGHTH = 1u << 29, BASE = 1u << DIGIT_BITS;
 constexpr double ROUNDER = 0x1.8p52;
 
 struct Rotation {
-  const Word *samples;  // [count, steps + 1]
-  const double2 *key;   // in the kernel's own order
+  const Word *ciphertexts;  // [count, steps + 1]
+  const double2 *key;   // the bootstrap key's spectrum, in the kernel's own layout
   Word *accumulators;   // [count, POLYNOMIALS, SIZE]
   int count, steps;
 
-  // Places beyond the batch repeat its last sample, and are not stored.
-  __device__ const Word *sample(int index) const {
-    return samples + size_t(min(index, count - 1)) * (steps + 1);
+  // Indices beyond the batch repeat its last ciphertext, and their results are not stored.
+  __device__ const Word *ciphertext(int index) const {
+    return ciphertexts + size_t(min(index, count - 1)) * (steps + 1);
   }
 };
 
-// The modulus switch: the nearest of 2N powers of X.
-__device__ inline int power_of(Word word) {
+// Rounds a word to the nearest of the 2N powers of X.
+__device__ inline int modulus_switch(Word word) {
   constexpr int DROPPED = 31 - SIZE_BITS;
   return (word + (1u << (DROPPED - 1))) >> DROPPED;
 }
@@ -36,12 +36,13 @@ __device__ inline Word wrapped(Word coefficient, int index) {
   return index & SIZE ? -coefficient : coefficient;
 }
 
-// The accumulator starts as no mask, and a body of eighths times X^-b.
-__device__ inline Word first_coefficient(int polynomial, int index, Word body) {
-  return polynomial == POLYNOMIALS - 1 ? wrapped(EIGHTH, index + power_of(body)) : 0;
+// The accumulator starts as a trivial GLWE ciphertext of the test polynomial times X^-b. Every
+// coefficient of the test polynomial is 1/8.
+__device__ inline Word initial_coefficient(int polynomial, int index, Word body) {
+  return polynomial == POLYNOMIALS - 1 ? wrapped(EIGHTH, index + modulus_switch(body)) : 0;
 }
 
-// A word whose fields are the signed digits of `word`, each plus half the base.
+// Returns a word whose bit fields are the signed digits of `word`, each plus half the base.
 __device__ inline Word digits_of(Word word) { return word + Word(DIGIT_OFFSET); }
 
 __device__ inline int shift_of(int level) { return 32 - DIGIT_BITS * (level + 1); }
@@ -50,7 +51,7 @@ __device__ inline Word field_at(Word digits, int shift) {
   return digits >> shift & (BASE - 1);
 }
 
-// (a - b) / 2^shift in one addition, where a conversion would run at a quarter of the rate.
+// Returns (a - b) / 2^shift in one addition. A conversion would run at a quarter of the rate.
 __device__ inline double difference(Word a, Word b, int shift = 0) {
   const int exponent = (1023 + 52 - shift) << 20;
   return __hiloint2double(exponent, a) - __hiloint2double(exponent, b);
