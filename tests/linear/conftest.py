@@ -11,9 +11,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in providers.PATHS)])
+@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in providers.NAMES)])
 def device(request):
-    """The reference back end, and then each path of the CUDA one."""
+    """The reference back end, and then each provider of the CUDA one."""
     if request.param == "cpu":
         yield "cpu"
     else:
@@ -23,7 +23,7 @@ def device(request):
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def any_device(request):
-    """Each back end, left to choose its own path."""
+    """Each back end, left to choose its own kernels."""
     return "cpu" if request.param == "cpu" else providers.GPU
 
 

@@ -1,4 +1,4 @@
-"""Forcing the CUDA back end down one of its paths."""
+"""Forcing the CUDA back end to use one provider of GEMM kernels."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -10,11 +10,11 @@ from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda.gemm import autotune
 
 GPU = "cuda:0"
-PATHS = ("cublaslt", "cublaslt padded", "hopper", "stock")
+NAMES = ("cublaslt", "cublaslt padded", "hopper", "torch")
 
 
-def skip_unless(path):
-    if path == "hopper" and torch.cuda.get_device_capability(GPU) != (9, 0):
+def skip_unless_available(provider):
+    if provider == "hopper" and torch.cuda.get_device_capability(GPU) != (9, 0):
         pytest.skip("needs a Hopper card")
 
 
@@ -24,17 +24,17 @@ def skip_without_fp8(device):
 
 
 @contextmanager
-def forcing(path, variant=0):
-    """Yields the problems that took `path`. Those that it cannot solve take the default."""
-    skip_unless(path)
+def forcing(provider, variant=0):
+    """Yields the problems that took `provider`. Those that it does not support take the default."""
+    skip_unless_available(provider)
     taken = []
 
     def choose(problem, operands):
-        options = list(autotune.options(problem))
-        if on_path := [option for option in options if option.path == path]:
+        candidates = list(autotune.candidates(problem))
+        if offered := [candidate for candidate in candidates if candidate.provider == provider]:
             taken.append(problem)
-            return on_path[variant % len(on_path)].build(), True
-        return options[0].build(), True
+            return offered[variant % len(offered)].build(), True
+        return candidates[0].build(), True
 
     select_backend.cache_clear()
     try:

@@ -1,4 +1,4 @@
-"""Values and gradients, on every back end and path."""
+"""Values and gradients, on every back end and provider."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from inspan.linear import linear
-from inspan.linear.functional import two_layers
+from inspan.linear.functional import fused_mlp
 from tests.linear.oracle import ACTIVATIONS, FUNCTIONS, compare, operands, stock
 
 
@@ -56,7 +56,7 @@ def test_two_layers(device, dtype, activation, sizes):
     tensors = operands(rows, inner, hidden, device, dtype)
     tensors += operands(1, hidden, columns, device, dtype)[1:]
     compare(
-        lambda x, *p: two_layers(x, p[:2], activation, p[2:]),
+        lambda x, *p: fused_mlp(x, p[:2], activation, p[2:]),
         lambda x, *p: stock(stock(x, *p[:2], activation), *p[2:]),
         tensors,
     )
@@ -183,7 +183,7 @@ class TestInputsThatBreakOtherLibraries:
         tensors = [self.ones(*shape, device=device) for shape in shapes]
         check(tensors[:3], "gelu")
         compare(
-            lambda x, *p: two_layers(x, p[:2], "gelu", p[2:]),
+            lambda x, *p: fused_mlp(x, p[:2], "gelu", p[2:]),
             lambda x, *p: stock(stock(x, *p[:2], "gelu"), *p[2:]),
             tensors,
         )

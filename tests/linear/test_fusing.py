@@ -61,9 +61,9 @@ def run(model, x):
 @pytest.fixture
 def calls(monkeypatch):
     """The activations of the fused calls that were made."""
-    seen, one, two = [], fusing.linear, fusing.two_layers
+    seen, one, two = [], fusing.linear, fusing.fused_mlp
     monkeypatch.setattr(fusing, "linear", lambda *a: seen.append(a[3]) or one(*a))
-    monkeypatch.setattr(fusing, "two_layers", lambda *a: seen.append(a[2]) or two(*a))
+    monkeypatch.setattr(fusing, "fused_mlp", lambda *a: seen.append(a[2]) or two(*a))
     return seen
 
 

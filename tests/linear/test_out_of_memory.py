@@ -89,7 +89,7 @@ def test_in_making_a_layer(any_device):
 )
 def test_in_a_backward_pass(any_device, monkeypatch, build):
     loss = build(any_device).half()(rows(2, any_device)).sum()
-    for name in "DERIVE", "BACKPROPAGATE":
+    for name in "ACTIVATION_BACKWARD", "GEMM_ACTIVATION_BACKWARD":
         monkeypatch.setattr(operators, name, lambda x, *rest: x.new_empty(HUGE))
     with running_out():
         loss.backward()

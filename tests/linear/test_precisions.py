@@ -39,14 +39,14 @@ def test_fp16_precision(any_device, inner):
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(
-    ("path", "inner"), [("cublaslt fp16", 4096), ("cublaslt fp16 padded", 4093)]
+    ("provider", "inner"), [("cublaslt fp16", 4096), ("cublaslt fp16 padded", 4093)]
 )
-def test_real_fp16_accumulation(monkeypatch, activation, path, inner):
+def test_real_fp16_accumulation(monkeypatch, activation, provider, inner):
     monkeypatch.setattr(cublaslt_plans, "FULL_RATE_ARCHITECTURES", ())
     tensors = operands(512, inner, 512, providers.GPU)
     exact = stock(*(t.double() for t in tensors), activation)
     full = relative_error(linear(*tensors, activation), exact)
-    with providers.forcing(path):
+    with providers.forcing(provider):
         inferred = linear(*tensors, activation, "fp16")
         trained = linear(tensors[0].requires_grad_(), *tensors[1:], activation, "fp16")
     for y in inferred, trained:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from inspan.linear import MLP, Linear, fuse, linear, operators
-from inspan.linear.activations import needs_z
+from inspan.linear.activations import needs_preact
 from tests.linear import providers
 from tests.linear.oracle import (
     ACTIVATIONS,
@@ -42,7 +42,7 @@ class TestAutograd:
         tensors = leaves(*(torch.randn(shape, dtype=torch.float64) for shape in shapes))
 
         def layer(*tensors):
-            return operators.LINEAR(*tensors, activation, "full", needs_z(activation), None)[0]
+            return operators.LINEAR(*tensors, activation, "full", needs_preact(activation), None)[0]
 
         assert torch.autograd.gradcheck(layer, tensors, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(layer, tensors)
@@ -115,7 +115,7 @@ class TestCompiling:
     @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
     def test_opcheck(self, any_device, activation):
         x, weight, bias = leaves(*operands(16, 16, 16, any_device))
-        options = activation, "full", needs_z(activation), None
+        options = activation, "full", needs_preact(activation), None
         batch = weight.detach().view(2, 8, 16).requires_grad_()
         cases = [
             (operators.LINEAR, (x, weight, bias, *options)),
@@ -125,8 +125,8 @@ class TestCompiling:
             data = x.detach(), weight.detach().T, x.detach().clone()
             cases += [
                 (operators.MLP, (x, weight, bias, weight, None, activation, "full")),
-                (operators.DERIVE, (*data[:2], activation)),
-                (operators.BACKPROPAGATE, (*data, activation)),
+                (operators.ACTIVATION_BACKWARD, (*data[:2], activation)),
+                (operators.GEMM_ACTIVATION_BACKWARD, (*data, activation)),
             ]
         for case in cases:
             assert set(torch.library.opcheck(*case).values()) == {"SUCCESS"}

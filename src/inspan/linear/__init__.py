@@ -1,4 +1,4 @@
-"""Fused half-precision linear layers: matrix product, bias and activation in one kernel."""
+"""Fused half-precision linear layers: GEMM, bias and activation in one kernel."""
 
 from inspan.linear.functional import linear
 from inspan.linear.fusing import fuse

@@ -1,4 +1,7 @@
-"""The activations, in plain PyTorch."""
+"""The activations and their backward passes, in plain PyTorch.
+
+`preact` is the pre-activation: the activation's input, x @ weight.mT + bias.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,41 +14,45 @@ from torch.nn import functional
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"] | None
 
 
-class _Forms(NamedTuple):
+class _Functions(NamedTuple):
     apply: Callable[[Tensor], Tensor]
     apply_in_place: Callable[[Tensor], Tensor]
-    derive: Callable[[Tensor, Tensor], Tensor]  # (gradient after, z) to the gradient before
+    backward: Callable[[Tensor, Tensor], Tensor]  # (grad_y, preact) -> grad_preact
 
 
-def _derive_silu(gradient: Tensor, z: Tensor) -> Tensor:
+def _silu_backward(grad_y: Tensor, preact: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return torch.ops.aten.silu_backward(gradient, z)  # type: ignore[no-any-return]
-    sigmoid = z.sigmoid()  # torch's own kernel has no derivative
-    return gradient * sigmoid * (1 + z * (1 - sigmoid))
+        return torch.ops.aten.silu_backward(grad_y, preact)  # type: ignore[no-any-return]
+    sigmoid = preact.sigmoid()  # torch's silu_backward cannot be differentiated again
+    return grad_y * sigmoid * (1 + preact * (1 - sigmoid))
 
 
-def _gelu(approximate: str) -> _Forms:
-    forms = functional.gelu, torch._C._nn.gelu_, torch.ops.aten.gelu_backward  # type: ignore[attr-defined]
-    return _Forms(*(partial(form, approximate=approximate) for form in forms))
+def _gelu(approximate: str) -> _Functions:
+    functions = functional.gelu, torch._C._nn.gelu_, torch.ops.aten.gelu_backward  # type: ignore[attr-defined]
+    return _Functions(*(partial(function, approximate=approximate) for function in functions))
 
 
-ACTIVATIONS: dict[Activation, _Forms] = {
-    None: _Forms(lambda z: z, lambda z: z, lambda gradient, z: gradient),
-    "relu": _Forms(
+ACTIVATIONS: dict[Activation, _Functions] = {
+    None: _Functions(lambda preact: preact, lambda preact: preact, lambda grad_y, _: grad_y),
+    "relu": _Functions(
         torch.relu, torch.relu_, partial(torch.ops.aten.threshold_backward, threshold=0)
     ),
     "gelu": _gelu("none"),
     "gelu_tanh": _gelu("tanh"),
-    "silu": _Forms(functional.silu, partial(functional.silu, inplace=True), _derive_silu),
+    "silu": _Functions(functional.silu, partial(functional.silu, inplace=True), _silu_backward),
 }
 
 
-def needs_z(activation: Activation) -> bool:
-    """Whether the derivative needs the activation's input. For ReLU, its output does as well."""
+def needs_preact(activation: Activation) -> bool:
+    """Whether the backward pass needs the pre-activation. ReLU's can use the output instead."""
     return activation not in (None, "relu")
 
 
-def activate_fresh(z: Tensor, activation: Activation, keep: bool) -> tuple[Tensor, Tensor | None]:
-    """The activation of a tensor that nobody else holds, and that tensor if it is to be kept."""
-    forms = ACTIVATIONS[activation]
-    return (forms.apply(z), z) if keep else (forms.apply_in_place(z), None)
+def activate_gemm_output(
+    preact: Tensor, activation: Activation, saves_preact: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns y, and `preact` if it is to be saved. Otherwise y overwrites `preact`."""
+    functions = ACTIVATIONS[activation]
+    if saves_preact:
+        return functions.apply(preact), preact
+    return functions.apply_in_place(preact), None

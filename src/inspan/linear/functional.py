@@ -1,4 +1,4 @@
-"""From a user's call to a back end: autocast, checks, flattening, and the route through torch."""
+"""From a user's call to a back end: autocast, validation, flattening and dispatch."""
 
 import math
 from typing import Any
@@ -10,15 +10,17 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.linear import operators, snapshots
-from inspan.linear.activations import ACTIVATIONS, Activation, needs_z
+from inspan.linear.activations import ACTIVATIONS, Activation, needs_preact
 from inspan.linear.autograd import LinearFunction, MlpFunction
 from inspan.linear.backends import HALF_DTYPES, select_backend
 from inspan.linear.backends.reference import affine
+from inspan.linear.epilogue import Epilogue
 from inspan.linear.precisions import Precision
 from inspan.linear.validation import batch_shape, check_operands, check_options, check_types
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")  # torch 2.11 cannot compile its own query
+# Torch 2.11 cannot compile its own query for which devices have autocast.
+_AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
 
 
 def linear(
@@ -28,15 +30,34 @@ def linear(
     activation: Activation = None,
     precision: Precision = "full",
 ) -> Tensor:
-    """`activation(x @ weight.mT + bias)`, in one kernel where the device allows.
+    """Computes `activation(x @ weight.mT + bias)`, in one kernel where the device allows.
+
+    The kernels are for fp16 and bf16 on NVIDIA GPUs. Other dtypes and devices use torch's own
+    operations. Autograd, autocast, CUDA graphs and `torch.compile` work with both.
 
     Args:
-        x: Of shape (..., K).
+        x: The input, of shape (..., K).
         weight: Of shape (N, K); or (..., N, K), which broadcasts with x as in `torch.matmul`.
-        bias: Of shape (N,), or `weight.shape[:-1]`.
+        bias: None, or of shape (N,) or `weight.shape[:-1]`.
         activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
-        precision: "full" adds up in fp32. "fp16" may add fp16 tensors up in fp16, which is twice as
-            fast on GeForce cards. "fp8" rounds x and the weight to fp8 first, row by row.
+        precision: "full" accumulates in fp32. "fp16" may accumulate fp16 tensors in fp16, which is
+            twice as fast on GeForce cards. "fp8" first rounds x and the weight to e4m3, with one
+            scale for each row.
+
+    Returns:
+        A tensor of shape (..., N), in the dtype of x or the one that autocast sets.
+
+    Raises:
+        ValueError: If shapes or devices do not match, or an option is unknown.
+        TypeError: If an operand is not a tensor, or dtypes do not match.
+
+    Example:
+        >>> import torch
+        >>> from inspan.linear import linear
+        >>> x = torch.tensor([[1.0, 2.0]]).half()
+        >>> weight = torch.tensor([[1.0, 1.0], [1.0, -1.0]]).half()
+        >>> linear(x, weight, torch.full((2,), 0.5).half(), activation="relu")
+        tensor([[3.5000, 0.0000]], dtype=torch.float16)
     """
     return layer(x, weight, bias, activation, precision, False)
 
@@ -49,7 +70,10 @@ def layer(
     precision: Precision,
     uses_snapshot: bool,
 ) -> Tensor:
-    """`linear`, perhaps with the weight quantised already."""
+    """`linear`, with the weight's fp8 snapshot if `uses_snapshot`.
+
+    Each call takes the route with the least host time that is still correct for it.
+    """
     check_options(activation, precision)
     plain = are_plain(x, weight, bias)
     if not plain:
@@ -57,38 +81,54 @@ def layer(
             arguments = x, weight, bias, activation, precision
             return handle_torch_function(linear, arguments[:3], *arguments)
         check_types(x, weight, bias)
-    # Autocast may convert the weight, but the snapshot is that of the original.
+    # Autocast may replace the weight by a copy, and the snapshot belongs to the original.
     original = weight if uses_snapshot and plain and precision == "fp8" else None
     try:
         if torch._C._is_any_autocast_enabled():
             x, weight, bias = _autocast(x, weight, bias)
         check_operands(x, weight, bias, precision)
 
-        fused = plain and x.dtype in HALF_DTYPES and not is_traced()
-        if not fused and precision == "fp8" and (x.is_nested or _is_transformed()):
-            raise NotImplementedError(
-                "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
-                "derivatives. Use 'full'."
-            )
-        if weight.dim() == 2 and not fused and precision != "fp8":
-            return ACTIVATIONS[activation].apply(affine(x, weight, bias))
-        if x.dim() == 2 and weight.dim() == 2:
-            return _flat_layer(x, weight, bias, activation, precision, original, fused)
-        shape, x, weight, bias = _flatten(x, weight, bias, fused)
-        return _flat_layer(x, weight, bias, activation, precision, original, fused).view(shape)
+        has_kernels = plain and x.dtype in HALF_DTYPES
+        skips_dispatcher = has_kernels and _is_eager()
+        fused = skips_dispatcher or (has_kernels and not is_traced())
+        if not fused:
+            if precision != "fp8":
+                return _unfused(x, weight, bias, activation)
+            if x.is_nested or _is_transformed():
+                raise NotImplementedError(
+                    "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
+                    "derivatives. Use 'full'."
+                )
+        shape = None
+        if x.dim() != 2 or weight.dim() != 2:
+            shape, x, weight, bias = _flatten(x, weight, bias, fused)
+
+        records = needs_gradient(x, weight, bias)
+        if skips_dispatcher and not records:
+            backend = select_backend(x.device, x.dtype)
+            snapshot = None if original is None else snapshots.find(original)
+            y = backend.forward(x, weight, Epilogue(bias, activation), precision, snapshot)[0]
+        else:
+            run = LinearFunction.apply if skips_dispatcher else operators.LINEAR
+            saves_preact = records and needs_preact(activation)
+            y = run(x, weight, bias, activation, precision, saves_preact, None, None, original)[0]
+        return y if shape is None else y.view(shape)
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         raise
 
 
-def two_layers(
+def fused_mlp(
     x: Tensor,
     first: tuple[Tensor, Tensor | None],
     activation: Activation,
     second: tuple[Tensor, Tensor | None],
     precision: Precision = "full",
 ) -> Tensor:
-    """Two (weight, bias) in a row. In training, the derivative between them is fused too."""
+    """Two layers, each given as (weight, bias), with `activation` between them.
+
+    In training, the activation backward is the epilogue of the second layer's backward GEMM.
+    """
     operands: list[Any] = [x, *first, *second]
     try:
         if activation and are_plain(*operands) and needs_gradient(*operands) and not is_traced():
@@ -102,8 +142,9 @@ def two_layers(
             ):
                 check_options(activation, precision)
                 check_operands(x, *first, precision)
-                check_operands(first[0].T, *second, precision)  # which ends like the hidden layer
-                run = operators.MLP if _needs_operators() else MlpFunction.apply
+                # The transposed weight has the hidden layer's dtype, device and last dimension.
+                check_operands(first[0].T, *second, precision)
+                run = MlpFunction.apply if _is_eager() else operators.MLP
                 y: Tensor = run(as_rows(x), *first, *second, activation, precision)[0]
                 return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
     except (MemoryError, RuntimeError) as error:
@@ -112,44 +153,30 @@ def two_layers(
     return linear(linear(x, *first, activation, precision), *second, None, precision)
 
 
-def _flat_layer(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: Activation,
-    precision: Precision,
-    original: Tensor | None,
-    fused: bool,
-) -> Tensor:
-    if not fused and precision != "fp8":
+def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    """The torch fallback, for other dtypes, tensor subclasses, transforms and exporters."""
+    if weight.dim() == 2:
         return ACTIVATIONS[activation].apply(affine(x, weight, bias))
-    directly = fused and not _needs_operators()
-    recorded = needs_gradient(x, weight, bias)
-    if directly and not recorded:
-        backend = select_backend(x.device, x.dtype)
-        snapshot = None if original is None else snapshots.find(original)
-        return backend.forward(x, weight, bias, activation, precision, False, snapshot)[0]
-    run = LinearFunction.apply if directly else operators.LINEAR
-    keep = recorded and needs_z(activation)
-    y: Tensor = run(x, weight, bias, activation, precision, keep, None, None, original)[0]
-    return y
+    shape, x, weight, bias = _flatten(x, weight, bias, fused=False)
+    return ACTIVATIONS[activation].apply(affine(x, weight, bias)).view(shape)
 
 
 def _flatten(
     x: Tensor, weight: Tensor, bias: Tensor | None, fused: bool
 ) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor | None]:
-    """The result's shape, and operands with no batch dimension or one."""
+    """Returns the result's shape, and the operands with at most one batch dimension."""
     columns, inner = weight.shape[-2:]
     if weight.dim() == 2:
         return (*x.shape[:-1], columns), as_rows(x), weight, bias
     batch = batch_shape(x, weight)
     shape = *batch, *x.shape[-2:-1], columns
     count, rows = math.prod(batch), x.shape[-2] if x.dim() > 1 else 1
-    if math.prod(weight.shape[:-2]) == 1:  # one tall product is faster than many
+    if math.prod(weight.shape[:-2]) == 1:  # one tall GEMM is faster than a batched one
         flat_bias = None if bias is None else bias.reshape(columns)
         return shape, as_rows(x), weight.reshape(columns, inner), flat_bias
     if fused and math.prod(x.shape[:-2]) == 1 and needs_gradient(x):
-        x = x.reshape(rows, inner)  # expanded, its gradient would be rounded for each matrix
+        # If x were expanded, its gradient would be rounded once for each matrix of the batch.
+        x = x.reshape(rows, inner)
     else:
         x = x.expand(*batch, rows, inner).reshape(count, rows, inner)
     weight = weight.expand(*batch, columns, inner).reshape(count, columns, inner)
@@ -179,11 +206,14 @@ def _autocast(*operands: Tensor | None) -> list[Any]:
 
 
 def are_plain(x: Any, *parameters: Any) -> bool:
-    """Subclasses, such as DTensor, and other layouts know `F.linear`, but not our kernels."""
+    """Whether all are ordinary strided tensors. The parameters alternate: weight, bias, ...
+
+    Subclasses such as DTensor, and other layouts, support `F.linear` but not our kernels.
+    """
     if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
         return False
     for place, each in enumerate(parameters):
-        if each is None and place % 2:  # a bias
+        if each is None and place % 2:  # a bias may be None
             continue
         if type(each) not in _PLAIN_TYPES or each.layout != torch.strided:
             return False
@@ -191,7 +221,7 @@ def are_plain(x: Any, *parameters: Any) -> bool:
 
 
 def _are_proxies(*operands: Any) -> bool:
-    """`torch.fx` traces with stand-ins that have no shape."""
+    """Whether `torch.fx` is tracing. Its proxies have no shape to validate."""
     return any(not isinstance(o, Tensor) and has_torch_function((o,)) for o in operands)
 
 
@@ -210,11 +240,16 @@ def _is_transformed() -> bool:
 def is_traced() -> bool:
     """Whether a transform or an exporter needs torch's own operations."""
     if torch.compiler.is_compiling():
-        # Compiled by torch 2.11, `is_exporting()` is always true.
+        # In code that torch 2.11 compiles, `is_exporting()` is always true.
         return _is_transformed() or torch.compiler._is_exporting_flag
     return _is_transformed() or torch._C._is_tracing()
 
 
-def _needs_operators() -> bool:
-    """Compilers and dispatch modes see only what goes through torch's dispatcher."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+def _is_eager() -> bool:
+    """Whether nothing traces or intercepts the call, so that it may skip torch's dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or _is_transformed()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    )

@@ -1,4 +1,4 @@
-"""What can be proved about other people's modules without running them."""
+"""Recognises linear layers, activations and chains of them in a user's modules."""
 
 import dis
 import inspect
@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from inspan.linear.activations import Activation
 
-# Classes are matched exactly, since a subclass may compute anything, and by name, so that Inspan
-# need not import transformers.
+# Classes are matched exactly, since a subclass may compute anything. They are matched by name, so
+# that Inspan need not import transformers.
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 _ACTIVATION_CLASSES: dict[str, Activation] = {
     "torch.nn.modules.activation.ReLU": "relu",
@@ -33,15 +33,15 @@ _ACTIVATION_FUNCTIONS: tuple[tuple[Any, Activation], ...] = (
     (functional.silu, "silu"),
 )
 
-# With only these, a method cannot branch, read a global or store anything but locals.
-_STRAIGHT_INSTRUCTIONS = (
+# With only this bytecode, a method cannot branch, read a global or store anything but locals.
+_STRAIGHT_LINE_OPCODES = (
     *("RESUME", "NOP", "RETURN_VALUE", "LOAD_FAST", "STORE_FAST"),
     *("LOAD_ATTR", "LOAD_METHOD", "PUSH_NULL", "PRECALL", "CALL"),
 )
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether calling the module runs the `forward` that its class was written with, and no more.
+    """Whether the module has no hooks, and the `forward` that its class was written with.
 
     Global hooks do not count. Profilers set them, and should not change what they measure.
     """
@@ -56,9 +56,10 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def is_replaced(module: nn.Module, method: str) -> bool:
-    """Whether this one module has another `method` than its class.
+    """Whether this instance overrides its class's `method`.
 
-    Libraries that wrap a method undo that by storing the class's own, bound, on the module.
+    A library that removes its wrapper leaves the class's own method bound on the instance. That
+    does not count.
     """
     if method not in module.__dict__:
         return False
@@ -71,6 +72,7 @@ def is_replaced(module: nn.Module, method: str) -> bool:
 
 
 def is_patched(kind: type[nn.Module]) -> bool:
+    """Whether the class's `forward` was defined outside the class's own module."""
     forward = kind.forward
     return (
         not isinstance(forward, FunctionType)
@@ -100,16 +102,16 @@ def activation_of(step: Any) -> Activation:
     return _ACTIVATION_CLASSES.get(_class_name(step))
 
 
-def does_nothing(step: Any) -> bool:
-    idle = type(step) is nn.Dropout and (step.p == 0 or not step.training)
-    return (idle or type(step) is nn.Identity) and is_bare(step)
+def is_identity(step: Any) -> bool:
+    is_inactive_dropout = type(step) is nn.Dropout and (step.p == 0 or not step.training)
+    return (is_inactive_dropout or type(step) is nn.Identity) and is_bare(step)
 
 
 def chain_of(method: Any) -> tuple[str, ...]:
     """The attributes that `method(self, x)` passes x through in turn, if that is all it does."""
     if not inspect.isfunction(method) or len(inspect.signature(method).parameters) != 2:
         return ()
-    if not all(i.opname.startswith(_STRAIGHT_INSTRUCTIONS) for i in dis.get_instructions(method)):
+    if not all(i.opname.startswith(_STRAIGHT_LINE_OPCODES) for i in dis.get_instructions(method)):
         return ()
     names: list[str] = []
     values = [object()]

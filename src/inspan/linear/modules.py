@@ -1,4 +1,4 @@
-"""The layers as modules."""
+"""`Linear` and `MLP`. Pickles name this module and their attributes, so keep those names."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,7 +12,7 @@ from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.linear import snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation
-from inspan.linear.functional import are_plain, layer, two_layers
+from inspan.linear.functional import are_plain, fused_mlp, layer
 from inspan.linear.inspection import is_bare
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.mlp import split_forward, split_layers
@@ -22,7 +22,29 @@ from inspan.linear.validation import check_options
 
 
 class Linear(nn.Linear):
-    """An `nn.Linear` with a fused activation. `linear` describes `activation` and `precision`."""
+    """An `nn.Linear` with a fused activation. It has the same parameters and `state_dict`.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether the layer has a bias.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters. The fused kernels need fp16 or bf16, or autocast.
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        precision: "full", "fp16" or "fp8", as in `linear`.
+
+    Attributes:
+        activation: The activation. It may be changed between calls.
+        precision: The precision. It may be changed between calls.
+
+    Example:
+        >>> import torch
+        >>> from inspan.linear import Linear
+        >>> layer = Linear(8, 4, dtype=torch.bfloat16, activation="relu")
+        >>> y = layer(torch.randn(2, 8, dtype=torch.bfloat16))
+        >>> y.shape, bool((y >= 0).all())
+        (torch.Size([2, 4]), True)
+    """
 
     def __init__(
         self,
@@ -50,13 +72,25 @@ class Linear(nn.Linear):
         self._takes_snapshots = self._uses_snapshot = False
 
     def forward(self, input: Tensor) -> Tensor:
+        """Maps `input` of shape (..., in_features) to (..., out_features)."""
         return self._forward_with(input, self.activation)
 
     @reports_out_of_memory
     def quantize(self) -> Self:
         """Sets the precision to "fp8", and quantises the weight now instead of in every call.
 
-        This is for inference. Call it again between changing the weight and replaying a CUDA graph.
+        This is for inference. The layer keeps its weight, and renews the fp8 copy when that changes
+        in place. A CUDA graph's replay checks nothing, so call this again between a change of the
+        weight and the next replay.
+
+        Returns:
+            The layer itself.
+
+        Example:
+            >>> import torch
+            >>> from inspan.linear import Linear
+            >>> Linear(16, 16, dtype=torch.float16).quantize().precision
+            'fp8'
         """
         if are_plain(weight := self.weight):
             snapshots.take(weight)
@@ -66,7 +100,7 @@ class Linear(nn.Linear):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        # After a merge, adapters put the same weight back. A graph may be the next to use it.
+        # Adapters reassign the weight after a merge. A CUDA graph may read its snapshot next.
         if getattr(self, "_uses_snapshot", False) and param is not None and are_plain(param):
             snapshots.find(param)
 
@@ -102,14 +136,41 @@ class Linear(nn.Linear):
     def _forward_with(self, x: Tensor, activation: Activation) -> Tensor:
         weight = self.weight
         if self._uses_snapshot and weight.requires_grad and torch.is_grad_enabled():
-            self._uses_snapshot = False  # a step may follow, and fused optimisers leave no trace
+            # An optimiser step may follow, and a fused optimiser's writes cannot be detected.
+            self._uses_snapshot = False
         return layer(x, weight, self.bias, activation, self.precision, self._uses_snapshot)
 
 
 class MLP(nn.Module):
-    """`fc2(activation(fc1(x)))`. It trains faster than two `Linear` layers in a row.
+    """Computes `fc2(activation(fc1(x)))`, on one device or tensor-parallel on several.
 
-    With `devices`, it is initialised as without them, and then `split`.
+    It trains faster than two `Linear` layers, because the activation backward and the bias gradient
+    are fused into the second layer's backward GEMM.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        hidden_features: The width of the hidden layer.
+        out_features: The size of the output's last dimension. By default, `in_features`.
+        bias: Whether both layers have a bias.
+        device: The device on which the parameters are initialised.
+        dtype: The dtype of the parameters. The fused kernels need fp16 or bf16, or autocast.
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        precision: "full", "fp16" or "fp8", as in `linear`.
+        devices: Device names or a `Team`, over which to `split` the MLP once it is initialised.
+
+    Attributes:
+        activation: The activation between the layers.
+        fc1: The first layer. It has no activation of its own.
+        fc2: The second layer.
+
+    Example:
+        >>> import torch
+        >>> from inspan.linear import MLP
+        >>> mlp = MLP(8, 32, dtype=torch.bfloat16)
+        >>> y = mlp(torch.randn(4, 8, dtype=torch.bfloat16))
+        >>> y.sum().backward()
+        >>> y.shape, mlp.fc1.weight.grad.shape
+        (torch.Size([4, 8]), torch.Size([32, 8]))
     """
 
     def __init__(
@@ -128,7 +189,7 @@ class MLP(nn.Module):
         check_options(activation, precision)
         super().__init__()
         out_features = in_features if out_features is None else out_features
-        # The activation is not fc1's, since adapters such as LoRA take that for an affine map.
+        # fc1 does not get the activation, since adapters such as LoRA assume that it is affine.
         self.activation = activation
         self.fc1 = Linear(in_features, hidden_features, bias, device, dtype, precision=precision)
         self.fc2 = Linear(hidden_features, out_features, bias, device, dtype, precision=precision)
@@ -136,6 +197,7 @@ class MLP(nn.Module):
             self.split(devices)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Maps `input` of shape (..., in_features) to (..., out_features)."""
         fc1, fc2 = self.fc1, self.fc2
         if isinstance(fc1, SplitLinear):
             return split_forward(input, fc1, self.activation, fc2)
@@ -145,9 +207,9 @@ class MLP(nn.Module):
             except (MemoryError, RuntimeError) as error:
                 raise_if_out_of_memory(error)
                 raise
-        elif _is_affine(fc2) and _train_together(fc1, fc2):
+        elif _is_affine(fc2) and _can_fuse_backward(fc1, fc2):
             first, second = (fc1.weight, fc1.bias), (fc2.weight, fc2.bias)
-            return two_layers(input, first, self.activation, second, fc1.precision)
+            return fused_mlp(input, first, self.activation, second, fc1.precision)
         else:
             hidden = fc1._forward_with(input, self.activation)
         y: Tensor = fc2(hidden)
@@ -157,7 +219,7 @@ class MLP(nn.Module):
         return f"activation={self.activation!r}"
 
     def quantize(self) -> Self:
-        """`Linear.quantize` for both layers."""
+        """Calls `Linear.quantize` on both layers, and returns the MLP, which must not be split."""
         if isinstance(self.fc1, SplitLinear):
             raise NotImplementedError(
                 "A split MLP keeps no fp8 snapshot. Make it with precision='fp8', which quantises "
@@ -169,14 +231,26 @@ class MLP(nn.Module):
 
     @reports_out_of_memory
     def split(self, devices: Team | DeviceNames | None = None) -> Self:
-        """Shares the hidden layer out over `devices`, in place. Make the optimiser afterwards.
+        """Makes the MLP tensor-parallel over `devices`, in place. Make the optimiser afterwards.
 
-        Each member keeps only its part of the weights, which on ranks are those of rank 0.
-        `state_dict` and `load_state_dict` go on giving and taking whole tensors.
+        The hidden layer is sharded, and each member keeps only its part of the weights. On ranks,
+        all get their parts from rank 0's weights. `state_dict` and `load_state_dict` still give
+        and take whole tensors.
 
         Args:
             devices: Names, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU, else
                 the CPU.
+
+        Returns:
+            The MLP itself.
+
+        Example:
+            >>> from inspan.linear import MLP
+            >>> mlp = MLP(8, 32).split(["cpu", "cpu"])
+            >>> mlp.fc1.part0_weight.shape
+            torch.Size([16, 8])
+            >>> mlp.state_dict()["fc1.weight"].shape
+            torch.Size([32, 8])
         """
         members = Members(as_team(devices))
         with members.failing_together():
@@ -199,5 +273,5 @@ def _is_affine(module: nn.Module) -> bool:
     return type(module) is Linear and module.activation is None and is_bare(module)
 
 
-def _train_together(fc1: Linear, fc2: Linear) -> bool:
+def _can_fuse_backward(fc1: Linear, fc2: Linear) -> bool:
     return fc1.precision == fc2.precision and not (fc1._takes_snapshots or fc2._takes_snapshots)

@@ -1,6 +1,7 @@
-"""The back ends' primitives as operators of torch, which `torch.compile` can put in its graphs.
+"""The back ends' primitives as `torch.library` operators, which `torch.compile` can trace.
 
-They are private, and trust `functional.py` to have checked and flattened their operands.
+They are private, and trust `functional.py` to have checked and flattened their operands. Saved
+graphs name the operators and their arguments, so the schemas at the end must keep their names.
 """
 
 import math
@@ -13,8 +14,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import snapshots
-from inspan.linear.activations import Activation, needs_z
+from inspan.linear.activations import Activation, needs_preact
 from inspan.linear.backends import select_backend
+from inspan.linear.epilogue import Epilogue
 from inspan.linear.precisions import Precision, Quantized
 
 _library = torch.library.Library("inspan", "FRAGMENT")
@@ -26,24 +28,25 @@ def linear(
     bias: Tensor | None,
     activation: Activation,
     precision: Precision,
-    keep: bool,
+    saves_preact: bool,
     values: Tensor | None = None,
     scales: Tensor | None = None,
     original: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """y, and z if `keep`; otherwise that is empty. A batch of weights may share one matrix x.
+    """Returns y and the pre-activation, which is empty unless `saves_preact`.
 
-    The snapshot of `original` stands for the weight. It is found here, since compiled code runs
-    this on every call. Graphs that release 0.1.0 saved bring theirs as `values` and `scales`.
+    A batch of weights may share one matrix x. `original` is the weight before autocast, and its fp8
+    snapshot is used if it has one. The look-up is here so that compiled code repeats it on every
+    call. Graphs that release 0.1.0 saved pass their snapshot as `values` and `scales`.
     """
     snapshot = None if original is None else snapshots.find(original)
     if values is not None and scales is not None:
         snapshot = Quantized(values, scales)
-    if x.dim() < weight.dim():
+    if weight.dim() == 3 and x.dim() == 2:
         x = x.expand(len(weight), *x.shape)
-    backend = select_backend(x.device, x.dtype)
-    y, z = backend.forward(x, weight, bias, activation, precision, keep, snapshot)
-    return y, x.new_empty(0) if z is None else z
+    epilogue = Epilogue(bias, activation, saves_preact)
+    y, preact = select_backend(x.device, x.dtype).forward(x, weight, epilogue, precision, snapshot)
+    return y, x.new_empty(0) if preact is None else preact
 
 
 def mlp(
@@ -55,35 +58,40 @@ def mlp(
     activation: Activation,
     precision: Precision,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """y, the hidden layer, and that layer's z if its derivative needs it."""
-    hidden, z = linear(x, weight1, bias1, activation, precision, needs_z(activation))
-    return linear(hidden, weight2, bias2, None, precision, False)[0], hidden, z
+    """Returns y, the hidden layer, and its pre-activation if the backward pass needs that."""
+    hidden, preact = linear(x, weight1, bias1, activation, precision, needs_preact(activation))
+    y, _ = select_backend(x.device, x.dtype).forward(hidden, weight2, Epilogue(bias2), precision)
+    return y, hidden, preact
 
 
-def _derive(gradient: Tensor, z: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    return select_backend(z.device, z.dtype).derive(gradient, z, activation)
-
-
-def _backpropagate(
-    gradient: Tensor, weight: Tensor, z: Tensor, activation: Activation
+def _activation_backward(
+    grad_y: Tensor, preact: Tensor, activation: Activation
 ) -> tuple[Tensor, Tensor]:
-    return select_backend(z.device, z.dtype).backpropagate(gradient, weight, z, activation)
+    backend = select_backend(preact.device, preact.dtype)
+    return backend.activation_backward(grad_y, preact, activation)
+
+
+def _gemm_activation_backward(
+    grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor]:
+    backend = select_backend(preact.device, preact.dtype)
+    return backend.gemm_activation_backward(grad_y, weight, preact, activation)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    shape, keep = (*weight.shape[:-2], x.shape[-2], weight.shape[-2]), rest[3]
-    return x.new_empty(shape), x.new_empty(shape if keep else 0)
+    shape, saves_preact = (*weight.shape[:-2], x.shape[-2], weight.shape[-2]), rest[3]
+    return x.new_empty(shape), x.new_empty(shape if saves_preact else 0)
 
 
 def _fake_mlp(x: Tensor, weight1: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     _, weight2, _, activation, _ = rest
-    hidden, z = _fake_linear(x, weight1, None, activation, None, needs_z(activation))
-    return x.new_empty((x.shape[0], weight2.shape[0])), hidden, z
+    hidden, preact = _fake_linear(x, weight1, None, activation, None, needs_preact(activation))
+    return x.new_empty((x.shape[0], weight2.shape[0])), hidden, preact
 
 
-def _fake_derivative(*arguments: Any) -> tuple[Tensor, Tensor]:
-    z = arguments[-2]
-    return z.new_empty(z.shape), z.new_empty(z.shape[1])
+def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    preact = arguments[-2]
+    return preact.new_empty(preact.shape), preact.new_empty(preact.shape[1])
 
 
 def _flops(x: torch.Size, weight: torch.Size, *rest: Any, **ignored: Any) -> int:
@@ -113,16 +121,16 @@ MLP = _define(
     mlp,
     _fake_mlp,
 )
-DERIVE = _define(
+ACTIVATION_BACKWARD = _define(
     "derive(Tensor gradient, Tensor z, str activation) -> (Tensor, Tensor)",
-    _derive,
-    _fake_derivative,
+    _activation_backward,
+    _fake_backward,
 )
-BACKPROPAGATE = _define(
+GEMM_ACTIVATION_BACKWARD = _define(
     "backpropagate(Tensor gradient, Tensor weight, Tensor z, str activation) -> (Tensor, Tensor)",
-    _backpropagate,
-    _fake_derivative,
+    _gemm_activation_backward,
+    _fake_backward,
 )
 
-register_flop_formula([LINEAR.overloadpacket, BACKPROPAGATE.overloadpacket])(_flops)
+register_flop_formula([LINEAR.overloadpacket, GEMM_ACTIVATION_BACKWARD.overloadpacket])(_flops)
 register_flop_formula(MLP.overloadpacket)(_mlp_flops)

@@ -8,16 +8,16 @@ Precision = Literal["full", "fp16", "fp8"]
 PRECISIONS: tuple[Precision, ...] = ("full", "fp16", "fp8")
 
 FP8_MAX = 448
-SPARE_SCALES = 512  # zeros after the last scale, so that a kernel can read whole tiles of them
+SCALE_PADDING = 512  # zeros after the last scale, so that kernels need no bounds checks
 
 
 class Quantized(NamedTuple):
-    """A matrix as e4m3 values times one scale per row, with zeros up to `fp8_size` both ways."""
+    """A matrix as e4m3 values, with one scale per row. Zeros pad both sizes to `fp8_size`."""
 
-    values: Tensor  # as uint8, which no `.to(dtype)` of a module converts
+    values: Tensor  # viewed as uint8, so that a module's `.to(dtype)` never converts it
     scales: Tensor  # float32
 
 
 def fp8_size(size: int) -> int:
-    """Tensor cores want whole multiples of 16 bytes."""
+    """Rounds up to a multiple of 16 bytes, which fp8 GEMMs need."""
     return (size + 15) // 16 * 16

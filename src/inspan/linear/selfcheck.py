@@ -7,7 +7,7 @@ from inspan.core.team import Group, Team
 from inspan.linear.functional import linear
 
 _INNER, _COLUMNS = 256, 1024
-_GPU_ROWS, _CPU_ROWS = 1024, 16  # enough on a GPU to compile and time its kernels
+_GPU_ROWS, _CPU_ROWS = 1024, 16  # on a GPU, enough to trigger autotuning
 
 
 def largest_error(team: Team) -> float:

@@ -1,11 +1,11 @@
-"""Weights that are quantised once, and again only after they change.
+"""Snapshots: cached fp8 copies of weights, which are quantised again only after a change.
 
-A snapshot belongs to the weight's memory, and not to a layer. So it is freed with that memory, and
-until then it stays at one address, where a captured CUDA graph may be reading it.
+A snapshot belongs to the weight's storage, and not to a layer. So it is freed with that storage.
+Until then it stays at one address, where a captured CUDA graph may be reading it.
 
-A write through `.data` bumps no version. To see it, the memory is marked as copy-on-write with no
-other owner. Torch removes that mark, and copies nothing, when it hands out a pointer to write to.
-Host memory that others can write to without torch is compared by a checksum instead.
+A write through `.data` does not bump the version counter. To detect it, the storage is marked as
+copy-on-write (COW) with no other owner. Torch removes that mark, and copies nothing, whenever it
+hands out a writable pointer. Host memory that can be written without torch gets a checksum instead.
 """
 
 import threading
@@ -22,65 +22,65 @@ from torch import Tensor, UntypedStorage
 from inspan.linear.backends import select_backend
 from inspan.linear.precisions import Quantized
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_is_cow = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 @dataclass
 class _Snapshot:
     quantized: Quantized
-    stamp: tuple[int, ...] | None = None  # of the weight that it is known to match
+    stamp: tuple[int, ...] | None = None  # the weight's `_stamp` when quantised; None if stale
 
 
 # Several weights may be views of one storage.
 _snapshots: weakref.WeakKeyDictionary[UntypedStorage, dict[tuple[Any, ...], _Snapshot]]
 _snapshots = weakref.WeakKeyDictionary()
-_renewing = threading.RLock()
+_lock = threading.RLock()
 
 
 def take(weight: Tensor) -> None:
-    """Quantises a plain tensor now, into the snapshot that it has, if any."""
+    """Quantises a plain tensor now. An existing snapshot is overwritten in place."""
     if not (weight.is_cuda or weight.is_cpu) or weight.dim() != 2:
         return
     storage = weight.untyped_storage()
-    with _renewing, torch.inference_mode():
+    with _lock, torch.inference_mode():
         views = _snapshots.get(storage, {})
-        if _lost_its_mark(weight):
+        if _lost_cow_mark(weight):
             for each in views.values():
                 each.stamp = None
         if not storage.nbytes():
             return
         stamp = _stamp(weight)
         quantized = select_backend(weight.device, weight.dtype).quantize(weight)
-        snapshot = views.setdefault(_view(weight), _Snapshot(quantized))
+        snapshot = views.setdefault(_view_key(weight), _Snapshot(quantized))
         snapshot.stamp = None
         if snapshot.quantized is not quantized:
             for target, source in zip(snapshot.quantized, quantized, strict=True):
                 target.copy_(source)
-        if not (_may_be_shared(weight) or _mark(weight)):
+        if not (_may_be_shared(weight) or _mark_cow(weight)):
             return
         if storage not in _snapshots:
             _snapshots[storage] = views
             weakref.finalize(storage, _await_streams, weight.device).atexit = False
-        if not _is_capturing(weight):  # which only records the work
+        if not _is_capturing(weight):  # a capture records the kernel without running it
             if weight.is_cuda:  # the next call may be on another stream
                 torch.cuda.current_stream(weight.device).synchronize()
             snapshot.stamp = stamp
 
 
 def find(weight: Tensor) -> Quantized | None:
-    """A plain tensor's snapshot, brought up to date. With None, the caller must quantise it."""
+    """A plain tensor's snapshot, brought up to date, or None if the caller must quantise it."""
     views = _snapshots.get(weight.untyped_storage())
-    snapshot = views.get(_view(weight)) if views else None
+    snapshot = views.get(_view_key(weight)) if views else None
     if snapshot is None:
         return None
-    if _lost_its_mark(weight) or snapshot.stamp != _stamp(weight):
+    if _lost_cow_mark(weight) or snapshot.stamp != _stamp(weight):
         if _is_capturing(weight):  # the change may be part of the graph
             return None
         take(weight)
     return None if snapshot.stamp is None else snapshot.quantized
 
 
-def _view(weight: Tensor) -> tuple[Any, ...]:
+def _view_key(weight: Tensor) -> tuple[Any, ...]:
     return weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, weight.is_neg()
 
 
@@ -93,35 +93,38 @@ def _stamp(weight: Tensor) -> tuple[int, ...]:
 
 
 def _may_be_shared(weight: Tensor) -> bool:
-    """Torch does not tell NumPy's memory from a loaded file's: neither can be resized."""
+    """Whether NumPy or another process might write to this memory.
+
+    All that marks NumPy's memory is that it cannot be resized, so a loaded file's counts too.
+    """
     if not weight.is_cpu:
         return False
     storage = weight.untyped_storage()
     return storage.is_shared() or not storage.resizable()
 
 
-def _lost_its_mark(weight: Tensor) -> bool:
-    return not (_is_marked(weight) or _may_be_shared(weight))
+def _lost_cow_mark(weight: Tensor) -> bool:
+    return not (_is_cow(weight) or _may_be_shared(weight))
 
 
-def _mark(weight: Tensor) -> bool:
-    """Torch refuses memory that its own allocators did not make, such as another process's."""
+def _mark_cow(weight: Tensor) -> bool:
+    """Marks the storage as COW. That fails for memory that torch did not allocate itself."""
     try:
         torch._lazy_clone(weight)
     except RuntimeError:
         return False
     storage = weight.untyped_storage()
     vars(storage)["resize_"] = partial(_resize, weakref.ref(storage))
-    return bool(_is_marked(weight))
+    return bool(_is_cow(weight))
 
 
 def _resize(reference: Callable[[], Any], size: int) -> Any:
-    """Stands in for a marked storage's `resize_`, with which FSDP and offloaders free a weight.
+    """Replaces a marked storage's `resize_`, with which FSDP and offloaders free a weight.
 
     Torch 2.13 fails on every later write if memory is resized while it is marked.
     """
     storage = reference()
-    with _renewing:
+    with _lock:
         if views := _snapshots.get(storage):
             _await_streams(storage.device)
             views.clear()
@@ -141,6 +144,6 @@ def _await_streams(device: torch.device) -> None:
 
     A caller's `record_stream` would not do that: it skips marked memory, and cannot reach ours.
     """
-    is_usable = device.type == "cuda" and torch.cuda.is_initialized()  # it is not, after a fork
+    is_usable = device.type == "cuda" and torch.cuda.is_initialized()  # false after a fork
     if is_usable and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize(device)

@@ -1,4 +1,4 @@
-"""Checking what users pass."""
+"""Validation of the options, types and shapes that users pass."""
 
 import torch
 from torch import Tensor
@@ -27,12 +27,12 @@ def check_types(x: object, weight: object, bias: object) -> None:
 def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> None:
     dtype, device, shape = x.dtype, x.device, weight.shape
     if weight.dtype != dtype or weight.device != device:
-        raise _unlike(x, "weight", weight)
+        raise _mismatch_error(x, "weight", weight)
     if len(shape) < 2 or x.dim() == 0 or x.size(-1) != shape[-1]:
-        raise _misshapen(x, weight)
+        raise _shape_error(x, weight)
     if bias is not None:
         if bias.dtype != dtype or bias.device != device:
-            raise _unlike(x, "bias", bias)
+            raise _mismatch_error(x, "bias", bias)
         if bias.shape != (shape[-2],) and bias.shape != shape[:-1]:
             batched = f" or {tuple(shape[:-1])}" if len(shape) > 2 else ""
             raise ValueError(
@@ -53,7 +53,7 @@ def batch_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
     return tuple(torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2]))
 
 
-def _unlike(x: Tensor, name: str, other: Tensor) -> Exception:
+def _mismatch_error(x: Tensor, name: str, other: Tensor) -> Exception:
     if other.device != x.device:
         return ValueError(
             f"Expected one device, but x is on {x.device} and {name} is on {other.device}."
@@ -64,7 +64,7 @@ def _unlike(x: Tensor, name: str, other: Tensor) -> Exception:
     )
 
 
-def _misshapen(x: Tensor, weight: Tensor) -> ValueError:
+def _shape_error(x: Tensor, weight: Tensor) -> ValueError:
     is_transposed = x.dim() > 0 and weight.dim() > 1 and x.size(-1) == weight.size(-2)
     transpose = "T" if weight.dim() == 2 else "mT"
     return ValueError(

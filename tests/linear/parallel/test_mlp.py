@@ -83,18 +83,18 @@ def test_each_part_runs_the_fused_kernels(monkeypatch):
         calls.append((name, tuple(arguments[1].shape), arguments[3]))
         return real(*arguments)
 
-    for name in "linear", "BACKPROPAGATE":
+    for name in "linear", "GEMM_ACTIVATION_BACKWARD":
         monkeypatch.setattr(operators, name, partial(spy, name, getattr(operators, name)))
     ours = MLP(6, 32, 5, dtype=torch.bfloat16, devices=["cpu"] * 2)
     ours(inputs("cpu", dtype=torch.bfloat16)).sum().backward()
     part = [("linear", (16, 6), "gelu"), ("linear", (5, 16), None)]
-    part += [("BACKPROPAGATE", (5, 16), "gelu")]
+    part += [("GEMM_ACTIVATION_BACKWARD", (5, 16), "gelu")]
     assert sorted(calls) == sorted(part * 2)
 
 
 def test_a_failing_member_leaves_the_mlp_usable(monkeypatch):
     ours, stock = pair(["cpu"] * 2, "cpu")
-    x, real = inputs("cpu"), operators.BACKPROPAGATE
+    x, real = inputs("cpu"), operators.GEMM_ACTIVATION_BACKWARD
 
     def exhausted_on_the_wider_part(gradient, weight, *rest):
         if weight.shape[1] == 21:
@@ -102,7 +102,7 @@ def test_a_failing_member_leaves_the_mlp_usable(monkeypatch):
         return real(gradient, weight, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(operators, "BACKPROPAGATE", exhausted_on_the_wider_part)
+        patch.setattr(operators, "GEMM_ACTIVATION_BACKWARD", exhausted_on_the_wider_part)
         with pytest.raises(torch.OutOfMemoryError, match="no room"):
             results(ours, x)
     assert_close(results(ours, x), results(stock, x))

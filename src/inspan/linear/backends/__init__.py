@@ -9,6 +9,7 @@ from torch import Tensor
 from inspan.core.devices import is_nvidia
 from inspan.linear.activations import Activation
 from inspan.linear.backends.reference import ReferenceBackend
+from inspan.linear.epilogue import Epilogue
 from inspan.linear.precisions import Precision, Quantized
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -17,37 +18,39 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 class Backend(Protocol):
     """Primitives on one device, in one dtype. They record no gradient.
 
-    Inputs have any strides, and results are new and contiguous. z is the activation's input.
+    Inputs may have any strides. Results are new and contiguous.
     """
 
     def forward(
         self,
         x: Tensor,
         weight: Tensor,
-        bias: Tensor | None,
-        activation: Activation,
+        epilogue: Epilogue,
         precision: Precision,
-        keep: bool,
-        snapshot: Quantized | None,
+        snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """activation(x weightᵀ + bias), and z if `keep`.
+        """The GEMM x @ weight.mT and its epilogue. Returns y, and the pre-activation if saved.
 
-        x is [row, inner], weight [column, inner] and bias [column]. Or x and weight have one batch
-        dimension, and bias may too. A snapshot stands for quantising the weight.
+        x is [M, K], the weight [N, K] and the bias [N]. In a batched GEMM, x and the weight have
+        one more dimension in front, and the bias may too. In fp8, a `snapshot` is the weight,
+        quantised already.
         """
 
-    def derive(self, gradient: Tensor, z: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-        """The gradient of z [row, column] from that of its activation, and its sum over rows."""
-
-    def backpropagate(
-        self, gradient: Tensor, weight: Tensor, z: Tensor, activation: Activation
+    def activation_backward(
+        self, grad_y: Tensor, preact: Tensor, activation: Activation
     ) -> tuple[Tensor, Tensor]:
-        """`derive` of `gradient @ weight`: the way back through the next layer as well."""
+        """The gradients of the pre-activation [M, N] and of the bias [N]."""
 
-    def quantize(self, matrix: Tensor) -> Quantized: ...
+    def gemm_activation_backward(
+        self, grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        """`activation_backward` of `grad_y @ weight`, which is the next layer's input gradient."""
+
+    def quantize(self, matrix: Tensor) -> Quantized:
+        """Rounds a matrix to fp8, with one scale for each row."""
 
     def prepare_thread(self) -> None:
-        """Readies this thread for torch's own products on the device."""
+        """Readies this thread for torch's own GEMMs on the device."""
 
 
 @cache

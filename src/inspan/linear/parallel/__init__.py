@@ -1,1 +1,1 @@
-"""An MLP whose hidden layer is shared out over a team."""
+"""Tensor parallelism for `MLP`: a column-parallel layer, and then a row-parallel one."""

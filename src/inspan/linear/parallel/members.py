@@ -1,4 +1,7 @@
-"""A team as one process sees it: which members are here, and how tensors get to and from them."""
+"""The collectives of a split MLP, the same on a pool of threads as on a job's ranks.
+
+Pickles name `Members`, this module and its attributes, so keep those names.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,17 +24,20 @@ _serial_numbers = itertools.count(1)
 
 
 class Members:
-    """The members of one MLP. A pool has them all in this process, and a job one in each."""
+    """One MLP's team, as this process sees it.
+
+    `devices` has the local members by rank: all members of a pool, or this process's one rank.
+    """
 
     def __init__(self, team: Team) -> None:
         devices: dict[int, torch.device] = {}
         number = next(_serial_numbers)
 
-        def attend(group: Group) -> int:
+        def on_member(group: Group) -> int:
             devices[group.rank] = group.device
             return number
 
-        self._name = f"split MLP {team.run(attend)[0]}"
+        self._name = f"split MLP {team.run(on_member)[0]}"
         self.team, self.size = team, team.size
         self.devices = dict(sorted(devices.items()))
         self.first = min(devices)
@@ -42,7 +48,7 @@ class Members:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For what comes before `compute` or `agree`, where the other ranks would wait."""
+        """Raises an error of the block on all ranks, which would otherwise wait for this one."""
         try:
             yield
         except Exception as error:
@@ -58,107 +64,108 @@ class Members:
     def compute(
         self, call: str, matrix: Tensor, work: Callable[[int, Tensor], Result]
     ) -> dict[int, Result]:
-        """`work(rank, matrix)` on each member here. All ranks must have the same `matrix`.
+        """Runs `work(rank, matrix)` on each local member, and checks that ranks' inputs match.
 
-        No collective is made, so a rank that fails leaves no other waiting in one.
+        `work` makes no collective, so a rank that fails leaves no other blocked in one.
         """
         results: dict[int, Result] = {}
         ready = transfer.mark(matrix.device)
 
-        def attend(group: Group) -> tuple[str, Tensor | None] | None:
-            is_there = matrix.device == group.device
-            local = matrix if is_there else transfer.copy_to(group.device, matrix, ready)
+        def on_member(group: Group) -> tuple[str, Tensor | None] | None:
+            is_local = matrix.device == group.device
+            local = matrix if is_local else transfer.copy_to(group.device, matrix, ready)
             with torch._C._DisableAutocast():
                 results[group.rank] = work(group.rank, local)
-            return self._claim(call, local) if self.has_processes else None
+            return self._signature(call, local) if self.has_processes else None
 
-        claims = self.team.run(attend)
+        signatures = self.team.run(on_member)
         if self.has_processes:
-            _check_claims(claims, matrix.dtype)
+            _check_signatures(signatures, matrix.dtype)
         return results
 
-    def agree(self, call: str, matrix: Tensor | None = None) -> None:
+    def check_same_call(self, call: str, matrix: Tensor | None = None) -> None:
         """Raises on all ranks unless they make the same call, with the same `matrix`."""
         if self.has_processes:
-            claims = self.team.run(lambda _: self._claim(call, matrix))
-            _check_claims(claims, torch.float32 if matrix is None else matrix.dtype)
+            signatures = self.team.run(lambda _: self._signature(call, matrix))
+            _check_signatures(signatures, torch.float32 if matrix is None else matrix.dtype)
 
-    def collect(self, call: str, small: Tensor) -> Tensor:
-        """The `small` tensors of all ranks, stacked."""
-        claims = self.team.run(lambda _: (f"{call} of {self._name}", small))
-        _check_calls([call for call, _ in claims])
-        return torch.stack([tensor.to(small.device) for _, tensor in claims])
+    def all_gather(self, call: str, small: Tensor) -> Tensor:
+        """Stacks the `small` tensors of all ranks, and checks that they make the same call."""
+        signatures = self.team.run(lambda _: (f"{call} of {self._name}", small))
+        _check_calls([call for call, _ in signatures])
+        return torch.stack([tensor.to(small.device) for _, tensor in signatures])
 
-    def add_up(self, terms: Mapping[int, Tensor], device: torch.device) -> Tensor:
-        """The sum of all members' terms, on `device`. It is rounded once, and in one order.
+    def all_reduce(self, partial_sums: Mapping[int, Tensor], device: torch.device) -> Tensor:
+        """Sums all members' partial sums onto `device`, in a fixed order and with one rounding.
 
-        `all_reduce` would not do: over NCCL it rounds half precision at every hop.
+        It is an all-to-all, a local sum and an all-gather, because NCCL's own all-reduce rounds
+        half precision at every hop.
         """
-        like = terms[self.first]
+        like = partial_sums[self.first]
         with self.failing_together():
             total = torch.empty(like.shape, dtype=like.dtype, device=device)
         if not total.numel():
             return total
         length = -(-total.numel() // self.size)
         padding = length * self.size - total.numel()
-        shares: dict[int, Tensor] = {}
+        chunks: dict[int, Tensor] = {}
 
-        def attend(group: Group) -> None:
-            flat = terms[group.rank].reshape(-1)
+        def on_member(group: Group) -> None:
+            flat = partial_sums[group.rank].reshape(-1)
             received = flat.new_empty((self.size, length))
             group.all_to_all(received, functional.pad(flat, (0, padding)) if padding else flat)
-            shares[group.rank] = share = reduce_in_order(received, "sum", flat.dtype, self.size)
+            chunks[group.rank] = chunk = reduce_in_order(received, "sum", flat.dtype, self.size)
             if self.has_processes:
                 gathered = torch.empty_like(received)
-                group.all_gather(gathered, share)
-                shares.update(enumerate(gathered))
+                group.all_gather(gathered, chunk)
+                chunks.update(enumerate(gathered))
 
-        self.team.run(attend)
-        take_over(shares.values())
+        self.team.run(on_member)
+        record_streams(chunks.values())
         for rank, target in enumerate(total.view(-1).split(length)):
-            transfer.copy(target, shares[rank][: len(target)])
+            transfer.copy(target, chunks[rank][: len(target)])
         return total
 
-    def scatter(self, pieces: Sequence[Tensor]) -> dict[int, Tensor]:
-        """A copy of its piece for each member here. The pieces are those that rank 0 passes."""
+    def scatter(self, shards: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Copies shard r to member r, for each local member. Only rank 0's `shards` count."""
         if not self.has_processes:
-            return {rank: transfer.copy_to(at, pieces[rank]) for rank, at in self.devices.items()}
+            return {rank: transfer.copy_to(at, shards[rank]) for rank, at in self.devices.items()}
         kept: dict[int, Tensor] = {}
 
-        def attend(group: Group) -> None:
-            for rank, piece in enumerate(pieces):
-                copy = transfer.copy_to(group.device, piece)
+        def on_member(group: Group) -> None:
+            for rank, shard in enumerate(shards):
+                copy = transfer.copy_to(group.device, shard)
                 group.broadcast(copy, 0)
                 if rank == group.rank:
                     kept[rank] = copy
 
-        self.team.run(attend)
+        self.team.run(on_member)
         return kept
 
-    def gather(self, targets: Sequence[Tensor], pieces: Mapping[int, Tensor]) -> None:
-        """Fills target r with the piece of member r. No device holds more than one at a time."""
+    def gather(self, targets: Sequence[Tensor], shards: Mapping[int, Tensor]) -> None:
+        """Fills target r with member r's shard. A device receives only one shard at a time."""
         if not self.has_processes:
             for rank, target in enumerate(targets):
-                transfer.copy(target, pieces[rank])
+                transfer.copy(target, shards[rank])
             return
 
-        def attend(group: Group) -> None:
-            own = pieces[group.rank]
+        def on_member(group: Group) -> None:
+            own = shards[group.rank]
             for rank, target in enumerate(targets):
-                piece = own if rank == group.rank else own.new_empty(target.shape)
-                group.broadcast(piece, rank)
-                transfer.copy(target, piece)
+                shard = own if rank == group.rank else own.new_empty(target.shape)
+                group.broadcast(shard, rank)
+                transfer.copy(target, shard)
 
-        self.team.run(attend)
+        self.team.run(on_member)
 
-    def _claim(self, call: str, matrix: Tensor | None) -> tuple[str, Tensor | None]:
+    def _signature(self, call: str, matrix: Tensor | None) -> tuple[str, Tensor | None]:
         if matrix is None:
             return f"{self._name}, {call}", None
         return f"{self._name}, {call}, given {describe(matrix)}", rank_check.sketch(matrix)
 
 
-def take_over(tensors: Iterable[Tensor | None]) -> None:
-    """Keeps the members that made these from reusing their memory while our streams read it."""
+def record_streams(tensors: Iterable[Tensor | None]) -> None:
+    """Keeps the members' allocators from reusing this memory while the caller's stream reads it."""
     for tensor in tensors:
         if tensor is not None:
             transfer.reserve(tensor)
@@ -173,11 +180,11 @@ def _check_calls(calls: Sequence[str]) -> None:
             )
 
 
-def _check_claims(claims: Sequence[Any], dtype: torch.dtype) -> None:
-    calls, sketches = zip(*claims, strict=True)
+def _check_signatures(signatures: Sequence[Any], dtype: torch.dtype) -> None:
+    calls, sketches = zip(*signatures, strict=True)
     _check_calls(calls)
     for rank, sketch in enumerate(sketches):
-        if sketch is not None and not rank_check.are_alike(sketches[0], sketch, dtype):
+        if sketch is not None and not rank_check.are_close(sketches[0], sketch, dtype):
             raise ValueError(
                 f"Expected the same values on all ranks, but rank {rank} has others than rank 0 "
                 f"in {calls[0]}. The ranks compute one result together, so give them the same "

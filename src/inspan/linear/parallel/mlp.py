@@ -1,4 +1,4 @@
-"""Splitting two layers, and checking a call of them."""
+"""Splits an MLP's two layers, and validates and dispatches a call of them."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from inspan.core.views import describe
 from inspan.linear.activations import Activation
 from inspan.linear.functional import are_plain, as_rows, autocasts, is_traced, needs_gradient
 from inspan.linear.inspection import is_bare
-from inspan.linear.parallel.autograd import Job, SplitMlpFunction
+from inspan.linear.parallel.autograd import CallOptions, SplitMlpFunction
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.parts import SplitLinear, part_widths
 from inspan.linear.parallel.sharded_gradients import mark_gradient
@@ -20,7 +20,7 @@ from inspan.linear.validation import check_options
 
 
 def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, SplitLinear]:
-    """Each member gets some hidden features: those rows of `fc1`, and those columns of `fc2`."""
+    """Gives each member some hidden features: their rows of `fc1`, and their columns of `fc2`."""
     parameters = [*fc1.parameters(), *fc2.parameters()]
     with members.failing_together():
         widths = part_widths(len(fc1.weight), members.size)
@@ -30,7 +30,7 @@ def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, Spl
                     "Expected plain floating-point parameters with values to split, but got a "
                     f"{type(each).__name__} of {describe(each)} on {each.device}."
                 )
-    members.agree(f"split() of {', '.join(map(describe, parameters))}")
+    members.check_same_call(f"split() of {', '.join(map(describe, parameters))}")
     return (
         SplitLinear(fc1, fc1.precision, members, widths, axis=0),
         SplitLinear(fc2, fc2.precision, members, widths, axis=1),
@@ -38,7 +38,8 @@ def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, Spl
 
 
 def split_forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():  # a decorator would load the compiler on import
+    # As a decorator, `torch.compiler.disable` would load the compiler on import.
+    if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg="A split MLP runs between graphs. Leave out fullgraph=True.")
         return torch.compiler.disable(_forward)(x, fc1, activation, fc2)  # type: ignore[no-any-return]
     return _forward(x, fc1, activation, fc2)
@@ -51,15 +52,17 @@ def _forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> T
         _check_layers(fc1, activation, fc2)
         _check_input(x, fc1.in_features)
         kinds = fc1.parts("weight"), fc1.parts("bias"), fc2.parts("weight")
-        _check_places(members, *kinds, fc2.parts("bias"))
+        _check_devices(members, *kinds, fc2.parts("bias"))
         parts = [kind.get(rank) for rank in members.devices for kind in kinds]
         operands = _in_one_dtype(as_rows(x), fc2.parts("bias").get(members.first), *parts)
-    job = Job(members, activation, (fc1.precision, fc2.precision), needs_gradient(*operands))
-    if job.is_recorded and members.has_processes:
+    options = CallOptions(
+        members, activation, (fc1.precision, fc2.precision), needs_gradient(*operands)
+    )
+    if options.records_gradient and members.has_processes:
         for part in parts:
             if part is not None:
                 mark_gradient(part, members)
-    y: Tensor = SplitMlpFunction.apply(job, *operands)  # type: ignore[no-untyped-call]
+    y: Tensor = SplitMlpFunction.apply(options, *operands)  # type: ignore[no-untyped-call]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], fc2.out_features)
 
 
@@ -95,7 +98,7 @@ def _check_input(x: Tensor, in_features: int) -> None:
         raise ValueError(f"Expected x of shape (..., {in_features}), but got {tuple(x.shape)}.")
 
 
-def _check_places(members: Members, *kinds: dict[int, Tensor]) -> None:
+def _check_devices(members: Members, *kinds: dict[int, Tensor]) -> None:
     for rank, part in (item for kind in kinds for item in kind.items()):
         if part.device != members.devices[rank]:
             raise DeviceError(
@@ -105,7 +108,7 @@ def _check_places(members: Members, *kinds: dict[int, Tensor]) -> None:
 
 
 def _in_one_dtype(x: Tensor, *parameters: Tensor | None) -> list[Any]:
-    """Autocast on one member's kind of device counts for all, since their results are added."""
+    """Autocast on any member's type of device applies to all, since their results are added."""
     operands: list[Any] = [x, *parameters]
     if leader := [each for each in operands if each is not None and autocasts(each)][:1]:
         dtype = torch.get_autocast_dtype(leader[0].device.type)

@@ -1,4 +1,7 @@
-"""A layer's parameters in parts, which save and load as the whole layer."""
+"""A layer whose parameters are sharded into parts, but which saves and loads as a whole layer.
+
+Pickles name `SplitLinear`, this module and its attributes, so keep those names.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -17,7 +20,7 @@ _ALIGNMENT = 8  # other sizes make the kernels work on padded copies
 
 
 def part_widths(hidden_features: int, members: int) -> list[int]:
-    """Nearly equal, and aligned where there is enough to go round. The last takes what is odd."""
+    """Nearly equal widths, in multiples of 8 where possible. The last takes the remainder."""
     if hidden_features < members:
         raise ValueError(
             f"Expected a hidden feature for each of the {members} devices, but there are only "
@@ -31,10 +34,11 @@ def part_widths(hidden_features: int, members: int) -> list[int]:
 
 
 class SplitLinear(nn.Module):
-    """Holds what the members in this process have of a layer, as `part0_weight` and so on.
+    """Holds this process's parts of a layer, as the parameters `part0_weight` and so on.
 
-    The weight is cut along `axis`. The bias is cut with its rows, and stays whole otherwise. This
-    is no `nn.Linear`, so that initialisers and adapters do not take a part for a whole layer.
+    The weight is sharded along `axis`. With axis 0 (column-parallel) the bias is sharded too, and
+    with axis 1 (row-parallel) it stays whole. This is not an `nn.Linear`, so that initialisers and
+    adapters do not mistake a part for a whole layer.
     """
 
     def __init__(
@@ -46,13 +50,13 @@ class SplitLinear(nn.Module):
         self._widths, self._axis = widths, axis
         self._shapes = {name: whole.shape for name, whole in layer.named_parameters()}
         for name, whole in layer.named_parameters():
-            for slot, part in self._deal(name, whole).items():
-                self.register_parameter(slot, nn.Parameter(part, whole.requires_grad))
+            for part_name, part in self._scatter(name, whole).items():
+                self.register_parameter(part_name, nn.Parameter(part, whole.requires_grad))
 
     def parts(self, name: str) -> dict[int, Tensor]:
-        """The parameters that make up "weight" or "bias" here, by their members' ranks."""
-        slots = self._slots(name) if name in self._shapes else {}
-        return {rank: getattr(self, slot) for rank, slot in slots.items()}
+        """This process's parts of "weight" or "bias", by their members' ranks."""
+        names = self._part_names(name) if name in self._shapes else {}
+        return {rank: getattr(self, part_name) for rank, part_name in names.items()}
 
     def forward(self, input: Tensor) -> Tensor:
         raise RuntimeError(
@@ -70,7 +74,7 @@ class SplitLinear(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._refuse_whole(name)  # the members would go on using their parts
+        self._refuse_whole(name)  # the members would ignore it and use their parts
         super().__setattr__(name, value)
 
     def _refuse_whole(self, name: str) -> None:
@@ -80,22 +84,24 @@ class SplitLinear(nn.Module):
                 "load_state_dict(), or parameters() for the parts."
             )
 
-    def _is_cut(self, name: str) -> bool:
+    def _is_sharded(self, name: str) -> bool:
         return name == "weight" or self._axis == 0
 
-    def _slots(self, name: str) -> dict[int, str]:
-        if self._is_cut(name):
+    def _part_names(self, name: str) -> dict[int, str]:
+        if self._is_sharded(name):
             return {rank: f"part{rank}_{name}" for rank in self.members.devices}
         return {self.members.first: name}
 
-    def _cut(self, name: str, whole: Tensor) -> Sequence[Tensor]:
-        return whole.split(self._widths, self._axis) if self._is_cut(name) else [whole]
+    def _shard(self, name: str, whole: Tensor) -> Sequence[Tensor]:
+        return whole.split(self._widths, self._axis) if self._is_sharded(name) else [whole]
 
-    def _deal(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+    def _scatter(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         """This process's parts of rank 0's `whole`, as copies on their members' devices."""
-        pieces = [*self._cut(name, whole.detach())]
-        copies = self.members.scatter(pieces if self._is_cut(name) else pieces * self.members.size)
-        return {slot: copies[rank] for rank, slot in self._slots(name).items()}
+        shards = [*self._shard(name, whole.detach())]
+        if not self._is_sharded(name):
+            shards *= self.members.size
+        copies = self.members.scatter(shards)
+        return {part_name: copies[rank] for rank, part_name in self._part_names(name).items()}
 
     @reports_out_of_memory
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -118,8 +124,8 @@ class SplitLinear(nn.Module):
         for name, shape in self._shapes.items():
             parts = {rank: part.detach() for rank, part in self.parts(name).items()}
             whole = torch.empty(shape, dtype=parts[self.members.first].dtype, device=HOST)
-            self.members.agree(f"state_dict() of {name} {describe(whole)}")
-            self.members.gather(self._cut(name, whole), parts)
+            self.members.check_same_call(f"state_dict() of {name} {describe(whole)}")
+            self.members.gather(self._shard(name, whole), parts)
             destination[prefix + name] = whole
 
     @reports_out_of_memory
@@ -138,10 +144,15 @@ class SplitLinear(nn.Module):
             key = prefix + name
             whole = state.pop(key, None)
             if isinstance(whole, Tensor) and whole.shape == shape and whole.is_floating_point():
-                self.members.agree(f"load_state_dict() of {name}", torch.atleast_2d(whole))
-                state |= {prefix + slot: part for slot, part in self._deal(name, whole).items()}
+                self.members.check_same_call(
+                    f"load_state_dict() of {name}", torch.atleast_2d(whole)
+                )
+                state |= {
+                    prefix + part_name: part
+                    for part_name, part in self._scatter(name, whole).items()
+                }
                 continue
-            self.members.agree(f"load_state_dict() with no {name} that fits")
+            self.members.check_same_call(f"load_state_dict() with no {name} that fits")
             if key not in state_dict:
                 missing_keys.append(key)
             else:

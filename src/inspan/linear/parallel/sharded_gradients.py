@@ -1,7 +1,7 @@
-"""Gradients that answer for all ranks when torch clips them or looks for overflow.
+"""Sharded gradients whose norms and overflow checks cover all ranks.
 
-Each rank has only a part. Going by that alone, ranks would clip by different factors, or skip
-different steps, and the rest of their models would drift apart.
+Each rank holds only a shard. With local norms and checks, ranks would clip by different factors or
+skip different steps, and their replicated parameters would drift apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from torch import Tensor
 from inspan.linear.parallel.members import Members
 
 
-class PartGradient(Tensor):
-    """The `.grad` of a part. Everything computed from it is a plain tensor."""
+class ShardedGradient(Tensor):
+    """The `.grad` of one rank's shard. Everything computed from it is a plain tensor."""
 
     members: Members
 
@@ -38,45 +38,45 @@ class _Marker:
 
     def __call__(self, part: Tensor) -> None:
         if type(part.grad) is Tensor:
-            gradient = part.grad.as_subclass(PartGradient)
+            gradient = part.grad.as_subclass(ShardedGradient)
             gradient.members = self._members
             part.grad = gradient
 
 
 def mark_gradient(part: Tensor, members: Members) -> None:
-    """Makes `part.grad` a `PartGradient` from the next backward pass on."""
+    """Makes `part.grad` a `ShardedGradient` from the next backward pass on."""
     hooks = part._post_accumulate_grad_hooks or {}
     if part.requires_grad and part.is_leaf and _Marker not in map(type, hooks.values()):
         part.register_post_accumulate_grad_hook(_Marker(members))
 
 
-def _whole_norm(gradient: Tensor, norm: Tensor, order: float) -> Tensor:
-    if not isinstance(gradient, PartGradient):
+def _global_norm(gradient: Tensor, norm: Tensor, order: float) -> Tensor:
+    if not isinstance(gradient, ShardedGradient):
         return norm
-    norms = gradient.members.collect("a gradient's norm", norm)
-    whole: Tensor = norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
-    return whole
+    norms = gradient.members.all_gather("a gradient's norm", norm)
+    total: Tensor = norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
+    return total
 
 
 def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, *more: Any, **options: Any) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(x, ord, dim, *more, **options)
-    return _whole_norm(x, norm, ord) if dim is None else norm
+    return _global_norm(x, norm, ord) if dim is None else norm
 
 
-def _each_norm(gradients: Sequence[Tensor], ord: float = 2, **options: Any) -> list[Tensor]:
+def _foreach_norm(gradients: Sequence[Tensor], ord: float = 2, **options: Any) -> list[Tensor]:
     norms = torch._foreach_norm(list(gradients), ord, **options)
-    return [_whole_norm(*pair, ord) for pair in zip(gradients, norms, strict=True)]
+    return [_global_norm(*pair, ord) for pair in zip(gradients, norms, strict=True)]
 
 
 def _unscale(gradients: list[Tensor], has_overflow: Tensor, inverse_scale: Tensor) -> None:
     torch._amp_foreach_non_finite_check_and_unscale_(gradients, has_overflow, inverse_scale)
-    teams = {id(g.members.team): g.members for g in gradients if isinstance(g, PartGradient)}
+    teams = {id(g.members.team): g.members for g in gradients if isinstance(g, ShardedGradient)}
     for members in teams.values():
-        has_overflow.copy_(members.collect("a check for overflow", has_overflow).amax(0))
+        has_overflow.copy_(members.all_gather("a check for overflow", has_overflow).amax(0))
 
 
 _OVER_ALL_RANKS: dict[Any, Callable[..., Any]] = {
     torch.linalg.vector_norm: _vector_norm,
-    torch._foreach_norm: _each_norm,
+    torch._foreach_norm: _foreach_norm,
     torch._amp_foreach_non_finite_check_and_unscale_: _unscale,
 }

@@ -7,6 +7,7 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
+from inspan.linear.epilogue import Epilogue
 from tests.linear import providers
 from tests.linear.oracle import operands
 
@@ -15,14 +16,14 @@ def exercise(rows, inner, columns, has_fp8):
     x, weight, bias = operands(rows, inner, columns, providers.GPU)
     backend = select_backend(x.device, x.dtype)
     linear(x, weight, bias, "gelu")
-    backend.forward(x, weight, bias, "gelu", "full", True, None)
-    # Fresh inputs, since initcheck does not see what Hopper's bulk copies write.
-    gradient, z = torch.randn(2, rows, columns).to(x)
-    backend.derive(gradient, z, "gelu")
-    backend.backpropagate(x, weight.T.contiguous(), z, "gelu")
+    backend.forward(x, weight, Epilogue(bias, "gelu", saves_preact=True), "full")
+    # Fresh inputs, since initcheck does not see what TMA writes.
+    grad_y, preact = torch.randn(2, rows, columns).to(x)
+    backend.activation_backward(grad_y, preact, "gelu")
+    backend.gemm_activation_backward(x, weight.T.contiguous(), preact, "gelu")
     if has_fp8:
         linear(x, weight, bias, "gelu", "fp8")
-        linear(*operands(rows, 2100, columns, providers.GPU), "gelu", "fp8")  # in several runs
+        linear(*operands(rows, 2100, columns, providers.GPU), "gelu", "fp8")  # in several chunks
         for long_row in 1100, 8201:  # shared by several warps, and too long for their registers
             backend.quantize(torch.randn(3, long_row).to(x))
 
@@ -31,10 +32,10 @@ if __name__ == "__main__":
     context = context_of(torch.device(providers.GPU))
     context.multiprocessors = 2  # so that a block goes through several tiles
     chosen = ["cublaslt", "cublaslt padded"]
-    if context.architecture == 90:  # where cuBLASLt writes by bulk copies too
+    if context.architecture == 90:  # where cuBLASLt writes by TMA too
         chosen = ["hopper"] if "initcheck" in sys.argv else ["hopper", *chosen]
-    for path in chosen:
-        with providers.forcing(path):
+    for provider in chosen:
+        with providers.forcing(provider):
             for size in (270, 72, 264), (270, 45, 131):
                 exercise(*size, has_fp8=context.architecture >= 89)
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Problems for an H100 that need none."""
+"""GEMM problems on a mock H100, for tests without a GPU."""
 
 from typing import NamedTuple
 
@@ -21,5 +21,5 @@ def problem(rows=4096, inner=1024, columns=4096, transposed=False, **changes):
     pitch = columns if transposed else inner
     layouts = Layout(inner, aligned=inner % 8 == 0), Layout(pitch, transposed, 0, pitch % 8 == 0)
     sizes = (), rows, inner, columns
-    plain = Problem(Card(), torch.float16, *sizes, *layouts, "shared", "gelu", "full", "infer")
+    plain = Problem(Card(), torch.float16, *sizes, *layouts, "shared", "gelu", "full", "forward")
     return plain._replace(**changes)

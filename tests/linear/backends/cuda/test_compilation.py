@@ -19,12 +19,11 @@ def compiles(source, architecture):
 def test_the_portable_kernels_compile(architecture):
     sources = [padding.SOURCE]
     for dtype, first in FIRST_ARCHITECTURES.items():
-        for activation, whole in zip(ACTIVATIONS, itertools.cycle([True, False])):
-            sources += [activation_backward.source(dtype, activation, whole)] * (
-                architecture >= first
-            )
-            has_fp8 = architecture >= fp8.FIRST_ARCHITECTURE
-            sources += [fp8.source(dtype, activation, whole)] * has_fp8
+        for activation, vectorized in zip(ACTIVATIONS, itertools.cycle([True, False])):
+            if architecture >= first:
+                sources.append(activation_backward.source(dtype, activation, vectorized))
+            if architecture >= fp8.FIRST_ARCHITECTURE:
+                sources.append(fp8.source(dtype, activation, vectorized))
     assert all(compiles(source, architecture) for source in sources)
 
 
@@ -37,7 +36,7 @@ def test_the_portable_kernels_compile(architecture):
                 {"activation": "gelu_tanh"},
                 {"precision": "fp8", "activation": None},
                 {"mode": "backward", "activation": "gelu", "transposed": True},
-                {"mode": "keep", "activation": "silu", "dtype": torch.bfloat16},
+                {"mode": "save_preact", "activation": "silu", "dtype": torch.bfloat16},
                 {"columns": 1001, "activation": "relu"},
                 {"inner": 64, "transposed": True},
             ],
@@ -49,7 +48,7 @@ def test_the_hopper_kernel_compiles(tiling, changes):
     assert compiles(hopper.source(problem(**changes), tiling), hopper.ARCHITECTURE)
 
 
-def test_so_does_a_long_sum_in_fp8():
+def test_it_compiles_with_several_fp8_chunks():
     long = problem(inner=4096, precision="fp8", dtype=torch.bfloat16)
     assert compiles(hopper.source(long, hopper.TILINGS[0]), hopper.ARCHITECTURE)
 

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from inspan.linear import MLP, linear
-from inspan.linear.backends.cuda.gemm import autotune
+from inspan.linear.backends.cuda.gemm import timing
 from tests.linear import providers
 from tests.linear.oracle import operands, relative_error, stock
 
 pytestmark = pytest.mark.gpu
 
-DEEP = 16, 16384, 72  # cuBLASLt splits the inner dimension, which takes a workspace
+DEEP = 16, 16384, 72  # cuBLASLt uses split-K, which needs a workspace
 
 
-@pytest.fixture(params=providers.PATHS)
-def path(request):
+@pytest.fixture(params=providers.NAMES)
+def provider(request):
     with providers.forcing(request.param):
         yield
 
@@ -32,7 +32,7 @@ def capture(function):
 
 
 @pytest.mark.parametrize("size", [DEEP, (67, 45, 131)])
-def test_threads_on_streams_of_their_own(path, size):
+def test_threads_on_streams_of_their_own(provider, size):
     cases = [operands(*size, providers.GPU) for _ in range(4)]
     expected = [linear(*case, "gelu_tanh") for case in cases]
     torch.cuda.synchronize()
@@ -51,7 +51,7 @@ def test_threads_on_streams_of_their_own(path, size):
 
 @pytest.mark.parametrize("precision", ["full", "fp8"])
 @pytest.mark.parametrize("width", [2048, 1001])
-def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
+def test_a_kernel_that_starts_early_waits_for_its_input(provider, width, precision):
     if precision == "fp8":
         providers.skip_without_fp8(providers.GPU)
     first, weight, bias = operands(256, width, width, providers.GPU)
@@ -69,7 +69,7 @@ def test_a_kernel_that_starts_early_waits_for_its_input(path, width, precision):
 
 
 @pytest.mark.parametrize("width", [2048, 1001])
-def test_so_do_those_of_the_backward_pass(path, width):
+def test_so_do_those_of_the_backward_pass(provider, width):
     mlp = MLP(width, width, device=providers.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
     x = torch.randn(256, width).to(mlp.fc1.weight).requires_grad_()
 
@@ -87,7 +87,7 @@ def test_so_do_those_of_the_backward_pass(path, width):
 
 
 @pytest.mark.filterwarnings("error:.*no current CUDA context")
-def test_a_thread_with_no_current_device(path):
+def test_a_thread_with_no_current_device(provider):
     tensors = operands(64, 64, 64, providers.GPU)
     expected = linear(*tensors, "gelu_tanh")
     with ThreadPoolExecutor(1) as thread:
@@ -95,14 +95,14 @@ def test_a_thread_with_no_current_device(path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_another_device_than_the_current_one(path):
+def test_another_device_than_the_current_one(provider):
     tensors = operands(67, 45, 131, "cuda:1")
     assert relative_error(linear(*tensors), stock(*(t.double() for t in tensors))) < 1e-3
     assert torch.cuda.current_device() == 0
 
 
 @pytest.mark.parametrize("size", [DEEP, (67, 45, 131)])
-def test_a_graph_outlives_an_earlier_one(path, size):
+def test_a_graph_outlives_an_earlier_one(provider, size):
     x, weight, bias = operands(*size, providers.GPU)
     linear(x, weight, bias, "gelu")
     dropped, (graph, y) = (capture(lambda: linear(x, weight, bias, "gelu")) for _ in range(2))
@@ -116,7 +116,7 @@ def test_a_graph_outlives_an_earlier_one(path, size):
     assert (bystander == 7).all()
 
 
-def test_a_training_step_in_a_graph(path):
+def test_a_training_step_in_a_graph(provider):
     mlp = MLP(64, 136, device=providers.GPU, dtype=torch.bfloat16, activation="gelu_tanh")
     x = torch.randn(72, 64).to(mlp.fc1.weight)
 
@@ -132,7 +132,7 @@ def test_a_training_step_in_a_graph(path):
 
 def test_nothing_is_timed_during_a_capture(monkeypatch, tmp_path):
     monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(autotune, "_fastest", lambda *arguments: pytest.fail("timed"))
+    monkeypatch.setattr(timing, "fastest", lambda *arguments: pytest.fail("timed"))
     tensors = operands(640, 648, 656, providers.GPU)
     graph, y = capture(lambda: linear(*tensors, "gelu"))
     graph.replay()

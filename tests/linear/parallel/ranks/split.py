@@ -75,7 +75,7 @@ def check_an_error_on_one_rank_reaches_all(world):
 
     y = ours(x)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("linear", "BACKPROPAGATE") * odd:
+        for name in ("linear", "GEMM_ACTIVATION_BACKWARD") * odd:
             patch.setattr(operators, name, exhausted)
         for call in lambda: ours(x), y.sum().backward:
             with pytest.raises(RuntimeError, match="no room"):

@@ -1,26 +1,25 @@
-"""The CUDA back end: describes each product, and keeps the plan that was chosen for it."""
+"""The CUDA back end: describes each GEMM as a `Problem`, and caches the plan chosen for it.
+
+`gemm/autotune.py` makes that choice. Plans hold no data and are cached by shapes and strides, so a
+repeated call takes one look-up.
+"""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from inspan.core.cuda.driver import context_of
+from inspan.core.plan_cache import PlanCache
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda import fp8
-from inspan.linear.backends.cuda.activation_backward import derive
+from inspan.linear.backends.cuda import activation_backward, fp8
 from inspan.linear.backends.cuda.gemm import autotune, torch_matmul
 from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
-from inspan.linear.backends.cuda.problem import (
-    ALIGNMENT,
-    Layout,
-    Mode,
-    Plan,
-    Problem,
-    layout_of,
-)
+from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, Plan, Problem, layout_of
 from inspan.linear.backends.reference import ReferenceBackend
+from inspan.linear.epilogue import Epilogue
 from inspan.linear.precisions import Precision, Quantized, fp8_size
 
 FIRST_ARCHITECTURES = {torch.float16: 75, torch.bfloat16: 80}
@@ -34,49 +33,48 @@ class CudaBackend:
         self._context = context_of(device)
         self._dtype = dtype
         self._too_old = self._context.architecture < FIRST_ARCHITECTURES[dtype]
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans = PlanCache[Plan](_MAX_PLANS)
 
     def forward(
         self,
         x: Tensor,
         weight: Tensor,
-        bias: Tensor | None,
-        activation: Activation,
+        epilogue: Epilogue,
         precision: Precision,
-        keep: bool,
-        snapshot: Quantized | None,
+        snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if precision == "fp8":
-            fp8.require_support(self._context)
-        if self._needs_reference(x, weight) or (precision == "fp8" and x.dim() == 3):
-            return _REFERENCE.forward(x, weight, bias, activation, precision, keep, snapshot)
-        if bias is not None:
-            bias = _dense(bias)
-        mode: Mode = "keep" if keep else "infer"
         if precision != "fp8":
-            return self._solve(x, weight, bias, activation, precision, mode)
+            return self._gemm(x, weight, epilogue, precision)
+        fp8.require_support(self._context)
+        if x.dim() == 3 or self._needs_reference(x, weight):
+            return _REFERENCE.forward(x, weight, epilogue, precision, snapshot)
 
+        bias = None if epilogue.bias is None else _dense(epilogue.bias)
         operands = self.quantize(x), snapshot or self.quantize(weight), bias
-        key = x.shape, weight.shape, bias is None, activation, mode
+        key = x.shape, weight.shape, bias is None, epilogue.activation, epilogue.saves_preact
         if plan := self._plans.get(key):
             return plan(*operands)
         layouts = (Layout(fp8_size(x.shape[1])),) * 2
-        problem = self._describe(x, weight, bias, layouts, activation, precision, mode)
-        return self._first_call(key, problem, operands)
+        problem = self._describe(x, weight, layouts, epilogue, precision)
+        return self._plan_and_run(key, problem, operands)
 
-    def derive(self, gradient: Tensor, z: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-        if self._needs_reference(gradient, z):
-            return _REFERENCE.derive(gradient, z, activation)
-        return derive(self._context, gradient.resolve_neg().contiguous(), _dense(z), activation)
-
-    def backpropagate(
-        self, gradient: Tensor, weight: Tensor, z: Tensor, activation: Activation
+    def activation_backward(
+        self, grad_y: Tensor, preact: Tensor, activation: Activation
     ) -> tuple[Tensor, Tensor]:
-        if self._needs_reference(gradient, weight):
-            return _REFERENCE.backpropagate(gradient, weight, z, activation)
-        result, sums = self._solve(gradient, weight.T, _dense(z), activation, "full", "backward")
-        assert sums is not None
-        return result, sums
+        if self._needs_reference(grad_y, preact):
+            return _REFERENCE.activation_backward(grad_y, preact, activation)
+        grad_y = grad_y.resolve_neg().contiguous()
+        return activation_backward.launch(self._context, grad_y, _dense(preact), activation)
+
+    def gemm_activation_backward(
+        self, grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        if self._needs_reference(grad_y, weight):
+            return _REFERENCE.gemm_activation_backward(grad_y, weight, preact, activation)
+        epilogue = Epilogue(None, activation)
+        grad_preact, grad_bias = self._gemm(grad_y, weight.T, epilogue, "full", preact)
+        assert grad_bias is not None
+        return grad_preact, grad_bias
 
     def quantize(self, matrix: Tensor) -> Quantized:
         fp8.require_support(self._context)
@@ -90,47 +88,60 @@ class CudaBackend:
     def _needs_reference(self, left: Tensor, right: Tensor) -> bool:
         return self._too_old or not (left.numel() and right.numel())
 
-    def _solve(
+    def _gemm(
         self,
         x: Tensor,
         weight: Tensor,
-        third: Tensor | None,
-        activation: Activation,
+        epilogue: Epilogue,
         precision: Precision,
-        mode: Mode,
+        preact: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`third` is the bias, or going backward, z."""
+        """A GEMM in half precision. Given `preact`, its epilogue is the activation backward."""
         if x.is_neg() or weight.is_neg():
             x, weight = x.resolve_neg(), weight.resolve_neg()
-        # This is all that a `Problem` depends on, and much quicker to make.
+        bias = epilogue.bias
+        extra = bias if preact is None else preact  # the tensor that the epilogue reads
+        # This determines the `Problem`, and is much quicker to make.
         key = (
-            (x.shape, x.stride(), x.data_ptr() % ALIGNMENT),
-            (weight.shape, weight.stride(), weight.data_ptr() % ALIGNMENT),
-            (third is not None and third.dim(), activation, precision, mode),
+            x.shape,
+            x.stride(),
+            x.data_ptr() % ALIGNMENT,
+            weight.shape,
+            weight.stride(),
+            weight.data_ptr() % ALIGNMENT,
+            bias is not None and bias.dim(),
+            epilogue.activation,
+            epilogue.saves_preact,
+            preact is None,
+            precision,
         )
         if plan := self._plans.get(key):
-            return plan(x, weight, third)
+            return plan(x, weight, None if extra is None else _dense(extra))
 
-        of_x, of_weight = layout_of(x), layout_of(weight)
-        if of_x is None or of_x.transposed:
-            return self._solve(x.contiguous(), weight, third, activation, precision, mode)
-        if of_weight is None:
-            return self._solve(x, weight.contiguous(), third, activation, precision, mode)
-        bias = None if mode == "backward" else third
-        problem = self._describe(x, weight, bias, (of_x, of_weight), activation, precision, mode)
-        return self._first_call(key, problem, (x, weight, third))
+        # A call that needs the reference never has a plan, so only a cache miss pays for this.
+        if preact is None and self._needs_reference(x, weight):
+            return _REFERENCE.forward(x, weight, epilogue, precision)
+        x_layout, weight_layout = layout_of(x), layout_of(weight)
+        if x_layout is None or x_layout.transposed:
+            return self._gemm(x.contiguous(), weight, epilogue, precision, preact)
+        if weight_layout is None:
+            return self._gemm(x, weight.contiguous(), epilogue, precision, preact)
+        problem = self._describe(x, weight, (x_layout, weight_layout), epilogue, precision)
+        if preact is not None:
+            problem = problem._replace(mode="backward")
+        operands = x, weight, None if extra is None else _dense(extra)
+        return self._plan_and_run(key, problem, operands)
 
     def _describe(
         self,
         x: Tensor,
         weight: Tensor,
-        bias: Tensor | None,
         layouts: tuple[Layout, Layout],
-        activation: Activation,
+        epilogue: Epilogue,
         precision: Precision,
-        mode: Mode,
     ) -> Problem:
         *batch, rows, inner = x.shape
+        bias = epilogue.bias
         return Problem(
             self._context,
             self._dtype,
@@ -140,34 +151,32 @@ class CudaBackend:
             weight.shape[-2],
             *layouts,
             None if bias is None else "shared" if bias.dim() == 1 else "batched",
-            activation,
+            epilogue.activation,
             precision,
-            mode,
+            "save_preact" if epilogue.saves_preact else "forward",
         )
 
-    def _first_call(
-        self, key: tuple[Any, ...], problem: Problem, operands: tuple[Any, ...]
+    def _plan_and_run(
+        self, key: Hashable, problem: Problem, operands: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        plan, final = autotune.choose(problem, operands)
+        plan, is_final = autotune.choose(problem, operands)
         try:
             result = plan(*operands)
         except RefusedError as refusal:
             warnings.warn(
                 f"cuBLASLt refused an algorithm that it had offered for {problem.sizes}, so "
-                f"torch's own product is used. {refusal}",
+                f"torch's own GEMM is used. {refusal}",
                 stacklevel=1,
             )
-            plan = torch_matmul.option(problem).build()
+            plan = torch_matmul.candidate(problem).build()
             result = plan(*operands)
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        if final:
-            self._plans[key] = plan
+        if is_final:
+            self._plans.add(key, plan)
         return result
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """The same values, contiguous from an aligned address."""
+    """The same values, contiguous and at an aligned address."""
     if tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""One matrix product, described by all that a way to compute it depends on."""
+"""A GEMM problem: everything about a call, apart from its data, that a kernel depends on."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -10,31 +10,34 @@ from inspan.core.cuda.driver import Context
 from inspan.linear.activations import Activation
 from inspan.linear.precisions import Precision
 
-ALIGNMENT = 16  # bytes, for the fast copies of every architecture
-OCTET = 8  # half-precision numbers in that many
+ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
+VECTOR_SIZE = 8  # half-precision numbers in `ALIGNMENT` bytes
 
-# Below both of these, launching takes longer than the work.
-_SMALL_PRODUCTS = 1 << 27
+# Below both of these, the launch takes longer than the kernel.
+_SMALL_MULTIPLY_ADDS = 1 << 27
 _SMALL_ELEMENTS = 1 << 21
 
-# Forward, a plan takes (x, weight, bias) and gives y, and z if the mode keeps it. In fp8, x and
-# weight are `Quantized`. Backward, it takes (gradient, weightᵀ, z) and gives what `derive` does.
-Mode = Literal["infer", "keep", "backward"]
+# A plan is a kernel that is ready to launch. The mode is its kind of epilogue:
+#
+# forward      (x, weight, bias) -> (y, None); in fp8, x and weight are `Quantized`
+# save_preact  (x, weight, bias) -> (y, preact); likewise
+# backward     (grad_y, weight.T, preact) -> (grad_preact, grad_bias)
+Mode = Literal["forward", "save_preact", "backward"]
 Plan = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-class Option(NamedTuple):
-    """One way to solve a problem. Both names mean the same for problems of like size."""
+class Candidate(NamedTuple):
+    """A kernel that can compute a problem. Its two names identify it in the autotuner's cache."""
 
-    path: str
+    provider: str
     variant: str
     build: Callable[[], Plan]
 
 
 class Layout(NamedTuple):
-    """Matrices whose rows are dense; or if `transposed`, whose columns are. Counts are elements."""
+    """Row-major matrices, or column-major ones if `transposed`. Strides are in elements."""
 
-    pitch: int
+    pitch: int  # the leading dimension
     transposed: bool = False
     batch_stride: int = 0
     aligned: bool = True
@@ -44,9 +47,9 @@ class Problem(NamedTuple):
     context: Context
     dtype: torch.dtype
     batch: tuple[int, ...]  # empty, or one size
-    rows: int
-    inner: int
-    columns: int
+    rows: int  # M
+    inner: int  # K
+    columns: int  # N
     x: Layout
     weight: Layout
     bias: Literal["shared", "batched"] | None
@@ -55,7 +58,7 @@ class Problem(NamedTuple):
     mode: Mode
 
     @property
-    def matrices(self) -> int:
+    def batch_count(self) -> int:
         return self.batch[0] if self.batch else 1
 
     @property
@@ -72,19 +75,19 @@ class Problem(NamedTuple):
 
     @property
     def output_aligned(self) -> bool:
-        return self.columns % OCTET == 0
+        return self.columns % VECTOR_SIZE == 0
 
     @property
     def aligned(self) -> bool:
-        return self.operands_aligned and self.output_aligned and self.inner % OCTET == 0
+        return self.operands_aligned and self.output_aligned and self.inner % VECTOR_SIZE == 0
 
     @property
     def is_small(self) -> bool:
         elements = (self.rows + self.columns) * self.inner + self.rows * self.columns
-        products = self.rows * self.inner * self.columns
+        multiply_adds = self.rows * self.inner * self.columns
         return (
-            self.matrices * products < _SMALL_PRODUCTS
-            and self.matrices * elements < _SMALL_ELEMENTS
+            self.batch_count * multiply_adds < _SMALL_MULTIPLY_ADDS
+            and self.batch_count * elements < _SMALL_ELEMENTS
         )
 
     def new_output(self) -> Tensor:
@@ -92,13 +95,13 @@ class Problem(NamedTuple):
 
 
 def layout_of(matrices: Tensor) -> Layout | None:
-    """None if neither rows nor columns are dense, or if they overlap."""
+    """None if the matrices are neither row-major nor column-major, or overlap themselves."""
     rows, columns = matrices.shape[-2:]
-    down, across = matrices.stride()[-2:]
-    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
-        pitch, transposed = down if rows > 1 else columns, False
-    elif (down == 1 or rows == 1) and across >= rows:
-        pitch, transposed = across, True
+    row_stride, column_stride = matrices.stride()[-2:]
+    if (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1):
+        pitch, transposed = row_stride if rows > 1 else columns, False
+    elif (row_stride == 1 or rows == 1) and column_stride >= rows:
+        pitch, transposed = column_stride, True
     else:
         return None
     batch_stride = matrices.stride(0) if matrices.dim() == 3 and len(matrices) > 1 else 0

@@ -14,7 +14,7 @@ FOLDER = Path(__file__).with_name("kernels")
 
 @cache
 def kernel_of(source: Source, name: str, device: torch.device) -> Kernel:
-    """All of these kernels keep the rules of dependent_launch.cuh."""
+    """Every kernel here uses programmatic dependent launch; see dependent_launch.cuh."""
     return Kernel(source, name, device, starts_early=True)
 
 

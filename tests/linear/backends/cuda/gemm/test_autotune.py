@@ -1,4 +1,4 @@
-"""Layouts, tilings and choices, with no device."""
+"""Layouts, tilings and the choice of a kernel, with no device."""
 
 from types import SimpleNamespace
 
@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inspan.linear.backends.cuda.gemm import autotune, cublaslt, cublaslt_plans, hopper
+from inspan.linear.backends.cuda.gemm import autotune, cublaslt, cublaslt_plans, hopper, timing
 from inspan.linear.backends.cuda.padding import Padding
-from inspan.linear.backends.cuda.problem import Option, layout_of
+from inspan.linear.backends.cuda.problem import Candidate, layout_of
 from tests.linear.backends.cuda.problems import Card, problem
 
 
@@ -26,7 +26,7 @@ def test_a_layout_addresses_the_same_elements(shape, strides):
 
 @given(st.integers(1, 2000), st.integers(1, 2000), st.booleans())
 def test_padding_aligns_everything(inner, columns, transposed):
-    padded = Padding(problem(100, inner, columns, transposed), widen=True).problem
+    padded = Padding(problem(100, inner, columns, transposed), pads_output=True).problem
     assert (padded.operands_aligned, padded.output_aligned, padded.inner % 8) == (True, True, 0)
     assert 0 <= padded.inner - inner < 64
     assert 0 <= padded.columns - columns < 64
@@ -41,8 +41,8 @@ def test_tilings_fill_their_last_wave(rows, columns, expected):
 
 
 def test_hopper_is_offered_only_on_hopper():
-    assert len(list(hopper.options(problem()))) == 3
-    assert list(hopper.options(problem(context=Card(architecture=89)))) == []
+    assert len(list(hopper.candidates(problem()))) == 3
+    assert list(hopper.candidates(problem(context=Card(architecture=89)))) == []
 
 
 @pytest.mark.parametrize(
@@ -66,51 +66,51 @@ def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected)
         ({"activation": "gelu_tanh", "inner": 4096}, "cublaslt", "cublaslt"),
         ({"rows": 8, "inner": 64, "columns": 64}, "hopper", "cublaslt"),
         ({"inner": 1001, "columns": 3003}, "hopper", "cublaslt padded"),
-        ({"rows": 67, "inner": 45, "columns": 131}, "stock", "stock"),
-        ({"rows": 1, "inner": 4095}, "stock", "stock"),
-        ({"mode": "backward", "activation": "gelu_tanh"}, "hopper", "stock"),
+        ({"rows": 67, "inner": 45, "columns": 131}, "torch", "torch"),
+        ({"rows": 1, "inner": 4095}, "torch", "torch"),
+        ({"mode": "backward", "activation": "gelu_tanh"}, "hopper", "torch"),
     ],
 )
 def test_defaults(monkeypatch, changes, on_hopper, on_ada):
     matmul = SimpleNamespace(algorithms=lambda limit: [cublaslt.Algorithm(b"", 0)])
-    monkeypatch.setattr(cublaslt_plans, "Matmul", lambda *arguments, **options: matmul)
+    monkeypatch.setattr(cublaslt_plans, "Matmul", lambda *arguments, **keywords: matmul)
     for architecture, expected in (90, on_hopper), (89, on_ada):
         case = problem(context=Card(architecture=architecture), **changes)
-        paths = [option.path for option in autotune.options(case)]
-        assert paths[0] == expected
-        assert case.aligned or "cublaslt" not in paths
+        providers = [candidate.provider for candidate in autotune.candidates(case)]
+        assert providers[0] == expected
+        assert case.aligned or "cublaslt" not in providers
 
 
-class TestChoosing:
+class TestAutotuning:
     @pytest.fixture(autouse=True)
     def timed(self, monkeypatch, tmp_path):
-        """Three options, of which the last always wins. Gives the problems that were timed."""
-        self.options = [Option(*name, lambda name=name: name) for name in ("a1", "b1", "b2")]
+        """Three candidates, of which the last always wins. Gives the problems that were timed."""
+        self.candidates = [Candidate(*name, lambda name=name: name) for name in ("a1", "b1", "b2")]
         problems = []
         monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
         monkeypatch.delenv("INSPAN_AUTOTUNE", raising=False)
         monkeypatch.setattr(cublaslt, "version", lambda: 1)
-        monkeypatch.setattr(autotune, "_chosen", {})
-        monkeypatch.setattr(autotune, "options", lambda _: iter(self.options))
+        monkeypatch.setattr(autotune, "_winners", {})
+        monkeypatch.setattr(autotune, "candidates", lambda _: iter(self.candidates))
         monkeypatch.setattr(
-            autotune, "_fastest", lambda p, _: problems.append(p) or self.options[2]
+            timing, "fastest", lambda p, *_: problems.append(p) or self.candidates[2]
         )
         return problems
 
     def test_a_bucket_is_timed_once_for_all_processes(self, timed):
         assert autotune.choose(problem(4000), ()) == ("b2", True)
-        autotune._chosen.clear()
+        autotune._winners.clear()
         assert autotune.choose(problem(4096), ()) == ("b2", True)
         assert len(timed) == 1
         for other in problem(4097), problem(activation="relu"), problem(context=Card("H200")):
             autotune.choose(other, ())
         assert len(timed) == 4
 
-    def test_a_winner_that_is_not_offered_gives_way_to_its_path(self):
+    def test_a_winner_that_is_not_offered_gives_way_to_its_provider(self):
         autotune.choose(problem(), ())
-        self.options.pop()
+        self.candidates.pop()
         assert autotune.choose(problem(), ()) == ("b1", True)
-        self.options.pop()
+        self.candidates.pop()
         assert autotune.choose(problem(), ()) == ("a1", True)
 
     def test_a_capture_takes_the_default_until_there_is_a_choice(self):

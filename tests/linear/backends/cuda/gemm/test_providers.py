@@ -1,4 +1,4 @@
-"""Each path's own corners: every tiling, every algorithm, and long queues of tiles."""
+"""Each provider's edge cases: every tiling, every algorithm, and many tiles for each block."""
 
 from functools import partial
 
@@ -8,8 +8,8 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import autotune, cublaslt, hopper
-from inspan.linear.functional import two_layers
+from inspan.linear.backends.cuda.gemm import autotune, cublaslt, hopper, timing
+from inspan.linear.functional import fused_mlp
 from tests.linear import providers
 from tests.linear.oracle import compare, operands, relative_error, stock
 
@@ -24,7 +24,7 @@ def check_two_layers(rows, inner, hidden, columns, transposed=False):
     if transposed:
         tensors[1::2] = [weight.T.contiguous().T for weight in tensors[1::2]]
     compare(
-        lambda x, *p: two_layers(x, p[:2], "gelu_tanh", p[2:]),
+        lambda x, *p: fused_mlp(x, p[:2], "gelu_tanh", p[2:]),
         lambda x, *p: stock(stock(x, *p[:2], "gelu_tanh"), *p[2:]),
         tensors,
     )
@@ -43,9 +43,9 @@ class TestEveryTiling:
     @pytest.mark.parametrize(("inner", "transposed"), [(72, True), (712, False), (1096, False)])
     def test_training(self, taken, inner, transposed):
         check_two_layers(530, inner, 584, inner, transposed)
-        assert {problem.mode for problem in taken} == {"infer", "keep", "backward"}
+        assert {problem.mode for problem in taken} == {"forward", "save_preact", "backward"}
 
-    @pytest.mark.parametrize("tall_rows", [1, 1 << 20], ids=["in order", "in bands"])
+    @pytest.mark.parametrize("tall_rows", [1, 1 << 20], ids=["in order", "in groups"])
     def test_unaligned_sizes(self, monkeypatch, taken, tall_rows):
         monkeypatch.setattr(hopper, "_TALL_ROWS", tall_rows)
         layers = (partial(function, activation="gelu_tanh") for function in (linear, stock))
@@ -53,27 +53,27 @@ class TestEveryTiling:
         assert len(taken) == 1
 
     @pytest.mark.parametrize(
-        "inner", [100, 600, 1040, 2100], ids=["a step", "a run", "two runs", "several runs"]
+        "inner", [100, 600, 1040, 2100], ids=["a k-tile", "a chunk", "two chunks", "more chunks"]
     )
     def test_fp8(self, taken, inner):
         tensors = operands(300, inner, 584, providers.GPU)
         found = linear(*tensors, "gelu_tanh", "fp8")
         assert len(taken) == 1
-        with providers.forcing("stock"):
+        with providers.forcing("torch"):
             assert relative_error(found, linear(*tensors, "gelu_tanh", "fp8").double()) < 0.005
 
 
 @pytest.mark.parametrize("variant", range(8))
 @pytest.mark.parametrize(
-    ("path", "sizes", "modes"),
+    ("provider", "sizes", "modes"),
     [
-        ("cublaslt", (300, 2048, 264, 136), {"infer", "keep", "backward"}),
-        ("cublaslt", (3, 4096, 520, 8), {"infer", "keep"}),
-        ("cublaslt padded", (300, 301, 263, 77), {"infer", "keep"}),
+        ("cublaslt", (300, 2048, 264, 136), {"forward", "save_preact", "backward"}),
+        ("cublaslt", (3, 4096, 520, 8), {"forward", "save_preact"}),
+        ("cublaslt padded", (300, 301, 263, 77), {"forward", "save_preact"}),
     ],
 )
-def test_every_algorithm(variant, path, sizes, modes):
-    with providers.forcing(path, variant) as taken:
+def test_every_algorithm(variant, provider, sizes, modes):
+    with providers.forcing(provider, variant) as taken:
         check_two_layers(*sizes)
     assert {problem.mode for problem in taken} >= modes
 
@@ -95,14 +95,14 @@ def test_cublaslt_does_fp8():
     assert len(taken) == 1
 
 
-def test_timing_picks_an_option_that_a_new_process_finds_again(monkeypatch, tmp_path):
-    winners, fastest = [], autotune._fastest
+def test_a_new_process_finds_the_autotuners_winner_again(monkeypatch, tmp_path):
+    winners, fastest = [], timing.fastest
     monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(hopper, "options", lambda problem: iter(()))
-    monkeypatch.setattr(autotune, "_fastest", lambda *a: winners.append(fastest(*a)) or winners[-1])
+    monkeypatch.setattr(hopper, "candidates", lambda problem: iter(()))
+    monkeypatch.setattr(timing, "fastest", lambda *a: winners.append(fastest(*a)) or winners[-1])
     tensors, results = operands(1024, 512, 1024, providers.GPU), []
     for _ in range(2):
-        monkeypatch.setattr(autotune, "_chosen", {})
+        monkeypatch.setattr(autotune, "_winners", {})
         select_backend.cache_clear()
         results.append(linear(*tensors, "gelu_tanh"))
     assert len(winners) == 1

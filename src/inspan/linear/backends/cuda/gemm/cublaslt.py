@@ -1,4 +1,4 @@
-"""A small binding of the cuBLASLt that torch loads. Its matrices are column-major."""
+"""A small ctypes binding of the cuBLASLt that torch loads. Its matrices are column-major."""
 
 import ctypes
 import struct
@@ -44,13 +44,15 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-class Epilogue(IntFlag):
+class EpilogueFlags(IntFlag):
+    """The bits of `cublasLtEpilogue_t`."""
+
     NONE = 0
     BIAS = 4
     BIAS_GRADIENT = 16
     GELU = 32  # the tanh form
-    GELU_DERIVATIVE = 64
-    AUXILIARY = 128  # z is written, or going backward, read
+    DGELU = 64
+    AUXILIARY = 128  # the pre-activation, which GELU writes and DGELU reads
 
 
 class _Operation(IntEnum):
@@ -74,11 +76,11 @@ class _Preference(IntEnum):
 
 
 class RefusedError(DeviceError):
-    """cuBLASLt does not do this product."""
+    """cuBLASLt does not support this GEMM."""
 
 
 class Matrix(NamedTuple):
-    """Each of its columns starts at a multiple of `ALIGNMENT`."""
+    """A column-major layout. Each column must start at a multiple of `ALIGNMENT`."""
 
     dtype: torch.dtype
     rows: int
@@ -93,7 +95,7 @@ class Algorithm(NamedTuple):
 
 
 class Matmul:
-    """D = epilogue(A B), or with Aᵀ, for `count` sets of matrices."""
+    """D = epilogue(op(A) B), as a strided batch of `count` GEMMs."""
 
     def __init__(
         self,
@@ -102,7 +104,7 @@ class Matmul:
         count: int,
         transpose_a: bool,
         accumulator: torch.dtype,
-        epilogue: Epilogue,
+        epilogue: EpilogueFlags,
         bias_stride: int = 0,
     ) -> None:
         self._context = context
@@ -114,30 +116,32 @@ class Matmul:
         self._operation.set(_Operation.TRANSPOSE_A, c_int32(transpose_a))
         if epilogue:
             self._operation.set(_Operation.EPILOGUE, c_int32(epilogue))
-        # An address that the epilogue does not call for must stay null: some kernels write to it.
-        self._addresses: dict[_Operation, int] = {}
-        if epilogue & (Epilogue.BIAS | Epilogue.BIAS_GRADIENT):
-            self._addresses[_Operation.BIAS] = 0
+        # A pointer that the epilogue does not use must stay null, since some kernels write to it.
+        self._pointers: dict[_Operation, int] = {}
+        if epilogue & (EpilogueFlags.BIAS | EpilogueFlags.BIAS_GRADIENT):
+            self._pointers[_Operation.BIAS] = 0
             self._operation.set(_Operation.BIAS_BATCH_STRIDE, c_int64(bias_stride * (count > 1)))
-        if epilogue & Epilogue.AUXILIARY:
-            self._addresses[_Operation.AUXILIARY] = 0
+        if epilogue & EpilogueFlags.AUXILIARY:
+            self._pointers[_Operation.AUXILIARY] = 0
             stride = matrices[2].batch_stride * (count > 1)
             self._operation.set(_Operation.AUXILIARY_PITCH, c_int64(matrices[2].pitch))
             self._operation.set(_Operation.AUXILIARY_BATCH_STRIDE, c_int64(stride))
         number = "e" if accumulator == torch.float16 else "f"
         self._one, self._zero = struct.pack(number, 1), struct.pack(number, 0)
-        self._addressing = threading.Lock()  # those addresses are part of the descriptor
+        self._pointer_lock = (
+            threading.Lock()
+        )  # threads share the descriptor that holds the pointers
 
     def algorithms(self, limit: int) -> list[Algorithm]:
-        """The likeliest comes first. None rounds partial sums to the output's type."""
+        """The heuristic's algorithms, best first. Split-K ones reduce in the compute type."""
         preference = _Descriptor("MatmulPreference")
         preference.set(_Preference.WORKSPACE_BYTES, c_uint64(_MAX_WORKSPACE_BYTES))
         preference.set(_Preference.REDUCTIONS, c_int32(_REDUCE_IN_COMPUTE_TYPE))
         for attribute in _ALIGNMENT_PREFERENCES:
             preference.set(attribute, c_int32(ALIGNMENT))
-        # The search reads the alignment of these addresses, and never what they point to.
-        for attribute in self._addresses:
-            self._point(attribute, ALIGNMENT)
+        # The heuristic looks at these pointers' alignment, and never dereferences them.
+        for attribute in self._pointers:
+            self._set_pointer(attribute, ALIGNMENT)
         results, found = ctypes.create_string_buffer(limit * _HEURISTIC.size), c_int()
         a, b, d = (layout.address for layout in self._layouts)
         arguments = self._handle, self._operation.address, a, b, d, d, preference.address
@@ -158,30 +162,30 @@ class Matmul:
         bias: Tensor | None = None,
         auxiliary: Tensor | None = None,
     ) -> None:
-        # Torch's allocator keeps streams and graphs apart, as no workspace of our own could.
+        # A cached workspace would be shared by streams and graphs, so torch allocates one per call.
         size = algorithm.workspace_bytes
         workspace = d.new_empty(size, dtype=torch.uint8) if size else None
-        of_a, of_b, of_d = self._layouts
+        a_layout, b_layout, d_layout = self._layouts
         output = d.data_ptr()
-        with self._addressing:
+        with self._pointer_lock:
             if bias is not None:
-                self._point(_Operation.BIAS, bias.data_ptr())
+                self._set_pointer(_Operation.BIAS, bias.data_ptr())
             if auxiliary is not None:
-                self._point(_Operation.AUXILIARY, auxiliary.data_ptr())
+                self._set_pointer(_Operation.AUXILIARY, auxiliary.data_ptr())
             status = self._context.run(
                 self._matmul,
                 self._handle,
                 self._operation.address,
                 self._one,
                 a.data_ptr(),
-                of_a.address,
+                a_layout.address,
                 b.data_ptr(),
-                of_b.address,
+                b_layout.address,
                 self._zero,
                 output,  # as C, which is not read
-                of_d.address,
+                d_layout.address,
                 output,
-                of_d.address,
+                d_layout.address,
                 algorithm.code,
                 None if workspace is None else workspace.data_ptr(),
                 size,
@@ -190,10 +194,10 @@ class Matmul:
         if status:
             raise _error("Matmul", status)
 
-    def _point(self, attribute: _Operation, address: int) -> None:
-        if self._addresses[attribute] != address:
+    def _set_pointer(self, attribute: _Operation, address: int) -> None:
+        if self._pointers[attribute] != address:
             self._operation.set(attribute, c_void_p(address))
-            self._addresses[attribute] = address
+            self._pointers[attribute] = address
 
 
 def version() -> int:

@@ -1,4 +1,4 @@
-"""Inspan's own kernel for Hopper: choosing its tiles, compiling it and launching it."""
+"""The Hopper provider: the tilings, TMA descriptors and launch of kernels/hopper_gemm.cu."""
 
 import ctypes
 import struct
@@ -12,62 +12,67 @@ from torch import Tensor
 from inspan.core.cuda import driver
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.backends.cuda.padding import Padding
-from inspan.linear.backends.cuda.problem import Option, Plan, Problem, ceil_div
+from inspan.linear.backends.cuda.problem import Candidate, Plan, Problem, ceil_div
 from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of
-from inspan.linear.precisions import SPARE_SCALES, Quantized
+from inspan.linear.precisions import SCALE_PADDING, Quantized
 
 ARCHITECTURE = 90
 
 # These are explained in hopper_layout.cuh.
 _THREADS = 384
-_TILE_ROWS = 128
-_LINE_BYTES = 128
-_SLAB_ROWS, _SLAB_COLUMNS = 16, 64
-_BAND_ROWS = 2048
+_TILE_M = 128
+_SWIZZLE_BYTES = 128
+_SUBTILE_M, _SUBTILE_N = 16, 64
+_RASTER_ROWS = 2048
 _MAX_SHARED_BYTES = 227 << 10
 _BARRIER_BYTES = 256
-_MAP_BYTES = 128
-_ARGUMENTS = struct.Struct(f"{4 * _MAP_BYTES}s6P3i4x")
+_TENSOR_MAP_BYTES = 128
+_ARGUMENTS = struct.Struct(f"{4 * _TENSOR_MAP_BYTES}s6P3i4x")
 
-_MAX_SIZE = 1 << 30  # coordinates are 32-bit
-_FP8_RUN_STEPS = 8
-_MAX_DRAIN_STEPS, _MAX_UNALIGNED_DRAIN_STEPS = 16, 8  # more are slower
-_MAX_FP8_INNER = 1 << 15  # beyond this, the sum of the runs might not fit where it is carried
+_MAX_SIZE = 1 << 30  # TMA coordinates are 32-bit
+_FP8_CHUNK_K_TILES = 8
+_MAX_EPILOGUE_SLICES, _MAX_UNALIGNED_EPILOGUE_SLICES = 16, 8  # more are slower
+_MAX_FP8_K = 1 << 15  # beyond this K, the sum of the chunks might overflow fp16
 _TALL_ROWS, _CACHED_WEIGHT_BYTES = 8192, 8 << 20
 _TILINGS_TRIED = 3
-# A step's time, in columns of width. Narrow tiles load more of x for the same work.
-_STEP_OVERHEAD = 32
-_SIDE_BY_SIDE_PENALTY = 1.02  # sharing x saves less traffic than sharing the weight
+# A k-tile's fixed cost, in columns of `tile_n`: narrow tiles load more of x for the same work.
+_K_TILE_OVERHEAD = 32
+_MULTICAST_X_PENALTY = 1.02  # multicasting x saves less traffic than multicasting the weight
 _FEW_STAGES_PENALTY = 1.1
 
 
 class Tiling(NamedTuple):
-    width: int
-    shares_weight: bool
+    """Tiles of 128 × `tile_n`, in clusters of 2 × 1 if `multicasts_weight`, and else of 1 × 2.
 
-    def pairs(self, problem: Problem) -> int:
-        down, across = (2, 1) if self.shares_weight else (1, 2)
-        rows, columns = down * _TILE_ROWS, across * self.width
+    With three widths and two cluster shapes, one of the tilings nearly fills its last wave.
+    """
+
+    tile_n: int
+    multicasts_weight: bool
+
+    def cluster_tiles(self, problem: Problem) -> int:
+        cluster_m, cluster_n = (2, 1) if self.multicasts_weight else (1, 2)
+        rows, columns = cluster_m * _TILE_M, cluster_n * self.tile_n
         return ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns)
 
     def cost(self, problem: Problem) -> float:
-        waves = ceil_div(self.pairs(problem), problem.context.multiprocessors // 2)
-        penalty = 1 if self.shares_weight else _SIDE_BY_SIDE_PENALTY
+        waves = ceil_div(self.cluster_tiles(problem), problem.context.multiprocessors // 2)
+        penalty = 1 if self.multicasts_weight else _MULTICAST_X_PENALTY
         if _shared_memory(problem, self).stages < 4:
             penalty *= _FEW_STAGES_PENALTY
-        return waves * (self.width + _STEP_OVERHEAD) * penalty
+        return waves * (self.tile_n + _K_TILE_OVERHEAD) * penalty
 
 
-TILINGS = [Tiling(width, shares) for width in (256, 192, 128) for shares in (True, False)]
+TILINGS = [Tiling(n, multicast) for n in (256, 192, 128) for multicast in (True, False)]
 
 
-def options(problem: Problem) -> Iterator[Option]:
-    """The likeliest tiling comes first."""
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    """The tilings that the cost model rates best, in that order."""
     if not _is_supported(problem):
         return
     tilings = sorted(TILINGS, key=lambda tiling: tiling.cost(problem))
-    for rank, tiling in enumerate(tilings[: _TILINGS_TRIED if problem.rows >= _TILE_ROWS else 1]):
-        yield Option("hopper", str(rank), partial(_plan, problem, tiling))
+    for rank, tiling in enumerate(tilings[: _TILINGS_TRIED if problem.rows >= _TILE_M else 1]):
+        yield Candidate("hopper", str(rank), partial(_plan, problem, tiling))
 
 
 def source(problem: Problem, tiling: Tiling) -> Source:
@@ -81,32 +86,32 @@ def source(problem: Problem, tiling: Tiling) -> Source:
         FP8=problem.precision == "fp8",
         TRANSPOSED_WEIGHT=problem.weight.transposed,
         ALIGNED_OUTPUT=problem.output_aligned,
-        WIDTH=tiling.width,
-        SHARES_WEIGHT=tiling.shares_weight,
-        DRAIN_STEPS=_drain_steps(problem),
-        SLABS=memory.slabs,
+        TILE_N=tiling.tile_n,
+        MULTICAST_WEIGHT=tiling.multicasts_weight,
+        EPILOGUE_SLICES=_epilogue_slices(problem),
+        SUBTILE_BUFFERS=memory.subtile_buffers,
         STAGES=memory.stages,
         SHARED_BYTES=memory.total_bytes,
-        FP8_RUN_STEPS=_FP8_RUN_STEPS,
-        SEVERAL_RUNS=problem.precision == "fp8" and _steps(problem) > _FP8_RUN_STEPS,
-        MAX_FP8_INNER=_MAX_FP8_INNER,
-        SPARE_SCALES=SPARE_SCALES,
-        BAND_ROWS=_band_rows(problem),
+        FP8_CHUNK_K_TILES=_FP8_CHUNK_K_TILES,
+        SEVERAL_CHUNKS=problem.precision == "fp8" and _k_tiles(problem) > _FP8_CHUNK_K_TILES,
+        MAX_FP8_K=_MAX_FP8_K,
+        SCALE_PADDING=SCALE_PADDING,
+        RASTER_ROWS=_raster_rows(problem),
     )
 
 
 class _SharedMemory(NamedTuple):
     stages: int
-    slabs: int
+    subtile_buffers: int
     total_bytes: int
 
 
 def _shared_memory(problem: Problem, tiling: Tiling) -> _SharedMemory:
-    slabs = tiling.width // _SLAB_COLUMNS if problem.mode == "backward" else 2
-    fixed_bytes = slabs * _TILE_ROWS * _LINE_BYTES + _BARRIER_BYTES
-    stage_bytes = (_TILE_ROWS + tiling.width) * _LINE_BYTES
+    subtile_buffers = tiling.tile_n // _SUBTILE_N if problem.mode == "backward" else 2
+    fixed_bytes = subtile_buffers * _TILE_M * _SWIZZLE_BYTES + _BARRIER_BYTES
+    stage_bytes = (_TILE_M + tiling.tile_n) * _SWIZZLE_BYTES
     stages = (_MAX_SHARED_BYTES - fixed_bytes) // stage_bytes
-    return _SharedMemory(stages, slabs, fixed_bytes + stages * stage_bytes)
+    return _SharedMemory(stages, subtile_buffers, fixed_bytes + stages * stage_bytes)
 
 
 def _is_supported(problem: Problem) -> bool:
@@ -114,7 +119,7 @@ def _is_supported(problem: Problem) -> bool:
         problem.context.architecture == ARCHITECTURE
         and not problem.batch
         and max(problem.rows, problem.inner, problem.columns) <= _MAX_SIZE
-        and (problem.precision != "fp8" or problem.inner <= _MAX_FP8_INNER)
+        and (problem.precision != "fp8" or problem.inner <= _MAX_FP8_K)
         and (problem.mode != "backward" or (problem.operands_aligned and problem.output_aligned))
     )
 
@@ -123,41 +128,44 @@ def _itemsize(problem: Problem) -> int:
     return 1 if problem.precision == "fp8" else 2
 
 
-def _steps(problem: Problem) -> int:
-    return ceil_div(problem.inner * _itemsize(problem), _LINE_BYTES)
+def _k_tiles(problem: Problem) -> int:
+    return ceil_div(problem.inner * _itemsize(problem), _SWIZZLE_BYTES)
 
 
-def _band_rows(problem: Problem) -> int:
-    """A small weight stays in the cache, so a tall output can be written in order."""
+def _raster_rows(problem: Problem) -> int:
+    """The height of the tile scheduler's raster groups.
+
+    A small weight stays in L2 whatever the order, so a tall output is then written row by row.
+    """
     weight_bytes = problem.columns * problem.inner * _itemsize(problem)
     is_tall = problem.rows >= _TALL_ROWS and weight_bytes <= _CACHED_WEIGHT_BYTES
-    return 2 * _TILE_ROWS if is_tall else _BAND_ROWS
+    return 2 * _TILE_M if is_tall else _RASTER_ROWS
 
 
-def _drain_steps(problem: Problem) -> int:
-    """The epilogue is spread over this many steps.
+def _epilogue_slices(problem: Problem) -> int:
+    """The epilogue is cut into this many slices, which overlap one k-tile each.
 
-    Going backward, some steps must be left over for z to arrive in.
+    In the backward mode, some k-tiles must be left over to hide the load of the pre-activation.
     """
     if problem.mode == "backward":
-        return 8 if _steps(problem) >= 11 else 4
-    most = _MAX_DRAIN_STEPS if problem.output_aligned else _MAX_UNALIGNED_DRAIN_STEPS
-    return min(_steps(problem), most, _FP8_RUN_STEPS if problem.precision == "fp8" else most)
+        return 8 if _k_tiles(problem) >= 11 else 4
+    most = _MAX_EPILOGUE_SLICES if problem.output_aligned else _MAX_UNALIGNED_EPILOGUE_SLICES
+    return min(_k_tiles(problem), most, _FP8_CHUNK_K_TILES if problem.precision == "fp8" else most)
 
 
 def _plan(problem: Problem, tiling: Tiling) -> Plan:
     if not problem.operands_aligned:
-        padding = Padding(problem, widen=False)
+        padding = Padding(problem, pads_output=False)
         padded = _plan(padding.problem, tiling)
         return lambda *operands: padded(*padding(*operands))
-    product = _Product(problem, tiling)
+    gemm = _Gemm(problem, tiling)
     if problem.mode == "backward":
-        return product.backward
-    return product.forward_in_fp8 if problem.precision == "fp8" else product.forward
+        return gemm.backward
+    return gemm.forward_in_fp8 if problem.precision == "fp8" else gemm.forward
 
 
-class _Boxes(NamedTuple):
-    """A matrix in global memory, cut into boxes of one line by `box_rows`."""
+class _TmaLayout(NamedTuple):
+    """A matrix in global memory, which TMA copies in boxes of `box_rows` × 128 bytes."""
 
     rows: int
     columns: int
@@ -166,86 +174,90 @@ class _Boxes(NamedTuple):
     box_rows: int
 
 
-class _Product:
+class _Gemm:
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
         self._problem, self._aligned = problem, problem.output_aligned
         self._shape = problem.output_shape
-        self._kernel = kernel_of(source(problem, tiling), "product", problem.context.device)
-        self._blocks = 2 * min(tiling.pairs(problem), problem.context.multiprocessors // 2)
+        self._kernel = kernel_of(source(problem, tiling), "hopper_gemm", problem.context.device)
+        self._blocks = 2 * min(tiling.cluster_tiles(problem), problem.context.multiprocessors // 2)
         self._shared_bytes = _shared_memory(problem, tiling).total_bytes
-        self._steps = max(_steps(problem), _drain_steps(problem) + (problem.mode == "backward"))
+        self._k_tiles = max(
+            _k_tiles(problem), _epilogue_slices(problem) + (problem.mode == "backward")
+        )
 
         rows, inner, columns = problem.rows, problem.inner, problem.columns
         itemsize, pitch = _itemsize(problem), problem.weight.pitch
-        x_parts, weight_parts = (1, 2) if tiling.shares_weight else (2, 1)
-        self._x = _Boxes(rows, inner, problem.x.pitch, itemsize, _TILE_ROWS // x_parts)
+        x_parts, weight_parts = (1, 2) if tiling.multicasts_weight else (2, 1)
+        self._x = _TmaLayout(rows, inner, problem.x.pitch, itemsize, _TILE_M // x_parts)
         if problem.weight.transposed:
-            depth = _LINE_BYTES // itemsize
-            self._weight = _Boxes(inner, columns, pitch, itemsize, depth // weight_parts)
+            tile_k = _SWIZZLE_BYTES // itemsize
+            self._weight = _TmaLayout(inner, columns, pitch, itemsize, tile_k // weight_parts)
         else:
-            self._weight = _Boxes(columns, inner, pitch, itemsize, tiling.width // weight_parts)
-        self._output = _Boxes(rows, columns, columns, problem.dtype.itemsize, _SLAB_ROWS)
+            self._weight = _TmaLayout(
+                columns, inner, pitch, itemsize, tiling.tile_n // weight_parts
+            )
+        self._output = _TmaLayout(rows, columns, columns, problem.dtype.itemsize, _SUBTILE_M)
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, *scales: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         y = x.new_empty(self._shape, dtype=self._problem.dtype)
-        z = torch.empty_like(y) if self._problem.mode == "keep" else None
-        self._launch(x, weight, y, z, bias, *scales)
-        return y, z
+        preact = torch.empty_like(y) if self._problem.mode == "save_preact" else None
+        self._launch(x, weight, y, preact, bias, *scales)
+        return y, preact
 
     def forward_in_fp8(
         self, x: Quantized, weight: Quantized, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         return self.forward(x.values, weight.values, bias, x.scales, weight.scales)
 
-    def backward(self, gradient: Tensor, weight: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        result = self._problem.new_output()
-        bands = ceil_div(self._problem.rows, _SLAB_ROWS)
-        sums = z.new_empty((bands, self._problem.columns), dtype=torch.float32)
-        self._launch(gradient, weight, result, z, sums=sums)
-        return result, sums.sum(0).to(z.dtype)
+    def backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
+        grad_preact = self._problem.new_output()
+        subtiles_m = ceil_div(self._problem.rows, _SUBTILE_M)
+        bias_partials = preact.new_empty((subtiles_m, self._problem.columns), dtype=torch.float32)
+        self._launch(grad_y, weight, grad_preact, preact, bias_partials=bias_partials)
+        return grad_preact, bias_partials.sum(0).to(preact.dtype)
 
     def _launch(
         self,
         x: Tensor,
         weight: Tensor,
         y: Tensor,
-        z: Tensor | None,
+        preact: Tensor | None,
         bias: Tensor | None = None,
         row_scales: Tensor | None = None,
         column_scales: Tensor | None = None,
-        sums: Tensor | None = None,
+        bias_partials: Tensor | None = None,
     ) -> None:
         problem, context = self._problem, self._problem.context
         maps = _tensor_map(context, x.data_ptr(), self._x)
         maps += _tensor_map(context, weight.data_ptr(), self._weight)
         if self._aligned:
             maps += _tensor_map(context, y.data_ptr(), self._output)
-            maps += b"" if z is None else _tensor_map(context, z.data_ptr(), self._output)
-        addresses = map(address_of, (y, z, bias, row_scales, column_scales, sums))
-        record = _ARGUMENTS.pack(maps, *addresses, problem.rows, problem.columns, self._steps)
+            maps += b"" if preact is None else _tensor_map(context, preact.data_ptr(), self._output)
+        addresses = map(address_of, (y, preact, bias, row_scales, column_scales, bias_partials))
+        record = _ARGUMENTS.pack(maps, *addresses, problem.rows, problem.columns, self._k_tiles)
         self._kernel.launch(record, self._blocks, _THREADS, self._shared_bytes)
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(context: driver.Context, address: int, boxes: _Boxes) -> bytes:
-    """A map holds no data, only this description. Torch's allocator repeats its addresses."""
+def _tensor_map(context: driver.Context, address: int, layout: _TmaLayout) -> bytes:
+    """Encodes a TMA descriptor. Caching pays, since torch's allocator reuses its addresses."""
     cuda = driver.bindings()
     long, short, types = cuda.cuuint64_t, cuda.cuuint32_t, cuda.CUtensorMapDataType
     with context:
         (tensor_map,) = driver.call(
             "cuTensorMapEncodeTiled",
-            getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.itemsize}"),
+            getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.itemsize}"),
             2,
             address,
-            [long(boxes.columns), long(boxes.rows)],
-            [long(boxes.pitch * boxes.itemsize)],
-            [short(_LINE_BYTES // boxes.itemsize), short(boxes.box_rows)],
+            [long(layout.columns), long(layout.rows)],
+            [long(layout.pitch * layout.itemsize)],
+            [short(_SWIZZLE_BYTES // layout.itemsize), short(layout.box_rows)],
             [short(1), short(1)],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # fills with zeros
         )
-    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)
+    return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)

@@ -1,46 +1,45 @@
-"""Torch's own matrix product: the way that every problem has."""
+"""The torch fallback: torch's own GEMM, and then a separate epilogue. It takes every problem."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from inspan.linear.activations import activate_fresh
+from inspan.linear.activations import activate_gemm_output
 from inspan.linear.backends import reference
-from inspan.linear.backends.cuda import fp8
-from inspan.linear.backends.cuda.activation_backward import derive
-from inspan.linear.backends.cuda.problem import Option, Problem
+from inspan.linear.backends.cuda import activation_backward, fp8
+from inspan.linear.backends.cuda.problem import Candidate, Problem
 from inspan.linear.precisions import Quantized
 
 
-def option(problem: Problem) -> Option:
+def candidate(problem: Problem) -> Candidate:
     if problem.mode == "backward":
-        return Option("stock", "", lambda: partial(_backward, problem))
+        return Candidate("torch", "", lambda: partial(_backward, problem))
     if problem.precision == "fp8":
-        return Option("stock", "", lambda: partial(_in_fp8, problem))
-    return Option("stock", "", lambda: partial(_forward, problem))
+        return Candidate("torch", "", lambda: partial(_forward_in_fp8, problem))
+    return Candidate("torch", "", lambda: partial(_forward, problem))
 
 
 def _forward(
     problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     problem.context.bind_if_none()
-    z = reference.affine(x, weight, bias)
-    return activate_fresh(z, problem.activation, problem.mode == "keep")
+    preact = reference.affine(x, weight, bias)
+    return activate_gemm_output(preact, problem.activation, problem.mode == "save_preact")
 
 
 def _backward(
-    problem: Problem, gradient: Tensor, weight: Tensor, z: Tensor
+    problem: Problem, grad_y: Tensor, weight: Tensor, preact: Tensor
 ) -> tuple[Tensor, Tensor]:
     problem.context.bind_if_none()
-    product = reference.product(gradient, weight.T)
-    return derive(problem.context, product, z, problem.activation)
+    grad_hidden = reference.matmul(grad_y, weight.T)
+    return activation_backward.launch(problem.context, grad_hidden, preact, problem.activation)
 
 
-def _in_fp8(
+def _forward_in_fp8(
     problem: Problem, x: Quantized, weight: Quantized, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """bf16 holds every fp8 value exactly."""
+    """Runs the GEMM in bf16, which holds every fp8 value exactly."""
     left, right = (m.values.view(torch.float8_e4m3fn).to(torch.bfloat16) for m in (x, weight))
-    product = reference.product(left[: problem.rows], right.T)
-    return fp8.rescale(problem, product, x, weight, bias)
+    unscaled = reference.matmul(left[: problem.rows], right.T)
+    return fp8.rescale(problem, unscaled, x, weight, bias)

@@ -1,12 +1,13 @@
-// From Hopper on, a kernel can start while the one ahead of it in the stream ends. That hides most
-// of its launch.
+// Programmatic dependent launch (PDL). From Hopper on, a kernel can start before the previous one
+// in its stream has ended, which hides most of its launch latency. All kernels here use it.
 #pragma once
 
-// Must precede all use of global memory. No load after it may be `__ldg` or through `__restrict__`:
-// those promise that nothing writes the memory while this kernel runs.
+// Waits for the previous kernel, and so must precede every access to global memory. No later load
+// may use `__ldg` or `__restrict__`, which promise that nothing writes the memory while this kernel
+// runs.
 //
 // It also lets the next kernel start. That comes after the wait, so at most two kernels overlap.
-__device__ inline void await_previous_kernel() {
+__device__ inline void grid_dependency_sync() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -1,123 +1,127 @@
-// Into fp8 and out of it. Each row has a scale, which takes its largest magnitude to FP8_MAX.
+// Row-wise fp8 quantisation, and the separate epilogue of an fp8 GEMM. Each row has one scale,
+// which maps its largest magnitude (amax) to FP8_MAX.
 #include "activations.cuh"
-#include "vectors.cuh"
 #include "dependent_launch.cuh"
+#include "vectors.cuh"
 
 constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
 
 struct QuantizeArguments {
   const Half *source;  // [row][pitch]
-  uint2 *values;       // [padded row][padded column], in eights
-  float *scales;       // [padded row], then the spare ones
+  uint2 *values;       // [padded row][padded column], eight to an element
+  float *scales;       // [padded row], then SCALE_PADDING zeros
   Index rows, columns, pitch, padded_rows, padded_columns;
-  int team_bits;  // a team of 2^team_bits threads takes a row
+  int log2_row_threads;  // this sets how many threads share a row
 };
 
-// A thread's share of as much of a row as its team holds at once.
-struct Stretch {
-  Octet octets[HELD_OCTETS];
+// One thread's part of a chunk: as much of a row as its threads hold in registers at once.
+struct RowChunk {
+  Vector vectors[THREAD_VECTORS];
 
-  __device__ Stretch(const Half *source, Index left, int spacing) {
+  __device__ RowChunk(const Half *source, Index remaining, int stride) {
 #pragma unroll
-    for (int i = 0; i < HELD_OCTETS; i++)
-      octets[i] = load_octet<WHOLE_OCTETS>(source + i * spacing, left - i * spacing);
+    for (int i = 0; i < THREAD_VECTORS; i++)
+      vectors[i] = load_vector<VECTORIZED>(source + i * stride, remaining - i * stride);
   }
 
-  // Magnitudes sort as their bits do, and a NaN then comes last, so it spoils its row visibly.
-  __device__ unsigned largest_magnitude() const {
-    Pair largest = 0;
+  // Magnitudes compare as their bits do. A NaN is then the largest, so it propagates to the scale.
+  __device__ unsigned amax_bits() const {
+    Half2 amax = 0;
 #pragma unroll
-    for (const Octet &octet : octets)
+    for (const Vector &vector : vectors)
 #pragma unroll
-      for (const Pair pair : octet.pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
-    return max(largest & 0xffff, largest >> 16);
+      for (const Half2 pair : vector.pairs) amax = __vmaxu2(amax, pair & 0x7fff7fff);
+    return max(amax & 0xffff, amax >> 16);
   }
 
-  __device__ void store(uint2 *target, Index left, int spacing, float factor) const {
+  __device__ void store(uint2 *target, Index remaining, int stride, float factor) const {
 #pragma unroll
-    for (int i = 0; i < HELD_OCTETS; i++) {
-      unsigned twos[OCTET / 2];
+    for (int i = 0; i < THREAD_VECTORS; i++) {
+      unsigned twos[VECTOR_SIZE / 2];
 #pragma unroll
-      for (int p = 0; p < OCTET / 2; p++) {
-        const float2 values = unpack(octets[i].pairs[p]);
+      for (int p = 0; p < VECTOR_SIZE / 2; p++) {
+        const float2 values = unpack(vectors[i].pairs[p]);
         twos[p] = pack_fp8(values.x * factor, values.y * factor);
       }
-      if (i * spacing < left)
-        target[i * spacing / OCTET] = {twos[0] | twos[1] << 16, twos[2] | twos[3] << 16};
+      if (i * stride < remaining)
+        target[i * stride / VECTOR_SIZE] = {twos[0] | twos[1] << 16, twos[2] | twos[3] << 16};
     }
   }
 };
 
-__device__ inline unsigned largest_in_team(unsigned largest, int team) {
-  __shared__ unsigned of_warps[THREADS / WARP];
-  for (int distance = 1; distance < min(team, WARP); distance *= 2)
-    largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-  if (team <= WARP) return largest;
+__device__ inline unsigned row_amax(unsigned amax, int row_threads) {
+  __shared__ unsigned warp_amax[THREADS / WARP];
+  for (int distance = 1; distance < min(row_threads, WARP); distance *= 2)
+    amax = max(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
+  if (row_threads <= WARP) return amax;
   const int warp = threadIdx.x / WARP;
-  if (lane() == 0) of_warps[warp] = largest;
+  if (lane() == 0) warp_amax[warp] = amax;
   __syncthreads();
-  return __reduce_max_sync(ALL_LANES, of_warps[warp ^ (lane() & (team / WARP - 1))]);
+  return __reduce_max_sync(ALL_LANES, warp_amax[warp ^ (lane() & (row_threads / WARP - 1))]);
 }
 
-// A row's first stretch stays in registers. Any others are read again, from the cache.
+// A row's first chunk stays in registers. The others are read a second time, from the cache.
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const QuantizeArguments in) {
-  const int team = 1 << in.team_bits, spacing = team * OCTET, stretch = HELD_OCTETS * spacing;
-  const Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) >> in.team_bits;
-  const int first = (threadIdx.x & (team - 1)) * OCTET;
+  const int row_threads = 1 << in.log2_row_threads, stride = row_threads * VECTOR_SIZE;
+  const int chunk = THREAD_VECTORS * stride;
+  const Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) >> in.log2_row_threads;
+  const int first = (threadIdx.x & (row_threads - 1)) * VECTOR_SIZE;
   const Index to_read = row < in.rows ? in.columns - first : 0;
   const Index to_write = row < in.padded_rows ? in.padded_columns - first : 0;
   const Half *source = in.source + row * in.pitch + first;
-  uint2 *target = in.values + (row * in.padded_columns + first) / OCTET;
-  await_previous_kernel();
+  uint2 *target = in.values + (row * in.padded_columns + first) / VECTOR_SIZE;
+  grid_dependency_sync();
 
-  const Stretch held(source, to_read, spacing);
-  unsigned largest = held.largest_magnitude();
+  const RowChunk held(source, to_read, stride);
+  unsigned amax = held.amax_bits();
 #pragma unroll 1
-  for (Index done = stretch; done < to_read; done += stretch)
-    largest = max(largest, Stretch(source + done, to_read - done, spacing).largest_magnitude());
-  float scale = unpack(largest_in_team(largest, team)).x * (1 / FP8_MAX);
+  for (Index done = chunk; done < to_read; done += chunk)
+    amax = max(amax, RowChunk(source + done, to_read - done, stride).amax_bits());
+  float scale = unpack(row_amax(amax, row_threads)).x * (1 / FP8_MAX);
   if (scale < SMALLEST_NORMAL) scale = SMALLEST_NORMAL;
   if (first == 0 && row < in.padded_rows) in.scales[row] = scale;
   if (blockIdx.x == 0)
-    for (int spare = threadIdx.x; spare < SPARE_SCALES; spare += THREADS)
-      in.scales[in.padded_rows + spare] = 0;
+    for (int i = threadIdx.x; i < SCALE_PADDING; i += THREADS)
+      in.scales[in.padded_rows + i] = 0;
 
   const float factor = 1 / scale;
-  held.store(target, to_write, spacing, factor);
+  held.store(target, to_write, stride, factor);
 #pragma unroll 1
-  for (Index done = stretch; done < to_write; done += stretch)
-    Stretch(source + done, to_read - done, spacing)
-        .store(target + done / OCTET, to_write - done, spacing, factor);
+  for (Index done = chunk; done < to_write; done += chunk)
+    RowChunk(source + done, to_read - done, stride)
+        .store(target + done / VECTOR_SIZE, to_write - done, stride, factor);
 }
 
 struct RescaleArguments {
-  const Octet *product;  // [row][padded column], always in bf16, for its range
+  const Vector *unscaled;  // [row][padded column], always in bf16, for its range
   const float *row_scales, *column_scales;
   const Half *bias;  // or null
-  Half *y, *z;       // [row][column]; z may be null
+  Half *y, *preact;  // [row][column]; preact may be null
   Index rows, columns, padded_columns;
 };
 
-// The epilogue of a product of fp8 values. Each thread takes one octet.
+// Applies the scales, the bias and the activation to an fp8 GEMM's result.
+// Each thread takes one vector.
 extern "C" __global__ void rescale(const RescaleArguments in) {
-  const Index octet = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  const Index row = octet * OCTET / in.padded_columns, column = octet * OCTET - row * in.padded_columns;
-  await_previous_kernel();
+  const Index vector = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  const Index row = vector * VECTOR_SIZE / in.padded_columns;
+  const Index column = vector * VECTOR_SIZE - row * in.padded_columns;
+  grid_dependency_sync();
   if (row >= in.rows) return;
-  const Index left = in.columns - column, at = row * in.columns + column;
-  const Octet product = in.product[octet];
-  const Octet bias = load_octet<WHOLE_OCTETS>(in.bias + column, in.bias ? left : 0);
+  const Index remaining = in.columns - column, at = row * in.columns + column;
+  const Vector unscaled = in.unscaled[vector];
+  const Vector bias = load_vector<VECTORIZED>(in.bias + column, in.bias ? remaining : 0);
   const float2 *column_scales = reinterpret_cast<const float2 *>(in.column_scales + column);
   const float row_scale = in.row_scales[row];
 
-  Octet y, z;
+  Vector y, preact;
 #pragma unroll
-  for (int p = 0; p < OCTET / 2; p++) {
-    const float2 sums = unpack_bfloat16(product.pairs[p]), addends = unpack(bias.pairs[p]);
-    z.pairs[p] = pack(fmaf(sums.x * row_scale, column_scales[p].x, addends.x),
-                      fmaf(sums.y * row_scale, column_scales[p].y, addends.y));
-    y.pairs[p] = activate_pair(z.pairs[p]);
+  for (int p = 0; p < VECTOR_SIZE / 2; p++) {
+    const float2 sums = unpack_bfloat16(unscaled.pairs[p]), addends = unpack(bias.pairs[p]);
+    preact.pairs[p] = pack(fmaf(sums.x * row_scale, column_scales[p].x, addends.x),
+                           fmaf(sums.y * row_scale, column_scales[p].y, addends.y));
+    y.pairs[p] = activate_pair(preact.pairs[p]);
   }
-  store_octet<WHOLE_OCTETS>(in.y + at, left, y);
-  if (in.z) store_octet<WHOLE_OCTETS>(in.z + at, left, z);
+  store_vector<VECTORIZED>(in.y + at, remaining, y);
+  if (in.preact) store_vector<VECTORIZED>(in.preact + at, remaining, preact);
 }

@@ -1,160 +1,171 @@
-// A persistent matrix product for Hopper, with its epilogue hidden under the next tile's steps.
+// A persistent, warp-specialised GEMM for Hopper, whose epilogue overlaps the next tile's mainloop.
 //
-// One thread of the first warpgroup fills the stages. The other two warpgroups multiply 64 rows of
-// the tile each. hopper_layout.cuh has the data layout. `steps` is at least DRAIN_STEPS, and one more
-// going backward; steps past the inner dimension multiply zeros.
-#include "hopper_epilogue.cuh"
+// One thread of the producer warpgroup fills the pipeline's stages by TMA. Each of the two consumer
+// warpgroups runs WGMMA on 64 rows of the tile. hopper_layout.cuh describes the data layout, and
+// hopper_epilogue.cuh the epilogue.
+//
+// `k_tiles` is at least EPILOGUE_SLICES, and one more in the backward mode. K-tiles past the end of
+// K multiply zeros.
+//
+// Limits:
+// - With a long K, the tensor cores are about 90% busy, as in cuBLAS's GEMMs with no epilogue, and
+//   the card runs into its power limit.
+// - With K = 256 they are half idle, because the epilogue takes longer than the mainloop that hides
+//   it. In fp8 that holds up to K = 768.
+// - TMA needs aligned rows, so unaligned operands cost a padded copy (pad.cu).
 #include "dependent_launch.cuh"
+#include "hopper_epilogue.cuh"
 
-constexpr int THREADS = (GROUP_WARPS + CONSUMER_WARPS) * WARP;
+constexpr int THREADS = (WARPGROUP_WARPS + CONSUMER_WARPS) * WARP;
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
-constexpr int MULTIPLY_BYTES = 32;
-// The tensor cores add fp8 products with only about 14 bits, and truncate. So a long sum is cut into
-// runs of FP8_RUN_STEPS, which are added up outside them.
-static_assert(!FP8 || DRAIN_STEPS <= FP8_RUN_STEPS);
+constexpr int WGMMA_K_BYTES = 32;
+// The tensor cores accumulate fp8 products with only about 14 bits, and truncate. So a long K is
+// cut into chunks of FP8_CHUNK_K_TILES, whose sums are promoted: added up on the CUDA cores.
+static_assert(!FP8 || EPILOGUE_SLICES <= FP8_CHUNK_K_TILES);
 
-// Loads `lines` lines from `line` on, or this block's half of them if the cluster shares them.
-template <bool SHARED>
-__device__ inline void load_lines(Address target, const TensorMap &map, int column, int line, int lines,
-                                  Barrier landed) {
-  const int skipped = rank_in_cluster() * lines / 2;
-  if (SHARED)
-    broadcast_box(target + skipped * LINE_BYTES, map, column, line + skipped, landed);
+// Loads `rows` rows from `row` on. With MULTICAST, each CTA of the cluster loads half for both.
+template <bool MULTICAST>
+__device__ inline void load_rows(SmemAddress target, const TensorMap &map, int column, int row,
+                                 int rows, MBarrier barrier) {
+  const int skipped = rank_in_cluster() * rows / 2;
+  if (MULTICAST)
+    tma_load_multicast(target + skipped * SWIZZLE_BYTES, map, column, row + skipped, barrier);
   else
-    load_box(target, map, column, line, landed);
+    tma_load(target, map, column, row, barrier);
 }
 
-__device__ inline void load_step(const Arguments &in, Corner tile, int depth, int stage) {
-  const Barrier landed = filled(stage);
-  landed.arrive_expecting(STAGE_BYTES);
-  load_lines<!SHARES_WEIGHT>(x_stage(stage), in.x, depth, tile.row, TILE_ROWS, landed);
+__device__ inline void load_k_tile(const Arguments &in, TileOrigin tile, int k, int stage) {
+  const MBarrier barrier = full_barrier(stage);
+  barrier.arrive_expect_tx(STAGE_BYTES);
+  load_rows<!MULTICAST_WEIGHT>(x_stage(stage), in.x, k, tile.row, TILE_M, barrier);
   if (TRANSPOSED_WEIGHT) {
 #pragma unroll
-    for (int panel = 0; panel < WIDTH / SLAB_COLUMNS; panel++)
-      load_lines<SHARES_WEIGHT>(weight_stage(stage) + panel * PANEL_BYTES, in.weight,
-                                tile.column + panel * SLAB_COLUMNS, depth, STEP_DEPTH, landed);
+    for (int panel = 0; panel < TILE_N / SUBTILE_N; panel++)
+      load_rows<MULTICAST_WEIGHT>(weight_stage(stage) + panel * PANEL_BYTES, in.weight,
+                                  tile.column + panel * SUBTILE_N, k, TILE_K, barrier);
   } else {
-    load_lines<SHARES_WEIGHT>(weight_stage(stage), in.weight, depth, tile.column, WIDTH, landed);
+    load_rows<MULTICAST_WEIGHT>(weight_stage(stage), in.weight, k, tile.column, TILE_N, barrier);
   }
 }
 
-__device__ inline void produce(const Arguments &in) {
-  Ring ring;
-  prefetch_map(in.x), prefetch_map(in.weight);
-  if (ALIGNED_OUTPUT) prefetch_map(in.y);
-  await_previous_kernel();
-  for (Schedule schedule(in); !schedule.done(); schedule.advance()) {
-    const Corner tile = schedule.corner();
-    for (int step = 0; step < in.steps; step++, ring.advance()) {
-      emptied(ring.stage).wait(ring.parity ^ 1);
-      load_step(in, tile, step * STEP_DEPTH, ring.stage);
+__device__ inline void producer(const Arguments &in) {
+  PipelineState state;
+  prefetch_tensor_map(in.x), prefetch_tensor_map(in.weight);
+  if (ALIGNED_OUTPUT) prefetch_tensor_map(in.y);
+  grid_dependency_sync();
+  for (TileScheduler scheduler(in); !scheduler.done(); scheduler.advance()) {
+    const TileOrigin tile = scheduler.origin();
+    for (int k_tile = 0; k_tile < in.k_tiles; k_tile++, state.advance()) {
+      empty_barrier(state.stage).wait(state.phase ^ 1);
+      load_k_tile(in, tile, k_tile * TILE_K, state.stage);
     }
   }
-  // This block may not leave while the other can still signal its barriers. The last signals are
-  // those that empty each stage.
-  for (int stage = 0; stage < STAGES; stage++, ring.advance())
-    emptied(ring.stage).wait(ring.parity ^ 1);
+  // This CTA must not exit while its peer can still arrive on its mbarriers. The last arrivals are
+  // those on each stage's empty barrier.
+  for (int stage = 0; stage < STAGES; stage++, state.advance())
+    empty_barrier(state.stage).wait(state.phase ^ 1);
 }
 
-// A warp's part in the multiplying. One step is always in flight while it does other work.
-class Multiplier {
+// A consumer warp's mainloop. `step` issues one k-tile's WGMMAs and waits only for the previous
+// k-tile's, so the tensor cores stay busy while the warp runs a slice of the epilogue.
+class Mainloop {
  public:
-  __device__ explicit Multiplier(int warp)
-      : x_(describe(x_stage(0) + warp / GROUP_WARPS * X_BYTES / 2)),
-        weight_(describe(weight_stage(0), TRANSPOSED_WEIGHT ? PANEL_BYTES : 16)) {}
+  __device__ explicit Mainloop(int warp)
+      : x_(make_descriptor(x_stage(0) + warp / WARPGROUP_WARPS * X_BYTES / 2)),
+        weight_(make_descriptor(weight_stage(0), TRANSPOSED_WEIGHT ? PANEL_BYTES : 16)) {}
 
   __device__ void step(bool first) {
-    constexpr int WEIGHT_ADVANCE = TRANSPOSED_WEIGHT ? 16 * LINE_BYTES : MULTIPLY_BYTES;
-    const int offset = ring_.stage * STAGE_BYTES;
-    const Operand x = x_.after(offset), weight = weight_.after(offset);
-    filled(ring_.stage).wait(ring_.parity);
-    begin_multiplies();
+    constexpr int WEIGHT_ADVANCE = TRANSPOSED_WEIGHT ? 16 * SWIZZLE_BYTES : WGMMA_K_BYTES;
+    const int offset = state_.stage * STAGE_BYTES;
+    const MatrixDescriptor x = x_.after(offset), weight = weight_.after(offset);
+    full_barrier(state_.stage).wait(state_.phase);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < LINE_BYTES / MULTIPLY_BYTES; k++)
-      multiply(sums_, x.after(k * MULTIPLY_BYTES), weight.after(k * WEIGHT_ADVANCE), k > 0 || !first);
-    commit_multiplies();
+    for (int k = 0; k < SWIZZLE_BYTES / WGMMA_K_BYTES; k++)
+      wgmma(acc_, x.after(k * WGMMA_K_BYTES), weight.after(k * WEIGHT_ADVANCE), k > 0 || !first);
+    wgmma_commit();
     if (!first) {
-      await_all_but_last_commit();
+      wgmma_wait_previous();
       release_previous_stage();
     }
-    ring_.advance();
+    state_.advance();
   }
 
-  // Takes the steps from `done` to the end of their run. Only fp8 has more than one run.
-  __device__ const Accumulators &finish_run(int &done, int steps) {
-    const int runs = (done + FP8_RUN_STEPS - 1) / FP8_RUN_STEPS;
-    const int end = FP8 ? min(steps, runs * FP8_RUN_STEPS) : steps;
+  // Runs the k-tiles from `done` to the end of their chunk. Only fp8 has more than one chunk.
+  __device__ const Accumulators &finish_chunk(int &done, int k_tiles) {
+    const int chunks = (done + FP8_CHUNK_K_TILES - 1) / FP8_CHUNK_K_TILES;
+    const int end = FP8 ? min(k_tiles, chunks * FP8_CHUNK_K_TILES) : k_tiles;
 #pragma unroll 1
     for (; done < end; done++) step(false);
-    await_sums(sums_);
+    wgmma_wait_all(acc_);
     release_previous_stage();
-    return sums_;
+    return acc_;
   }
 
  private:
-  // Both blocks' producers write to the stage, so both are told.
+  // Both CTAs' producers multicast into the stage, so this arrives on both empty barriers.
   __device__ void release_previous_stage() const {
-    if (lane() < 2) emptied(ring_.previous()).arrive_in_block(lane());
+    if (lane() < 2) empty_barrier(state_.previous()).arrive_in_cta(lane());
   }
 
-  const Operand x_, weight_;  // in the first stage
-  Ring ring_;
-  Accumulators sums_;
+  const MatrixDescriptor x_, weight_;  // of the first stage
+  PipelineState state_;
+  Accumulators acc_;
 };
 
-__device__ inline void consume(const Arguments &in, int warp) {
-  Multiplier multiplier(warp);
+__device__ inline void consumer(const Arguments &in, int warp) {
+  Mainloop mainloop(warp);
   Epilogue epilogue(in, warp);
-  await_previous_kernel();
-  for (Schedule schedule(in); !schedule.done(); schedule.advance()) {
-    multiplier.step(true);
-    const Corner tile = schedule.corner();
-    epilogue.fetch_terms(tile);
+  grid_dependency_sync();
+  for (TileScheduler scheduler(in); !scheduler.done(); scheduler.advance()) {
+    mainloop.step(true);
+    const TileOrigin tile = scheduler.origin();
+    epilogue.prefetch_bias_and_scales(tile);
 #pragma unroll
-    for (int step = 0; step < DRAIN_STEPS; step++) {
-      if (step > 0) multiplier.step(false);
-      epilogue.drain(step);
+    for (int slice = 0; slice < EPILOGUE_SLICES; slice++) {
+      if (slice > 0) mainloop.step(false);
+      epilogue.run_slice(slice);
     }
     epilogue.begin(tile);
-    int step = DRAIN_STEPS;
-    if (MODE == BACKWARD) {  // a step later, the last slab's store has read it
-      multiplier.step(false), step++;
-      epilogue.fetch_z();
+    int k_tile = EPILOGUE_SLICES;
+    if (MODE == BACKWARD) {  // after one more k-tile, the last TMA store has read its buffer
+      mainloop.step(false), k_tile++;
+      epilogue.load_preact();
     }
-    const Accumulators &sums = multiplier.finish_run(step, in.steps);
-    if (SEVERAL_RUNS) {
-      epilogue.carry<true>(sums);
+    const Accumulators &acc = mainloop.finish_chunk(k_tile, in.k_tiles);
+    if (SEVERAL_CHUNKS) {
+      epilogue.promote<true>(acc);
 #pragma unroll 1
       while (true) {
-        multiplier.step(true), step++;
-        multiplier.finish_run(step, in.steps);
-        if (step >= in.steps) break;
-        epilogue.carry<false>(sums);
+        mainloop.step(true), k_tile++;
+        mainloop.finish_chunk(k_tile, in.k_tiles);
+        if (k_tile >= in.k_tiles) break;
+        epilogue.promote<false>(acc);
       }
     }
-    epilogue.park(sums);
+    epilogue.stash(acc);
   }
 #pragma unroll
-  for (int part = 0; part < DRAIN_STEPS; part++) epilogue.drain(part);
-  if (lane() == 0) await_stores<0>();
+  for (int slice = 0; slice < EPILOGUE_SLICES; slice++) epilogue.run_slice(slice);
+  if (lane() == 0) tma_store_wait<0>();
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
-    product(const __grid_constant__ Arguments in) {
-  // The shuffle tells the compiler that all lanes agree, so it can use the uniform registers.
+    hopper_gemm(const __grid_constant__ Arguments in) {
+  // The shuffle tells the compiler that `warp` is warp-uniform, so it can use uniform registers.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   if (threadIdx.x < STAGES) {
-    filled(threadIdx.x).create(1);
-    emptied(threadIdx.x).create(2 * CONSUMER_WARPS);
+    full_barrier(threadIdx.x).init(1);
+    empty_barrier(threadIdx.x).init(2 * CONSUMER_WARPS);
   }
-  if (MODE == BACKWARD && threadIdx.x < CONSUMER_WARPS) fetched(threadIdx.x).create(1);
-  sync_cluster();
+  if (MODE == BACKWARD && threadIdx.x < CONSUMER_WARPS) preact_barrier(threadIdx.x).init(1);
+  cluster_sync();
 
-  if (warp < GROUP_WARPS) {
-    give_up_registers<PRODUCER_REGISTERS>();
-    if (threadIdx.x == 0) produce(in);
+  if (warp < WARPGROUP_WARPS) {
+    warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
+    if (threadIdx.x == 0) producer(in);
   } else {
-    claim_registers<CONSUMER_REGISTERS>();
-    consume(in, warp - GROUP_WARPS);
+    warpgroup_reg_alloc<CONSUMER_REGISTERS>();
+    consumer(in, warp - WARPGROUP_WARPS);
   }
 }

@@ -1,95 +1,103 @@
-// What the Hopper kernel is given, how it uses shared memory, and the order of its tiles.
+// The Hopper GEMM's arguments, shared-memory layout and tile scheduler.
 //
-// A block computes tiles of 128 × WIDTH, in steps of 128 bytes along the inner dimension. The two
-// blocks of a cluster take tiles one above the other, and each loads half of the weight for both;
-// or, without SHARES_WEIGHT, tiles side by side, and half of x. Shared memory holds, in this order:
+// A CTA computes output tiles of 128 × TILE_N, in k-tiles of 128 bytes along K. A cluster has two
+// CTAs. With MULTICAST_WEIGHT, their tiles are adjacent along M, and each multicasts half of the
+// weight's tile to both. Otherwise they are adjacent along N, and each multicasts half of x's.
 //
-// stages    [STAGES][128 rows of x, then WIDTH rows of the weight][128 bytes]
-// slabs     [consumer warp][SLABS][16 rows][64 columns] of results on their way out
-// barriers  filled[STAGES], emptied[STAGES], fetched[consumer warp]
+// Shared memory holds, in this order:
 //
-// A transposed weight is [WIDTH / 64 panels][64 of the inner dimension][64 columns] instead. All is
-// under the 128-byte swizzle: the 16 bytes at position p of row r are stored at p ^ r % 8.
+// pipeline stages  [STAGES][128 rows of x, then TILE_N rows of the weight][128 bytes]
+// subtile buffers  [consumer warp][SUBTILE_BUFFERS][16 rows][64 columns], for the epilogue
+// mbarriers        full[STAGES], empty[STAGES], preact[consumer warp]
+//
+// A transposed weight's stage is [TILE_N / 64 panels][64 along K][64 columns] instead. All matrices
+// use the 128-byte swizzle: the 16 bytes at position p of row r are stored at position p ^ (r % 8).
 #pragma once
 #include "hopper_ptx.cuh"
 
+// The kinds of epilogue.
 enum Mode {
-  INFER,    // y = activate(x weightᵀ + bias)
-  KEEP,     // the same, and z gets what was activated
-  BACKWARD  // y = derive(x weightᵀ, z), and its sums over rows
+  FORWARD,      // y = activate(x weightᵀ + bias)
+  SAVE_PREACT,  // the same, and the pre-activation is stored in preact
+  BACKWARD      // y = activate_backward(x weightᵀ, preact), and partial sums of the bias gradient
 };
 
 struct Arguments {
-  TensorMap x, weight, y, z;
-  Half *y_start, *z_start;  // for rows that are not aligned, and so have no map
-  const Half *bias;         // or null
+  TensorMap x, weight, y, preact;
+  Half *y_start, *preact_start;  // for unaligned rows, which TMA cannot store
+  const Half *bias;              // or null
   const float *row_scales, *column_scales;
-  float *sums;  // [band of 16 rows][column]
-  int rows, columns, steps;
+  float *bias_partials;  // [row / SUBTILE_M][column]
+  int rows, columns, k_tiles;
 };
 
-constexpr int LINE_BYTES = 128, STEP_DEPTH = LINE_BYTES / (FP8 ? 1 : 2);
-constexpr int TILE_ROWS = 128, GROUP_WARPS = 4, CONSUMER_WARPS = 8;
-constexpr int SLAB_ROWS = TILE_ROWS / CONSUMER_WARPS, SLAB_COLUMNS = 64;
-constexpr int SLAB_BYTES = SLAB_ROWS * LINE_BYTES, PANEL_BYTES = STEP_DEPTH * LINE_BYTES;
-constexpr int X_BYTES = TILE_ROWS * LINE_BYTES, WEIGHT_BYTES = WIDTH * LINE_BYTES;
+constexpr int SWIZZLE_BYTES = 128, TILE_K = SWIZZLE_BYTES / (FP8 ? 1 : 2);
+constexpr int TILE_M = 128, WARPGROUP_WARPS = 4, CONSUMER_WARPS = 8;
+constexpr int SUBTILE_M = TILE_M / CONSUMER_WARPS, SUBTILE_N = 64;
+constexpr int SUBTILE_BYTES = SUBTILE_M * SWIZZLE_BYTES, PANEL_BYTES = TILE_K * SWIZZLE_BYTES;
+constexpr int X_BYTES = TILE_M * SWIZZLE_BYTES, WEIGHT_BYTES = TILE_N * SWIZZLE_BYTES;
 constexpr int STAGE_BYTES = X_BYTES + WEIGHT_BYTES;
-constexpr int BARRIERS_START = STAGES * STAGE_BYTES + CONSUMER_WARPS * SLABS * SLAB_BYTES;
-static_assert(BARRIERS_START + (2 * STAGES + CONSUMER_WARPS) * Barrier::BYTES <= SHARED_BYTES);
+constexpr int BARRIERS_START =
+    STAGES * STAGE_BYTES + CONSUMER_WARPS * SUBTILE_BUFFERS * SUBTILE_BYTES;
+static_assert(BARRIERS_START + (2 * STAGES + CONSUMER_WARPS) * MBarrier::BYTES <= SHARED_BYTES);
 
-__device__ inline Barrier barrier(int number) {
-  return {shared_start() + BARRIERS_START + number * Barrier::BYTES};
+__device__ inline MBarrier mbarrier(int number) {
+  return {smem_start() + BARRIERS_START + number * MBarrier::BYTES};
 }
-__device__ inline Barrier filled(int stage) { return barrier(stage); }
-__device__ inline Barrier emptied(int stage) { return barrier(STAGES + stage); }
-__device__ inline Barrier fetched(int warp) { return barrier(2 * STAGES + warp); }
+__device__ inline MBarrier full_barrier(int stage) { return mbarrier(stage); }
+__device__ inline MBarrier empty_barrier(int stage) { return mbarrier(STAGES + stage); }
+__device__ inline MBarrier preact_barrier(int warp) { return mbarrier(2 * STAGES + warp); }
 
-__device__ inline Address x_stage(int stage) { return shared_start() + stage * STAGE_BYTES; }
-__device__ inline Address weight_stage(int stage) { return x_stage(stage) + X_BYTES; }
-__device__ inline Address slabs_of(int warp) { return x_stage(STAGES) + warp * SLABS * SLAB_BYTES; }
+__device__ inline SmemAddress x_stage(int stage) { return smem_start() + stage * STAGE_BYTES; }
+__device__ inline SmemAddress weight_stage(int stage) { return x_stage(stage) + X_BYTES; }
+__device__ inline SmemAddress subtile_buffers(int warp) {
+  return x_stage(STAGES) + warp * SUBTILE_BUFFERS * SUBTILE_BYTES;
+}
 
-// A place in the ring of stages. Its barriers' parity flips with each lap.
-struct Ring {
-  int stage = 0, parity = 0;
+// A position in the ring of stages. The mbarriers' phase flips each time it wraps around.
+struct PipelineState {
+  int stage = 0, phase = 0;
 
   __device__ int previous() const { return stage ? stage - 1 : STAGES - 1; }
   __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+    if (++stage == STAGES) stage = 0, phase ^= 1;
   }
 };
 
-struct Corner {
+struct TileOrigin {
   int row, column;
 };
 
 __device__ inline int rank_in_cluster() { return blockIdx.x % 2; }
 
-// Clusters take pairs of tiles in turn: down a band of rows, then across it. So those that run at
-// once cover a square, and share their operands in the level-2 cache.
-class Schedule {
+// A static persistent scheduler with grouped rasterisation. Clusters take their pairs of tiles
+// round-robin, along M within a group of RASTER_ROWS rows and then along N. So a wave covers
+// roughly a square of the output, and shares its operands in L2.
+class TileScheduler {
  public:
-  __device__ explicit Schedule(const Arguments &in) : in_(in), turn_(blockIdx.x / 2) {}
+  __device__ explicit TileScheduler(const Arguments &in) : in_(in), index_(blockIdx.x / 2) {}
 
-  __device__ bool done() const { return turn_ >= down() * across(); }
-  __device__ void advance() { turn_ += gridDim.x / 2; }
+  __device__ bool done() const { return index_ >= tiles_m() * tiles_n(); }
+  __device__ void advance() { index_ += gridDim.x / 2; }
 
-  __device__ Corner corner() const {
-    const unsigned band = turn_ / (BAND * across()), within = turn_ - band * BAND * across();
-    const unsigned height = min(down() - band * BAND, BAND);
-    const int row = (band * BAND + within % height) * PAIR_ROWS;
-    const int column = within / height * PAIR_COLUMNS;
-    if (SHARES_WEIGHT) return {row + rank_in_cluster() * TILE_ROWS, column};
-    return {row, column + rank_in_cluster() * WIDTH};
+  __device__ TileOrigin origin() const {
+    const unsigned group = index_ / (GROUP_M * tiles_n());
+    const unsigned within = index_ - group * GROUP_M * tiles_n();
+    const unsigned height = min(tiles_m() - group * GROUP_M, GROUP_M);
+    const int row = (group * GROUP_M + within % height) * CLUSTER_M;
+    const int column = within / height * CLUSTER_N;
+    if (MULTICAST_WEIGHT) return {row + rank_in_cluster() * TILE_M, column};
+    return {row, column + rank_in_cluster() * TILE_N};
   }
 
  private:
-  static constexpr unsigned PAIR_ROWS = SHARES_WEIGHT ? 2 * TILE_ROWS : TILE_ROWS;
-  static constexpr unsigned PAIR_COLUMNS = SHARES_WEIGHT ? WIDTH : 2 * WIDTH;
-  static constexpr unsigned BAND = BAND_ROWS / PAIR_ROWS;
+  static constexpr unsigned CLUSTER_M = MULTICAST_WEIGHT ? 2 * TILE_M : TILE_M;
+  static constexpr unsigned CLUSTER_N = MULTICAST_WEIGHT ? TILE_N : 2 * TILE_N;
+  static constexpr unsigned GROUP_M = RASTER_ROWS / CLUSTER_M;
 
-  __device__ unsigned down() const { return (in_.rows + PAIR_ROWS - 1) / PAIR_ROWS; }
-  __device__ unsigned across() const { return (in_.columns + PAIR_COLUMNS - 1) / PAIR_COLUMNS; }
+  __device__ unsigned tiles_m() const { return (in_.rows + CLUSTER_M - 1) / CLUSTER_M; }
+  __device__ unsigned tiles_n() const { return (in_.columns + CLUSTER_N - 1) / CLUSTER_N; }
 
   const Arguments &in_;
-  unsigned turn_;
+  unsigned index_;
 };

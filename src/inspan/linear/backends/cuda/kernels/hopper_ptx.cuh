@@ -1,61 +1,61 @@
-// Hopper's barriers, bulk tensor copies and fragment moves, one instruction to a function.
+// Thin wrappers of the PTX for clusters, mbarriers, TMA, ldmatrix and stmatrix.
 #pragma once
 #include "numeric_types.cuh"
 
-using Address = unsigned;  // in shared memory
+using SmemAddress = unsigned;
 
 struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-__device__ inline Address shared_start() {
+__device__ inline SmemAddress smem_start() {
   extern __shared__ __align__(1024) char shared[];
-  return Address(__cvta_generic_to_shared(shared));
+  return SmemAddress(__cvta_generic_to_shared(shared));
 }
 
-// It orders no memory but what `Barrier::create` wrote, and so need not wait for any stores.
-__device__ inline void sync_cluster() {
+// The arrival is relaxed, so it waits for no stores. `MBarrier::init` has its own fence.
+__device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 template <int REGISTERS>
-__device__ inline void give_up_registers() {
+__device__ inline void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 template <int REGISTERS>
-__device__ inline void claim_registers() {
+__device__ inline void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-struct Barrier {
+struct MBarrier {
   static constexpr int BYTES = 8;
-  Address address;
+  SmemAddress address;
 
-  __device__ void create(int arrivals) const {
+  __device__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                  ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive_expecting(int bytes) const {
+  __device__ void arrive_expect_tx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(address), "r"(bytes) : "memory");
   }
 
-  __device__ void arrive_in_block(int rank) const {
+  __device__ void arrive_in_cta(int rank) const {
     asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                  " mbarrier.arrive.shared::cluster.b64 _, [remote];}"
                  ::"r"(address), "r"(rank) : "memory");
   }
 
-  __device__ void wait(int parity) const {
+  __device__ void wait(int phase) const {
     asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  " @!done bra AGAIN;}"
-                 ::"r"(address), "r"(parity) : "memory");
+                 ::"r"(address), "r"(phase) : "memory");
   }
 };
 
-__device__ inline void prefetch_map(const TensorMap &map) {
+__device__ inline void prefetch_tensor_map(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
@@ -63,53 +63,53 @@ __device__ inline void prefetch_line(const void *global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
 
-// Loads read zeros outside the tensor, and stores write nothing there.
-__device__ inline void load_box(Address target, const TensorMap &map, int column, int row,
-                                Barrier landed) {
+// Out of bounds, TMA loads read zeros and TMA stores write nothing.
+__device__ inline void tma_load(SmemAddress target, const TensorMap &map, int column, int row,
+                                MBarrier barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address) : "memory");
+               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier.address) : "memory");
 }
 
-// The same, to both blocks of the cluster.
-__device__ inline void broadcast_box(Address target, const TensorMap &map, int column, int row,
-                                     Barrier landed) {
+// Loads the box into both CTAs of the cluster, and signals the mbarrier in each.
+__device__ inline void tma_load_multicast(SmemAddress target, const TensorMap &map, int column,
+                                          int row, MBarrier barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address), "h"(short(3))
+               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier.address), "h"(short(3))
                : "memory");
 }
 
-__device__ inline void store_box(const TensorMap &map, int column, int row, Address source) {
+__device__ inline void tma_store(const TensorMap &map, int column, int row, SmemAddress source) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                " cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(column), "r"(row), "r"(source) : "memory");
 }
 
-// Waits until all but the last PENDING of this thread's stores have read their sources.
+// Waits until all but the last PENDING of this thread's TMA stores have read their sources.
 template <int PENDING>
-__device__ inline void await_stores() {
+__device__ inline void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Orders this thread's use of shared memory before that of later bulk copies.
-__device__ inline void fence_for_copies() {
+// Orders this thread's accesses to shared memory before those of later TMA copies.
+__device__ inline void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// A thread's share of 16 × 16 elements: the upper and lower rows on the left, then on the right.
+// A thread's part of a 16 × 16 matrix: one pair from each 8 × 8 quarter, in column-major order.
 struct Fragment {
-  Pair pairs[4];
+  Half2 pairs[4];
 };
 
 // Lane l gives the address of row l % 16 in the left or right half.
-__device__ inline void store_fragment(Address row, const Fragment &f) {
+__device__ inline void stmatrix(SmemAddress row, const Fragment &f) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(row), "r"(f.pairs[0]), "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3])
                : "memory");
 }
 
-__device__ inline Fragment load_fragment(Address row) {
+__device__ inline Fragment ldmatrix(SmemAddress row) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
@@ -118,6 +118,6 @@ __device__ inline Fragment load_fragment(Address row) {
 }
 
 template <typename Value>
-__device__ inline Value load_shared(Address source) {
+__device__ inline Value load_shared(SmemAddress source) {
   return *static_cast<const Value *>(__cvta_shared_to_generic(source));
 }

@@ -1,27 +1,27 @@
-// The warpgroup's matrix instruction: 64 rows of x by WIDTH rows of the weight, 32 bytes deep.
+// WGMMA, with both operands in shared memory: M = 64, N = TILE_N, and 32 bytes along K.
 #pragma once
 #include "hopper_ptx.cuh"
 
-// In columns 8j to 8j + 7, thread t of a warp holds of[4j] and of[4j + 1] in row t / 4, at column
-// 2 (t % 4) and the next, and the following two eight rows down.
+// Of each warp's 16 rows, lane t holds of[4j] and of[4j + 1] in row t / 4, at column 8j + 2 (t % 4)
+// and the next. of[4j + 2] and of[4j + 3] are in the same columns, eight rows down.
 struct Accumulators {
-  float of[WIDTH / 2];
+  float of[TILE_N / 2];
 };
 
-// A matrix in shared memory, in rows of 128 bytes under the 128-byte swizzle. Only the low half of its
-// descriptor varies, so moving it takes one addition.
-struct Operand {
-  unsigned low;  // it counts in 16 bytes
+// WGMMA's descriptor of an operand with 128-byte rows and the 128-byte swizzle. Only its low word
+// varies, so advancing it takes one addition.
+struct MatrixDescriptor {
+  unsigned low;  // the address and the leading-dimension offset, in units of 16 bytes
 
-  __device__ Operand after(int bytes) const { return {low + bytes / 16}; }
+  __device__ MatrixDescriptor after(int bytes) const { return {low + bytes / 16}; }
   __device__ unsigned long long descriptor() const {
     constexpr unsigned long long EIGHT_ROWS = 1024, SWIZZLE_128 = 1;
     return low | EIGHT_ROWS >> 4 << 32 | SWIZZLE_128 << 62;
   }
 };
 
-// If it is transposed, `panel_bytes` lie between its panels of 64 columns.
-__device__ inline Operand describe(Address start, int panel_bytes = 16) {
+// For a transposed (MN-major) operand, `panel_bytes` is the stride between panels of 64 columns.
+__device__ inline MatrixDescriptor make_descriptor(SmemAddress start, int panel_bytes = 16) {
   return {(start & 0x3ffff) >> 4 | unsigned(panel_bytes) >> 4 << 16};
 }
 
@@ -37,7 +37,7 @@ __device__ inline Operand describe(Address start, int panel_bytes = 16) {
   ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114" \
   ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
 
-#define FOUR(i) "+f"(sums.of[i]), "+f"(sums.of[i + 1]), "+f"(sums.of[i + 2]), "+f"(sums.of[i + 3])
+#define FOUR(i) "+f"(acc.of[i]), "+f"(acc.of[i + 1]), "+f"(acc.of[i + 2]), "+f"(acc.of[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define OPERANDS_128 SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
 #define OPERANDS_192 OPERANDS_128, SIXTEEN(64), SIXTEEN(80)
@@ -49,37 +49,38 @@ __device__ inline Operand describe(Address start, int panel_bytes = 16) {
 #define TEXT(a) QUOTE(a)
 
 #if FP8
-#define DEPTH_AND_TYPES "k32.f32.e4m3.e4m3"
+#define K_AND_TYPES "k32.f32.e4m3.e4m3"
 #define TRANSPOSES ""
 #else
 #if BFLOAT16
-#define DEPTH_AND_TYPES "k16.f32.bf16.bf16"
+#define K_AND_TYPES "k16.f32.bf16.bf16"
 #else
-#define DEPTH_AND_TYPES "k16.f32.f16.f16"
+#define K_AND_TYPES "k16.f32.f16.f16"
 #endif
 #define TRANSPOSES ", 0, " TEXT(TRANSPOSED_WEIGHT)
 #endif
 
-// The inputs are listed as outputs, to give them the first numbers whatever the width.
-__device__ inline void multiply(Accumulators &sums, Operand left, Operand right, int add_to_sums) {
+// The inputs are listed as outputs, so that they are %0 to %2 for every TILE_N.
+__device__ inline void wgmma(Accumulators &acc, MatrixDescriptor left, MatrixDescriptor right,
+                             int accumulates) {
   unsigned long long x = left.descriptor(), weight = right.descriptor();
   asm volatile("{.reg .pred add; setp.ne.b32 add, %2, 0;"
-               " wgmma.mma_async.sync.aligned.m64n" TEXT(WIDTH) DEPTH_AND_TYPES
-               " {" JOIN(NAMES_, WIDTH) "}, %0, %1, add, 1, 1" TRANSPOSES ";}"
-               : "+l"(x), "+l"(weight), "+r"(add_to_sums), JOIN(OPERANDS_, WIDTH));
+               " wgmma.mma_async.sync.aligned.m64n" TEXT(TILE_N) K_AND_TYPES
+               " {" JOIN(NAMES_, TILE_N) "}, %0, %1, add, 1, 1" TRANSPOSES ";}"
+               : "+l"(x), "+l"(weight), "+r"(accumulates), JOIN(OPERANDS_, TILE_N));
 }
 
-__device__ inline void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void commit_multiplies() {
+__device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void await_all_but_last_commit() {
+__device__ inline void wgmma_wait_previous() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
-// The operands keep the compiler from reading the sums any earlier.
-__device__ inline void await_sums(Accumulators &sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : JOIN(OPERANDS_, WIDTH)::"memory");
+// Listing the accumulators as operands keeps the compiler from reading them before the wait.
+__device__ inline void wgmma_wait_all(Accumulators &acc) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : JOIN(OPERANDS_, TILE_N)::"memory");
 }

@@ -1,9 +1,9 @@
-// Half-precision numbers (fp16, or bf16 if BFLOAT16), fp8, and the hardware's fast functions.
+// Conversions of half precision (fp16, or bf16 if BFLOAT16) and fp8, and approximate functions.
 #pragma once
 
 using Index = long long;
 using Half = unsigned short;
-using Pair = unsigned;  // two Halves, the first in the low bits
+using Half2 = unsigned;  // two packed numbers, the first in the low bits
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
@@ -11,11 +11,11 @@ constexpr float FP8_MAX = 448, FLOAT16_MAX = 65504;
 
 __device__ inline int lane() { return threadIdx.x % WARP; }
 
-__device__ inline float2 unpack_bfloat16(Pair pair) {
+__device__ inline float2 unpack_bfloat16(Half2 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
-__device__ inline float2 unpack_float16(Pair pair) {
+__device__ inline float2 unpack_float16(Half2 pair) {
   float2 values;
   asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
       : "=f"(values.x), "=f"(values.y)
@@ -23,20 +23,20 @@ __device__ inline float2 unpack_float16(Pair pair) {
   return values;
 }
 
-__device__ inline float2 unpack(Pair pair) {
+__device__ inline float2 unpack(Half2 pair) {
   return BFLOAT16 ? unpack_bfloat16(pair) : unpack_float16(pair);
 }
 
 #if __CUDA_ARCH__ >= 800
-__device__ inline Pair pack_float16(float first, float second) {
-  Pair pair;
+__device__ inline Half2 pack_float16(float first, float second) {
+  Half2 pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
 
-__device__ inline Pair pack(float first, float second) {
+__device__ inline Half2 pack(float first, float second) {
   if (!BFLOAT16) return pack_float16(first, second);
-  Pair pair;
+  Half2 pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
@@ -44,8 +44,8 @@ __device__ inline Pair pack(float first, float second) {
 // Turing has no bf16 arithmetic, so those layers never come here.
 static_assert(!BFLOAT16);
 
-__device__ inline Pair pack(float first, float second) {
-  Pair pair;
+__device__ inline Half2 pack(float first, float second) {
+  Half2 pair;
   asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;"
       " mov.b32 %0, {low, high};}"
       : "=r"(pair)
@@ -54,7 +54,7 @@ __device__ inline Pair pack(float first, float second) {
 }
 #endif
 
-// Two e4m3 numbers. Needs compute capability 8.9.
+// Packs two e4m3 numbers. Needs compute capability 8.9.
 __device__ inline unsigned pack_fp8(float first, float second) {
   unsigned short bytes;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));

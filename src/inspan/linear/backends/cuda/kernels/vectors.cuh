@@ -1,35 +1,35 @@
-// Eight neighbours in a row: what one thread moves at a time.
+// Vectorised loads and stores: 16 bytes, or eight half-precision numbers, for each thread.
 #pragma once
 #include "numeric_types.cuh"
 
-constexpr int OCTET = 8;
+constexpr int VECTOR_SIZE = 8;
 
-struct alignas(16) Octet {
-  Pair pairs[OCTET / 2];
+struct alignas(16) Vector {
+  Half2 pairs[VECTOR_SIZE / 2];
 };
 
-// The row has `left` elements from `source` on. Zeros stand in for any that it lacks. WHOLE says
-// that rows start at multiples of 16 bytes and hold whole octets.
-template <bool WHOLE>
-__device__ inline Octet load_octet(const Half *source, Index left) {
-  Octet octet{};
-  if constexpr (WHOLE) {
-    if (left > 0) octet = *reinterpret_cast<const Octet *>(source);
+// The row has `remaining` elements from `source` on, and any past its end read as zero. ALIGNED
+// means that rows start at multiples of 16 bytes and hold whole vectors.
+template <bool ALIGNED>
+__device__ inline Vector load_vector(const Half *source, Index remaining) {
+  Vector vector{};
+  if constexpr (ALIGNED) {
+    if (remaining > 0) vector = *reinterpret_cast<const Vector *>(source);
   } else {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
-      if (i < left) octet.pairs[i / 2] |= Pair(source[i]) << i % 2 * 16;
+    for (int i = 0; i < VECTOR_SIZE; i++)
+      if (i < remaining) vector.pairs[i / 2] |= Half2(source[i]) << i % 2 * 16;
   }
-  return octet;
+  return vector;
 }
 
-template <bool WHOLE>
-__device__ inline void store_octet(Half *target, Index left, const Octet &octet) {
-  if constexpr (WHOLE) {
-    if (left > 0) *reinterpret_cast<Octet *>(target) = octet;
+template <bool ALIGNED>
+__device__ inline void store_vector(Half *target, Index remaining, const Vector &vector) {
+  if constexpr (ALIGNED) {
+    if (remaining > 0) *reinterpret_cast<Vector *>(target) = vector;
   } else {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
-      if (i < left) target[i] = Half(octet.pairs[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < VECTOR_SIZE; i++)
+      if (i < remaining) target[i] = Half(vector.pairs[i / 2] >> i % 2 * 16);
   }
 }
