@@ -18,7 +18,7 @@ from benchmarks.floors import Ceilings, ceilings_of, of_linear
 from inspan.linear import MLP, Linear, linear
 
 DEVICE = torch.device("cuda:0")
-SHAPES = {  # rows, inputs, outputs
+SHAPES = {  # M, K, N
     "square": (8192, 4096, 4096),
     "flux_up": (4608, 3072, 12288),
     "sdxl_ff": (2048, 1280, 5120),
@@ -59,7 +59,7 @@ CONTENDERS = {
 }
 
 
-def in_turns(steps: dict[str, Step], seconds: Callable[[Step], float]) -> dict[str, float]:
+def interleaved(steps: dict[str, Step], seconds: Callable[[Step], float]) -> dict[str, float]:
     """Median seconds. The order changes, since a frugal step leaves power to the one after it."""
     orders = (random.Random(seed).sample([*steps], len(steps)) for seed in range(ROUNDS))
     rounds = [{name: seconds(steps[name]) for name in order} for order in orders]
@@ -116,7 +116,7 @@ def inference(name: str, ceilings: Ceilings) -> dict[str, Any]:
     graphs = {name: as_graph(function, inputs) for name, function in contenders.items()}
     pairs = [(aligned(x), aligned(layer.weight, rows_too=True).T) for x, layer in inputs]
     graphs["matmul"] = as_graph(torch.matmul, pairs)
-    seconds = in_turns(graphs, gpu_seconds) | {"floor": of_linear(*SHAPES[name], ceilings)}
+    seconds = interleaved(graphs, gpu_seconds) | {"floor": of_linear(*SHAPES[name], ceilings)}
     return {"name": name, "shape": SHAPES[name], "seconds": seconds, "errors": errors}
 
 
@@ -143,7 +143,7 @@ def training(activation: str, launching: str) -> dict[str, float]:
         for name, model in models.items()
     }
     with torch.autograd.set_multithreading_enabled(launching != "no graph, one thread"):
-        return in_turns(contenders, gpu_seconds)
+        return interleaved(contenders, gpu_seconds)
 
 
 def host_time(activation: str, gradients: bool) -> dict[str, float]:
@@ -156,7 +156,7 @@ def host_time(activation: str, gradients: bool) -> dict[str, float]:
         "eager": lambda: functional.gelu(functional.linear(x, weight, bias), approximate=form),
         "inspan": lambda: linear(x, weight, bias, activation),
     }
-    return in_turns(steps, host_seconds)
+    return interleaved(steps, host_seconds)
 
 
 def main() -> None:

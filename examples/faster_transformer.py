@@ -69,7 +69,7 @@ def random_input(model: Any, batch: int, tokens: int) -> torch.Tensor:
 
 def seconds(call: Callable[[], torch.Tensor]) -> float:
     start = time.perf_counter()
-    call().flatten()[0].item()  # which waits for the device
+    call().flatten()[0].item()  # item() waits for the device
     return time.perf_counter() - start
 
 

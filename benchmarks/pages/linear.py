@@ -48,7 +48,13 @@ def section(record: dict[str, Any]) -> str:
     if "fp8" in record["inference"][0]["seconds"]:
         parts += [FP8, _fp8(record["inference"])]
     return "\n".join(
-        [*parts, TRAINING, _duel(record["training"]), HOST, _duel(record["host_time"])]
+        [
+            *parts,
+            TRAINING,
+            _versus_eager(record["training"]),
+            HOST,
+            _versus_eager(record["host_time"]),
+        ]
     )
 
 
@@ -86,7 +92,7 @@ def _fp8(shapes: list[dict[str, Any]]) -> str:
     return table(["Shape", "Inspan", "Over eager fp16", "Error"], rows)
 
 
-def _duel(cases: dict[str, dict[str, float]]) -> str:
+def _versus_eager(cases: dict[str, dict[str, float]]) -> str:
     rows = (
         [name, *(_microseconds(s[n]) for n in ("eager", "inspan")), f"{_speedup(s, 'eager'):.2f}×"]
         for name, s in cases.items()
