@@ -17,9 +17,9 @@ KERNELS = [
 ]
 SUBSET = [
     "tests/core/cpu/test_simd.py",
-    "tests/quantum/test_gates.py",
-    "tests/quantum/test_observables.py",
-    "tests/quantum/test_batches.py",
+    "tests/quantum/ir/test_gates.py",
+    "tests/quantum/plugin/convert/test_observables.py",
+    "tests/quantum/statevector/test_batches.py",
     "tests/fhe/backends/test_exactness.py",
     "-k",
     "(cpu or test_simd) and not (cuda or cache or wide_vectors)",
