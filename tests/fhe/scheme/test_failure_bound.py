@@ -85,7 +85,7 @@ def rotation_errors(backend, secret, count):
     accumulators = backend._blind_rotate(samples.astype(np.int32)).astype(np.int64)
     errors = []
     for (*masks, body), power in zip(accumulators, powers, strict=True):
-        expected = oracle.turned(np.full(size, oracle.TORUS // 8), power[:-1] @ s - power[-1])
+        expected = oracle.rotated(np.full(size, oracle.TORUS // 8), power[:-1] @ s - power[-1])
         errors.append(oracle.centred(body - sum(map(oracle.product, masks, z)) - expected))
     return np.array(errors) / oracle.TORUS
 
