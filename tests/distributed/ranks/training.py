@@ -172,6 +172,7 @@ def check_fsdp_shows_one_parameter_by_every_route(world):
             [each * 1 for each in model.more.values()],
             model.get_parameter("layer.bias") * 1,
             [(each is weight, each.shape) for each in model.parameters()],
+            [isinstance(each, nn.Parameter) for each in model.parameters()],
             copy.deepcopy(layer)(z),
         )
 

@@ -57,6 +57,7 @@ class _UnshardedView(Tensor):
     """A complex view that forwards `requires_grad` and `grad` to its parameter, like a leaf."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_param = True  # This is how a tensor subclass counts as an `nn.Parameter`.
     real_parameter: Tensor
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
