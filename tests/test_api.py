@@ -117,9 +117,9 @@ def test_names_and_signatures(name):
 
 
 def test_the_arguments_of_the_device():
-    *passed_on, rest = parameters_of(quantum.QubitDevice)
-    own = [each for each in parameters_of(QubitDevice) if each.kind == each.KEYWORD_ONLY]
-    signature = spell([*passed_on, *own, rest]).removeprefix("(")
+    parameters = parameters_of(QubitDevice)
+    assert [each for each in parameters if each.name != "mpi"] == parameters_of(quantum.QubitDevice)
+    signature = spell(parameters).removeprefix("(")
     assert documented()["inspan.qubit"] == [f'qml.device("inspan.qubit", {signature}']
 
 

@@ -51,7 +51,7 @@ def limit_memory(monkeypatch):
     def limit(state_bytes, table_bytes=0, apart=False):
         free = int(state_bytes * 8 / 7) + 8  # an eighth is held in reserve
         monkeypatch.setattr("inspan.quantum.scheduling.dispatch.SMALL_BYTES", 0)
-        monkeypatch.setattr("inspan.quantum.scheduling.cost_model._TABLE_BYTES", table_bytes)
+        monkeypatch.setattr("inspan.quantum.compiler.tables._TABLE_BYTES", table_bytes)
         monkeypatch.setattr(
             "inspan.quantum.scheduling.memory.memory_of", lambda _: Memory(free, free)
         )

@@ -116,7 +116,7 @@ def fork_during_workload(target, name):
     ("target", "name"),
     [
         ("inspan.core.member.Member.submit", "split_mlp"),
-        ("cachetools.LRUCache.__getitem__", "tapes"),
+        ("inspan.core.plan_cache.PlanCache.add", "tapes"),
         ("inspan.quantum.ir.circuit.Counter", "tapes"),
         ("inspan.quantum.compiler.lowering.lower", "tapes"),
         ("inspan.core.cpu.jit._sources_digest", "encrypted"),

@@ -1,17 +1,40 @@
 """`qml.device("inspan.qubit")`, with Lightning's `mpi=True`, which joins two parts of Inspan."""
 
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from inspan import quantum
+from inspan.core.devices import DeviceNames
 from inspan.core.team import Team
+from inspan.quantum.plugin.options import Seed, ShotsLike
+from inspan.quantum.scheduling.shard_limits import team_obstacle
 
 
 class QubitDevice(quantum.QubitDevice):
-    __doc__ = quantum.QubitDevice.__doc__
+    __doc__ = (quantum.QubitDevice.__doc__ or "").replace(
+        "lightning_options:",
+        "mpi: True shards each state over the ranks of `inspan.distributed.init()`.\n"
+        "        lightning_options:",
+    )
 
-    def __init__(self, wires: Any = None, *, mpi: bool = False, **options: Any) -> None:
+    def __init__(
+        self,
+        wires: int | Iterable[Hashable] | None = None,
+        *,
+        devices: Team | DeviceNames | None = None,
+        c_dtype: DTypeLike = np.complex128,
+        batch_obs: bool | int = True,
+        shard: bool | None = None,
+        backend: Literal["reference"] | None = None,
+        shots: ShotsLike = None,
+        seed: Seed = "global",
+        mpi: bool = False,
+        **lightning_options: Any,
+    ) -> None:
         if mpi:
-            devices = options.get("devices")
             if devices is not None and not isinstance(devices, Team):
                 raise ValueError(
                     f"With mpi=True each rank takes a device by itself, but got devices={devices!r}"
@@ -19,5 +42,17 @@ class QubitDevice(quantum.QubitDevice):
                 )
             from inspan import distributed
 
-            options = {"shard": True, **options, "devices": devices or distributed.init()}
-        super().__init__(wires, **options)
+            devices = devices or distributed.init()
+            if shard is None and not team_obstacle(devices.size):
+                shard = True
+        super().__init__(
+            wires,
+            devices=devices,
+            c_dtype=c_dtype,
+            batch_obs=batch_obs,
+            shard=shard,
+            backend=backend,
+            shots=shots,
+            seed=seed,
+            **lightning_options,
+        )

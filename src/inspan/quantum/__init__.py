@@ -2,7 +2,7 @@
 
 from inspan.core.errors import require_extra
 
-require_extra("quantum", "pennylane", "numba", "scipy", "cachetools")
+require_extra("quantum", "pennylane", "numba", "scipy")
 
 from inspan.quantum.plugin.device import QubitDevice  # noqa: E402
 

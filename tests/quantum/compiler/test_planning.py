@@ -11,7 +11,7 @@ from inspan.quantum.compiler.tables import AXES, MAX_AXES, SKIP, KernelShape, sw
 from inspan.quantum.compiler.tiling import Tile, TileShape, tile_blocks, tile_flips
 from inspan.quantum.ir.circuit import Circuit, Gate
 from inspan.quantum.ir.gf2 import ONE, Span, combinations_of, parity
-from inspan.quantum.scheduling.partition import MIN_WORK, Demand, assign, deal
+from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition
 
 
 def cnot(control, target):
@@ -117,12 +117,12 @@ def test_pieces_cover_a_job_once_within_the_budget(
     samples, rows, works, members, budget, batch_obs
 ):
     covered = np.zeros((samples, max(rows, 1)))
-    for hand in deal(Demand(1, samples, rows, *works), members, budget, batch_obs):
-        for piece in hand:
-            held, held_rows = (part.stop - part.start for part in (piece.samples, piece.rows))
+    for task_list in partition(CostEstimate(1, samples, rows, *works), members, budget, batch_obs):
+        for chunk in task_list:
+            held, held_rows = (part.stop - part.start for part in (chunk.elements, chunk.rows))
             assert 0 < held * (1 + held_rows) <= budget
             assert isinstance(batch_obs, bool) or held * held_rows <= batch_obs
-            covered[piece.samples, piece.rows if rows else 0] += 1 / piece.share.parts
+            covered[chunk.elements, chunk.rows if rows else 0] += 1 / chunk.share.parts
     assert covered == pytest.approx(1)
 
 

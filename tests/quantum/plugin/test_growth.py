@@ -190,6 +190,67 @@ def test_the_variance_of_many_traced_words_under_jit(small_bytes, jax, monkeypat
         assert_close(*pair, 1e-9)
 
 
+def test_a_variance_on_a_later_tape_of_the_jacobian_route(interface):
+    words = random_hamiltonian(list(WIRES), 12, np.random.default_rng(0)).ops
+
+    def variance(angles, weights):
+        def gates():
+            entangle(angles, WIRES)
+            qml.RX(angles[0], 1)
+
+        observable, operations = qml.dot(list(weights), words), qml.tape.make_qscript(gates)()
+        tapes = [operations.copy(measurements=[m(observable)]) for m in (qml.expval, qml.var)]
+        return qml.execute(tapes, ours(), diff_method="adjoint")[1]
+
+    arguments = random_angles(12), random_angles(12, seed=1) / 3
+    assert_same_derivatives(
+        variance, lambda *a: variance_oracle(words)(*a)[0][0], arguments, interface
+    )
+
+
+def test_coefficients_keep_their_hessian_in_a_large_state(monkeypatch):
+    monkeypatch.setattr(traced_observables, "_SMALL_BYTES", 0)
+    words = random_hamiltonian(list(WIRES), 24, np.random.default_rng(0)).ops
+    angles, weights = torch.tensor(random_angles(12)), torch.tensor(random_angles(24))
+    products = [
+        torch.autograd.functional.hvp(lambda w, f=f: f(angles, w)[0].sum(), weights, weights)[1]
+        for f in (qml.QNode(variance_circuit(words), ours()), variance_oracle(words))
+    ]
+    assert_close(*products, 1e-9)
+
+
+@pytest.mark.parametrize("measure", [qml.expval, qml.var])
+@pytest.mark.parametrize("diff_method", ["adjoint", "parameter-shift"])
+def test_few_coefficients_beside_matrices(diff_method, measure, interface):
+    terms = [qml.Projector([1], [0]), qml.X(0) @ qml.Y(1), hermitian(1, 2), qml.X(1) @ qml.Z(1)]
+
+    def circuit(angles, weights):
+        entangle(angles, WIRES)
+        qml.RX(angles[:2], 1) if diff_method == "adjoint" else qml.RX(angles[0], 1)
+        return measure(qml.dot(list(weights), terms))
+
+    matrices = np.array([qml.matrix(as_matrix(term), WIRES) for term in terms])
+
+    def exact(angles, weights):
+        def prepare():
+            entangle(angles, WIRES)
+            qml.RX(angles[:2], 1) if diff_method == "adjoint" else qml.RX(angles[0], 1)
+            return qml.state()
+
+        state = qml.QNode(prepare, qml.device("default.qubit", wires=WIRES))()
+        image = (
+            state @ qml.math.tensordot(weights + 0j, qml.math.convert_like(matrices, state), 1).T
+        )
+        mean, square = (
+            qml.math.real(qml.math.sum(qml.math.conj(bra) * image, axis=-1))
+            for bra in (state, image)
+        )
+        return mean if measure is qml.expval else square - mean**2
+
+    circuit = qml.QNode(circuit, ours(), diff_method=diff_method)
+    assert_same_derivatives(circuit, exact, (random_angles(12), random_angles(4)), interface)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_commutation_is_decided_by_a_basis(seed):
     rng = np.random.default_rng(seed)
@@ -219,6 +280,7 @@ TOO_LONG = {
     "order": lambda t: qml.TrotterProduct(qml.X(0) + qml.Z(0), t, order=40),
     "evolution": lambda t: qml.ApproxTimeEvolution(qml.X(0) + qml.Z(0), t, 10**13),
     "power": lambda t: qml.pow(qml.prod(qml.RX(t, 0), qml.QFT(range(13))), 10**13),
+    "sequence": lambda t: qml.ControlledSequence(qml.prod(qml.RX(t, 0), qml.H(0)), range(1, 45)),
     "sparse": lambda t: qml.QubitUnitary(scipy.sparse.identity(2**20, format="csr"), range(20)),
 }
 
@@ -231,7 +293,9 @@ def test_what_cannot_be_written_out_is_refused(name, diff_method):
         TOO_LONG[name](time)
         return qml.expval(qml.Z(0))
 
-    with pytest.raises(inspan.OutOfMemoryError, match=r"needs .* on the host"):
+    with pytest.raises(
+        inspan.OutOfMemoryError, match=r"would need .* on the host|state of 45 qubits"
+    ):
         circuit(qml.numpy.array(0.3))
 
 
@@ -243,11 +307,18 @@ def test_a_wide_circuit_is_refused_before_it_is_decomposed(wires, diff_method, m
     @qml.qnode(ours(), diff_method=diff_method)
     def circuit(amplitudes):
         qml.Identity(range(wires))
-        qml.StatePrep(amplitudes, range(12))
+        qml.StatePrep(amplitudes, range(15))
         return qml.expval(qml.Z(0))
 
     with pytest.raises(inspan.OutOfMemoryError, match=f"state of {wires} qubits"):
-        circuit(qml.numpy.ones(4096) / 64)
+        circuit(qml.numpy.ones(2**15) / 2**7.5)
+
+
+def test_a_decomposition_that_proves_long_is_cut_short():
+    registers = range(20), range(20, 40), range(40, 80)
+    circuit = qml.QNode(lambda: (qml.OutMultiplier(*registers), qml.probs([0]))[1], ours())
+    with pytest.raises(inspan.OutOfMemoryError, match="state of 80 qubits"):
+        circuit()
 
 
 def test_a_short_wide_circuit_can_still_be_inspected():
@@ -266,7 +337,7 @@ def test_jit_refuses_before_it_allocates_the_results(jax):
     "error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
 @pytest.mark.parametrize(
-    "place", ["statevector.evolution.empty_states", "plugin.convert.native.matrix_of"]
+    "place", ["statevector.states.empty_states", "plugin.convert.native.matrix_of"]
 )
 def test_a_failed_allocation_is_inspans_error(place, error, monkeypatch):
     def fail(*arguments):

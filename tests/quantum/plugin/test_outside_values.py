@@ -177,8 +177,11 @@ def test_a_jax_that_pennylane_cannot_use_is_named(monkeypatch):
 
 def test_program_capture_and_qjit_name_the_cause(monkeypatch):
     device = ours()
-    with pytest.raises(DeviceError, match=r"qml\.qjit cannot compile.*jax<0\.11"):
-        hasattr(device, "qjit_capabilities")
+    assert not hasattr(device, "qjit_capabilities")
+    with monkeypatch.context() as patch:
+        patch.setattr(qml.compiler, "active", lambda: True)
+        with pytest.raises(DeviceError, match=r"qml\.qjit cannot compile.*jax<0\.11"):
+            hasattr(device, "qjit_capabilities")
     monkeypatch.setattr(qml.capture, "enabled", lambda: True)
     with pytest.raises(DeviceError, match=r"jax==0\.7\.1.*qml\.capture\.disable"):
         device.setup_execution_config()

@@ -8,7 +8,7 @@ import torch
 from inspan import Pool
 from inspan.core.memory import Memory
 from inspan.quantum.backends import select_backend
-from inspan.quantum.statevector import evolution
+from inspan.quantum.statevector import states
 from tests.failures import break_down, failing_member
 from tests.quantum import programs
 
@@ -38,7 +38,9 @@ def test_memory_that_vanishes_makes_the_pieces_smaller(program, device, monkeypa
 
 
 def test_no_memory_for_the_smallest_piece_is_an_error(monkeypatch):
-    monkeypatch.setattr(evolution, "start", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        states, "initial_states", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
+    )
     with pytest.raises(RuntimeError, match="allocate"):
         programs.assert_as_on_one_device(programs.batch, devices="cpu,cpu")
 

@@ -117,13 +117,13 @@ class TestDealing:
 
 def spy_on_rows(monkeypatch):
     held = []
-    prepare_rows = FinalStates.prepare_rows
+    seed_jacobian = FinalStates.seed_jacobian
 
     def spy(self, observables, share):
         held.append(len(observables))
-        return prepare_rows(self, observables, share)
+        return seed_jacobian(self, observables, share)
 
-    monkeypatch.setattr(FinalStates, "prepare_rows", spy)
+    monkeypatch.setattr(FinalStates, "seed_jacobian", spy)
     return held
 
 

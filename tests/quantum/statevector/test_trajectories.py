@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pennylane.exceptions import DeviceError
 
 from inspan.core.memory import Memory
-from inspan.quantum.statevector import evolution
+from inspan.quantum.statevector import states as allocation
 from inspan.quantum.statevector.branching import BATCH_BYTES
 from tests.quantum.circuits import KINDS, apply_kind, entangle, random_angles, random_unitary
 from tests.quantum.oracle import assert_close, assert_matches_oracle
@@ -266,11 +266,13 @@ def test_little_memory_changes_no_result(states, restarts, shots, backend, monke
 
     x = np.array([0.4, 1.1])
     expected = node(circuit, "tree-traversal", shots, **backend)(x)
-    starts, start = [], evolution.start
-    monkeypatch.setattr(evolution, "start", lambda *given: starts.append(given[2]) or start(*given))
+    starts, start = [], allocation.initial_states
+    monkeypatch.setattr(
+        allocation, "initial_states", lambda *given: starts.append(given[2]) or start(*given)
+    )
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.SMALL_BYTES", 0)
-    for name in ("_TABLE_BYTES", "_WALKER_BYTES"):
-        monkeypatch.setattr(f"inspan.quantum.scheduling.cost_model.{name}", 0)
+    for name in ("compiler.tables._TABLE_BYTES", "scheduling.cost_model._TRAJECTORY_BYTES"):
+        monkeypatch.setattr(f"inspan.quantum.{name}", 0)
     free = int(states * (16 << 10) * 8 / 7 + 8) * (6 if "backend" in backend else 1)
     monkeypatch.setattr("inspan.quantum.scheduling.memory.memory_of", lambda _: Memory(free, free))
     for pair in zip(node(circuit, "tree-traversal", shots, **backend)(x), expected, strict=True):

@@ -17,8 +17,8 @@ MAX_PADDING_BITS = 8  # no back end's `min_bits` is larger
 class Backend(Protocol):
     """Primitives on one device, in one precision.
 
-    A state is [sample, index], and adjoint states are [row, sample, index]. Numbers from the host
-    are [sample or 1, ...].
+    A state is [batch, index], and adjoint states are [row, batch, index]. Numbers from the host
+    are [batch or 1, ...].
     """
 
     device: torch.device
@@ -40,9 +40,9 @@ class Backend(Protocol):
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
     ) -> torch.Tensor:
-        """Undoes the sweep on all states. Returns [row, sample, overlap], 0 where not trainable.
+        """Undoes the sweep on all states. Returns [row, batch, overlap], 0 where not trainable.
 
-        That is float64, and may still be in the making on the device.
+        The result is float64, and a GPU may still be computing it.
         """
 
     def observe(
@@ -53,7 +53,7 @@ class Backend(Protocol):
         adjoint: torch.Tensor | None,
         adds: bool = False,
     ) -> torch.Tensor:
-        """<ψ|H|ψ> for each sample. Writes or adds Hψ to `adjoint`, if there is one."""
+        """<ψ|H|ψ> for each batch element. Writes or adds Hψ to `adjoint`, if there is one."""
 
 
 @cache

@@ -1,7 +1,7 @@
 """Operations that address a state by its wires: dense matrices, probabilities and amplitudes.
 
 They are plain PyTorch on every back end, and go chunk by chunk so that they need no second state.
-States are [..., sample, index].
+States are [..., batch, index].
 """
 
 from collections.abc import Callable, Iterator
@@ -18,11 +18,11 @@ from inspan.quantum.ir.measurements import Controls, Wires
 
 CHUNK_BITS = 21
 
-# A linear map of a subsystem, applied to amplitudes [..., sample, group, size].
+# A linear map of a subsystem, applied to amplitudes [..., batch, group, size].
 Action = Callable[[torch.Tensor], torch.Tensor]
 
 
-def like(state: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+def tensor_like(state: torch.Tensor, array: np.ndarray) -> torch.Tensor:
     """`array` on the device of `state`, in its precision."""
     dtype = state.dtype if np.iscomplexobj(array) else state.dtype.to_real()
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"])).to(dtype)
@@ -44,7 +44,7 @@ def real_overlaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 class Subsystem:
     """Some wires of a state, in the part of it where `controls` have their values.
 
-    Of a shard, it gives that shard's addend of each result. Matrices need the wires' flips to be
+    On a shard, each result is that shard's partial sum. Matrices need the wires' flips to be
     local there, but probabilities and amplitudes do not.
     """
 
@@ -59,8 +59,8 @@ class Subsystem:
         self._is_whole = not frame.shard.bits
 
     def multiply(self, state: torch.Tensor, matrix: np.ndarray) -> None:
-        """Applies `matrix` [sample or 1, size, size] in place."""
-        transposed = like(state, matrix.mT)
+        """Applies `matrix` [batch or 1, size, size] in place."""
+        transposed = tensor_like(state, matrix.mT)
         self.transform(state, lambda groups: groups @ transposed)
 
     def transform(self, state: torch.Tensor, action: Action) -> None:
@@ -70,7 +70,7 @@ class Subsystem:
     def expect(
         self, state: torch.Tensor, action: Action, adjoint: torch.Tensor | None
     ) -> torch.Tensor:
-        """Re <ψ|action|ψ> for each sample. Adds action × ψ to `adjoint`, if there is one."""
+        """Re <ψ|action|ψ> for each batch element. Adds action × ψ to `adjoint`, if there is one."""
         value = state.real.new_zeros(len(state))
         for index in self._groups(state):
             groups = self._gather_groups(state, index)
@@ -81,7 +81,7 @@ class Subsystem:
         return value
 
     def overlap(self, adjoints: torch.Tensor, state: torch.Tensor) -> np.ndarray:
-        """[row, sample, a, b] of Σ conj(λ_a) ψ_b over the other wires."""
+        """[row, batch, a, b] of Σ conj(λ_a) ψ_b over the other wires."""
         total = state.new_zeros((*adjoints.shape[:2], self._size, self._size))
         for index in self._groups(adjoints):
             total += self._gather_groups(adjoints, index).mH @ self._gather_groups(state, index)
@@ -101,7 +101,7 @@ class Subsystem:
         self, state: torch.Tensor, cotangent: np.ndarray, adjoint: torch.Tensor
     ) -> None:
         for outcomes, index in self._outcomes(state):
-            weights = like(state, cotangent[:, outcomes])
+            weights = tensor_like(state, cotangent[:, outcomes])
             image = _gather(state, index).view(*weights.shape, -1) * weights[..., None]
             _scatter(adjoint, index, _gather(adjoint, index) + image.flatten(-2))
 
@@ -117,18 +117,18 @@ class Subsystem:
 
     def add_amplitudes_adjoint(self, cotangent: np.ndarray, adjoint: torch.Tensor) -> None:
         for outcomes, index in self._outcomes(adjoint):
-            image = like(adjoint, cotangent[:, outcomes].conj() / 2)
+            image = tensor_like(adjoint, cotangent[:, outcomes].conj() / 2)
             _scatter(adjoint, index, _gather(adjoint, index) + image)
 
     def _gather_groups(self, state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         return _gather(state, index).view(*state.shape[:-1], -1, self._size)
 
     def _groups(self, state: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Indices in which our wires count fastest, in chunks of whole groups."""
+        """Indices in which the subsystem's wires vary fastest, in chunks of whole groups."""
         return self._chunks(state, self._grid.own + self._grid.rest, len(self._grid.own))
 
     def _outcomes(self, state: torch.Tensor) -> Iterator[tuple[slice | np.ndarray, torch.Tensor]]:
-        """Indices in which our wires count slowest, with the values that those take in each."""
+        """Indices in which the subsystem's wires vary slowest, with their outcomes."""
         grid = self._grid
         for chunk, index in enumerate(self._chunks(state, grid.rest + grid.own, 0)):
             first, count = (

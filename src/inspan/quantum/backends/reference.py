@@ -5,7 +5,7 @@ import torch
 
 from inspan.core.errors import DeviceError
 from inspan.core.member import checkpoint
-from inspan.quantum.backends.indexing import like, to_host
+from inspan.quantum.backends.indexing import tensor_like, to_host
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import overlaps_of
 from inspan.quantum.compiler.sweep import PARAMETERS_PER_PAIR, Block, PairBlock, PhaseBlock, Sweep
@@ -26,18 +26,18 @@ class ReferenceBackend:
         return torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
-        product = like(state, upper)[:, :, None] * like(state, lower)[:, None, :]
+        product = tensor_like(state, upper)[:, :, None] * tensor_like(state, lower)[:, None, :]
         state.copy_(product.flatten(1))
 
     def contract(
         self, upper: np.ndarray, lower: np.ndarray, adjoints: torch.Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
         grid = adjoints.conj().unflatten(-1, (upper.shape[1], lower.shape[1]))
-        of_upper = (grid * like(grid, lower)[:, None, :]).sum(-1)
-        return to_host(of_upper), to_host((grid * like(grid, upper)[:, :, None]).sum(-2))
+        of_upper = (grid * tensor_like(grid, lower)[:, None, :]).sum(-1)
+        return to_host(of_upper), to_host((grid * tensor_like(grid, upper)[:, :, None]).sum(-2))
 
     def apply(self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor) -> None:
-        table, index = like(state, parameters), _indices(state)
+        table, index = tensor_like(state, parameters), _indices(state)
         for block in sweep.blocks:
             checkpoint()
             _transform(block, table, index, state, inverse=False)
@@ -45,7 +45,7 @@ class ReferenceBackend:
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
     ) -> torch.Tensor:
-        table, index = like(state, parameters), _indices(state)
+        table, index = tensor_like(state, parameters), _indices(state)
         overlaps = np.zeros((*adjoints.shape[:2], sweep.overlap_count))
         for block in reversed(sweep.blocks):
             checkpoint()
@@ -65,7 +65,7 @@ class ReferenceBackend:
         adds: bool = False,
     ) -> torch.Tensor:
         index = _indices(state)
-        weights = like(state, coefficients * np.where(terms.imaginary, 1j, 1 + 0j))
+        weights = tensor_like(state, coefficients * np.where(terms.imaginary, 1j, 1 + 0j))
         image = torch.zeros_like(state) if adjoint is None or adds else adjoint.zero_()
         for term, (flip, mask) in enumerate(zip(terms.flips, terms.masks, strict=True)):
             checkpoint()

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     changes: list[int]
 
     def outcomes(self, first: int, count: int) -> np.ndarray:
-        """Of `count` combinations of `own`: a power of two, which divides `first`."""
+        """The outcomes of `count` combinations of `own`, a power of two that divides `first`."""
         outcome = self.first_outcome
         for bit in set_bits(first):
             outcome ^= self.changes[bit]
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 def grid_within(frame: Frame, origin: int, own: list[int], rest: list[int]) -> Grid:
     """Own vector k toggles bit k of the outcome. If those are all local, they stay as they are."""
-    leaving: list[tuple[int, int]] = []  # an echelon basis of the ways to other shards
+    leaving: list[tuple[int, int]] = []  # an echelon basis of the non-local vectors
 
     def reduced(vector: int, change: int) -> tuple[int, int]:
         for other, its_change in leaving:

@@ -1,12 +1,13 @@
-"""Choosing which amplitudes share a member, and how to get from one choice to the next.
+"""Qubit remapping for sharded states: which amplitudes share a member, and how they move.
 
-A member holds the indices whose top g bits spell its rank. Conditions and phases can read those
-bits, so only a block whose flip changes them needs anything from another member.
+A member holds the indices whose top g bits, the global bits, equal its rank. Controls and phases
+can read those bits, so only a block that flips them needs amplitudes from another member.
 
-There is one way to move data: an all-to-all in place, which trades those g bits for the next g, the
-ports. Its pieces are contiguous, and need no packing. Before it, a few shears write into the ports
-the parities that are to name the member afterwards. A shear is a controlled X, so it rides along in
-the last pass of the sweep before it, on the same kernels, and the adjoint method undoes it too.
+Data moves only by an exchange: an in-place all-to-all that swaps the global bits with the top g
+local bits, the ports. Its messages are contiguous, and need no packing. Before it, a few shears
+(CNOTs on the bits of the index) write into the ports the parities that are to become the global
+bits. They run in the last pass of the preceding sweep, and the adjoint pass undoes them like any
+other gate.
 """
 
 from collections.abc import Iterable
@@ -15,10 +16,10 @@ from typing import NamedTuple
 
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.fusion import Run
-from inspan.quantum.compiler.rotations import Factor
+from inspan.quantum.compiler.rotations import AxisRotation
 from inspan.quantum.ir.gf2 import ONE, Span, parity, top_bit
 
-_X = Factor("X", pi, None), Factor("I", -pi, None)
+_X = AxisRotation("X", pi, None), AxisRotation("I", -pi, None)
 
 
 class Shear(NamedTuple):
@@ -48,29 +49,29 @@ def sheared(frame: Frame, shears: Iterable[Shear]) -> Frame:
 def exchanged(frame: Frame) -> Frame:
     width, ports = frame.shard.bits, sum(_ports(frame))
 
-    def traded(vector: int) -> int:
+    def swapped(vector: int) -> int:
         differing = (vector ^ vector >> width) & ports
         return vector ^ differing ^ differing << width
 
-    return Frame(tuple(map(traded, frame.flips)), tuple(map(traded, frame.reads)), frame.shard)
+    return Frame(tuple(map(swapped, frame.flips)), tuple(map(swapped, frame.reads)), frame.shard)
 
 
 def most_local_flips(state_bits: int, shard_bits: int) -> int:
-    """How many flips, whichever they are, one exchange can make local together."""
+    """The number of arbitrary flips that one exchange can always make local together."""
     return state_bits - 2 * shard_bits + 1
 
 
 def plan_shears(frame: Frame, flips: Iterable[int]) -> list[Shear]:
-    """For an exchange that makes `flips` local: the first ones, and as many more as can be."""
-    names = _naming_masks(frame, _kept_span(frame, flips))
+    """The shears before an exchange that makes as many `flips` local as it can, earliest first."""
+    masks = _global_masks(frame, _kept_span(frame, flips))
     shears, free = [], (1 << frame.local_bits) - 1
     for port in _ports(frame):
-        if not any(name & port for name in names):
-            shears.append(Shear(top_bit(names[0] & free), port))
-            names = list(map(shears[-1].read, names))
-        names.remove(own := next(name for name in names if name & port))
-        # Any basis of the names will do, and this one is left alone by the shear.
-        names = [name ^ own if name & port else name for name in names]
+        if not any(mask & port for mask in masks):
+            shears.append(Shear(top_bit(masks[0] & free), port))
+            masks = list(map(shears[-1].read, masks))
+        masks.remove(own := next(mask for mask in masks if mask & port))
+        # Any basis of the global masks will do, so take one that the shear leaves unchanged.
+        masks = [mask ^ own if mask & port else mask for mask in masks]
         if own != port:
             shears.append(Shear(port, own ^ port))
         free ^= port
@@ -89,7 +90,7 @@ def _ports(frame: Frame) -> list[int]:
 
 
 def _kept_span(frame: Frame, flips: Iterable[int]) -> Span:
-    """What is to be local. An all-to-all takes away exactly g of the directions that are now."""
+    """The flips that are local after an exchange, which replaces exactly g local directions."""
     span, bits = Span(), len(frame.flips)
     staying, arriving = frame.local_bits - frame.shard.bits, frame.shard.bits
     # The ports come last, since they can leave without a shear.
@@ -108,7 +109,7 @@ def _kept_span(frame: Frame, flips: Iterable[int]) -> Span:
     return span
 
 
-def _naming_masks(frame: Frame, span: Span) -> list[int]:
+def _global_masks(frame: Frame, span: Span) -> list[int]:
     """A basis of the masks that no flip in `span` changes."""
     basis = span.basis
     pivots = sum(map(top_bit, basis))

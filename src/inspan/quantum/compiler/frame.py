@@ -26,14 +26,14 @@ UNSHARDED = Shard()
 class Frame:
     flips: Sequence[int]  # XOR an index with flips[wire] to flip that wire alone
     reads: Sequence[int]  # the mask that reads a wire's value from an index
-    shard: Shard = UNSHARDED  # the part of the state that is at hand
+    shard: Shard = UNSHARDED  # the part of the state that this member holds
 
     @property
     def local_bits(self) -> int:
         return len(self.flips) - self.shard.bits
 
     def is_local(self, flip: int) -> bool:
-        """Whether it leads from one amplitude of the shard to another."""
+        """Whether `flip` leads from one amplitude of the shard to another."""
         return not flip >> self.local_bits
 
     def local_mask(self, mask: int) -> int:
@@ -55,7 +55,7 @@ class Frame:
 
 
 class MovingFrame(Frame):
-    """A frame that follows a circuit. Wire w starts at bit `bits[w]`."""
+    """A frame that X, CNOT and SWAP gates update in place. Wire w starts at bit `bits[w]`."""
 
     flips: list[int]
     reads: list[int]

@@ -1,10 +1,10 @@
-"""Fusing turns into as few blocks as their order allows."""
+"""Gate fusion: merges rotations into as few blocks as their commutation allows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, AngleMap, Factor, Runs
+from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, AngleMap, AxisRotation, Runs
 from inspan.quantum.compiler.sweep import (
     MAX_TERMS_PER_BLOCK,
     PARAMETERS_PER_PAIR,
@@ -28,7 +28,7 @@ _MAX_PHASE_CONDITIONS = 2
 class Run:
     flip: int  # a run of phases may have 0, which keeps it from being a pair block
     masks: tuple[int, ...]
-    factors: list[Factor] = field(default_factory=list)
+    factors: list[AxisRotation] = field(default_factory=list)
     trainable: bool = False
 
     @property
@@ -54,17 +54,17 @@ def _exclude(masks: Sequence[int], other_masks: Sequence[int]) -> bool:
 
 
 class Fuser:
-    """Takes turns in the order in which they act, and joins them into runs."""
+    """Takes rotations in the order in which they act, and joins them into runs."""
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
-        # Runs that commute with everything after them, so that a new turn may still join them.
+        # Runs that commute with everything after them, so that a new rotation may still join them.
         self._open: dict[tuple[int, tuple[int, ...]], Run] = {}
 
     def __len__(self) -> int:
         return len(self.runs)
 
-    def add(self, flip: int, masks: tuple[int, ...], factor: Factor, trainable: bool) -> None:
+    def add(self, flip: int, masks: tuple[int, ...], factor: AxisRotation, trainable: bool) -> None:
         run = self._open.get((flip, masks))
         if run is None or len(run.factors) == MAX_RUN_LENGTH:
             recent = list(self._open.items())[-_MAX_OPEN_RUNS:]
@@ -84,7 +84,7 @@ def sweep_of(runs: Sequence[Run], bits: int) -> Sweep:
     groups = list(_gather_phases(runs))
     pairs = [group for group in groups if isinstance(group, Run)]
     blocks: list[Block] = []
-    terms: list[list[Factor]] = []
+    terms: list[list[AxisRotation]] = []
     pairs_placed = 0
     for group in groups:
         if isinstance(group, Run):
@@ -124,7 +124,7 @@ def _gather_phases(runs: Sequence[Run]) -> Iterator[Run | list[Run]]:
     yield from release()
 
 
-def _expand(runs: Sequence[Run]) -> dict[int, list[Factor]]:
+def _expand(runs: Sequence[Run]) -> dict[int, list[AxisRotation]]:
     """The runs' phases as a sum over masks. A condition c is the projector (1 + (-1)^c) / 2."""
     terms = defaultdict(list)
     for run in runs:

@@ -17,7 +17,7 @@ class Share(NamedTuple):
     parts: int = 1
 
     def rotated(self, row: int) -> "Share":
-        """So that observables of a single term do not all fall into the first share."""
+        """Shifts by the Jacobian row, so that one-term observables spread over the shares."""
         return Share((self.part + row) % self.parts, self.parts)
 
 
@@ -47,12 +47,12 @@ class PauliSum:
         return PauliSum(self.bits, *(column[which] for column in columns))
 
     def arrange(self, coefficients: np.ndarray) -> np.ndarray:
-        """[sample or 1, word] → [sample or 1, term]."""
+        """[batch or 1, word] → [batch or 1, term]."""
         return np.ascontiguousarray(coefficients[:, self.words] * self.signs)
 
 
 def sorted_terms(lists: Sequence[PauliWords], frame: Frame) -> PauliSum:
-    """The words of all `lists`, numbered through. Flips may lead out of the frame's shard."""
+    """Numbers the words of all `lists` consecutively. Their flips need not be local."""
     x = np.concatenate([words.x for words in lists])
     z = np.concatenate([words.z for words in lists])
     flips, masks = np.zeros((2, len(x)), np.int64)

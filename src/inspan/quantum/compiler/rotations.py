@@ -1,13 +1,13 @@
 """From angles to the numbers that kernels read, and from the kernels' sums back to gradients.
 
-A run is a product of turns on the same pairs of states. Going backward, a kernel sums four real
+A run is a product of rotations on the same pairs of states. Going backward, a kernel sums four real
 overlaps of the adjoint state λ with the state ψ just after each run. With 0 and 1 for the two
 states of a pair, and m_ab = Σ conj(λ_a) ψ_b, they are
 
     Im m_00,   Im m_11,   Im (m_01 + m_10),   Re (m_10 - m_01).
 
-A turn about σ, followed by the rest V of its run, has the derivative Im <λ| V σ V† |ψ>, which is
-linear in those four. So kernels know nothing of gates or generators.
+A rotation about σ, followed by the rest V of its run, has the derivative Im <λ| V σ V† |ψ>, which
+is linear in those four. So kernels know nothing of gates or generators.
 """
 
 from collections.abc import Sequence
@@ -31,8 +31,8 @@ _AXES = {
 _RESIDUE = 1.3e-16
 
 
-class Factor(NamedTuple):
-    """A turn about `axis` by `scale` times one of the circuit's angles, or by `scale` alone."""
+class AxisRotation(NamedTuple):
+    """A rotation about `axis` by `scale` times one of the circuit's angles, or by `scale` alone."""
 
     axis: str
     scale: float
@@ -42,7 +42,7 @@ class Factor(NamedTuple):
 class AngleMap:
     """Outputs that are each a sum of factors' θ."""
 
-    def __init__(self, outputs: Sequence[Sequence[Factor]]) -> None:
+    def __init__(self, outputs: Sequence[Sequence[AxisRotation]]) -> None:
         self._offsets = np.array(
             [sum(f.scale for f in o if f.angle is None) for o in outputs], float
         )
@@ -63,26 +63,26 @@ class AngleMap:
         return len(self._offsets)
 
     def __call__(self, numbers: Numbers) -> np.ndarray:
-        """[output, sample], or [output, 1] where all samples agree."""
+        """[output, batch], or [output, 1] where all batch elements agree."""
         used = numbers.angle_rows(self._used)
         if (used == used[:, :1]).all():
             used = used[:, :1]
         return np.asarray(self._weights @ used + self._offsets[:, None])
 
     def pull_back(self, outputs: np.ndarray, angles: np.ndarray) -> None:
-        """Adds the gradient that `outputs` [output, row, sample] implies to that of `angles`."""
+        """Adds the gradient that `outputs` [output, row, batch] implies to that of `angles`."""
         if len(self._used):
             gradient = self._transposed @ outputs.reshape(len(outputs), -1)
             angles[self._used] += gradient.reshape(-1, *outputs.shape[1:])
 
 
 class Runs:
-    """Many runs, multiplied out together: their last turns, then the second last, and so on."""
+    """Many runs, multiplied out together: their last rotations, then the second last, and so on."""
 
-    def __init__(self, runs: Sequence[Sequence[Factor]]) -> None:
+    def __init__(self, runs: Sequence[Sequence[AxisRotation]]) -> None:
         self.count = len(runs)
         self._levels: list[tuple[np.ndarray, slice]] = []
-        factors: list[Factor] = []
+        factors: list[AxisRotation] = []
         for depth in range(1, max(map(len, runs), default=0) + 1):
             owners = [index for index, run in enumerate(runs) if len(run) >= depth]
             self._levels.append((np.array(owners), slice(len(factors), len(factors) + len(owners))))
@@ -99,10 +99,10 @@ class Runs:
             cos, sin = np.cos(half), np.sin(half)
         cos[np.abs(cos) < _RESIDUE] = 0
         sin[(np.abs(sin) < _RESIDUE) & (cos < 0)] = 0
-        # Each turn, and each product, is phase × [[a, -conj b], [b, conj a]].
-        turn_a = np.where(self._is_phase, 1, cos - 1j * sin * self._z)
-        turn_b = -1j * sin * self._xy
-        turn_phase = np.where(self._is_phase, cos - 1j * sin, 1)
+        # Each rotation, and each product, is phase × [[a, -conj b], [b, conj a]].
+        rotation_a = np.where(self._is_phase, 1, cos - 1j * sin * self._z)
+        rotation_b = -1j * sin * self._xy
+        rotation_phase = np.where(self._is_phase, cos - 1j * sin, 1)
 
         a, phase = np.ones((2, self.count, half.shape[1]), complex)
         b = np.zeros_like(a)
@@ -110,14 +110,14 @@ class Runs:
         for owners, level in self._levels:
             rest_a[level], rest_b[level] = a[owners], b[owners]
             a[owners], b[owners] = _times(
-                rest_a[level], rest_b[level], turn_a[level], turn_b[level]
+                rest_a[level], rest_b[level], rotation_a[level], rotation_b[level]
             )
-            phase[owners] *= turn_phase[level]
+            phase[owners] *= rotation_phase[level]
         matrices = np.stack([a, -b.conj(), b, a.conj()], axis=-1) * phase[..., None]
         return Products(matrices.reshape(*a.shape, 2, 2), rest_a, rest_b)
 
     def pull_back(self, products: "Products", overlaps: np.ndarray, angles: np.ndarray) -> None:
-        """Adds to the gradient `angles` what `overlaps` [row, sample, run, 4] imply."""
+        """Adds to the gradient `angles` what `overlaps` [row, batch, run, 4] imply."""
         # V σ V† points where V takes the eigenvector of σ.
         up, down = _times(products.rest_a, products.rest_b, self._up, self._down)
         z = np.abs(up) ** 2 - np.abs(down) ** 2
@@ -131,8 +131,8 @@ class Runs:
 
 
 class Products(NamedTuple):
-    matrices: np.ndarray  # [run, sample or 1, 2, 2]
-    rest_a: np.ndarray  # for each turn, the product of those after it in its run
+    matrices: np.ndarray  # [run, batch or 1, 2, 2]
+    rest_a: np.ndarray  # for each rotation, the product of those after it in its run
     rest_b: np.ndarray
 
 

@@ -1,4 +1,4 @@
-"""Dividing a sweep into legs that need no other member, with few exchanges between them."""
+"""Dividing a sweep into segments that need no other member, with few exchanges between them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,22 +12,22 @@ from inspan.quantum.compiler.steps import ExchangeStep
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.gf2 import ONE, Span, parity, set_bits
 
-# How many runs a leg steps over in search of more. A bound keeps planning linear in time.
+# How many runs a segment steps over in search of more. A bound keeps planning linear in time.
 _LOOKAHEAD = 1024
 
 
 class Router:
-    """Follows a program. Flips and masks come to it as if the state were whole.
+    """Inserts exchanges into a program, whose flips and masks are those of an unsharded state.
 
     Its choices do not depend on the rank, so every member plans the same exchanges.
     """
 
     def __init__(self, bits: int, shard: Shard, may_reorder: bool) -> None:
-        """`may_reorder` is whether the opening state can have its bits in any order."""
+        """`may_reorder` is whether the initial product state can have its bits in any order."""
         identity = tuple(1 << bit for bit in range(bits))
-        self.layout = Frame(identity, identity, shard)  # its wires are the bits of the whole index
+        self.layout = Frame(identity, identity, shard)  # It maps the unsharded index's bits.
         self.is_sharded = shard.bits > 0
-        self.opening_order = list(range(bits))  # the bits as they are stored at first, lowest first
+        self.initial_order = list(range(bits))  # the bits as they are stored at first, lowest first
         self._may_reorder = may_reorder
 
     def stored(self, frame: Frame) -> Frame:
@@ -37,38 +37,38 @@ class Router:
         return Frame(tuple(flips), tuple(reads), self.layout.shard)
 
     def steps(
-        self, runs: Sequence[Run], needs: Sequence[int] = (), wishes: Sequence[int] = ()
+        self, runs: Sequence[Run], required: Sequence[int] = (), preferred: Sequence[int] = ()
     ) -> Iterator[Sweep | ExchangeStep]:
-        """They carry out `runs`, and leave the flips `needs` local.
+        """Yields steps that apply `runs`, and leave the flips in `required` local.
 
-        The flips `wishes` end local too, or else ready for an exchange that has no shears to do.
+        Those in `preferred` end up local too, or else one exchange without shears away.
         """
         if not self.is_sharded:
             yield from self._sweep(runs)
             return
         waiting = deque(runs)
         if self._may_reorder:
-            self._begin(chain(_next_flips(waiting), needs, wishes))
+            self._begin(chain(_next_flips(waiting), required, preferred))
         while True:
-            leg = [local_run(self.layout, self._stored_run(run)) for run in self._take(waiting)]
-            if not waiting and all(map(self._is_local, needs)):
+            segment = [local_run(self.layout, self._stored_run(run)) for run in self._take(waiting)]
+            if not waiting and all(map(self._is_local, required)):
                 break
             yield from self._sweep(
-                leg + self._shear_for(chain(_next_flips(waiting), needs, wishes))
+                segment + self._shear_for(chain(_next_flips(waiting), required, preferred))
             )
             yield ExchangeStep(self.layout.local_bits)
             self.layout = exchanged(self.layout)
-        if leg and (unmet := [flip for flip in wishes if not self._is_local(flip)]):
-            leg += self._shear_for(unmet)
-        yield from self._sweep(leg)
+        if segment and (unmet := [flip for flip in preferred if not self._is_local(flip)]):
+            segment += self._shear_for(unmet)
+        yield from self._sweep(segment)
 
     def _begin(self, flips: Iterable[int]) -> None:
-        """The bits that are flipped last go to the top, where they name the member."""
+        """Chooses the initial layout: the bits that are flipped last become the global bits."""
         by_need = dict.fromkeys(bit for flip in flips for bit in reversed([*set_bits(flip)]))
-        order = [*by_need, *(bit for bit in self.opening_order if bit not in by_need)]
+        order = [*by_need, *(bit for bit in self.initial_order if bit not in by_need)]
         top = order[self.layout.local_bits :]
-        self.opening_order.sort(key=top.__contains__)
-        places = tuple(1 << self.opening_order.index(bit) for bit in range(len(order)))
+        self.initial_order.sort(key=top.__contains__)
+        places = tuple(1 << self.initial_order.index(bit) for bit in range(len(order)))
         self.layout, self._may_reorder = Frame(places, places, self.layout.shard), False
 
     def _shear_for(self, flips: Iterable[int]) -> list[Run]:
@@ -77,7 +77,7 @@ class Router:
         return [local_run(self.layout, shear.run) for shear in shears]
 
     def _take(self, waiting: deque[Run]) -> list[Run]:
-        """The earliest runs that are local, and later ones that may overtake the rest."""
+        """Takes the earliest runs that are local, and later ones that commute past the rest."""
         taken: list[Run] = []
         skipped: list[Run] = []
         flips, masks = Span(), Span()  # of those skipped

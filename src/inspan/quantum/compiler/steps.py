@@ -1,4 +1,4 @@
-"""The steps of a program other than sweeps. evolution.py and branching.py carry them out."""
+"""The steps of a program other than sweeps, as plain data. `statevector/steps.py` runs them."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,7 +13,7 @@ from inspan.quantum.ir.circuit import Gate
 from inspan.quantum.ir.gf2 import Span
 from inspan.quantum.ir.measurements import Wires
 
-_MAX_AXES = 16  # of a tensor, on the device that allows the fewest
+_MAX_AXES = 16  # Some devices allow a tensor no more axes than this.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ReflectionStep:
     """Reflects amplitudes about their mean over some bits of the index: Grover's operator."""
 
     bits: int
-    spans_shards: bool  # whether the mean is over all of them too
+    spans_shards: bool  # whether the mean is also taken over the shards
 
     @classmethod
     def of(cls, frame: Frame, wires: Wires) -> "ReflectionStep | None":
@@ -52,7 +52,7 @@ class ReflectionStep:
 
 @dataclass(frozen=True)
 class ExchangeStep:
-    """The members of a sharded state trade the top bits of the index for the next ones."""
+    """An all-to-all between shards, which swaps the global bits with the top local bits."""
 
     local_bits: int
 
@@ -92,8 +92,8 @@ class DrawStep:
 
 
 UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep
-ChanceStep = PostselectStep | MeasureStep | DrawStep
-Step = UnitaryStep | ChanceStep
+StochasticStep = PostselectStep | MeasureStep | DrawStep
+Step = UnitaryStep | StochasticStep
 
 
 def is_trainable(step: Step) -> bool:
@@ -103,7 +103,7 @@ def is_trainable(step: Step) -> bool:
 
 
 def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """For a step's projector: keeps `values` [sample or 1, wire], times `scales` [sample or 1]."""
+    """The parameters of a projector onto `values` [batch or 1, wire], times `scales`."""
     matrices = np.zeros((*values.shape, 2, 2), complex)
     matrices[..., 0, 0], matrices[..., 1, 1] = 1 - values, values
     matrices[:, 0] *= scales[:, None, None]
@@ -111,7 +111,7 @@ def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def _one_block_each(frame: Frame, wires: Wires) -> Sweep:
-    """A sweep whose matrices are given outright."""
+    """A sweep of one block for each wire, whose matrices come from the caller, not from angles."""
     blocks = (
         PairBlock(
             frame.flips[wire],

@@ -1,8 +1,8 @@
 """The blocks that back ends apply, and the sweeps that they come in.
 
-A sweep's parameters are a row of reals for each sample: the 2 × 2 matrix of each pair block (real
-and imaginary parts, by rows), then a phase for each term, in units of π. Its overlaps are a row of
-reals too: the four of each pair block (see turns.py), then one for each term.
+A sweep's parameters are a row of reals for each batch element: the 2 × 2 matrix of each pair block
+(real and imaginary parts, by rows), then a phase for each term, in units of π. Its overlaps are a
+row of reals too: the four of each pair block (see rotations.py), then one for each term.
 """
 
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ class Sweep:
         matrices = np.ascontiguousarray(products.matrices.swapaxes(0, 1))
         split = PARAMETERS_PER_PAIR * self.runs.count
         width = split + len(phases)
-        # An even width keeps every sample's matrices aligned as complex numbers.
+        # An even width keeps every batch element's matrices aligned as complex numbers.
         parameters = np.zeros((max(len(matrices), phases.shape[1]), width + width % 2))
         parameters[:, :split] = matrices.reshape(len(matrices), split // 2).view(float)
         parameters[:, split:width] = phases.T
@@ -82,10 +82,10 @@ class Sweep:
 class BoundSweep(NamedTuple):
     sweep: Sweep
     products: Products
-    parameters: np.ndarray  # [sample or 1, parameter]
+    parameters: np.ndarray  # [batch or 1, parameter]
 
     def pull_back(self, overlaps: np.ndarray, angles: np.ndarray) -> None:
-        """Adds to the gradient `angles` what `overlaps` [row, sample, overlap] imply."""
+        """Adds to the gradient `angles` what `overlaps` [row, batch, overlap] imply."""
         runs = self.sweep.runs
         split = OVERLAPS_PER_RUN * runs.count
         of_pairs = overlaps[..., :split].reshape(*overlaps.shape[:2], runs.count, OVERLAPS_PER_RUN)

@@ -18,10 +18,12 @@ from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN
 from inspan.quantum.compiler.sweep import Block, PairBlock, PhaseBlock, Sweep
 from inspan.quantum.compiler.tiling import Tile, TileShape, tile_blocks, tile_flips
+from inspan.quantum.ir.circuit import Circuit
 from inspan.quantum.ir.gf2 import Span, parity
 
 MAX_TILE_BITS = 12
 MAX_AXES = 3
+_TABLE_BYTES = 128  # for each gate and each angle
 
 # The kinds of stage.
 PAIR = 0  # one pair block
@@ -79,6 +81,11 @@ class PauliTables(NamedTuple):
     passes: np.ndarray
     groups: np.ndarray
     masks: np.ndarray  # one for each term
+
+
+def table_bytes(circuit: Circuit) -> int:
+    """An estimate for the parameters and overlaps that go with one state."""
+    return _TABLE_BYTES * (len(circuit) + circuit.angle_count)
 
 
 def swizzle(position: int, bank_bits: int) -> int:
@@ -178,7 +185,7 @@ def _lay_out(
     flips = list(map(stored, flips))
     free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
     kind = AXES if shape.axes > 1 and _is_plain(group[0]) else PAIR
-    while kind == AXES and len(flips) < MAX_AXES:  # spare axes only carry amplitudes along
+    while kind == AXES and len(flips) < MAX_AXES:  # Unused axes just load more amplitudes.
         flips.append(free.pop())
     return kind, flips, free, [(mask, stored(offset)) for mask, offset in solution.shifts]
 

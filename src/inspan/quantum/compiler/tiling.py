@@ -28,7 +28,7 @@ class TileShape(NamedTuple):
 
 
 class Tile:
-    """Position p within a tile is the index base ^ (the combination of the basis that p spells)."""
+    """Position p within a tile is the index base ^ (the basis vectors that p's bits select)."""
 
     def __init__(self, span: Span, shape: TileShape) -> None:
         taken = sum(map(top_bit, span.basis))
@@ -47,12 +47,12 @@ class Tile:
         return sum(1 << bit for bit, pivot in enumerate(self._pivots) if flip & pivot)
 
     def local_mask(self, mask: int) -> int:
-        """What `mask` reads from an index is what it reads from the base, XOR this from p."""
+        """The mask on positions whose parity, XOR that of `mask` on the base, is `mask`'s."""
         return sum(parity(mask & vector) << bit for bit, vector in enumerate(self.basis))
 
 
 def tile_blocks(blocks: Sequence[Block], shape: TileShape) -> Iterator[tuple[Tile, list[Block]]]:
-    """Each pass takes the earliest blocks that fit, and later ones that may overtake the rest."""
+    """Each pass takes the earliest blocks that fit, and later ones that commute past the rest."""
     waiting = deque(blocks)
     while waiting:
         span = _lowest_bits(shape)
@@ -78,7 +78,7 @@ def tile_flips(flips: np.ndarray, shape: TileShape) -> Iterator[tuple[Tile, np.n
         span = _lowest_bits(shape)
         remainders = flips[waiting] >> len(span) << len(span)
         while len(span) < shape.bits and remainders.any():
-            # The vector that brings in the most flips; of several, the lowest.
+            # Greedily add the vector that covers the most flips, and the lowest one on a tie.
             candidates, counts = np.unique(remainders[remainders != 0], return_counts=True)
             vector = int(candidates[counts.argmax()])
             span.add(vector)

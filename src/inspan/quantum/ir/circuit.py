@@ -1,4 +1,4 @@
-"""What the engine is asked: a circuit's structure, its numbers, and what to measure.
+"""A job for the engine: a circuit's structure, its numbers, and what to measure.
 
 Structure is kept apart from numbers, so that plans outlive a change of angles. Wires count from 0.
 """
@@ -14,8 +14,8 @@ import numpy as np
 from inspan.core.lazy import cached_property
 from inspan.quantum.ir.measurements import Controls, Draws, Expectation, Measurement, Wires
 
-# Two gates read an array rather than angles, and three are no gates at all. The other names are
-# defined in gates.py and composites.py.
+# The first two of these operations read an array in place of angles, and the other three are not
+# unitary. All other gates are defined in gates.py and composites.py.
 MATRIX = "Matrix"
 PREPARE = "Prepare"  # amplitudes; only as the first gate
 POSTSELECT = "Postselect"  # keeps the part in which the controls have their values, and normalises
@@ -31,8 +31,10 @@ class Gate(NamedTuple):
     inverse: bool = False
     trainable: bool = False
     word: str = ""  # the letters of a PauliRot
-    switched: bool = False  # one more input, 1 or 0, scales the turns that have no angle
-    coupled: bool = False  # one more wire, and a tangent for each input: see tangents.py
+    # Under classical control. An extra input, 1 or 0, scales the rotations that have no angle.
+    conditional: bool = False
+    # For forward mode. It has the ancilla as an extra wire, and a tangent for each input.
+    coupled: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,21 +53,21 @@ class Circuit:
 
     @cached_property
     def digest(self) -> bytes:
-        """The same in every process."""
+        """A hash of the structure, which is the same in every process."""
         return hashlib.blake2b(repr(self).encode()).digest()
 
 
 class Inputs(NamedTuple):
-    angles: np.ndarray  # [angle, sample]
-    arrays: tuple[np.ndarray, ...]  # each [sample or 1, ...]
+    angles: np.ndarray  # [angle, batch]
+    arrays: tuple[np.ndarray, ...]  # each [batch or 1, ...]
 
     @property
-    def samples(self) -> int:
+    def batch_size(self) -> int:
         return int(self.angles.shape[1])
 
-    def select(self, samples: slice | np.ndarray) -> "Inputs":
-        arrays = tuple(array if len(array) == 1 else array[samples] for array in self.arrays)
-        return Inputs(self.angles[:, samples], arrays)
+    def select(self, elements: slice | np.ndarray) -> "Inputs":
+        arrays = tuple(array if len(array) == 1 else array[elements] for array in self.arrays)
+        return Inputs(self.angles[:, elements], arrays)
 
     def angle_rows(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(self.angles[rows])
@@ -75,15 +77,15 @@ class Inputs(NamedTuple):
 
 
 class Numbers(Protocol):
-    """What steps read of `Inputs`, so that those of a branch can be worked out on demand."""
+    """The view of `Inputs` that steps read. A branch computes its own inputs on demand."""
 
     def angle_rows(self, rows: np.ndarray) -> np.ndarray: ...
 
     def array(self, position: int) -> np.ndarray: ...
 
 
-class Switch(NamedTuple):
-    """A condition on mid-circuit outcomes. Where it fails, its angles are 0 and its matrices 1."""
+class ClassicalControl(NamedTuple):
+    """A condition on mid-circuit outcomes. Where it fails, its gates become the identity."""
 
     holds: Callable[[np.ndarray], np.ndarray]  # [branch, measurement] → [branch]
     reads: tuple[int, ...]  # the measurements that it depends on
@@ -92,16 +94,16 @@ class Switch(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Derivatives of some real outputs, the rows, with respect to each sample's inputs.
+    """Jacobian rows: the derivatives of real outputs by each batch element's inputs.
 
     For a complex array z, an output changes by Re Σ gradient · dz.
     """
 
-    angles: np.ndarray  # [angle, row, sample]
-    arrays: dict[int, np.ndarray]  # each [row, sample, ...]
+    angles: np.ndarray  # [angle, row, batch]
+    arrays: dict[int, np.ndarray]  # each [row, batch, ...]
 
     def weighted(self, weights: np.ndarray) -> "Gradients":
-        """The one row Σ weights[row, sample] × row."""
+        """Combines the rows into one: Σ weights[row, batch] × row."""
         return Gradients(
             (self.angles * weights).sum(axis=1, keepdims=True),
             {i: np.einsum("rs,rs...->s...", weights, a)[None] for i, a in self.arrays.items()},
@@ -112,7 +114,7 @@ class Job(NamedTuple):
     circuit: Circuit
     inputs: Inputs
     measurements: tuple[Measurement, ...]
-    switches: tuple[Switch, ...] = ()
+    classical_controls: tuple[ClassicalControl, ...] = ()
     draws: Draws | None = None  # in place of measurements
 
     @property
@@ -121,5 +123,5 @@ class Job(NamedTuple):
 
     @property
     def branches(self) -> bool:
-        """Whether it runs as in branching.py, where there are no derivatives."""
+        """Whether it has shots or mid-circuit measurements. Such a job has no derivatives."""
         return self.draws is not None or MEASURE in self.circuit.counts

@@ -1,4 +1,4 @@
-"""Gates that stand for several others, and neighbours that are cheaper together."""
+"""Rewrites of gates before lowering: expanding QFT and Grover, and pairing Ising rotations."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ _BONDS = {"IsingXX": "XX", "IsingYY": "YY", "IsingZZ": "ZZ"}
 
 
 def expand(gate: Gate) -> Iterator[Gate]:
-    """A QFT or a Grover operator, in simpler gates."""
+    """Decomposes a QFT or a Grover operator into native gates."""
     wires = gate.wires
     if gate.name == FOURIER:
         mirrored = zip(wires[: len(wires) // 2], reversed(wires), strict=False)
@@ -48,7 +48,7 @@ def mark_bonds(gates: Sequence[Gate]) -> list[Gate]:
 
 
 def with_a_wire(gate: Gate) -> Gate:
-    """A global phase has no wire, but every turn needs one."""
+    """Puts a global phase on a wire, since every rotation needs one."""
     if gate.name != "GlobalPhase":
         return gate
     if not gate.controls:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.sparse import csr_array
 
-from inspan.quantum.ir.circuit import Circuit, Switch
+from inspan.quantum.ir.circuit import Circuit, ClassicalControl
 from inspan.quantum.ir.measurements import Draws, PauliWords
 
-_MAX_TABLE_BITS = 10  # a condition on more outcomes is compared on so many bits' worth of them
+_MAX_TABLE_BITS = 10  # A larger truth table is compared on a sample of 2^this rows.
 
 
 def digest_of(value: object, with_numbers: bool = True) -> str:
@@ -23,7 +23,7 @@ def digest_of(value: object, with_numbers: bool = True) -> str:
 
 
 def parts_of(value: object) -> Iterator[bytes | np.ndarray]:
-    """What must be equal as bytes, and arrays of what may be rounded."""
+    """Flattens a value into bytes that must match, and float arrays that may differ by rounding."""
     match value:
         case np.ndarray():
             yield f"{value.dtype}{value.shape}".encode()
@@ -36,7 +36,7 @@ def parts_of(value: object) -> Iterator[bytes | np.ndarray]:
             yield from parts_of((value.data, value.indices, value.indptr))
         case Draws():
             yield repr(value._replace(seed=0)).encode()
-        case Switch(_, reads, angles, arrays):
+        case ClassicalControl(_, reads, angles, arrays):
             yield f"{reads}{angles}{arrays}".encode() + _truth_table(value)
         case tuple() | list():
             yield f"{type(value).__name__}{len(value)}".encode()
@@ -46,13 +46,13 @@ def parts_of(value: object) -> Iterator[bytes | np.ndarray]:
             yield f"{value!r};".encode()
 
 
-def _truth_table(switch: Switch) -> bytes:
-    count = len(switch.reads)
+def _truth_table(control: ClassicalControl) -> bytes:
+    count = len(control.reads)
     if count <= _MAX_TABLE_BITS:
         outcomes = np.arange(1 << count)[:, None] >> np.arange(count) & 1
-    else:  # from all zeros to all ones
-        chances = np.linspace(0, 1, 1 << _MAX_TABLE_BITS)[:, None]
-        outcomes = np.random.default_rng(0).binomial(1, chances, (len(chances), count))
-    records = np.zeros((len(outcomes), max(switch.reads) + 1), np.int8)
-    records[:, switch.reads] = outcomes
-    return np.asarray(switch.holds(records), bool).tobytes()
+    else:  # The share of ones rises from row to row, so that conditions on their count show.
+        probabilities = np.linspace(0, 1, 1 << _MAX_TABLE_BITS)[:, None]
+        outcomes = np.random.default_rng(0).binomial(1, probabilities, (len(probabilities), count))
+    records = np.zeros((len(outcomes), max(control.reads) + 1), np.int8)
+    records[:, control.reads] = outcomes
+    return np.asarray(control.holds(records), bool).tobytes()

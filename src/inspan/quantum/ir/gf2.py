@@ -1,11 +1,11 @@
-"""Linear algebra on the bits of an index, with XOR as addition."""
+"""Linear algebra over GF(2) on the bits of an index: vectors are integers, and XOR adds them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-# A mask reads an index as the parity of `mask & (index | ONE)`. So a mask with this bit, which no
-# index has, reads the opposite.
+# A mask is an affine function of an index: it "reads" the parity of `mask & (index | ONE)`. No
+# index has this bit, so it is the mask's constant term.
 ONE = 1 << 62
 
 
@@ -26,7 +26,7 @@ def combinations_of(vectors: Sequence[int]) -> np.ndarray:
 
 
 def packed(bits: np.ndarray) -> np.ndarray:
-    """The numbers that the last axis spells, with its first bit the most significant."""
+    """Packs the bits of the last axis into integers, the most significant first."""
     return np.asarray(bits @ (1 << np.arange(bits.shape[-1]))[::-1])
 
 

@@ -60,7 +60,7 @@ class Product(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """Of H = Σ coefficient × word + Σ term + Σ product."""
+    """The expectation of H = Σ coefficient × word + Σ term + Σ product."""
 
     words: PauliWords
     coefficients: np.ndarray
@@ -73,7 +73,7 @@ class Expectation(NamedTuple):
 
     @property
     def has_real_words(self) -> bool:
-        """Whether it has nothing else, which makes it Hermitian as it stands."""
+        """Whether it is just Pauli words with real coefficients, and therefore Hermitian."""
         return self.only_words and not self.coefficients.imag.any()
 
     def hermitian_part(self, scale: complex = 1) -> "Expectation":
@@ -120,7 +120,7 @@ class Draws(NamedTuple):
 
 
 def shape_of(measurement: Measurement) -> tuple[int, ...]:
-    """Of one sample's result."""
+    """The shape of the result for one batch element."""
     match measurement:
         case Probabilities(axes) | Amplitudes(axes) | Records(axes):
             return (1 << len(axes),)
@@ -134,7 +134,7 @@ def is_complex(measurement: Measurement) -> bool:
 
 
 def sums_in(measurements: Sequence[Measurement]) -> Iterator[Expectation]:
-    """Their observables, and the factors of every product in those."""
+    """Yields the measurements' observables, and the factors of every product in those."""
     for measurement in measurements:
         observable = measurement.observable if isinstance(measurement, Square) else measurement
         if isinstance(observable, Expectation):
@@ -144,6 +144,6 @@ def sums_in(measurements: Sequence[Measurement]) -> Iterator[Expectation]:
 
 
 def flipped_wires(measurements: Sequence[Measurement]) -> list[int]:
-    """Each set of wires, as bits, that some Pauli word of theirs flips."""
+    """The distinct X masks of the measurements' Pauli words."""
     sets = [each.words.x for each in sums_in(measurements)]
     return list(np.unique(np.concatenate(sets)).tolist()) if sets else []

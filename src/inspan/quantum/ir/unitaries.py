@@ -1,4 +1,4 @@
-"""Angles that rebuild given unitary matrices from turns, so that they fuse like any other gate."""
+"""Unitary synthesis: writes small matrices as rotations, so that they fuse like other gates."""
 
 from itertools import combinations
 
@@ -16,12 +16,12 @@ def is_unitary(matrices: np.ndarray) -> bool:
 
 
 def level_pairs(size: int) -> list[tuple[int, int]]:
-    """The pairs of basis states that `unitary_angles` turns, in the order in which they act."""
+    """The pairs of basis states that `unitary_angles` rotates, in the order in which they act."""
     return list(combinations(range(size), 2))[::-1]
 
 
 def unitary_angles(matrices: np.ndarray) -> np.ndarray:
-    """[sample, size, size] → [angle, sample]: turns about Z, Y, Z and I for each level pair.
+    """[batch, size, size] → [angle, batch]: rotations about Z, Y, Z and I for each level pair.
 
     Givens rotations clear the columns from the left, until a 2 × 2 corner remains.
     """
@@ -46,10 +46,10 @@ def unitary_angles(matrices: np.ndarray) -> np.ndarray:
 
 
 def diagonal_angles(diagonals: np.ndarray) -> np.ndarray:
-    """[sample, size] → [angle, sample]: a turn about the product of Zs on each subset of wires."""
-    samples, size = diagonals.shape
+    """[batch, size] → [angle, batch]: one Z-word rotation for each subset of wires."""
+    batch_size, size = diagonals.shape
     angles: np.ndarray = np.angle(diagonals).T * (-2 / size)
     for bit in range(bits_of(size)):  # the Walsh-Hadamard transform
-        even, odd = angles.reshape(-1, 2, samples << bit).swapaxes(0, 1)
+        even, odd = angles.reshape(-1, 2, batch_size << bit).swapaxes(0, 1)
         angles = np.stack([even + odd, even - odd], axis=1)
-    return angles.reshape(size, samples)
+    return angles.reshape(size, batch_size)

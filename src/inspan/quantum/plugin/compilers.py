@@ -1,4 +1,4 @@
-"""What to tell those who compile a QNode in a way that cannot work."""
+"""Errors for the compilers that cannot work with the device: qjit, capture and too new a JAX."""
 
 import sys
 

@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pennylane as qml
+from numpy.typing import DTypeLike
 from pennylane import CompilePipeline
 from pennylane.devices import Device, ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
@@ -16,11 +17,12 @@ from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 
 from inspan.core.devices import DeviceNames
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.quantum.plugin import compilers, mcm_method, options, preprocess
 from inspan.quantum.plugin.convert.native import NotNativeError
+from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.gradients import parameter_shift, routes
 from inspan.quantum.plugin.gradients.adjoint import Derivatives
@@ -49,6 +51,17 @@ class QubitDevice(Device):
             anything that `numpy.random.default_rng` takes.
         lightning_options: Those that only choose how Lightning works, such as `mcmc`, are
             accepted and have no effect.
+
+    Example:
+        >>> import pennylane as qml
+        >>> @qml.qnode(qml.device("inspan.qubit", wires=2))
+        ... def circuit(angle):
+        ...     qml.RY(angle, 0)
+        ...     qml.CNOT([0, 1])
+        ...     return qml.expval(qml.Z(1))
+        >>> angle = qml.numpy.array(0.5)
+        >>> print(f"{circuit(angle):.4f}, with the derivative {qml.grad(circuit)(angle):.4f}")
+        0.8776, with the derivative -0.4794
     """
 
     _debugger: Any = None  # qml.snapshots looks for this name, and sets it while it runs
@@ -58,12 +71,12 @@ class QubitDevice(Device):
         wires: int | Iterable[Hashable] | None = None,
         *,
         devices: Team | DeviceNames | None = None,
-        c_dtype: Any = np.complex128,
+        c_dtype: DTypeLike = np.complex128,
         batch_obs: bool | int = True,
         shard: bool | None = None,
-        backend: str | None = None,
-        shots: Any = None,
-        seed: Any = "global",
+        backend: Literal["reference"] | None = None,
+        shots: options.ShotsLike = None,
+        seed: options.Seed = "global",
         **lightning_options: Any,
     ) -> None:
         options.check_wires(wires)
@@ -81,14 +94,17 @@ class QubitDevice(Device):
 
     @property
     def name(self) -> str:
+        """The name that `qml.device` takes."""
         return "inspan.qubit"
 
     @property
     def c_dtype(self) -> type[np.complexfloating]:
+        """The precision of the states: `numpy.complex128` or `numpy.complex64`."""
         return np.complex128 if self._simulator.dtype.itemsize == 16 else np.complex64
 
     def __getattr__(self, name: str) -> Any:
-        if name == "qjit_capabilities":  # It is the first thing that Catalyst asks of a device.
+        # This is the first thing that Catalyst asks of a device.
+        if name == "qjit_capabilities" and qml.compiler.active():
             raise compilers.qjit_error()
         return super().__getattr__(name)
 
@@ -193,6 +209,8 @@ class QubitDevice(Device):
         return tuple(tape.results(each) for tape, each in zip(tapes, arrays, strict=True))
 
     def _parse(self, circuit: QuantumScript, config: ExecutionConfig) -> ParsedTape | SampledTape:
+        if 16 << len(circuit.wires) > SMALL_BYTES:  # Reading a template writes out its gates.
+            WidthGuard(circuit, self._simulator).expect(sum(map(least_gates, circuit.operations)))
         if circuit.shots:
             seed = int(self._rng.integers(2**63))
             return SampledTape(circuit, self.wires, seed, config)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-import pennylane as qml
 from pennylane.devices import ExecutionConfig, MCMConfig
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import ExpectationMP, ProbabilityMP, VarianceMP
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 
+from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import traced_numbers
 from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 
@@ -17,19 +17,12 @@ _SHIFTABLE = (ExpectationMP, VarianceMP, ProbabilityMP)
 
 
 def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> bool:
-    """Adjoint gradients defer measurements, which takes the memory that a tree was to save."""
+    """Adjoint gradients defer measurements, which costs the memory that tree traversal saves."""
     return (
         config.mcm_config.mcm_method in _BRANCHING
         and any(type(op) is MidMeasure for op in tape.operations)
         and all(type(measurement) in _SHIFTABLE for measurement in tape.measurements)
         and not postselects(tape)
-    )
-
-
-def postselects(tape: QuantumScript) -> bool:
-    return any(
-        isinstance(op, qml.Projector) or (type(op) is MidMeasure and op.postselect is not None)
-        for op in tape.operations
     )
 
 

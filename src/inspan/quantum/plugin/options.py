@@ -1,13 +1,18 @@
 """Checking the arguments of the device."""
 
+from collections.abc import Sequence
 from numbers import Integral, Number
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from pennylane.math import get_interface
 
 from inspan.quantum.scheduling.shard_limits import team_obstacle
+
+ShotsLike = int | Sequence[int | tuple[int, int]] | None
+Seed = Literal["global"] | ArrayLike | np.random.Generator | np.random.SeedSequence | None
 
 _DTYPES = {"complex128": torch.complex128, "complex64": torch.complex64}
 # These choose how Lightning works, and have no counterpart here.

@@ -21,18 +21,19 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
 from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
-from inspan.quantum.plugin.convert.size_checks import check_width
+from inspan.quantum.plugin.convert.size_checks import WidthGuard
 from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import (
     check_on_device,
     on_wires,
     spans_all_wires,
     wire_order,
+    with_opaque_labels,
 )
 from inspan.quantum.plugin.gradients import routes, second_order
 from inspan.quantum.plugin.gradients.recording import Recording, with_recording
-from inspan.quantum.plugin.measure.analytic import reading_of
-from inspan.quantum.plugin.measure.recipes import Reading
+from inspan.quantum.plugin.measure.analytic import recipe_of
+from inspan.quantum.plugin.measure.recipes import Recipe
 from inspan.quantum.plugin.measure.snapshots import take_snapshots
 from inspan.quantum.plugin.result_cache import KeyedTape, keyed
 from inspan.quantum.simulator import Simulator
@@ -49,25 +50,23 @@ def pipeline(
     transforms = qml.CompilePipeline()
     if debugger:
         transforms.add_transform(take_snapshots, device_wires, debugger)
-    transforms.add_transform(settle_wires, device_wires, simulator, defers)
+    transforms.add_transform(resolve_wires, device_wires, defers)
     recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not recorded:
         transforms.add_transform(refuse_lost_gradients, config.interface)
-    transforms.add_transform(reduce_measurements, adjoint)
-    transforms.add_transform(decompose, keep_arrays, adjoint)
+    transforms.add_transform(reduce_measurements, adjoint, keep_arrays)
+    transforms.add_transform(decompose, simulator, keep_arrays, adjoint)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
-    # Last, so that its guard stands between the device and all that is done to the results.
+    # This comes last, so that its second-derivative guard sees the device's own results.
     if adjoint and config.interface in (Interface.AUTOGRAD, Interface.TORCH):
         transforms.add_transform(record, device_wires)
     return transforms
 
 
 @qml.transform
-def settle_wires(
-    tape: QuantumScript, device_wires: Wires | None, simulator: Simulator, defers: bool
-) -> Transformed:
+def resolve_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) -> Transformed:
     """Fixes the order of all-wire results before deferral or a decomposition can change it."""
     kinds = set(map(type, tape.operations))
     if Allocate in kinds:
@@ -77,11 +76,10 @@ def settle_wires(
         order = Wires(wire_order(tape, device_wires))
         measurements = [on_wires(measurement, order) for measurement in tape.measurements]
         tape = QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
-    check_width(tape, simulator)
     if not (defers and MidMeasure in kinds):
         return [tape], _first
     with qml.QueuingManager.stop_recording():
-        operations = list(map(with_one_condition, tape.operations))
+        operations = [with_opaque_labels(with_one_condition(op)) for op in tape.operations]
     tape = QuantumScript(operations, tape.measurements, tape.shots, tape.trainable_params)
     deferred: Transformed = qml.defer_measurements(tape)
     return deferred
@@ -117,20 +115,22 @@ def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
 
 @qml.transform
 @reports_out_of_memory
-def reduce_measurements(tape: QuantumScript, adjoint: bool) -> Transformed:
+def reduce_measurements(tape: QuantumScript, adjoint: bool, has_vjp: bool) -> Transformed:
     """Without shots, leaves only the engine's measurements, and no observable with parameters."""
     if tape.shots:
         return [tape], _first
     with qml.QueuingManager.stop_recording():
-        readings = [reading_of(measurement, tape, adjoint) for measurement in tape.measurements]
-    shared = [reading for reading in readings if not reading.gates]
-    natives = [native for reading in shared for native in reading.natives]
-    is_direct = len(shared) == len(readings) and not any(reading.finish for reading in readings)
+        recipes = [
+            recipe_of(measurement, tape, adjoint, has_vjp) for measurement in tape.measurements
+        ]
+    shared = [recipe for recipe in recipes if not recipe.gates]
+    natives = [native for recipe in shared for native in recipe.natives]
+    is_direct = len(shared) == len(recipes) and not any(recipe.finish for recipe in recipes)
     if is_direct and are_same(natives, tape.measurements):
         return [tape], _first
     of_gates = sum(len(op.data) for op in tape.operations)
     trainable = [index for index in tape.trainable_params if index < of_gates]
-    parts = [Reading(natives)] * bool(shared) + [reading for reading in readings if reading.gates]
+    parts = [Recipe(natives)] * bool(shared) + [recipe for recipe in recipes if recipe.gates]
     tapes = [
         QuantumScript([*tape.operations, *part.gates], part.natives, trainable_params=trainable)
         for part in parts
@@ -141,22 +141,25 @@ def reduce_measurements(tape: QuantumScript, adjoint: bool) -> Transformed:
     def finish(results: Sequence[Any]) -> Any:
         by_tape = (iter(as_tuple(r, len(p.natives))) for r, p in zip(results, parts, strict=True))
         common = next(by_tape) if shared else iter(())
-        return bare_if_single([r.answer(next(by_tape) if r.gates else common) for r in readings])
+        return bare_if_single([r.answer(next(by_tape) if r.gates else common) for r in recipes])
 
     return tapes, reports_out_of_memory(finish)
 
 
 @qml.transform
 @reports_out_of_memory
-def decompose(tape: QuantumScript, keep_arrays: bool, adjoint: bool) -> Transformed:
-    """Unlike PennyLane's own, this does not copy the observables."""
+def decompose(
+    tape: QuantumScript, simulator: Simulator, keep_arrays: bool, adjoint: bool
+) -> Transformed:
+    """Decomposes into native gates. Unlike PennyLane's transform, it copies no observable."""
     operations: list[Operator] = []
     flags: list[bool] = []  # for each new parameter, whether it is trainable
+    guard = WidthGuard(tape, simulator)
     trainable, seen = set(tape.trainable_params), 0
     with qml.QueuingManager.stop_recording():
         for position, op in enumerate(tape.operations):
             own = [seen + index in trainable for index in range(len(op.data))]
-            parts = to_native(op, position == 0, keep_arrays)
+            parts = to_native(op, position == 0, keep_arrays, guard.expect)
             if adjoint and has_complex_angles(op):
                 parts = [matrix for part in parts for matrix in as_matrices(part)]
             flags += (
@@ -172,7 +175,7 @@ def decompose(tape: QuantumScript, keep_arrays: bool, adjoint: bool) -> Transfor
 
 @qml.transform
 def expand_trainable_batch(tape: QuantumScript) -> Transformed:
-    """The route is chosen from the first tape, so a later one may bring a batch that needs VJPs."""
+    """The Jacobian route takes no trainable batch, but is chosen by the first tape alone."""
     for op in tape.operations:
         if any(getattr(value, "ndim", 0) and is_trainable(value) for value in op.data):
             tapes, finish = qml.transforms.broadcast_expand(tape)

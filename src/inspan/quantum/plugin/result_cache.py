@@ -1,8 +1,8 @@
-"""A tape that PennyLane's result cache cannot take for another.
+"""An exact key for PennyLane's result cache.
 
 PennyLane hashes the printed form of arrays, which keeps 8 digits and leaves out the middle of a
 large one. It also hashes angles modulo 2π, and no classical condition at all. So the key here is a
-digest of what the engine would be asked.
+digest of the engine's job.
 """
 
 import uuid
@@ -21,7 +21,7 @@ from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 
 from inspan.quantum.ir.digests import digest_of
-from inspan.quantum.plugin.convert.observables import Constant, read_factor
+from inspan.quantum.plugin.convert.observables import OpaqueObservable, read_factor
 from inspan.quantum.plugin.convert.operations import OperationReader
 from inspan.quantum.plugin.convert.parameters import is_tracer, numbers_of, to_array
 from inspan.quantum.plugin.convert.tapes import ParsedTape
@@ -82,4 +82,6 @@ def _sampling_request(tape: QuantumScript) -> object:
 
 
 def _observable(measurement: MeasurementProcess) -> Operator:
-    return measurement.obs.base if isinstance(measurement.obs, Constant) else measurement.obs
+    return (
+        measurement.obs.base if isinstance(measurement.obs, OpaqueObservable) else measurement.obs
+    )

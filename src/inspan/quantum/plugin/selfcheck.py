@@ -9,9 +9,9 @@ import torch
 from inspan.core.team import Team
 from inspan.quantum.plugin.device import QubitDevice
 
-# Several tiles wide, and with enough samples that every member gets some.
+# Several tiles wide, and with a batch so large that every member gets some.
 _WIRES = 16
-_SAMPLES_PER_MEMBER = 48
+_BATCH_PER_MEMBER = 48
 
 
 def largest_error(team: Team) -> float:
@@ -28,7 +28,7 @@ def largest_error(team: Team) -> float:
             qml.RY(b[wire], wire)
         return qml.expval(qml.sum(*map(qml.Z, range(_WIRES))))
 
-    a = torch.linspace(0.1, 3, _SAMPLES_PER_MEMBER * team.size, requires_grad=True)
+    a = torch.linspace(0.1, 3, _BATCH_PER_MEMBER * team.size, requires_grad=True)
     b = torch.linspace(-1, 2, _WIRES, requires_grad=True)
     answers = []
     for values in (circuit(a, b), a.cos() * b.cos().sum()):

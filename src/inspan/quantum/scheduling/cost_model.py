@@ -1,11 +1,12 @@
-"""What a job asks for in memory and work, before any of it runs."""
+"""Estimates of a job's memory and work, made before any of it runs."""
 
 from math import prod
 
 from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import CHUNK_BITS
 from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES
-from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Circuit, Job
+from inspan.quantum.compiler.tables import table_bytes
+from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Job
 from inspan.quantum.ir.composites import GROVER
 from inspan.quantum.ir.measurements import (
     Density,
@@ -18,16 +19,15 @@ from inspan.quantum.ir.measurements import (
     is_complex,
     shape_of,
 )
-from inspan.quantum.scheduling.partition import Demand
+from inspan.quantum.scheduling.partition import CostEstimate
 
-_TERMS_PER_BLOCK = 4  # in cost: terms that share a flip share most of their work
-_TABLE_BYTES = 128  # of matrices and overlaps that go with a state, for each gate or angle
-_WALKER_BYTES = 160  # of the arrays that follow a shot through the circuit
+_TERMS_PER_BLOCK = 4  # So many Pauli terms cost as much as one gate block.
+_TRAJECTORY_BYTES = 160  # of the arrays that follow a shot through the circuit
 _CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
 
 
-def demand_of(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) -> Demand:
-    """Of one member."""
+def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) -> CostEstimate:
+    """The cost on one member, which holds 2^-shard_bits of each state."""
     circuit, bits = job.circuit, job.circuit.wire_count - shard_bits
     amplitudes = 1 << bits
     words = sum(len(m.words) for m in job.measurements if isinstance(m, Expectation))
@@ -39,7 +39,7 @@ def demand_of(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) ->
     if rows:
         spare_bytes += state_bytes * circuit.counts[POSTSELECT]
     if job.draws:
-        spare_bytes += _WALKER_BYTES * job.draws.shots
+        spare_bytes += _TRAJECTORY_BYTES * job.draws.shots
     if GROVER in circuit.counts:
         spare_bytes += state_bytes >> MIN_REFLECTED_WIRES  # for the means
     state_bytes += table_bytes(circuit)
@@ -47,24 +47,22 @@ def demand_of(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) ->
         if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
             state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1 >> shard_bits
     circuit_work = amplitudes * (len(circuit) + 1)
-    return Demand(state_bytes, job.inputs.samples, rows, circuit_work, observable_work, spare_bytes)
-
-
-def table_bytes(circuit: Circuit) -> int:
-    return _TABLE_BYTES * (len(circuit) + circuit.angle_count)
+    return CostEstimate(
+        state_bytes, job.inputs.batch_size, rows, circuit_work, observable_work, spare_bytes
+    )
 
 
 def result_bytes(job: Job, amplitude_bytes: int) -> int:
     counts = job.circuit.counts
     of_shots = job.draws.shots * (8 * counts[DRAW] + 2 * counts[MEASURE]) if job.draws else 0
     reals = sum(prod(shape_of(m)) << is_complex(m) for m in job.measurements)
-    return job.inputs.samples * (of_shots + reals * amplitude_bytes // 2)
+    return job.inputs.batch_size * (of_shots + reals * amplitude_bytes // 2)
 
 
 def _spare_bytes(
     measurement: Measurement, rows: int, state_bytes: int, amplitude_bytes: int
 ) -> int:
-    """What measuring takes beside the states."""
+    """The workspace that a measurement needs beside the states."""
 
     def of_term(term: Term) -> int:
         wires = max((len(factor.wires) for factor in term.factors), default=0)

@@ -1,7 +1,8 @@
-"""Deciding where each job runs: in pieces on single members, or sharded over all."""
+"""Deciding where each job runs: in chunks on single members, or sharded over all."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,25 +11,27 @@ import torch
 from inspan.core.errors import DeviceError
 from inspan.core.faults import share_out
 from inspan.core.lazy import cached_property
+from inspan.core.out_of_memory import SMALL_BYTES
 from inspan.core.pool import device_types
 from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.ir.gf2 import bits_of
-from inspan.quantum.scheduling.cost_model import demand_of, result_bytes
-from inspan.quantum.scheduling.memory import SMALL_BYTES, Survey
-from inspan.quantum.scheduling.merging import Parts
-from inspan.quantum.scheduling.partition import MIN_WORK, Demand, assign, deal
-from inspan.quantum.scheduling.rank_check import SameJobs
+from inspan.quantum.scheduling.cost_model import estimate_cost, result_bytes
+from inspan.quantum.scheduling.memory import MemoryProbe
+from inspan.quantum.scheduling.merging import ChunkResults
+from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition
+from inspan.quantum.scheduling.rank_check import RankCheck
+from inspan.quantum.scheduling.requests import Request
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
-from inspan.quantum.scheduling.tasks import Request, Task, perform, perform_in_what_fits
+from inspan.quantum.scheduling.tasks import Task, perform, perform_in_what_fits
 from inspan.quantum.statevector.worker import Worker
 
 # A GPU's speed over a CPU's. It is a high guess, since a CPU that is late holds up every GPU.
 GPU_SPEED = 64
 
-_Done = list[tuple[int, Parts]]  # with the position of the job
-_Demands = dict[int, Demand]
+_Done = list[tuple[int, ChunkResults]]  # with the position of the job
+_Costs = dict[int, CostEstimate]
 
 
 class Options(NamedTuple):
@@ -40,9 +43,9 @@ class Options(NamedTuple):
 
 class Placement(NamedTuple):
     request: Request  # with the seeds of rank 0
-    whole: _Demands
+    whole: _Costs
     budgets: dict[int, int]  # in bytes, for each rank that can hold the whole states
-    sharded: _Demands
+    sharded: _Costs
     shard_budget: int
 
 
@@ -50,56 +53,57 @@ class Dispatcher:
     def __init__(self, team: Team, options: Options) -> None:
         self._team = team
         self._options = options
-        self._same_jobs = SameJobs(team)
+        self._rank_check = RankCheck(team)
 
-    def run(self, request: Request, unshardable: str | None = None) -> list[Parts]:
-        """The outcomes of each job's pieces. `unshardable` is a reason that holds for all."""
+    def run(self, request: Request) -> list[ChunkResults]:
+        """For each job, the results of its chunks."""
         if not request.jobs:
             return []
-        request, whole, budgets, sharded, room = self.place(request, unshardable)
+        request, whole, budgets, sharded, budget = self.place(request)
         done = self._run_whole(request, whole, budgets) if whole else []
-        done += self._run_sharded(request, sharded, room) if sharded else []
-        by_job: list[Parts] = [[] for _ in request.jobs]
+        done += self._run_sharded(request, sharded, budget) if sharded else []
+        by_job: list[ChunkResults] = [[] for _ in request.jobs]
         for position, parts in done:
             by_job[position] += parts
         return by_job
 
-    def place(self, request: Request, unshardable: str | None = None) -> Placement:
+    def place(self, request: Request) -> Placement:
         """Refuses what does not fit. It does no work, so all refusals come before any."""
-        others = request.rows, request.vectors, self._options
-        request = request._replace(jobs=self._same_jobs.checked(request.jobs, others))
-        whole, sharded, survey = self._divide(request, unshardable)
-        budgets = self._budgets(request, whole, survey, unshardable) if whole else {}
-        room = self._room_for_shards(request, sharded, survey) if sharded else 0
-        if survey:
-            survey.check_host_room(self._result_bytes(request.jobs, sharded))
-        return Placement(request, whole, budgets, sharded, room)
+        others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
+        request = replace(request, jobs=self._rank_check.checked(request.jobs, others))
+        whole, sharded, probe = self._divide(request)
+        budgets = self._budgets(request, whole, probe) if whole else {}
+        budget = self._shard_budget(request, sharded, probe) if sharded else 0
+        if probe:
+            probe.check_results(self._result_bytes(request.jobs, sharded))
+        return Placement(request, whole, budgets, sharded, budget)
 
-    def _divide(
-        self, request: Request, unshardable: str | None
-    ) -> tuple[_Demands, _Demands, Survey | None]:
+    def _divide(self, request: Request) -> tuple[_Costs, _Costs, MemoryProbe | None]:
         """The jobs whose states stay whole, and those whose states are sharded."""
         jobs, size, itemsize = request.jobs, self._team.size, self._options.dtype.itemsize
-        whole = {at: demand_of(job, request.rows[at], itemsize) for at, job in enumerate(jobs)}
-        survey, results = None, self._result_bytes(jobs, range(len(jobs)))
+        whole = {
+            at: estimate_cost(job, request.jacobian_rows(job), itemsize)
+            for at, job in enumerate(jobs)
+        }
+        probe, results = None, self._result_bytes(jobs, range(len(jobs)))
         if results > SMALL_BYTES or not all(map(_is_small, jobs, whole.values())):
-            survey = self._survey(request, max(each.min_bytes for each in whole.values()), results)
+            probe = self._probe(request, max(each.min_bytes for each in whole.values()), results)
         sharded = {}
         for at, job in enumerate(jobs if size > 1 else ()):
-            fits = not survey or survey.has_room(whole[at].min_bytes)
-            if (self._options.shard or not fits) and not self._obstacle(job, unshardable):
-                sharded[at] = demand_of(job, whole.pop(at).rows, itemsize, bits_of(size))
-        return whole, sharded, survey
+            fits = not probe or probe.has_room(whole[at].min_bytes)
+            if (self._options.shard or not fits) and not self._obstacle(request, job):
+                sharded[at] = estimate_cost(job, whole.pop(at).rows, itemsize, bits_of(size))
+        return whole, sharded, probe
 
-    def _survey(self, request: Request, needed: int, result_bytes: int) -> Survey:
+    def _probe(self, request: Request, needed: int, result_bytes: int) -> MemoryProbe:
         held: Counter[torch.device] = Counter()
         for (device, _), states in request.reusable.items():
             held[device] += states.nbytes
-        ask = partial(Survey, self._team, self._backend_for, held, result_bytes)
-        # Asking the host takes a millisecond, which GPUs that have room need not wait for.
+        ask = partial(MemoryProbe, self._team, self._backend_for, held, result_bytes)
+        # Asking the host takes a millisecond, which GPUs that have budget need not wait for.
         has_both = len(set(self._speeds)) > 1 and not self._options.shard
-        if has_both and (survey := ask(asks_cpus=False)).has_room(needed):
-            return survey
+        if has_both and (probe := ask(asks_cpus=False)).has_room(needed):
+            return probe
         return ask(asks_cpus=True)
 
     def _result_bytes(self, jobs: Sequence[Job], sharded: Container[int]) -> int:
@@ -108,104 +112,110 @@ class Dispatcher:
         sizes = (result_bytes(job, self._options.dtype.itemsize) for job in jobs)
         return sum(size * (copies if at in sharded else 1) for at, size in enumerate(sizes))
 
-    def _obstacle(self, job: Job, unshardable: str | None) -> str | None:
+    def _obstacle(self, request: Request, job: Job) -> str | None:
         if self._options.shard is False:
             return "the device has shard=False"
-        return unshardable or team_obstacle(self._team.size) or job_obstacle(job, self._team.size)
+        return (
+            request.why_unshardable
+            or team_obstacle(self._team.size)
+            or job_obstacle(job, self._team.size)
+        )
 
     def _budgets(
-        self, request: Request, demands: _Demands, survey: Survey | None, unshardable: str | None
+        self, request: Request, costs: _Costs, probe: MemoryProbe | None
     ) -> dict[int, int]:
-        if not survey:
+        if not probe:
             return dict.fromkeys(range(self._team.size), 2 * SMALL_BYTES)
-        job, demand = _largest(request, demands)
-        obstacle = self._team.size > 1 and self._obstacle(job, unshardable)
+        job, cost = _largest(request, costs)
+        obstacle = self._team.size > 1 and self._obstacle(request, job)
         advice = f"It is not sharded, since {obstacle}. " if obstacle else ""
-        return survey.budgets(demand.min_bytes, self._describe(job, demand), advice)
+        return probe.budgets(cost.min_bytes, self._describe(job, cost), advice)
 
-    def _room_for_shards(self, request: Request, demands: _Demands, survey: Survey | None) -> int:
-        if not survey:
+    def _shard_budget(self, request: Request, costs: _Costs, probe: MemoryProbe | None) -> int:
+        if not probe:
             return 2 * SMALL_BYTES
-        for fault in survey.faults:
+        for fault in probe.faults:
             raise DeviceError(f"A sharded state needs every member. {fault}")
-        job, demand = _largest(request, demands)
-        return survey.budget_of_shards(demand.min_bytes, self._describe(job, demand))
+        job, cost = _largest(request, costs)
+        return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost))
 
-    def _run_whole(self, request: Request, demands: _Demands, budgets: dict[int, int]) -> _Done:
+    def _run_whole(self, request: Request, costs: _Costs, budgets: dict[int, int]) -> _Done:
         speeds = {rank: self._speeds[rank] for rank in budgets}
         fastest = [rank for rank, speed in speeds.items() if speed == max(speeds.values())]
-        hands = self._deal(demands, len(fastest), min(budgets[rank] for rank in fastest))
-        _drop_unusable(request, [task for hand in hands for task in hand], sharded=False)
+        task_lists = self._partition(costs, len(fastest), min(budgets[rank] for rank in fastest))
+        _drop_unusable(request, [task for tasks in task_lists for task in tasks], sharded=False)
 
-        def work_through(hand: list[Task], device: torch.device) -> _Done:
+        def run_tasks(tasks: list[Task], device: torch.device) -> _Done:
             worker = Worker(self._backend_for(device))
-            return [(task.position, perform_in_what_fits(request, task, worker)) for task in hand]
+            return [(task.position, perform_in_what_fits(request, worker, task)) for task in tasks]
 
         owners = None
         if len(fastest) < self._team.size:
-            cuts = Counter(task.position for hand in hands for task in hand)
-            works = [sum(task.demand.work / cuts[task.position] for task in h) for h in hands]
+            cuts = Counter(task.position for tasks in task_lists for task in tasks)
+            works = [
+                sum(task.cost.work / cuts[task.position] for task in tasks) for tasks in task_lists
+            ]
             owners = assign(works, speeds)
-        done = share_out(self._team, work_through, hands, owners, [fastest, list(budgets)])
-        return [each for hand in done for each in hand]
+        done = share_out(self._team, run_tasks, task_lists, owners, [fastest, list(budgets)])
+        return [each for tasks in done for each in tasks]
 
-    def _run_sharded(self, request: Request, demands: _Demands, room: int) -> _Done:
-        tasks = [task for hand in self._deal(demands, 1, room) for task in hand]
+    def _run_sharded(self, request: Request, costs: _Costs, budget: int) -> _Done:
+        tasks = [task for each in self._partition(costs, 1, budget) for task in each]
         _drop_unusable(request, tasks, sharded=True)
-        if any(request.rows) and not self._same_jobs.holds_on_all(bool(request.reusable)):
+        if any(cost.rows for cost in costs.values()) and not self._rank_check.holds_on_all(
+            bool(request.reusable)
+        ):
             request.reusable.clear()
-        # Every member ends with all outcomes, so none need send them.
+        # Every member ends with all results, so none need send them.
         by_rank: dict[int, _Done] = {}
 
-        def attend(group: Group) -> None:
+        def run_shard(group: Group) -> None:
             worker = Worker(self._backend_for(group.device), group)
             by_rank[group.rank] = [
-                (task.position, perform(request, task, worker)) for task in tasks
+                (task.position, [(task.chunk, perform(request, worker, task))]) for task in tasks
             ]
 
-        self._team.run(attend)
+        self._team.run(run_shard)
         return by_rank[min(by_rank)]
 
-    def _deal(self, demands: _Demands, members: int, room: int) -> list[list[Task]]:
-        # Whole jobs are the best pieces, so each is cut only for its part of the team.
-        members = -(-members // len(demands))
-        hands = [
-            [Task(position, piece, demand, room) for piece in hand]
-            for position, demand in demands.items()
-            for hand in deal(demand, members, room, self._options.batch_obs)
+    def _partition(self, costs: _Costs, members: int, budget: int) -> list[list[Task]]:
+        # Whole jobs make the best chunks, so each job is split only for its share of the team.
+        members = -(-members // len(costs))
+        task_lists = [
+            [Task(position, chunk, cost, budget) for chunk in tasks]
+            for position, cost in costs.items()
+            for tasks in partition(cost, members, budget, self._options.batch_obs)
         ]
-        if sum(demand.work for demand in demands.values()) < MIN_WORK:
-            return [[task for hand in hands for task in hand]]
-        return hands
+        if sum(cost.work for cost in costs.values()) < MIN_WORK:
+            return [[task for tasks in task_lists for task in tasks]]
+        return task_lists
 
     @cached_property
     def _speeds(self) -> list[float]:
         return [1 if kind == "cpu" else GPU_SPEED for kind in device_types(self._team)]
 
-    def _describe(self, job: Job, demand: Demand) -> str:
-        kind = "gradient" if demand.rows else "state"
+    def _describe(self, job: Job, cost: CostEstimate) -> str:
+        kind = "gradient" if cost.rows else "state"
         dtype = str(self._options.dtype).removeprefix("torch.")
-        extra = ", with what it takes to measure it," * (
-            demand.spare_bytes > demand.state_bytes // 2
-        )
+        extra = ", with what it takes to measure it," * (cost.spare_bytes > cost.state_bytes // 2)
         return f"A {kind} of {job.circuit.wire_count} qubits in {dtype}{extra}"
 
     def _backend_for(self, device: torch.device) -> Backend:
         return select_backend(device, self._options.dtype, self._options.backend)
 
 
-def _is_small(job: Job, demand: Demand) -> bool:
-    """A walk may set a batch of branches aside at each measurement."""
-    return demand.uncut_bytes * (1 + job.circuit.counts[MEASURE]) <= SMALL_BYTES
+def _is_small(job: Job, cost: CostEstimate) -> bool:
+    """Whether it can run without a memory probe. Each measurement may set branches aside."""
+    return cost.uncut_bytes * (1 + job.circuit.counts[MEASURE]) <= SMALL_BYTES
 
 
-def _largest(request: Request, demands: _Demands) -> tuple[Job, Demand]:
-    position = max(demands, key=lambda position: demands[position].min_bytes)
-    return request.jobs[position], demands[position]
+def _largest(request: Request, costs: _Costs) -> tuple[Job, CostEstimate]:
+    position = max(costs, key=lambda position: costs[position].min_bytes)
+    return request.jobs[position], costs[position]
 
 
 def _drop_unusable(request: Request, tasks: list[Task], sharded: bool) -> None:
-    samples = request.jobs[0].inputs.samples
+    batch_size = request.jobs[0].inputs.batch_size
     are_alike = all((shard.bits > 0) == sharded for _, shard in request.reusable)
-    if not (are_alike and all(task.piece.is_whole(samples) for task in tasks)):
+    if not (are_alike and all(task.chunk.is_whole(batch_size) for task in tasks)):
         request.reusable.clear()

@@ -1,4 +1,4 @@
-"""What the members of a team have room for, and the refusal of what they cannot hold."""
+"""The members' memory budgets, and the refusal of jobs that exceed them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,18 +9,19 @@ import torch
 from inspan.core.devices import HOST
 from inspan.core.errors import OutOfMemoryError
 from inspan.core.faults import Fault, inspect_each, warn_of
-from inspan.core.memory import format_bytes, memory_name, memory_of
+from inspan.core.memory import format_bytes, format_exactly, memory_name, memory_of
+from inspan.core.out_of_memory import SMALL_BYTES, check_fits_host, require_host_memory
 from inspan.core.team import Team
 from inspan.quantum.backends import Backend
 
-# Jobs below this size start without asking the devices, which would take longer than they do.
-SMALL_BYTES = 128 << 20
 # For tables, partial sums and the chunks of indexing.py; at most an eighth of what is free.
 _RESERVE_BYTES = 512 << 20
 _MAX_WIRES = 61  # indices and masks are 64-bit integers
+_HALVING = "Each qubit less halves the need, as complex64 does against complex128."
+_FEWER_RESULTS = "Measure fewer wires, or take a smaller batch or fewer shots at a time."
 
 
-class Room(NamedTuple):
+class MemberMemory(NamedTuple):
     device: str
     memory: str  # the same for members that share it
     free: int
@@ -32,8 +33,8 @@ class Room(NamedTuple):
         return (self.free - min(_RESERVE_BYTES, self.free // 8)) // self.footprint
 
 
-class Survey:
-    """Every process of a team gets the same one, so that all make the same choices."""
+class MemoryProbe:
+    """The free memory of every member. All ranks see the same figures, so they choose alike."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class Survey:
     ) -> None:
         """`reusable` is memory that is in use, but will serve the job or be freed for it."""
 
-        def room(device: torch.device) -> Room | None:
+        def probe(device: torch.device) -> MemberMemory | None:
             if device == HOST and not asks_cpus:
                 return None
             free, footprint = (
@@ -53,93 +54,68 @@ class Survey:
                 backend_for(device).footprint,
             )
             on_host = memory_of(HOST).free if result_bytes > SMALL_BYTES else None
-            return Room(str(device), memory_name(device), free, footprint, on_host)
+            return MemberMemory(str(device), memory_name(device), free, footprint, on_host)
 
-        answers = inspect_each(team, room)
-        self._rooms = {rank: each for rank, each in enumerate(answers) if isinstance(each, Room)}
+        answers = inspect_each(team, probe)
+        self._members = {
+            rank: each for rank, each in enumerate(answers) if isinstance(each, MemberMemory)
+        }
         self._unasked = [rank for rank, each in enumerate(answers) if each is None]
         self.faults = [each for each in answers if isinstance(each, Fault)]
 
     def has_room(self, needed: int) -> bool:
-        return any(room.state_bytes >= needed for room in self._rooms.values())
+        return any(member.state_bytes >= needed for member in self._members.values())
 
     def budgets(self, needed: int, description: str, advice: str) -> dict[int, int]:
-        """The ranks that can each hold `needed` at one time, and the bytes of states they may."""
+        """The budget in bytes of each rank that can hold `needed` while the others do too."""
         if not self.has_room(needed):
-            best = max(self._rooms.values(), key=lambda room: room.state_bytes)
+            best = max(self._members.values(), key=lambda member: member.state_bytes)
             raise OutOfMemoryError(
-                f"{description} needs {_exactly(needed * best.footprint)} and up to "
+                f"{description} needs {format_exactly(needed * best.footprint)} and up to "
                 f"{format_bytes(_RESERVE_BYTES)} of workspace on one device, but the most free is "
-                f"{_exactly(best.free)}, on {best.device}. {advice}{_HALVING}"
+                f"{format_exactly(best.free)}, on {best.device}. {advice}{_HALVING}"
             )
         for fault in self.faults:
             warn_of(fault, "The members that still work take its share.")
         sharers: Counter[str] = Counter()
         chosen = {}
-        for rank, room in self._rooms.items():
-            if room.state_bytes >= needed * (sharers[room.memory] + 1):
-                sharers[room.memory] += 1
-                chosen[rank] = room
-        shares = {rank: room.state_bytes // sharers[room.memory] for rank, room in chosen.items()}
-        return shares | dict.fromkeys(self._unasked, needed)  # who check each piece as it comes
+        for rank, member in self._members.items():
+            if member.state_bytes >= needed * (sharers[member.memory] + 1):
+                sharers[member.memory] += 1
+                chosen[rank] = member
+        shares = {
+            rank: member.state_bytes // sharers[member.memory] for rank, member in chosen.items()
+        }
+        # Members that were not probed check each chunk when they get it.
+        return shares | dict.fromkeys(self._unasked, needed)
 
     def budget_of_shards(self, needed: int, description: str) -> int:
         """The bytes of states that every member may hold."""
-        rooms: Sequence[Room] = list(self._rooms.values())
-        sharers = Counter(room.memory for room in rooms)
-        worst = min(rooms, key=lambda room: room.state_bytes // sharers[room.memory])
+        members: Sequence[MemberMemory] = list(self._members.values())
+        sharers = Counter(member.memory for member in members)
+        worst = min(members, key=lambda member: member.state_bytes // sharers[member.memory])
         if (each := worst.state_bytes // sharers[worst.memory]) < needed:
             shared = f", which {sharers[worst.memory]} of them share" * (sharers[worst.memory] > 1)
             raise OutOfMemoryError(
-                f"{description} needs {_exactly(needed * worst.footprint)} and up to "
-                f"{format_bytes(_RESERVE_BYTES)} of workspace for each of {len(rooms)} shards, but "
-                f"{_exactly(worst.free)} are free on {worst.device}{shared}. {_HALVING}"
+                f"{description} needs {format_exactly(needed * worst.footprint)} and up to "
+                f"{format_bytes(_RESERVE_BYTES)} of workspace for each of {len(members)} shards, "
+                f"but {format_exactly(worst.free)} are free on {worst.device}{shared}. {_HALVING}"
             )
         return each
 
-    def check_host_room(self, result_bytes: int) -> None:
-        rooms = self._rooms.values()
-        known = [room.free_on_host for room in rooms if room.free_on_host is not None]
-        check_host_room(result_bytes, min(known, default=result_bytes))
-
-
-_HALVING = "Each qubit less halves the need, as complex64 does against complex128."
+    def check_results(self, result_bytes: int) -> None:
+        members = self._members.values()
+        if known := [each.free_on_host for each in members if each.free_on_host is not None]:
+            check_fits_host(result_bytes, min(known), "The results", _FEWER_RESULTS)
 
 
 def check_wire_count(wires: int) -> None:
     if wires > _MAX_WIRES:
         raise OutOfMemoryError(
             f"A state of {wires} qubits needs at least 2^{wires + 3} bytes, which no device has. "
-            f"The host has {_exactly(memory_of(HOST).free)} free."
+            f"The host has {format_exactly(memory_of(HOST).free)} free."
         )
 
 
-def check_host_room(result_bytes: int, free: int | None = None) -> None:
-    if result_bytes <= SMALL_BYTES:
-        return
-    if result_bytes > (free := memory_of(HOST).free if free is None else free):
-        raise OutOfMemoryError(
-            f"The results need {_exactly(result_bytes)} on the host, which has {_exactly(free)} "
-            "free. Measure fewer wires, or take fewer samples or shots at a time."
-        )
-
-
-def check_room_for(subject: str, needed: int, advice: str) -> None:
-    """For what is built on the host before a job can run."""
-    if needed > SMALL_BYTES and needed > (free := memory_of(HOST).free):
-        raise OutOfMemoryError(
-            f"{subject} needs {_exactly(needed)} on the host, which has {_exactly(free)} free. "
-            f"{advice}"
-        )
-
-
-def check_piece_room(needed: int, device: torch.device) -> None:
-    """A GPU says when it is full, but a host lets memory be promised, and then kills."""
-    if device == HOST and needed > SMALL_BYTES and needed > (free := memory_of(HOST).free):
-        raise OutOfMemoryError(
-            f"A piece of work needs {_exactly(needed)}, but the host has {_exactly(free)} free."
-        )
-
-
-def _exactly(count: int) -> str:
-    return f"{format_bytes(count)} ({count:,} bytes)"
+def check_results(result_bytes: int) -> None:
+    require_host_memory(result_bytes, "The results", _FEWER_RESULTS)

@@ -1,4 +1,4 @@
-"""Making sure that the processes of a team run the same jobs."""
+"""Checks that all ranks of a team were given the same jobs."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,12 @@ from inspan.core.team import Team
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.digests import digest_of, parts_of
 
-# Of an array's largest entry. Layers that add with atomics round differently on each rank.
+# Tolerances, relative to an array's largest entry. Layers that add with atomics round differently
+# on each rank.
 _SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-5, 1e-13
 
 
-class SameJobs:
+class RankCheck:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._agreement = Agreement(team)
@@ -49,7 +50,7 @@ class SameJobs:
 
 
 def _differ_by_rounding(first: np.ndarray, second: np.ndarray) -> bool:
-    """That of single precision counts only for numbers that have come from it."""
+    """The single-precision tolerance applies only to numbers that float32 holds exactly."""
     with np.errstate(all="ignore"):
         are_single = (first.astype(np.complex64) == first) & (second.astype(np.complex64) == second)
         scale = np.abs(first[np.isfinite(first)]).max(initial=0)

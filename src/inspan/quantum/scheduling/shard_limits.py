@@ -27,7 +27,7 @@ def job_obstacle(job: Job, members: int) -> str | None:
 
 
 def _widths(job: Job) -> Iterator[int]:
-    """Of all that needs the amplitudes of several wires in one place."""
+    """The wire count of every matrix or projector that needs its wires local to a shard."""
     if not OWN_STEPS.isdisjoint(job.circuit.counts):
         yield from (len(moved_wires(gate)) for gate in job.circuit.gates if gate.name in OWN_STEPS)
     yield from (len(m.wires) for m in job.measurements if isinstance(m, Density))

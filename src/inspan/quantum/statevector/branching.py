@@ -1,13 +1,14 @@
-"""Circuits that are sampled, or measured in their middle.
+"""Running a circuit with shots or mid-circuit measurements, as a tree of branches.
 
-Walkers go through the circuit: one for each shot, or for exact results one for each path of
-outcomes. Walkers whose outcomes agree so far share a state, a branch, and branches run side by side
-as a batch. So the cost follows the number of different paths, not the number of shots.
+There is a trajectory for each shot or, for exact results, for each sequence of outcomes.
+Trajectories whose outcomes agree so far form a branch, which has one state. Branches run side by
+side as a batch. So the cost follows the number of different paths, not the number of shots.
 
 When branches grow too many, some are set aside for later. They keep their states if there is room,
-and otherwise start again from the beginning, and follow the outcomes that they have on record.
+and otherwise start again from the beginning and replay their recorded outcomes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -20,153 +21,178 @@ from inspan.quantum.backends.indexing import to_host
 from inspan.quantum.compiler.lowering import Program, program_of
 from inspan.quantum.compiler.product_state import ProductState
 from inspan.quantum.compiler.steps import (
-    ChanceStep,
     DrawStep,
     MeasureStep,
     PostselectStep,
+    Step,
+    StochasticStep,
     projector_parameters,
 )
+from inspan.quantum.compiler.tables import table_bytes
 from inspan.quantum.ir.circuit import MEASURE, Job
-from inspan.quantum.scheduling.cost_model import table_bytes
-from inspan.quantum.statevector import evolution
-from inspan.quantum.statevector.classical_control import SwitchedInputs
+from inspan.quantum.statevector import states
+from inspan.quantum.statevector.classical_control import ConditionalInputs
+from inspan.quantum.statevector.steps import ForwardPass, Postselection, forward
 from inspan.quantum.statevector.worker import Worker
 
-# Of branches that run together. More would only leave the cache.
+# The most bytes of branches to run together. A larger batch would not fit the cache.
 BATCH_BYTES = 32 << 20
-# Chances below this many rounding errors are taken as 0.
+# Probabilities below this many rounding errors are taken as 0.
 _NOISE = 16
-_SWITCHED_BYTES = 8 << 10
+_CONDITIONAL_BYTES = 8 << 10
 _PROGRESS_STEPS = 1000
 
 
 @dataclass
-class Party:
-    """Walkers that run together. Each array has an entry for each walker."""
+class Trajectories:
+    """Trajectories that run together. Each array has an entry for each trajectory."""
 
-    samples: np.ndarray
+    elements: np.ndarray
     shots: np.ndarray
     branches: np.ndarray
-    weights: np.ndarray  # its part of its sample
-    records: np.ndarray  # [walker, measurement]
-    decided: int = 0  # the steps before this one hold no more chance for it
+    weights: np.ndarray  # its share of its batch element's probability
+    records: np.ndarray  # [trajectory, measurement]
+    replay_until: int = 0  # Steps before this one replay the recorded outcomes.
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.elements)
 
-    def select(self, which: np.ndarray) -> "Party":
-        samples, shots, branches = self.samples[which], self.shots[which], self.branches[which]
-        return Party(
-            samples, shots, branches, self.weights[which], self.records[which], self.decided
+    def select(self, which: np.ndarray) -> "Trajectories":
+        elements, shots, branches = self.elements[which], self.shots[which], self.branches[which]
+        return Trajectories(
+            elements, shots, branches, self.weights[which], self.records[which], self.replay_until
         )
 
-    def leaders(self) -> np.ndarray:
-        """A walker of each branch."""
-        leaders = np.empty(self.branches.max() + 1, int)
-        leaders[self.branches] = np.arange(len(self))
-        return leaders
+    def representatives(self) -> np.ndarray:
+        """The index of one trajectory of each branch."""
+        representatives = np.empty(self.branches.max() + 1, int)
+        representatives[self.branches] = np.arange(len(self))
+        return representatives
 
 
-class Fate(Protocol):
-    """What chance does to walkers, and what is noted of them. `stream` is unique to the step."""
+class Strategy(Protocol):
+    """Sampling or enumeration of outcomes. `stream` numbers a step's random stream."""
 
-    walkers_per_sample: int
+    trajectories_per_element: int
 
-    def measure(self, party: Party, stream: int, number: int, chances: np.ndarray) -> Party:
-        """Puts measurement `number` on record. `chances` is [walker, outcome]."""
+    def measure(
+        self, batch: Trajectories, stream: int, number: int, probabilities: np.ndarray
+    ) -> Trajectories:
+        """Records outcomes for measurement `number`. `probabilities` is [trajectory, outcome]."""
 
-    def postselect(self, party: Party, stream: int, chances: np.ndarray) -> Party: ...
+    def postselect(
+        self, batch: Trajectories, stream: int, probabilities: np.ndarray
+    ) -> Trajectories: ...
 
-    def draw(self, party: Party, stream: int, step: DrawStep, state: torch.Tensor) -> None: ...
+    def draw(
+        self, batch: Trajectories, stream: int, step: DrawStep, state: torch.Tensor
+    ) -> None: ...
 
-    def arrive(self, party: Party, state: torch.Tensor) -> None: ...
+    def finish(self, batch: Trajectories, state: torch.Tensor) -> None: ...
 
 
 class _Waiting(NamedTuple):
-    party: Party
+    batch: Trajectories
     position: int = 0  # of its next step
     state: torch.Tensor | None = None
 
 
-class Walk:
-    def __init__(self, worker: Worker, job: Job, program: Program, fate: Fate, room: int) -> None:
-        """`room` is how many bytes of states it may hold."""
+class BranchingRun:
+    def __init__(
+        self, worker: Worker, job: Job, program: Program, strategy: Strategy, budget: int
+    ) -> None:
+        """`budget` is how many bytes of states it may hold."""
         self._worker, self._backend = worker, worker.backend
         self._job = job
-        self._fate = fate
-        self._room = room
+        self._strategy = strategy
+        self._budget = budget
         self._program = program
-        positions = _chance_positions(self._program), _chance_positions(program_of(job))
+        positions = _stochastic_positions(self._program), _stochastic_positions(program_of(job))
         self._streams = dict(zip(*positions, strict=True))
-        # Not the size of a state here, since shards on unlike devices must make the same choices.
+        # Shards assume the largest padding, so that those on unlike devices make the same choices.
         bits = max(self._program.frame.local_bits, self._backend.min_bits)
         bits = max(bits, MAX_PADDING_BITS) if worker.group else bits
         self._state_bytes = self._backend.empty((0,)).itemsize << bits
-        self._numbers = SwitchedInputs(job.inputs, job.switches)
-        # Tables live for one sweep. Branches share them, but for a few switched blocks or a batch.
-        self._table_bytes = table_bytes(job.circuit) if job.inputs.samples > 1 else _SWITCHED_BYTES
+        self._numbers = ConditionalInputs(job.inputs, job.classical_controls)
+        # Without a batch, branches share a sweep's tables, except those of its conditional blocks.
+        self._table_bytes = (
+            table_bytes(job.circuit) if job.inputs.batch_size > 1 else _CONDITIONAL_BYTES
+        )
         self._waiting: list[_Waiting] = []
 
     def run(self) -> None:
-        count, each = self._job.inputs.samples, self._fate.walkers_per_sample
-        samples, shots = np.divmod(np.arange(count * each), each)
-        records = np.zeros((len(samples), self._job.circuit.counts[MEASURE]), np.int8)
-        weights = np.full(len(samples), 1 / each)
-        self._waiting = [_Waiting(Party(samples, shots, samples, weights, records))]
+        count, each = self._job.inputs.batch_size, self._strategy.trajectories_per_element
+        elements, shots = np.divmod(np.arange(count * each), each)
+        records = np.zeros((len(elements), self._job.circuit.counts[MEASURE]), np.int8)
+        weights = np.full(len(elements), 1 / each)
+        self._waiting = [_Waiting(Trajectories(elements, shots, elements, weights, records))]
         with counting("Following the circuit's branches", _PROGRESS_STEPS) as advance:
             shown = 0
             while self._waiting:
                 self._follow_next()
-                left = sum(np.nansum(waiting.party.weights) for waiting in self._waiting) / count
+                left = sum(np.nansum(waiting.batch.weights) for waiting in self._waiting) / count
                 done = int(_PROGRESS_STEPS * (1 - left))
                 advance(done - shown)
                 shown = done
 
     def _follow_next(self) -> None:
-        party, first, state = self._waiting.pop()
+        batch, first, state = self._waiting.pop()
         if state is None:
-            samples, party.branches = _renumber(party.samples)
-            product = ProductState(self._program.opening, self._job.inputs.select(samples))
-            state = evolution.start(
-                self._backend, product, len(samples), self._program.frame.local_bits
+            elements, batch.branches = _renumber(batch.elements)
+            product = ProductState(self._program.initial, self._job.inputs.select(elements))
+            state = states.initial_states(
+                self._backend, product, len(elements), self._program.frame.local_bits
             )
+        stochastic: dict[type, Callable[..., tuple[Trajectories, torch.Tensor]]] = {
+            MeasureStep: self._measure,
+            PostselectStep: self._postselect,
+            DrawStep: self._draw,
+        }
         for position, step in enumerate(self._program.steps[first:], first):
-            if isinstance(step, MeasureStep):
-                party, state = self._measure(party, position, step, state)
-            elif isinstance(step, PostselectStep):
-                party, state = self._postselect(party, position, step, state)
-            elif isinstance(step, DrawStep):
-                self._fate.draw(party, self._streams[position], step, state)
-            else:
-                leaders = party.leaders()
-                numbers = self._numbers.of(party.samples[leaders], party.records[leaders])
-                evolution.advance(self._worker, step, numbers, state)
-            if not len(party):
+            batch, state = stochastic.get(type(step), self._evolve)(batch, position, step, state)
+            if not len(batch):
                 return
-        self._fate.arrive(party, state)
+        self._strategy.finish(batch, state)
+
+    def _evolve(
+        self, batch: Trajectories, position: int, step: Step, state: torch.Tensor
+    ) -> tuple[Trajectories, torch.Tensor]:
+        each = batch.representatives()
+        numbers = self._numbers.of(batch.elements[each], batch.records[each])
+        forward(step, ForwardPass(self._worker, numbers, state))
+        return batch, state
+
+    def _draw(
+        self, batch: Trajectories, position: int, step: DrawStep, state: torch.Tensor
+    ) -> tuple[Trajectories, torch.Tensor]:
+        self._strategy.draw(batch, self._streams[position], step, state)
+        return batch, state
 
     def _postselect(
-        self, party: Party, position: int, step: PostselectStep, state: torch.Tensor
-    ) -> tuple[Party, torch.Tensor]:
-        chances = evolution.postselect(self._worker, step, state) ** 2
-        if position >= party.decided:
-            party = self._fate.postselect(party, self._streams[position], chances[party.branches])
-        survivors, party.branches = _renumber(party.branches)
-        return party, self._rows(state, survivors)
+        self, batch: Trajectories, position: int, step: PostselectStep, state: torch.Tensor
+    ) -> tuple[Trajectories, torch.Tensor]:
+        run = ForwardPass(self._worker, self._job.inputs, state)
+        probabilities = Postselection(step, run).norms ** 2
+        if position >= batch.replay_until:
+            batch = self._strategy.postselect(
+                batch, self._streams[position], probabilities[batch.branches]
+            )
+        survivors, batch.branches = _renumber(batch.branches)
+        return batch, self._rows(state, survivors)
 
     def _measure(
-        self, party: Party, position: int, step: MeasureStep, state: torch.Tensor
-    ) -> tuple[Party, torch.Tensor]:
-        chances, scales = self._chances(step, state)
-        if position >= party.decided:
-            party = self._fate.measure(
-                party, self._streams[position], step.number, chances[party.branches]
+        self, batch: Trajectories, position: int, step: MeasureStep, state: torch.Tensor
+    ) -> tuple[Trajectories, torch.Tensor]:
+        probabilities, scales = self._probabilities(step, state)
+        if position >= batch.replay_until:
+            batch = self._strategy.measure(
+                batch, self._streams[position], step.number, probabilities[batch.branches]
             )
-            party.decided = position + 1
+            batch.replay_until = position + 1
         if step.wanted is not None:
-            party = party.select(party.records[:, step.number] == step.wanted)
+            batch = batch.select(batch.records[:, step.number] == step.wanted)
         # Child 2b + outcome comes from branch b.
-        children, party.branches = _renumber(2 * party.branches + party.records[:, step.number])
+        children, batch.branches = _renumber(2 * batch.branches + batch.records[:, step.number])
 
         def collapsed(parents: torch.Tensor, some: np.ndarray) -> torch.Tensor:
             parameters = projector_parameters(some[:, None] & 1, scales.ravel()[some])
@@ -174,31 +200,33 @@ class Walk:
             return parents
 
         each = self._state_bytes + self._table_bytes
-        width = max(min(BATCH_BYTES, self._room // 8) // each, len(children) // 2, 1)
+        width = max(min(BATCH_BYTES, self._budget // 8) // each, len(children) // 2, 1)
         if len(children) > width:
-            later, others = party.select(party.branches >= width), children[width:]
+            later, others = batch.select(batch.branches >= width), children[width:]
             later.branches -= width
-            party, children = party.select(party.branches < width), children[:width]
+            batch, children = batch.select(batch.branches < width), children[:width]
             if self._has_room(state, len(others)):
                 copy = collapsed(self._copies(state, others >> 1), others)
                 self._waiting.append(_Waiting(later, position + 1, copy))
             else:
                 self._waiting.append(_Waiting(later))
-        return party, collapsed(self._rows(state, children >> 1), children) if len(party) else state
+        return batch, collapsed(self._rows(state, children >> 1), children) if len(batch) else state
 
-    def _chances(self, step: MeasureStep, state: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """[branch, outcome] of the chances, and of the factors that normalise what is left."""
+    def _probabilities(
+        self, step: MeasureStep, state: torch.Tensor
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities [branch, outcome], and the factors that normalise each collapse."""
         sums = [self._backend.observe(w, np.ones((1, 1)), state, None) for w in (step.norm, step.z)]
         totals, z = self._worker.total(to_host(torch.stack(sums)).astype(float))[..., None]
         rounding = torch.finfo(state.dtype).eps
-        inverses = evolution.reciprocals(totals)
-        chances = (1 + z * inverses * [1, -1]) / 2
-        scales = np.sqrt(inverses / np.maximum(chances, rounding))
-        chances[chances < _NOISE * rounding] = 0
-        return chances / chances.sum(axis=1, keepdims=True), scales
+        inverses = states.reciprocals(totals)
+        probabilities = (1 + z * inverses * [1, -1]) / 2
+        scales = np.sqrt(inverses / np.maximum(probabilities, rounding))
+        probabilities[probabilities < _NOISE * rounding] = 0
+        return probabilities / probabilities.sum(axis=1, keepdims=True), scales
 
     def _rows(self, state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-        """Takes over the memory of `state` where it can."""
+        """Selects states from the batch, as a view of `state` where that is possible."""
         in_order = np.array_equal(rows, np.arange(len(rows)))
         return state[: len(rows)] if in_order else self._copies(state, rows)
 
@@ -208,12 +236,12 @@ class Walk:
 
     def _has_room(self, state: torch.Tensor, branches: int) -> bool:
         held = sum(len(waiting.state) for waiting in self._waiting if waiting.state is not None)
-        return (held + len(state) + branches) * self._state_bytes <= self._room // 2
+        return (held + len(state) + branches) * self._state_bytes <= self._budget // 2
 
 
-def _chance_positions(program: Program) -> list[int]:
-    """Those in the unsharded program name the streams, so sharding changes no sample."""
-    return [at for at, step in enumerate(program.steps) if isinstance(step, ChanceStep)]
+def _stochastic_positions(program: Program) -> list[int]:
+    """The unsharded program's positions number the streams, so sharding changes no sample."""
+    return [at for at, step in enumerate(program.steps) if isinstance(step, StochasticStep)]
 
 
 def _renumber(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

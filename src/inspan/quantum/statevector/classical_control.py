@@ -5,29 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inspan.quantum.ir.circuit import Inputs, Numbers, Switch
+from inspan.quantum.ir.circuit import ClassicalControl, Inputs, Numbers
 
 _ALWAYS = -1
 
 
-class SwitchedInputs:
-    def __init__(self, inputs: Inputs, switches: Sequence[Switch]) -> None:
+class ConditionalInputs:
+    def __init__(self, inputs: Inputs, classical_controls: Sequence[ClassicalControl]) -> None:
         self.inputs = inputs
-        self.switches = switches
+        self.classical_controls = classical_controls
         self.of_angles = np.full(len(inputs.angles), _ALWAYS)
         self.of_arrays = np.full(len(inputs.arrays), _ALWAYS)
-        for number, switch in enumerate(switches):
-            self.of_angles[switch.angles] = self.of_arrays[switch.arrays] = number
+        for number, control in enumerate(classical_controls):
+            self.of_angles[control.angles] = self.of_arrays[control.arrays] = number
 
-    def of(self, samples: np.ndarray, records: np.ndarray) -> Numbers:
-        """For branches of these samples, with these outcomes [branch, measurement]."""
-        return _Branches(self, samples, records)
+    def of(self, elements: np.ndarray, records: np.ndarray) -> Numbers:
+        """For branches of these batch elements, with these outcomes [branch, measurement]."""
+        return _Branches(self, elements, records)
 
 
 @dataclass
 class _Branches:
-    source: SwitchedInputs
-    samples: np.ndarray
+    source: ConditionalInputs
+    elements: np.ndarray
     records: np.ndarray
 
     def angle_rows(self, rows: np.ndarray) -> np.ndarray:
@@ -36,15 +36,19 @@ class _Branches:
         if angles.shape[1] == 1 and (used == _ALWAYS).all():
             return np.asarray(angles)
         holds = np.array([self._holds(number) for number in used], bool)
-        return np.where(holds.reshape(-1, len(self.samples))[which], angles[:, self.samples], 0)
+        return np.where(holds.reshape(-1, len(self.elements))[which], angles[:, self.elements], 0)
 
     def array(self, position: int) -> np.ndarray:
         matrices, number = self.source.inputs.arrays[position], self.source.of_arrays[position]
-        matrices = matrices if len(matrices) == 1 else matrices[self.samples]
+        matrices = matrices if len(matrices) == 1 else matrices[self.elements]
         if number == _ALWAYS:
             return matrices
         return np.where(self._holds(number)[:, None, None], matrices, np.eye(matrices.shape[-1]))
 
     def _holds(self, number: int) -> np.ndarray:
-        holds = True if number == _ALWAYS else self.source.switches[number].holds(self.records)
-        return np.broadcast_to(np.asarray(holds, bool), len(self.samples))
+        holds = (
+            True
+            if number == _ALWAYS
+            else self.source.classical_controls[number].holds(self.records)
+        )
+        return np.broadcast_to(np.asarray(holds, bool), len(self.elements))

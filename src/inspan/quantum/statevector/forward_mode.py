@@ -1,8 +1,8 @@
-"""Forward derivatives, as a circuit on one more wire.
+"""Forward-mode derivatives, as a circuit with one ancilla wire.
 
 This is complex-step differentiation, with X on the new wire as the imaginary unit. Each trainable
-turn about σ is followed by a tiny turn about σ ⊗ X. Where the wire is 0 the state stays ψ, and
-where it is 1 it becomes a tiny multiple of dψ. Nothing is subtracted, so the step can be small
+rotation about σ is followed by a tiny rotation about σ ⊗ X. Where the wire is 0 the state stays ψ,
+and where it is 1 it becomes a tiny multiple of dψ. Nothing is subtracted, so the step can be small
 enough for its square to vanish, and the kernels need know nothing of it.
 """
 
@@ -12,22 +12,22 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends import Backend
-from inspan.quantum.backends.indexing import like
+from inspan.quantum.backends.indexing import tensor_like
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import Share
 from inspan.quantum.ir.circuit import MATRIX, POSTSELECT, PREPARE, Circuit, Gate, Inputs, Job
 from inspan.quantum.ir.composites import with_a_wire
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import Measurement
-from inspan.quantum.statevector.evolution import empty_states, norms_of
 from inspan.quantum.statevector.readout import Readout
+from inspan.quantum.statevector.states import empty_states, norms_of
 from inspan.quantum.statevector.worker import Worker
 
 _STEP = 2.0**-30
 
 
 def coupled_job(job: Job, tangents: Inputs) -> tuple[Job, np.ndarray]:
-    """The job to run, and for each sample what its derivatives are to be multiplied by."""
+    """The job with the ancilla, and the factor that scales each batch element's derivatives."""
     sizes = np.abs(tangents.angles).sum(axis=0)
     for array in tangents.arrays:
         sizes = sizes + np.abs(array).reshape(len(array), -1).max(axis=1)
@@ -51,10 +51,10 @@ def measure_tangents(
     measurements: Sequence[Measurement],
     share: Share,
 ) -> list[np.ndarray]:
-    """From the final states of a coupled job, which this uses up.
+    """The results' derivatives, from the final states of a coupled job, which this overwrites.
 
-    A result m is at most quadratic, so m(ψ + s dψ) - m(ψ - s dψ) is exactly 2s dm, for any s. Least
-    is lost to rounding where s dψ is as large as ψ.
+    A result m is at most quadratic, so m(ψ + s dψ) - m(ψ - s dψ) is exactly 2s dm, for any s.
+    Rounding errors are smallest where s dψ is as large as ψ.
     """
     wire_count = len(frame.flips) - 1
     halves = state[:, : 2 << wire_count].reshape(2 * len(state), -1)
@@ -67,7 +67,7 @@ def measure_tangents(
     of_state, of_tangent = norms_of(halves).reshape(-1, 2).T
     scales = np.divide(of_state, of_tangent, np.ones(len(state)), where=of_state * of_tangent > 0)
     scales = np.minimum(scales, 1 / _STEP)
-    minus *= like(state, scales)[:, None]
+    minus *= tensor_like(state, scales)[:, None]
     plus += minus
     minus.mul_(-2).add_(plus)
     readout = Readout(Worker(backend), Frame(frame.flips[:-1], frame.reads[:-1]), halves)

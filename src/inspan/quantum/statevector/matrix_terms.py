@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import torch
 
-from inspan.quantum.backends.indexing import Action, Subsystem, like, real_overlaps
+from inspan.quantum.backends.indexing import Action, Subsystem, real_overlaps, tensor_like
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.ir.measurements import Factor, Matrix, Outer, Term
 
@@ -13,8 +13,8 @@ from inspan.quantum.ir.measurements import Factor, Matrix, Outer, Term
 def expect_term(
     term: Term, weights: np.ndarray, frame: Frame, state: torch.Tensor, image: torch.Tensor | None
 ) -> torch.Tensor:
-    """Re <ψ|A|ψ> for A = weight[sample] × term. Adds A's Hermitian part times ψ to `image`."""
-    scales = like(state, weights * complex(term.scale))[:, None]
+    """Re <ψ|A|ψ> for A = weight[batch] × term. Adds A's Hermitian part times ψ to `image`."""
+    scales = tensor_like(state, weights * complex(term.scale))[:, None]
     if len(term.factors) > 1:
         return _expect_product(term.factors, scales, frame, state, image)
     wires, matrix = term.factors[0] if term.factors else Factor((), np.ones((1, 1)))
@@ -57,15 +57,15 @@ def _dagger(matrix: Matrix) -> Matrix:
 
 def _action(matrix: Matrix, state: torch.Tensor) -> Action:
     if isinstance(matrix, Outer):
-        vector = like(state, matrix.vector.astype(complex))
+        vector = tensor_like(state, matrix.vector.astype(complex))
         return lambda groups: (groups @ vector.conj())[..., None] * vector
     if isinstance(matrix, np.ndarray):
-        transposed = like(state, matrix.T.astype(complex))
+        transposed = tensor_like(state, matrix.T.astype(complex))
         return lambda groups: groups @ transposed
     starts, columns = (
         torch.from_numpy(a).to(state.device) for a in (matrix.indptr, matrix.indices)
     )
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # "in beta state"
-        entries = like(state, matrix.data.astype(complex, copy=False))
+        entries = tensor_like(state, matrix.data.astype(complex, copy=False))
         sparse = torch.sparse_csr_tensor(starts, columns, entries, matrix.shape)
     return lambda groups: (sparse @ groups.flatten(0, -2).T.contiguous()).T.reshape(groups.shape)

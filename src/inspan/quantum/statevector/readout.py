@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from inspan.quantum.backends.indexing import Subsystem, like, real_overlaps, to_host
+from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, Share
-from inspan.quantum.compiler.remapping import Tour, detour_for, tour_of
+from inspan.quantum.compiler.remapping import ReadoutPlan, readout_plan, remapping_for
 from inspan.quantum.compiler.steps import UnitaryStep
 from inspan.quantum.ir.circuit import Inputs
 from inspan.quantum.ir.measurements import (
@@ -22,15 +22,16 @@ from inspan.quantum.ir.measurements import (
     Product,
     Square,
 )
-from inspan.quantum.statevector.evolution import advance, norms_of
 from inspan.quantum.statevector.matrix_terms import expect_term
+from inspan.quantum.statevector.states import norms_of
+from inspan.quantum.statevector.steps import ForwardPass, forward
 from inspan.quantum.statevector.worker import Worker
 
 _NO_INPUTS = Inputs(np.zeros((0, 1)), ())
 
 
 class Readout:
-    """On a shard it may move the state about, but leaves it as it was."""
+    """Measures a batch of states. It may remap a sharded state, but always restores it."""
 
     def __init__(self, worker: Worker, frame: Frame, state: torch.Tensor) -> None:
         self._worker = worker
@@ -38,7 +39,7 @@ class Readout:
         self._state = state
 
     def measure(self, measurements: Sequence[Measurement], share: Share) -> list[np.ndarray]:
-        """A result [sample, ...] for each measurement."""
+        """A result [batch, ...] for each measurement."""
         results = [self._measure(m, share.rotated(row)) for row, m in enumerate(measurements)]
         return [
             self._worker.total(to_host(r) if isinstance(r, torch.Tensor) else r) for r in results
@@ -51,15 +52,15 @@ class Readout:
         share: Share,
         image: torch.Tensor | None,
     ) -> torch.Tensor:
-        """<ψ|H|ψ> for a share of H = Σ weight[sample] × observable. Writes Hψ to `image`.
+        """<ψ|H|ψ> for a share of H = Σ weight[batch] × observable. Writes Hψ to `image`.
 
-        The value is this shard's addend.
+        On a shard, the value is that shard's partial sum.
         """
         pairs = list(zip(observables, weights or [np.ones(1)] * len(observables), strict=True))
         words = tuple(observable.words for observable in observables)
-        if any(words) and len(tour := tour_of(words, self._frame, share)):
+        if any(words) and len(plan := readout_plan(words, self._frame, share)):
             coefficients = np.hstack([np.outer(weight, o.coefficients) for o, weight in pairs])
-            value = self._observe(tour, coefficients, image)
+            value = self._observe(plan, coefficients, image)
         else:
             value = self._state.real.new_zeros(len(self._state))
             if image is not None:
@@ -69,7 +70,7 @@ class Readout:
                 value = value + self._expect_product(product, weight, image)
             for term in observable.terms:
                 wires = {wire for factor in term.factors for wire in factor.wires}
-                with self._bringing(wires, image) as frame:
+                with self._made_local(wires, image) as frame:
                     value = value + expect_term(term, weight, frame, self._state, image)
         return value
 
@@ -80,7 +81,7 @@ class Readout:
         share: Share,
         adjoint: torch.Tensor,
     ) -> None:
-        """The λ for which Re Σ cotangent × result changes by 2 Re <λ|dψ>."""
+        """Writes the λ for which Re Σ cotangent × result changes by 2 Re <λ|dψ>."""
         pairs = list(zip(measurements, cotangents, strict=True))
         weighted = [(m, c) for m, c in pairs if isinstance(m, Expectation)]
         self.expect([m for m, _ in weighted], [c for _, c in weighted], share, adjoint)
@@ -92,9 +93,9 @@ class Readout:
                 case Amplitudes(wires):
                     Subsystem(self._frame, wires).add_amplitudes_adjoint(cotangent, adjoint)
                 case Density(wires):
-                    hermitian = like(self._state, (cotangent + cotangent.conj().mT) / 2)
+                    hermitian = tensor_like(self._state, (cotangent + cotangent.conj().mT) / 2)
                     action = partial(torch.matmul, other=hermitian)
-                    with self._bringing(wires, adjoint) as frame:
+                    with self._made_local(wires, adjoint) as frame:
                         Subsystem(frame, wires).expect(self._state, action, adjoint)
                 case Square(observable):
                     image = Readout(self._worker, self._frame, self._image(observable, None))
@@ -107,7 +108,7 @@ class Readout:
             case Amplitudes(wires):
                 return Subsystem(self._frame, wires).amplitudes(self._state)
             case Density(wires):
-                with self._bringing(wires, None) as frame:
+                with self._made_local(wires, None) as frame:
                     overlap = Subsystem(frame, wires).overlap(self._state[None], self._state)
                 return np.asarray(overlap[0].conj())
             case Square(observable):
@@ -124,8 +125,8 @@ class Readout:
     def _expect_product(
         self, product: Product, weights: np.ndarray, image: torch.Tensor | None
     ) -> torch.Tensor:
-        """Re <ψ|A|ψ> for A = weight[sample] × product. Adds (A + A†)ψ / 2 to `image`."""
-        scales = like(self._state, weights * complex(product.scale))[:, None]
+        """Re <ψ|A|ψ> for A = weight[batch] × product. Adds (A + A†)ψ / 2 to `image`."""
+        scales = tensor_like(self._state, weights * complex(product.scale))[:, None]
         result = self._after(product.factors[::-1], daggers=False).mul_(scales)
         value = real_overlaps(self._state, result)
         if image is not None:
@@ -135,7 +136,7 @@ class Readout:
         return value
 
     def _after(self, factors: Sequence[Expectation], daggers: bool) -> torch.Tensor:
-        """A new state. Each factor is H + iK with H and K Hermitian, so its dagger is H - iK."""
+        """Applies each factor H + iK in turn, or its dagger H - iK, with H and K Hermitian."""
         state = self._state
         for factor in factors:
             readout = Readout(self._worker, self._frame, state)
@@ -146,29 +147,29 @@ class Readout:
         return state
 
     def _observe(
-        self, tour: Tour, coefficients: np.ndarray, image: torch.Tensor | None
+        self, plan: ReadoutPlan, coefficients: np.ndarray, image: torch.Tensor | None
     ) -> torch.Tensor:
-        """Measures on the way back, so that Hψ need not make the way there."""
+        """Measures while undoing the remappings, so that Hψ is exchanged in one direction only."""
         observe, values = self._worker.backend.observe, list[torch.Tensor]()
-        for detour, _ in tour.stops:
-            self._move(detour.there, self._state)
-        for detour, terms in reversed(tour.stops):
+        for remapping, _ in plan.stages:
+            self._move(remapping.forward, self._state)
+        for remapping, terms in reversed(plan.stages):
             if len(terms):
                 adds = bool(values)
                 values.append(observe(terms, terms.arrange(coefficients), self._state, image, adds))
-            self._move(detour.back, self._state, image)
+            self._move(remapping.reverse, self._state, image)
         return sum(values[1:], values[0])
 
     @contextmanager
-    def _bringing(self, wires: Iterable[int], image: torch.Tensor | None) -> Iterator[Frame]:
-        """The frame of the state and `image` within the block, where `wires` are local."""
-        detour = detour_for(self._frame, tuple(sorted(wires)))
-        self._move(detour.there, self._state, image)
-        yield detour.frame
-        self._move(detour.back, self._state, image)
+    def _made_local(self, wires: Iterable[int], image: torch.Tensor | None) -> Iterator[Frame]:
+        """Remaps the state and `image` so that `wires` are local, and yields their frame."""
+        remapping = remapping_for(self._frame, tuple(sorted(wires)))
+        self._move(remapping.forward, self._state, image)
+        yield remapping.frame
+        self._move(remapping.reverse, self._state, image)
 
     def _move(self, steps: Sequence[UnitaryStep], *states: torch.Tensor | None) -> None:
         for step in steps:
             for state in states:
                 if state is not None:
-                    advance(self._worker, step, _NO_INPUTS, state)
+                    forward(step, ForwardPass(self._worker, _NO_INPUTS, state))

@@ -1,6 +1,6 @@
 """Drawing basis states from states, on their device.
 
-A draw picks a block of amplitudes by its weight, and then an amplitude within it. So the state is
+A draw picks a bucket of amplitudes by its weight, and then an amplitude within it. So the state is
 read once, and needs no copy. Weights become integers before they are summed: those sums are exact
 in any order, so a seed repeats on a GPU too, and what has no weight is never drawn.
 """
@@ -14,74 +14,74 @@ from inspan.core.member import checkpoint
 from inspan.quantum.backends.indexing import to_host
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.ir.gf2 import ONE, combinations_of
-from inspan.quantum.statevector.sharded_sampling import ScatteredBlocks
+from inspan.quantum.statevector.sharded_sampling import ScatteredBuckets
 from inspan.quantum.statevector.worker import Worker
 
-_MIN_BLOCK_BITS = 3  # smaller ones do not repay the second pick
-_MAX_BLOCK_BITS = 10
-_MAX_TABLE_BITS = 22  # blocks in a state, unless that makes them too large
+_MIN_BUCKET_BITS = 3  # Smaller buckets do not repay the second level.
+_MAX_BUCKET_BITS = 10
+_MAX_TABLE_BITS = 22  # buckets in a state, unless that makes them too large
 _CHUNK_AMPLITUDES = 1 << 22
 _UNIFORM_BITS = 53
 
 
-class Blocks(Protocol):
-    """A batch of states, cut into blocks of 2^bits amplitudes."""
+class Buckets(Protocol):
+    """A batch of states, cut into buckets of 2^bits amplitudes."""
 
     bits: int
-    weights: torch.Tensor  # [sample, block]
+    weights: torch.Tensor  # [batch, bucket]
 
-    def squares(self, samples: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """[draw, amplitude] of the probabilities within each of these blocks."""
+    def squares(self, elements: torch.Tensor, buckets: torch.Tensor) -> torch.Tensor:
+        """[draw, amplitude] of the probabilities within each of these buckets."""
 
 
-class _WholeBlocks:
+class _WholeBuckets:
     def __init__(self, state: torch.Tensor, state_bits: int, bits: int) -> None:
         self.bits = bits
         amplitudes = torch.view_as_real(state)[:, : 1 << state_bits]
-        self._blocks = amplitudes.unflatten(1, (-1, 1 << bits)).flatten(2)
-        self.weights = self._blocks.norm(dim=-1).square_()
+        self._buckets = amplitudes.unflatten(1, (-1, 1 << bits)).flatten(2)
+        self.weights = self._buckets.norm(dim=-1).square_()
 
-    def squares(self, samples: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        squares: torch.Tensor = self._blocks[samples, blocks].square_()
+    def squares(self, elements: torch.Tensor, buckets: torch.Tensor) -> torch.Tensor:
+        squares: torch.Tensor = self._buckets[elements, buckets].square_()
         return squares[:, 0::2] + squares[:, 1::2]
 
 
-def blocks_of(worker: Worker, state: torch.Tensor, layout: Frame, shots: int) -> Blocks:
-    """For one round of draws, in which each state gets at most `shots`."""
-    bits = _block_bits(len(layout.flips), shots)
+def buckets_of(worker: Worker, state: torch.Tensor, layout: Frame, shots: int) -> Buckets:
+    """The buckets for one round of draws, in which each state gets at most `shots`."""
+    bits = _bucket_bits(len(layout.flips), shots)
     if worker.group:
-        return ScatteredBlocks(worker, state, layout, bits)
-    return _WholeBlocks(state, len(layout.flips), bits)
+        return ScatteredBuckets(worker, state, layout, bits)
+    return _WholeBuckets(state, len(layout.flips), bits)
 
 
 class Sampler:
-    def __init__(self, blocks: Blocks, frame: Frame) -> None:
-        self._blocks, self._frame = blocks, frame
-        self.totals = to_host(blocks.weights.sum(-1))
+    def __init__(self, buckets: Buckets, frame: Frame) -> None:
+        self._buckets, self._frame = buckets, frame
+        self.totals = to_host(buckets.weights.sum(-1))
 
     def draw(self, owners: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-        """An outcome from each owner's state, with the value of wire w in bit w.
+        """Draws one outcome from each state that `owners` names, with wire w in bit w.
 
         `uniforms` is [owner, 2]. No total may be 0 or NaN.
         """
-        device, block_bits = self._blocks.weights.device, self._blocks.bits
+        device, bucket_bits = self._buckets.weights.device, self._buckets.bits
         rows = torch.from_numpy(owners).to(device)
         # As integers, since not every device has float64.
         fractions = torch.from_numpy((uniforms * 2**_UNIFORM_BITS).astype(np.int64)).to(device)
-        blocks = _pick_from_rows(self._blocks.weights, rows, fractions[:, 0])
-        indices, step = blocks << block_bits, max(_CHUNK_AMPLITUDES >> block_bits, 1)
-        for first in range(0, len(rows), step) if block_bits else ():
+        buckets = _pick_from_rows(self._buckets.weights, rows, fractions[:, 0])
+        indices, step = buckets << bucket_bits, max(_CHUNK_AMPLITUDES >> bucket_bits, 1)
+        for first in range(0, len(rows), step) if bucket_bits else ():
             checkpoint()
             some = slice(first, first + step)
-            squares = self._blocks.squares(rows[some], blocks[some])
+            squares = self._buckets.squares(rows[some], buckets[some])
             indices[some] += _pick_from_each(squares, fractions[some, 1])
         return _wire_values(to_host(indices), self._frame)
 
 
-def _block_bits(bits: int, shots: int) -> int:
-    """Balances the work on all blocks against that on the blocks that are drawn."""
-    balanced = min((bits - shots.bit_length() + 3) // 2, _MAX_BLOCK_BITS, bits)
-    balanced = balanced if balanced >= _MIN_BLOCK_BITS else 0
+def _bucket_bits(bits: int, shots: int) -> int:
+    """Balances the work on all buckets against that on the buckets that are drawn."""
+    balanced = min((bits - shots.bit_length() + 3) // 2, _MAX_BUCKET_BITS, bits)
+    balanced = balanced if balanced >= _MIN_BUCKET_BITS else 0
     return max(balanced, bits - _MAX_TABLE_BITS)
 
 
@@ -103,7 +103,7 @@ def _pick_from_each(weights: torch.Tensor, fractions: torch.Tensor) -> torch.Ten
 
 
 def _integers(weights: torch.Tensor, bits: int) -> torch.Tensor:
-    """In the proportions of each row, with a sum near 2^bits."""
+    """Rounds each row to integers in the same proportions, with a sum near 2^bits."""
     return (weights / weights.sum(-1, keepdim=True)).mul_(1 << bits).long()
 
 

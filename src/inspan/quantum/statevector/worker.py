@@ -1,4 +1,4 @@
-"""A member at work on states: whole ones, or its shards of them."""
+"""A member's back end, with the collectives that it needs if it holds a shard."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from inspan.quantum.backends import Backend
 from inspan.quantum.compiler.frame import UNSHARDED, Shard
 from inspan.quantum.ir.gf2 import bits_of
 
-_MAX_GATHERED_BYTES = 64 << 10  # below this, one round of messages beats sending less
+_MAX_GATHERED_BYTES = 64 << 10  # Below this, latency counts, and an all-gather is one round.
 
 
 class Worker(NamedTuple):
     backend: Backend
-    group: Group | None = None  # which shares each state, and in which all make the same calls
+    group: Group | None = None  # the members that hold the shards, which all make the same calls
 
     @property
     def shard(self) -> Shard:
@@ -37,7 +37,7 @@ class Worker(NamedTuple):
         return np.asarray(reduce(np.add, addends))
 
     def exchange(self, states: torch.Tensor, local_bits: int) -> None:
-        """Trades the top local bits of the index for those of the rank. It is its own inverse."""
+        """Swaps the top local bits of the index with the global bits. It is its own inverse."""
         assert self.group
         shards = states.view(-1, states.shape[-1])[:, : 1 << local_bits]
         # One shard is contiguous, and needs no copy. Small ones are quicker together.

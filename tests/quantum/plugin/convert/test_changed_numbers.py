@@ -134,3 +134,11 @@ def test_a_template_follows_its_options():
         expected = qml.QNode(circuit, qml.device("default.qubit"))()
         assert_close(qml.QNode(circuit, ours())(), expected)
         occupied[0] = 0
+
+
+def test_data_may_be_set_to_another_row_of_the_same_tensor():
+    schedule = torch.tensor([[0.3, 0.5], [0.9, -0.7]], dtype=torch.float64)
+    hamiltonian = qml.Hamiltonian(schedule[0], [XY, qml.Z(1)])
+    hamiltonian.data = tuple(schedule[1])
+    expected = run(qml.device("default.qubit"), qml.expval, FORMS["sum"](0.9, -0.7))
+    assert_close(run(ours(), qml.expval, hamiltonian), expected)

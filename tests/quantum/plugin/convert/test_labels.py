@@ -165,3 +165,8 @@ def test_shots_of_no_wires_have_no_bits():
     )
     samples, probabilities, counts = qml.set_shots(circuit, 3)()
     assert (samples.shape, probabilities.tolist(), counts) == ((3, 0), [1], {"": 3})
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_postselection(reset):
+    assert_like_numbers(lambda _, w: qml.measure(w[1:2], reset, postselect=1), probabilities)

@@ -158,12 +158,12 @@ def test_the_advice_for_second_derivatives_works(diff_method):
 @pytest.fixture
 def counts(monkeypatch):
     """How often the circuit has run forward and backward."""
-    counts = {"__init__": 0, "pull_back": 0}
+    counts = {"__init__": 0, "backward": 0}
 
     def spy_on(name, method):
-        def spy(*arguments):
+        def spy(*arguments, **options):
             counts[name] += 1
-            return method(*arguments)
+            return method(*arguments, **options)
 
         monkeypatch.setattr(FinalStates, name, spy)
 

@@ -63,7 +63,7 @@ def test_samples_follow_the_state(width, shots, c_dtype, backend):
 
 @pytest.mark.parametrize("block_bits", [1, 3, 7])
 def test_samples_are_right_for_any_size_of_block(block_bits, backend, monkeypatch):
-    monkeypatch.setattr(sampling, "_block_bits", lambda bits, shots: block_bits)
+    monkeypatch.setattr(sampling, "_bucket_bits", lambda bits, shots: block_bits)
     monkeypatch.setattr(sampling, "_CHUNK_AMPLITUDES", 1 << 14)
     bits = run(lambda: scramble(7), qml.sample, 30_000, wires=7, **backend)
     assert_drawn_from(bits, exact(lambda: scramble(7), qml.probs, wires=7))
@@ -95,7 +95,7 @@ def test_the_extreme_random_numbers_never_draw_an_empty_amplitude(rows):
     uniforms = np.tile([[0.0, 0.0], [1 - 2**-53] * 2], (len(rows), 1))
     for shots in (0, 100):  # with blocks, and without
         frame = MovingFrame([0, 1, 2])
-        blocks = sampling.blocks_of(Worker(None), state, frame, shots)
+        blocks = sampling.buckets_of(Worker(None), state, frame, shots)
         drawn = sampling.Sampler(blocks, frame).draw(owners, uniforms)
         assert (np.array(rows)[owners, drawn] > 0.1).all()
 
@@ -305,7 +305,7 @@ def test_what_cannot_be_sampled(prepare, measure, error, message):
     [(qml.sample, 10**13, 2), (lambda: qml.counts(all_outcomes=True), 1, 45), (qml.probs, 1, 45)],
 )
 def test_results_that_cannot_fit_are_refused(measure, shots, wires):
-    with pytest.raises(inspan.OutOfMemoryError, match="results need"):
+    with pytest.raises(inspan.OutOfMemoryError, match="results would need"):
         run(bell, measure, shots, wires=wires)
 
 

@@ -27,13 +27,13 @@ from inspan.quantum.ir.gf2 import bits_of
 
 # The lanes' tiles of ψ and λ take 512 KiB at this size, and stay in the level-2 cache.
 MAX_TILE_BITS = 11
-# Middling states get smaller tiles, down to this size, so that every core can have some.
+# Medium-sized states get smaller tiles, down to this size, so that every core can have some.
 _SHARED_TILE_BITS = 9
 _MIN_TILE_BITS = 3
 _MAX_CHUNK_BITS = 7
 # Fewer amplitudes than this are done before a second thread wakes.
 _MIN_THREADED_AMPLITUDES = 1 << 14
-# Amplitudes × passes between two chances to stop.
+# Amplitudes × passes between two checks for Ctrl-C.
 _MAX_CALL_AMPLITUDES = 1 << 22
 
 
@@ -84,13 +84,13 @@ class CpuBackend:
     ) -> torch.Tensor:
         tables = self._sweep_tables(sweep, state)
         shared = tables.stages, tables.masks, parameters.astype(self._real), self._reals(state)
-        (rows, samples), chunks = adjoints.shape[:2], self._chunks(state)
-        overlaps = np.zeros((rows, samples, sweep.overlap_count))
+        (rows, batch_size), chunks = adjoints.shape[:2], self._chunks(state)
+        overlaps = np.zeros((rows, batch_size, sweep.overlap_count))
         for passes in reversed(list(self._calls(tables.passes, state))):
             first, count = passes[0]["first_overlap"], passes["overlaps"].sum()
-            sums = np.zeros((samples * chunks, rows, count))
+            sums = np.zeros((batch_size * chunks, rows, count))
             self._launch(kernels.undo_passes, state, passes, *shared, self._reals(adjoints), sums)
-            totals = sums.reshape(samples, chunks, rows, count).sum(axis=1).swapaxes(0, 1)
+            totals = sums.reshape(batch_size, chunks, rows, count).sum(axis=1).swapaxes(0, 1)
             overlaps[..., tables.overlap_order[first : first + count]] = totals
         return torch.from_numpy(overlaps)
 
@@ -128,7 +128,7 @@ class CpuBackend:
         return 1 << min(shape.state_bits - shape.bits - self._lane_bits, _MAX_CHUNK_BITS)
 
     def _calls(self, passes: np.ndarray, state: torch.Tensor) -> Iterator[np.ndarray]:
-        """Chunks of a sample must all finish a pass before any begins the next."""
+        """Chunks of a batch element must all finish a pass before any begins the next."""
         step = max(_MAX_CALL_AMPLITUDES // state.numel(), 1) if self._chunks(state) == 1 else 1
         return (passes[first : first + step] for first in range(0, len(passes), step))
 

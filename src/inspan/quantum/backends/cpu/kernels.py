@@ -1,8 +1,8 @@
 """The CPU's entry points.
 
 States come as real arrays. Work is divided into units: unit u is chunk u % chunks of the tiles of
-sample u // chunks. Each unit has its own sums, so results do not depend on the number of threads.
-Several passes may be given at once only if a sample is a single chunk.
+batch element u // chunks. Each unit has its own sums, so results do not depend on the number of
+threads. Several passes may be given at once only if a batch element is a single chunk.
 """
 
 import numpy as np
@@ -52,8 +52,8 @@ def apply_passes(
     for tile in passes:
         map_tile(tile, positions, lanes)
         for unit in range(first_unit, end_unit):
-            sample = unit // chunks
-            state, own = states[sample], parameters[sample % len(parameters)]
+            element = unit // chunks
+            state, own = states[element], parameters[element % len(parameters)]
             for number in _first_lanes(state, positions, unit, chunks):
                 base = tile_base(tile.pivots, number)
                 if are_idle(stages[tile.first : tile.end], masks, base | ONE, lanes):
@@ -87,22 +87,22 @@ def undo_passes(
         map_tile(tile, positions, lanes)
         first_overlap = tile.first_overlap - passes[0].first_overlap
         for unit in range(first_unit, end_unit):
-            sample = unit // chunks
-            state, own = states[sample], parameters[sample % len(parameters)]
+            element = unit // chunks
+            state, own = states[element], parameters[element % len(parameters)]
             for number in _first_lanes(state, positions, unit, chunks):
                 base = tile_base(tile.pivots, number)
                 if are_idle(stages[tile.first : tile.end], masks, base | ONE, lanes):
                     continue
                 for row in range(len(adjoints)):
                     load_tile(state, base, positions, lanes, psi)
-                    load_tile(adjoints[row, sample], base, positions, lanes, lam)
+                    load_tile(adjoints[row, element], base, positions, lanes, lam)
                     sums = overlaps[unit, row, first_overlap:]
                     for stage in stages[tile.first : tile.end][::-1]:
                         if stage.kind == PHASE:
                             undo_phases(stage, masks, own, base | ONE, lanes, psi, lam, table, sums)
                         else:
                             undo_pairs(stage, masks, own, base | ONE, lanes, psi, lam, sums)
-                    store_tile(adjoints[row, sample], base, positions, lanes, lam)
+                    store_tile(adjoints[row, element], base, positions, lanes, lam)
                 store_tile(state, base, positions, lanes, psi)
 
 
@@ -126,8 +126,8 @@ def observe_passes(
     for tile in passes:
         map_tile(tile, positions, lanes)
         for unit in range(first_unit, end_unit):
-            sample = unit // chunks
-            state, own = states[sample], coefficients[sample % len(coefficients)]
+            element = unit // chunks
+            state, own = states[element], coefficients[element % len(coefficients)]
             for number in _first_lanes(state, positions, unit, chunks):
                 base = tile_base(tile.pivots, number)
                 load_tile(state, base, positions, lanes, psi)
@@ -138,9 +138,9 @@ def observe_passes(
                     _add_group(group, table, wrap, psi, image)
                 values[unit] += _real_overlap(psi, image)
                 if len(adjoints) and tile.first == 0 and not adds:
-                    store_tile(adjoints[sample], base, positions, lanes, image)
+                    store_tile(adjoints[element], base, positions, lanes, image)
                 elif len(adjoints):
-                    _add_tile(adjoints[sample], base, positions, lanes, image)
+                    _add_tile(adjoints[element], base, positions, lanes, image)
 
 
 @routine
@@ -181,12 +181,12 @@ def _add_tile(
 def expand_product(
     upper: np.ndarray, lower: np.ndarray, states: np.ndarray, first_line: int, end_line: int
 ) -> None:
-    """Complex arrays. A line is one entry of a sample's `upper`, times all of its `lower`."""
+    """The arrays are complex. A line is one entry of `upper`, times all of `lower`."""
     height, width = upper.shape[1], lower.shape[1]
     for line in range(first_line, end_line):
-        sample, i = divmod(line, height)
-        factor, others = upper[sample % len(upper), i], lower[sample % len(lower)]
-        target = states[sample, i * width :]
+        element, i = divmod(line, height)
+        factor, others = upper[element % len(upper), i], lower[element % len(lower)]
+        target = states[element, i * width :]
         for j in range(width):
             target[j] = factor * others[j]
 
@@ -196,22 +196,26 @@ def contract_product(
     upper: np.ndarray,
     lower: np.ndarray,
     adjoints: np.ndarray,
-    of_upper: np.ndarray,  # [row, sample, i]
-    of_lower: np.ndarray,  # [row, sample, chunk, j], zeroed
+    of_upper: np.ndarray,  # [row, batch, i]
+    of_lower: np.ndarray,  # [row, batch, chunk, j], zeroed
     first_unit: int,
     end_unit: int,
 ) -> None:
     """Complex arrays. Here each row has units of its own."""
-    _, samples, chunks, width = of_lower.shape
+    _, batch_size, chunks, width = of_lower.shape
     height = upper.shape[1] // chunks
     for unit in range(first_unit, end_unit):
-        row, sample, chunk = unit // chunks // samples, unit // chunks % samples, unit % chunks
-        others, sums = lower[sample % len(lower)], of_lower[row, sample, chunk]
+        row, element, chunk = (
+            unit // chunks // batch_size,
+            unit // chunks % batch_size,
+            unit % chunks,
+        )
+        others, sums = lower[element % len(lower)], of_lower[row, element, chunk]
         for i in range(chunk * height, (chunk + 1) * height):
-            factor, line = upper[sample % len(upper), i], adjoints[row, sample, i * width :]
+            factor, line = upper[element % len(upper), i], adjoints[row, element, i * width :]
             line_sum = 0j
             for j in range(width):
                 weight = line[j].conjugate()
                 line_sum += weight * others[j]
                 sums[j] += weight * factor
-            of_upper[row, sample, i] = line_sum
+            of_upper[row, element, i] = line_sum

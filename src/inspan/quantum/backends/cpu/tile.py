@@ -81,7 +81,7 @@ def negate_lanes(lanes: int, vector: Vector) -> Vector:
 def fetch_ahead(
     state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, position: int
 ) -> None:
-    """A tile's order is too erratic for the hardware to guess.
+    """Prefetches in software, since a tile's addresses are too irregular for the hardware.
 
     Neighbouring lanes share a cache line, or else neighbouring positions do, so lanes take turns.
     """

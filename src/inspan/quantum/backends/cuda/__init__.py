@@ -11,7 +11,7 @@ from inspan.core.cuda.launch import Argument, Kernel
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.cuda.passes import kernel_passes
 from inspan.quantum.backends.cuda.sources import PATCH_WIDTH, WARP, layout_of, source_of
-from inspan.quantum.backends.indexing import like, to_host
+from inspan.quantum.backends.indexing import tensor_like, to_host
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.compiler.tables import MAX_AXES, KernelShape, pauli_tables, sweep_tables
@@ -36,14 +36,14 @@ class _Plan(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    samples: int
-    chunks: int  # blocks for each sample
+    batch_size: int
+    chunks: int  # blocks for each batch element
     threads: int
     shared_bytes: int
 
     @property
     def warps(self) -> int:
-        """For each sample."""
+        """The warps that work on one batch element."""
         return self.chunks * self.threads // WARP
 
 
@@ -84,17 +84,17 @@ class CudaBackend:
         self, upper: np.ndarray, lower: np.ndarray, adjoints: torch.Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
         halves, _owner = _halves(upper, lower, adjoints)
-        (rows, samples), height, width = adjoints.shape[:2], upper.shape[1], lower.shape[1]
+        (rows, batch_size), height, width = adjoints.shape[:2], upper.shape[1], lower.shape[1]
         lines = min(max(height // _MAX_BANDS, _MIN_BAND_LINES), height)
         strips, bands = -(-width // PATCH_WIDTH), height // lines
-        of_upper = self.empty((rows, samples, strips, height))
-        of_lower = self.empty((rows, samples, bands, width))
-        blocks = -(-rows * samples * strips * bands * WARP // _PRODUCT_THREADS)
+        of_upper = self.empty((rows, batch_size, strips, height))
+        of_lower = self.empty((rows, batch_size, bands, width))
+        blocks = -(-rows * batch_size * strips * bands * WARP // _PRODUCT_THREADS)
         arguments = (
             halves,
             adjoints,
             bits_of(adjoints.shape[-1]),
-            samples,
+            batch_size,
             rows,
             lines,
             of_upper,
@@ -104,7 +104,7 @@ class CudaBackend:
         return to_host(of_upper.sum(2)), to_host(of_lower.sum(2))
 
     def apply(self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor) -> None:
-        plan, table = self._plan(sweep, state), like(state, parameters)
+        plan, table = self._plan(sweep, state), tensor_like(state, parameters)
         grid = self._grid(self._apply, state, tiles=1)
         for tile in plan.passes:
             self._launch(self._apply, grid, tile, plan, table, state)
@@ -112,17 +112,17 @@ class CudaBackend:
     def undo(
         self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
     ) -> torch.Tensor:
-        plan, table = self._plan(sweep, state), like(state, parameters)
+        plan, table = self._plan(sweep, state), tensor_like(state, parameters)
         grid = self._grid(self._undo, state, tiles=2)
-        rows, samples = adjoints.shape[:2]
+        rows, batch_size = adjoints.shape[:2]
         totals = []
         for tile in plan.passes[::-1]:
-            shape = samples, grid.warps, rows, int(tile["overlaps"])
+            shape = batch_size, grid.warps, rows, int(tile["overlaps"])
             sums = torch.empty(shape, dtype=torch.float64, device=self.device)
             self._launch(self._undo, grid, tile, plan, table, state, adjoints, rows, sums)
             totals.append(sums.sum(1))
         assert plan.overlap_order is not None
-        overlaps = totals[0].new_zeros((samples, rows, sweep.overlap_count))
+        overlaps = totals[0].new_zeros((batch_size, rows, sweep.overlap_count))
         return overlaps.index_copy_(2, plan.overlap_order, torch.cat(totals[::-1], -1)).swapaxes(
             0, 1
         )
@@ -135,7 +135,7 @@ class CudaBackend:
         adjoint: torch.Tensor | None,
         adds: bool = False,
     ) -> torch.Tensor:
-        plan, table = self._plan(terms, state), like(state, coefficients)
+        plan, table = self._plan(terms, state), tensor_like(state, coefficients)
         grid = self._grid(self._observe, state, tiles=2)
         values = torch.empty((len(state), grid.warps), dtype=torch.float64, device=self.device)
         for tile in plan.passes:
@@ -153,7 +153,7 @@ class CudaBackend:
                 (passes, records, masks), order = pauli_tables(work, shape), None
             passes = kernel_passes(passes, shape.bits, self._layout)
             plan = _Plan(passes, self._upload(records), self._upload(masks), order)
-            self._plans.setdefault(work, plan)  # a rival thread's plan may be in use already
+            self._plans.setdefault(work, plan)  # Another thread's may be in use already.
         return self._plans[work]
 
     def _upload(self, records: np.ndarray) -> torch.Tensor:
@@ -165,7 +165,7 @@ class CudaBackend:
         return TileShape(bits, min(bits, self._tile_bits), self._layout.contiguous_bits)
 
     def _grid(self, kernel: Kernel, state: torch.Tensor, tiles: int) -> _Grid:
-        """As many blocks as run at once, unless there are more samples than that."""
+        """One wave of thread blocks, or one for each batch element if that is more."""
         shape = self._shape(state)
         threads, shared_bytes = 1 << shape.bits - MAX_AXES, tiles * state.itemsize << shape.bits
         resident = _resident_blocks(kernel, threads, shared_bytes)
@@ -183,10 +183,10 @@ class CudaBackend:
         *outputs: Argument,
     ) -> None:
         checkpoint()
-        inputs = tile, plan.records, plan.masks, table, _sample_stride(table)
+        inputs = tile, plan.records, plan.masks, table, _batch_stride(table)
         kernel(
             *(*inputs, state, state.shape[1], grid.chunks, *outputs),
-            blocks=grid.samples * grid.chunks,
+            blocks=grid.batch_size * grid.chunks,
             threads=grid.threads,
             shared_bytes=grid.shared_bytes,
         )
@@ -201,13 +201,13 @@ def _halves(
     upper: np.ndarray, lower: np.ndarray, state: torch.Tensor
 ) -> tuple[np.void, list[torch.Tensor]]:
     """The kernels' `Halves`, and the tensors that it points into."""
-    tensors = [like(state, half.astype(complex, copy=False)) for half in (upper, lower)]
-    addresses, strides = [t.data_ptr() for t in tensors], map(_sample_stride, tensors)
+    tensors = [tensor_like(state, half.astype(complex, copy=False)) for half in (upper, lower)]
+    addresses, strides = [t.data_ptr() for t in tensors], map(_batch_stride, tensors)
     record = np.array(
         [(*addresses, *strides, upper.shape[1], bits_of(tensors[1].shape[-1]))], _HALVES
     )
     return record[0], tensors
 
 
-def _sample_stride(table: torch.Tensor) -> int:
+def _batch_stride(table: torch.Tensor) -> int:
     return table.shape[1] if len(table) > 1 else 0

@@ -45,7 +45,8 @@ __device__ inline Number sum_over_lanes(Number value, int width = WARP) {
   return value;
 }
 
-// Adds across two lanes `distance` apart. The lower gets the sum of `low`, the upper that of `high`.
+// Adds across two lanes `distance` apart. The lower gets the sum of `low`, the upper that of
+// `high`.
 __device__ inline Real sum_and_split(Real low, Real high, int distance) {
   const bool upper = lane() & distance;
   return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);

@@ -1,10 +1,10 @@
 // One pass of a sum of Pauli words H: the groups whose flips lie within the pass's tiles.
 //
-// state, adjoint  [sample][amplitude]; the adjoint gets H ψ, and may be null
-// coefficients    [sample or 1][term], with a stride of 0 if the samples share them
-// values          [sample][chunk][warp], which get <ψ|H|ψ>
-// The first pass overwrites the values, and unless `adds` the adjoint; the others add to them. Dynamic
-// shared memory holds the tile of ψ, then that of the adjoint so far.
+// state, adjoint  [batch][amplitude]; the adjoint gets H ψ, and may be null
+// coefficients    [batch or 1][term], with a stride of 0 if batch elements share them
+// values          [batch][chunk][warp], which get <ψ|H|ψ>
+// The first pass overwrites the values, and unless `adds` the adjoint; the others add to them.
+// Dynamic shared memory holds the tile of ψ, then that of the adjoint so far.
 #include "tile.cuh"
 
 __device__ inline void add_group(const Group &group, const Real (&weights)[PER_THREAD],
@@ -24,11 +24,11 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, TWO_TILE_BLOCKS)
                  Index coefficient_stride, const Complex *state, Index amplitudes, Index chunks,
                  Complex *adjoint, Index adds, double *values) {
   const Tile psi(0), earlier(1);
-  const Index sample = blockIdx.x / int(chunks);
+  const Index element = blockIdx.x / int(chunks);
   const bool first_pass = pass.first == 0, overwrites = first_pass && !adds;
-  state += sample * amplitudes;
-  if (adjoint) adjoint += sample * amplitudes;
-  coefficients += sample * coefficient_stride;
+  state += element * amplitudes;
+  if (adjoint) adjoint += element * amplitudes;
+  coefficients += element * coefficient_stride;
 
   double value = 0;
   for (TileWalk walk(pass, amplitudes, chunks); !walk.done(); walk.advance()) {

@@ -1,7 +1,8 @@
-// The opening product state, and the contraction of adjoint states with its two halves.
+// The initial product state, and the contraction of adjoint states with its two halves.
 //
-// A sample's amplitudes are a grid: number i * width + j is upper[i] * lower[j]. Amplitudes past the
-// grid are padding. The halves are [sample or 1][entry], with a stride of 0 if samples share them.
+// A batch element's amplitudes are a grid: number i * width + j is upper[i] * lower[j]. Amplitudes
+// past the grid are padding. The halves are [batch or 1][entry], with a stride of 0 if batch
+// elements share them.
 #include "complex.cuh"
 
 struct Halves {
@@ -11,34 +12,34 @@ struct Halves {
 };
 
 extern "C" __global__ void expand_product(Halves halves, Complex *state, Index state_bits,
-                                          Index samples) {
+                                          Index batch_size) {
   const Index threads = Index(gridDim.x) * blockDim.x;
-  for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < samples << state_bits;
+  for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < batch_size << state_bits;
        at += threads) {
-    const Index sample = at >> state_bits, index = at - (sample << state_bits);
+    const Index element = at >> state_bits, index = at - (element << state_bits);
     const Index i = index >> halves.width_bits, j = index - (i << halves.width_bits);
-    state[at] = i < halves.height ? halves.upper[sample * halves.upper_stride + i] *
-                                        halves.lower[sample * halves.lower_stride + j]
+    state[at] = i < halves.height ? halves.upper[element * halves.upper_stride + i] *
+                                        halves.lower[element * halves.lower_stride + j]
                                   : Complex{};
   }
 }
 
 // Each warp takes a patch of one adjoint's grid, `lines` high and PATCH_WIDTH wide.
 //
-// adjoints  [row][sample][amplitude]
-// of_upper  [row][sample][strip of columns][i]: the sum of conj(λ) lower over the strip
-// of_lower  [row][sample][band of lines][j]: the sum of conj(λ) upper over the band
+// adjoints  [row][batch][amplitude]
+// of_upper  [row][batch][strip of columns][i]: the sum of conj(λ) lower over the strip
+// of_lower  [row][batch][band of lines][j]: the sum of conj(λ) upper over the band
 extern "C" __global__ void contract_product(Halves halves, const Complex *__restrict__ adjoints,
-                                            Index state_bits, Index samples, Index rows, Index lines,
-                                            Complex *of_upper, Complex *of_lower) {
+                                            Index state_bits, Index batch_size, Index rows,
+                                            Index lines, Complex *of_upper, Complex *of_lower) {
   constexpr int COLUMNS = PATCH_WIDTH / WARP;
   const Index width = 1ll << halves.width_bits;
   const Index strips = (width + PATCH_WIDTH - 1) / PATCH_WIDTH, bands = halves.height / lines;
   const Index warp = (Index(blockIdx.x) * blockDim.x + threadIdx.x) / WARP;
   const Index strip = warp % strips, band = warp / strips % bands, which = warp / strips / bands;
-  if (which >= rows * samples) return;
-  const Complex *upper = halves.upper + which % samples * halves.upper_stride;
-  const Complex *lower = halves.lower + which % samples * halves.lower_stride;
+  if (which >= rows * batch_size) return;
+  const Complex *upper = halves.upper + which % batch_size * halves.upper_stride;
+  const Complex *lower = halves.lower + which % batch_size * halves.lower_stride;
   const Index first_column = strip * PATCH_WIDTH + lane();
 
   Complex others[COLUMNS], column_sums[COLUMNS] = {};

@@ -19,7 +19,7 @@ __device__ inline void add_without_waiting(double *sum, double value) { atomicAd
 struct Matrix {
   Complex a, b, c, d;
 
-  __device__ void turn(Complex &x0, Complex &x1) const {
+  __device__ void apply(Complex &x0, Complex &x1) const {
     const Complex y0 = add_product(a * x0, b, x1);
     x1 = add_product(c * x0, d, x1);
     x0 = y0;
@@ -33,7 +33,7 @@ __device__ inline Matrix load_matrix(const Real *parameters) {
   return {m[0], m[1], m[2], m[3]};
 }
 
-// The four sums that turns.py describes.
+// The four sums that rotations.py describes.
 struct PairOverlaps {
   Real upper = 0, lower = 0, across = 0, twist = 0;
 
@@ -76,10 +76,10 @@ __device__ inline void pair_stage(const Stage &stage, int origin, const StageCon
     if (BACKWARD) {
       Complex l0 = context.lambda[first], l1 = context.lambda[second];
       overlaps.add(l0, l1, x0, x1);
-      matrix.turn(l0, l1);
+      matrix.apply(l0, l1);
       context.lambda[first] = l0, context.lambda[second] = l1;
     }
-    matrix.turn(x0, x1);
+    matrix.apply(x0, x1);
     context.psi[first] = x0, context.psi[second] = x1;
   }
   if (BACKWARD) overlaps.add_to(context.sums, stage.overlaps[0]);
@@ -106,8 +106,8 @@ __device__ inline void axes_stage_of(const Stage &stage, int origin, const Stage
     for (int k = 0; k < PER_THREAD; k++) {
       if (k & side) continue;
       if (BACKWARD) overlaps.add(l[k], l[k | side], x[k], x[k | side]);
-      matrix.turn(x[k], x[k | side]);
-      if (BACKWARD) matrix.turn(l[k], l[k | side]);
+      matrix.apply(x[k], x[k | side]);
+      if (BACKWARD) matrix.apply(l[k], l[k | side]);
     }
     if (BACKWARD) overlaps.add_to(context.sums, stage.overlaps[axis]);
   }

@@ -1,10 +1,11 @@
 // One pass of a sweep: load a tile, run the pass's stages on it in shared memory, and store it.
 //
-// state       [sample][amplitude]
-// adjoints    [row][sample][amplitude]
-// parameters  [sample or 1][parameter], with a stride of 0 if the samples share them
-// sums        [sample][chunk][warp][row][overlap of this pass]
-// Block b works for sample b / chunks. Dynamic shared memory holds the tile of ψ, then that of λ.
+// state       [batch][amplitude]
+// adjoints    [row][batch][amplitude]
+// parameters  [batch or 1][parameter], with a stride of 0 if batch elements share them
+// sums        [batch][chunk][warp][row][overlap of this pass]
+// Block b works for batch element b / chunks. Dynamic shared memory holds the tile of ψ, then that
+// of λ.
 #include "stages.cuh"
 
 // Each stage's origin in the tile at `base`, or SKIP if it has no pair there.
@@ -46,9 +47,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, ONE_TILE_BLOCKS)
                const Mask *__restrict__ masks, const Real *__restrict__ parameters,
                Index parameter_stride, Complex *state, Index amplitudes, Index chunks) {
   __shared__ int origins[MAX_STAGES];
-  const Index sample = blockIdx.x / int(chunks);
-  state += sample * amplitudes;
-  const StageContext context{Tile(0), Tile(1), masks, parameters + sample * parameter_stride, nullptr};
+  const Index element = blockIdx.x / int(chunks);
+  state += element * amplitudes;
+  const StageContext context{Tile(0), Tile(1), masks, parameters + element * parameter_stride,
+                             nullptr};
 
   for (TileWalk walk(pass, amplitudes, chunks); !walk.done(); walk.advance()) {
     walk.load(context.psi, state);
@@ -65,13 +67,13 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, TWO_TILE_BLOCKS)
               Index parameter_stride, Complex *state, Index amplitudes, Index chunks,
               Complex *adjoints, Index rows, double *sums) {
   __shared__ int origins[MAX_STAGES];
-  const Index sample = blockIdx.x / int(chunks);
+  const Index element = blockIdx.x / int(chunks);
   const Index row_stride = gridDim.x / int(chunks) * amplitudes;
-  state += sample * amplitudes;
-  adjoints += sample * amplitudes;
+  state += element * amplitudes;
+  adjoints += element * amplitudes;
   sums += (Index(blockIdx.x) * blockDim.x + threadIdx.x) / WARP * rows * pass.overlaps;
   for (int i = lane(); i < rows * pass.overlaps; i += WARP) sums[i] = 0;
-  StageContext context{Tile(0), Tile(1), masks, parameters + sample * parameter_stride, nullptr};
+  StageContext context{Tile(0), Tile(1), masks, parameters + element * parameter_stride, nullptr};
 
   for (TileWalk walk(pass, amplitudes, chunks); !walk.done(); walk.advance()) {
     for (int row = 0; row < rows; row++) {

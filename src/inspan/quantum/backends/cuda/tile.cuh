@@ -1,9 +1,10 @@
 // Tiles in shared memory, and the records of tables.py.
 //
-// A block works through the tiles chunk, chunk + chunks, ... of one sample. With n threads, thread t
-// moves the positions t, t + n, ..., t + 7n between global and shared memory. The tile's first basis
-// vectors are the lowest bits, so neighbouring threads touch neighbouring amplitudes. Position p is
-// stored in slot swizzle(p); the flips, free vectors and offsets in a Stage are already Slots.
+// A block works through the tiles chunk, chunk + chunks, ... of one batch element. With n threads,
+// thread t moves the positions t, t + n, ..., t + 7n between global and shared memory. The tile's
+// first basis vectors are the lowest bits, so neighbouring threads touch neighbouring amplitudes.
+// Position p is stored in slot swizzle(p); the flips, free vectors and offsets in a Stage are
+// already Slots.
 #pragma once
 #include "complex.cuh"
 

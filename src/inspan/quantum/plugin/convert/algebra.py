@@ -1,4 +1,4 @@
-"""Sums, products and multiples of operators, read from their operands as those are now.
+"""Sums, products and multiples of operators, read from their operands' present values.
 
 An operator's `pauli_rep` is worked out when it is built, so it misses every later change to its
 numbers. It is trusted only where no number went into it.
@@ -29,13 +29,13 @@ from inspan.quantum.plugin.convert.parameters import (
     to_array,
 )
 
-# A coefficient, as the tensor that it is, and the factors that it multiplies.
+# A coefficient, which may be a traced tensor, and the operators whose product it scales.
 LinearTerm = tuple[Any, Sequence[Operator]]
 
 _PAULIS = frozenset({qml.X, qml.Y, qml.Z, qml.Identity})
 _MAX_REPEATS = 8  # A higher power of a matrix is cheaper by squaring.
 
-# By the id of a living sum. Only its numbers can change, not its form.
+# The words of each live Sum, by its id. A Sum's numbers can change, but not its operands.
 _words_by_sum: dict[int, list[PauliSentence] | None] = {}
 
 
@@ -69,7 +69,7 @@ def is_compound(op: Operator) -> bool:
 
 
 def linear_terms(op: Operator) -> list[LinearTerm]:
-    """A product of sums stays one term, so this takes time in proportion to the operator."""
+    """Flattens into terms. A product of sums stays one term, so the time is linear."""
     if not is_compound(op):
         return [(1, (op,))]
     if isinstance(op, Sum):
@@ -105,12 +105,15 @@ def _addends(op: Sum) -> tuple[Sequence[Any], Sequence[Operator]]:
 
 def _scalars(op: Sum) -> Sequence[Any]:
     scalars = [o.scalar if type(o) is SProd else 1 for o in op.operands]
-    if isinstance(op, LinearCombination) and isinstance(whole := op.coeffs, torch.Tensor):
-        # Torch cannot differentiate the old views of a tensor that an optimiser has changed.
-        owner = whole if whole._base is None else whole._base
-        if all(getattr(scalar, "_base", None) is owner for scalar in scalars):
-            return whole.unbind()
-    return scalars
+    whole = op.coeffs if isinstance(op, LinearCombination) else None
+    if not isinstance(whole, torch.Tensor) or len(whole) != len(scalars):
+        return scalars
+    # Torch cannot differentiate the old views of a tensor that an optimiser has changed.
+    return whole.unbind() if all(map(_is_same_view, scalars, whole.detach())) else scalars
+
+
+def _is_same_view(scalar: Any, entry: torch.Tensor) -> bool:
+    return isinstance(scalar, torch.Tensor) and scalar.data_ptr() == entry.data_ptr()
 
 
 def dagger(term: LinearTerm) -> LinearTerm:
@@ -126,7 +129,7 @@ def is_plainly_hermitian(coefficient: Any, factors: Sequence[Operator]) -> bool:
 
 
 def leaves_of(op: Operator) -> Iterator[Operator]:
-    """The operators in it that are neither sums, products nor multiples, or are Pauli words."""
+    """The Pauli words and other single operators that its sums and products are made of."""
     for _, factors in linear_terms(op):
         for factor in factors:
             yield from leaves_of(factor) if is_compound(factor) else [factor]
@@ -178,12 +181,12 @@ def has_only_words(op: Operator) -> bool:
 
 
 def constant_sentence(leaf: Operator) -> PauliSentence | None:
-    """PennyLane's own words, unless the operator has numbers from which to make a matrix."""
+    """A leaf's `pauli_rep`, unless it has parameters, which make its matrix the safer source."""
     return leaf.pauli_rep if is_word(leaf) or not (leaf.data and leaf.has_matrix) else None
 
 
 def weighted_words(terms: Sequence[LinearTerm]) -> list[tuple[Any, PauliWord]] | None:
-    """All multiplied out, if they are Pauli words. Coefficients stay the tensors that they are."""
+    """Multiplies out into Pauli words with traced coefficients. None if a leaf is no word."""
     leaves = (leaf for _, factors in terms for factor in factors for leaf in leaves_of(factor))
     if any(constant_sentence(leaf) is None for leaf in leaves):
         return None
@@ -231,7 +234,7 @@ def _scaled(scalar: Any, op: Operator) -> list[LinearTerm]:
 
 
 def _times(left: Any, right: Any) -> Any:
-    """A plain 1 is skipped, which would cost the framework a node in its graph."""
+    """Skips a factor of 1, which would add a node to the framework's graph."""
     if type(right) in (int, float) and right == 1:
         return left
     return right if type(left) is int and left == 1 else times(left, right)

@@ -79,7 +79,7 @@ def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:
 
 
 def _commuting_terms(generator: Operator) -> list[tuple[Any, PauliWord]] | None:
-    """Real coefficients, as the tensors that they are, with their words."""
+    """The generator's real coefficients and words. None unless all the words commute."""
     terms = linear_terms(generator)
     is_long = count_multiplied_out(terms) > max(_MAX_WORDS_OF_PRODUCTS, len(terms))
     if is_long and len(generator.wires) <= MAX_MATRIX_WIRES:

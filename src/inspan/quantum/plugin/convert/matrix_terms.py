@@ -21,7 +21,7 @@ _MAX_MERGED_WIRES = 6
 def read_term(scale: complex, ops: Sequence[Operator], positions: Mapping[Hashable, int]) -> Term:
     letters = (each for op in ops for each in (op.operands if type(op) is Prod else [op]))
     ops = [op for op in letters if not isinstance(op, qml.Identity)]
-    # A projector onto a basis state only says where to look, if nothing else acts on its wires.
+    # A basis-state projector acts as a control, if nothing else acts on its wires.
     apart = len({wire for op in ops for wire in op.wires}) == sum(len(op.wires) for op in ops)
     if apart and any(type(op) is BasisStateProjector for op in ops):
         factors = _merged([op for op in ops if type(op) is not BasisStateProjector], positions)

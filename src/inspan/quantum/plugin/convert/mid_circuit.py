@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import MeasurementProcess
 from pennylane.operation import Operator
 from pennylane.ops import Conditional, MeasurementValue, MidMeasure
+from pennylane.tape import QuantumScript
 
 from inspan.quantum.ir.gf2 import packed
 
@@ -35,7 +37,7 @@ class MidMeasurements:
         return [self._numbers[op] for op in ops]
 
     def reader(self, value: MeasurementValue) -> Callable[[np.ndarray], np.ndarray]:
-        """From records [..., measurement] to the value [...]."""
+        """A function from the outcomes [..., measurement] to `value` [...]."""
         numbers = self.numbers(value.measurements)
         return lambda records: evaluate(value, records[..., numbers])
 
@@ -63,3 +65,10 @@ def with_one_condition(op: Operator) -> Operator:
     while isinstance(base, Conditional):
         condition, base = condition & base.meas_val, base.base
     return Conditional(condition, base)
+
+
+def postselects(tape: QuantumScript) -> bool:
+    return any(
+        isinstance(op, qml.Projector) or (type(op) is MidMeasure and op.postselect is not None)
+        for op in tape.operations
+    )

@@ -1,6 +1,6 @@
-"""Which of PennyLane's operations the engine takes as they are, and how others become such."""
+"""The native gate set, and the decomposition of PennyLane's other operations into it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from inspan.quantum.plugin.convert.parameters import (
     is_trainable,
     numbers_of,
 )
-from inspan.quantum.plugin.convert.size_checks import check_length, repeats_of
+from inspan.quantum.plugin.convert.size_checks import check_length, least_gates, repeats_of
 from inspan.quantum.plugin.convert.templates import dimensions_of
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
 
@@ -35,6 +35,9 @@ _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubi
 
 MAX_FUSED_MATRIX_WIRES = 3
 _MIN_SQUARED_POWER = 256  # From here on, squaring a matrix beats repeating its gates.
+
+# Is told of each number of gates that a decomposition has made or is about to make.
+Expect = Callable[[int], None]
 
 
 class NotNativeError(DeviceError):
@@ -64,7 +67,7 @@ def core_of(op: Operator) -> Core:
 
 
 def native_wires(op: Operator) -> tuple[Hashable, ...]:
-    """In the engine's order, which for excitations has the orbitals at their ends first."""
+    """The wires in the engine's order: a fermionic excitation has its end orbitals first."""
     labels: tuple[Hashable, ...] = op.wires.labels
     if type(op) is qml.FermionicSingleExcitation:
         return labels[0], labels[-1], *labels[1:-1]
@@ -76,13 +79,15 @@ def native_wires(op: Operator) -> tuple[Hashable, ...]:
     return labels
 
 
-def to_native(op: Operator, is_first: bool, keep_arrays: bool) -> list[Operator]:
+def to_native(
+    op: Operator, is_first: bool, keep_arrays: bool, expect: Expect = lambda _: None
+) -> list[Operator]:
     """`keep_arrays` is whether trainable arrays may stay, which only the VJP route can handle."""
     if type(op) in ANGLE_GATES or type(op) in (MidMeasure, BasisStateProjector):
         return [op]
     if is_first and isinstance(op, qml.StatePrep) and _may_stay(op, keep_arrays):
         return [op]
-    return list(_reduce(op, keep_arrays))
+    return list(_reduce(op, keep_arrays, expect))
 
 
 def has_complex_angles(op: Operator) -> bool:
@@ -115,7 +120,7 @@ def _modified(parts: list[Operator], core: Core) -> Iterator[Operator]:
         yield Controlled(part, *zip(*core.controls, strict=True)) if core.controls else part
 
 
-def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
+def _reduce(op: Operator, keep_arrays: bool, expect: Expect) -> Iterator[Operator]:
     if type(op) in ANGLE_GATES or type(op) is qml.CNOT:
         yield op
         return
@@ -126,13 +131,16 @@ def _reduce(op: Operator, keep_arrays: bool) -> Iterator[Operator]:
     ):
         yield op
     elif isinstance(op, Conditional):
-        parts = _reduce(op.base, keep_arrays)
-        yield from (with_one_condition(Conditional(op.meas_val, part)) for part in parts)
+        inner = _reduce(op.base, keep_arrays, expect)
+        yield from (with_one_condition(Conditional(op.meas_val, part)) for part in inner)
     elif core.op is op:
-        for part in _expand(op, keep_arrays):
-            yield from to_native(part, False, keep_arrays)
+        expect(least_gates(op))
+        parts = _expand(op, keep_arrays)
+        expect(len(parts))
+        for part in parts:
+            yield from to_native(part, False, keep_arrays, expect)
     else:
-        yield from _modified(list(_reduce(core.op, keep_arrays)), core)
+        yield from _modified(list(_reduce(core.op, keep_arrays, expect)), core)
 
 
 def _is_native(op: Any, keep_arrays: bool) -> bool:

@@ -29,7 +29,7 @@ _MAX_PRODUCT_WORDS = 4**6
 _PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 
 
-class Constant(Operator):
+class OpaqueObservable(Operator):
     """An observable whose numbers are hidden from PennyLane.
 
     PennyLane lists a tape's parameters several times a call, each time walking every term. For a
@@ -61,8 +61,8 @@ class Constant(Operator):
         matrix = matrix_of(self.base, wire_order)
         return matrix @ matrix if self.squared else matrix
 
-    def map_wires(self, wire_map: Any) -> "Constant":
-        return Constant(self.base.map_wires(wire_map), self.squared)
+    def map_wires(self, wire_map: Any) -> "OpaqueObservable":
+        return OpaqueObservable(self.base.map_wires(wire_map), self.squared)
 
 
 class _Sum(NamedTuple):
@@ -76,7 +76,7 @@ class _Sum(NamedTuple):
 def read_expectation(
     observable: Operator, positions: Mapping[Hashable, int]
 ) -> Expectation | Square:
-    if not isinstance(observable, Constant):
+    if not isinstance(observable, OpaqueObservable):
         return read_observable(observable, positions)
     reading = read_observable(observable.base, positions)
     if not observable.squared:
@@ -135,7 +135,7 @@ def _collected(sentences: Iterable[tuple[complex, PauliSentence]]) -> dict[Pauli
 def _read_part(
     factor: Operator, positions: Mapping[Hashable, int], max_words: float
 ) -> _Sum | None:
-    """None for a matrix that is too wide to expand into words."""
+    """Reads one factor. Returns None for a matrix that is too wide to expand into words."""
     if is_compound(factor):
         return _read_sum(factor, positions, max_words)
     if (sentence := constant_sentence(factor)) is not None:
@@ -148,7 +148,7 @@ def _read_part(
 def _multiplied(parts: Sequence[_Sum | None], max_words: float) -> PauliSentence | None:
     sentences = [PauliSentence(p.sentence) for p in parts if p and not (p.terms or p.products)]
     sizes = list(map(len, sentences))
-    # Single words leave a sum as long as it was.
+    # Multiplying a sum by single words does not lengthen it, so that is always done.
     if len(sentences) < len(parts) or prod(filter(None, sizes)) > max(max_words, *sizes):
         return None
     return reduce(matmul, sentences)

@@ -16,10 +16,10 @@ from inspan.quantum.ir.circuit import (
     POSTSELECT,
     PREPARE,
     Circuit,
+    ClassicalControl,
     Gate,
     Inputs,
     Job,
-    Switch,
 )
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.unitaries import TOLERANCE, diagonal_angles, is_unitary, unitary_angles
@@ -32,7 +32,7 @@ from inspan.quantum.plugin.convert.native import (
     native_wires,
 )
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
-from inspan.quantum.plugin.convert.parameter_slots import Source, real_angles
+from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot, real_angles
 from inspan.quantum.plugin.convert.parameters import to_array
 from inspan.quantum.plugin.convert.templates import dimensions_of
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
@@ -46,7 +46,7 @@ class OperationReader:
         read_value: Callable[[Any], np.ndarray] = to_array,
     ) -> None:
         """`trainable` counts through the data of all operations, as PennyLane does."""
-        self.sources: list[Source] = []
+        self.slots: list[ParameterSlot] = []
         self.parameter_count = 0
         self.batch_size: int | None = None
         self.outcomes = MidMeasurements()
@@ -55,9 +55,9 @@ class OperationReader:
         self._read_value = read_value
         self._gates: list[Gate] = []
         self._angles: list[Any] = []
-        self._batched_angles: list[tuple[int, np.ndarray]] = []  # first row, and [angle, sample]
+        self._batched_angles: list[tuple[int, np.ndarray]] = []  # first row, and [angle, batch]
         self._arrays: list[np.ndarray] = []
-        self._switches: list[Switch] = []
+        self._classical_controls: list[ClassicalControl] = []
 
     def read(self, op: Operator) -> None:
         core, controls, inverse = core_of(op)
@@ -93,7 +93,7 @@ class OperationReader:
             self._read_projector(op, wires)
         elif isinstance(op, Conditional) and not isinstance(op.base, Conditional):
             reads = self.outcomes.numbers(op.meas_val.measurements)
-            self._read_switched(op.base, self.outcomes.reader(op.meas_val), reads)
+            self._read_conditional(op.base, self.outcomes.reader(op.meas_val), reads)
         elif type(core) is not qml.Identity:
             raise NotNativeError(
                 f"{op.name} is not a native gate of inspan.qubit. Run the tape with qml.execute, "
@@ -104,39 +104,43 @@ class OperationReader:
         self._gates.append(gate)
 
     def finish(self) -> Job:
-        """With nothing to measure yet."""
-        samples = self.batch_size or 1
-        angles = np.repeat(real_angles(np.array(self._angles))[:, None], samples, axis=1)
+        """The job so far, which has no measurements yet."""
+        batch_size = self.batch_size or 1
+        angles = np.repeat(real_angles(np.array(self._angles))[:, None], batch_size, axis=1)
         for first, rows in self._batched_angles:
             angles[first : first + len(rows)] = real_angles(rows)
         wire_count = max(len(self._positions), 1)  # A global phase needs a wire to act on.
         circuit = _shared_circuit(wire_count, len(angles), tuple(self._gates))
-        return Job(circuit, Inputs(angles, tuple(self._arrays)), (), tuple(self._switches))
+        return Job(
+            circuit, Inputs(angles, tuple(self._arrays)), (), tuple(self._classical_controls)
+        )
 
     def _read_measurement(self, op: MidMeasure, wires: tuple[int, ...]) -> None:
         self.add(Gate(MEASURE, wires, word="" if op.postselect is None else f"{op.postselect:d}"))
         number = self.outcomes.add(op)
         if op.reset:
             with qml.QueuingManager.stop_recording():
-                self._read_switched(qml.X(op.wires), lambda records: records[:, number], [number])
+                self._read_conditional(
+                    qml.X(op.wires), lambda records: records[:, number], [number]
+                )
 
     def _read_projector(self, op: Operator, wires: tuple[int, ...]) -> None:
         first, _ = self._take_angles(op, to_array(op.data[0]), 1)  # so that its bits are counted
         bits = map(int, self._angles[first:])
         self.add(Gate(POSTSELECT, (), controls=tuple(zip(wires, bits, strict=True))))
 
-    def _read_switched(
+    def _read_conditional(
         self, op: Operator, holds: Callable[[np.ndarray], np.ndarray], reads: list[int]
     ) -> None:
         first_gate, unit, first_array = len(self._gates), len(self._angles), len(self._arrays)
         self._angles.append(1.0)
         self.read(op)
         self._gates[first_gate:] = [
-            gate._replace(inputs=(*gate.inputs, unit), switched=True)
+            gate._replace(inputs=(*gate.inputs, unit), conditional=True)
             for gate in self._gates[first_gate:]
         ]
         ranges = range(unit, len(self._angles)), range(first_array, len(self._arrays))
-        self._switches.append(Switch(holds, tuple(reads), *ranges))
+        self._classical_controls.append(ClassicalControl(holds, tuple(reads), *ranges))
 
     def _read_matrix(self, op: Operator, gate: Gate) -> None:
         matrices, trainable = self._take_array(op, self._read_value(op.data[0]), "array", 2)
@@ -178,26 +182,28 @@ class OperationReader:
         if isinstance(value, float):
             self._angles.append(value)
             first = len(self._angles) - 1
-            return first, self._count(Source("angles", first, (), False))
-        samples, batched = self._with_sample_axis(op, self._read_value(value), dimensions)
-        first = self._add_angles(samples.reshape(len(samples), -1).T)
-        return first, self._count(Source("angles", first, samples.shape[1:], batched))
+            return first, self._count(ParameterSlot("angles", first, (), False))
+        batch, batched = self._with_batch_axis(op, self._read_value(value), dimensions)
+        first = self._add_angles(batch.reshape(len(batch), -1).T)
+        return first, self._count(ParameterSlot("angles", first, batch.shape[1:], batched))
 
     def _take_array(
         self, op: Operator, value: np.ndarray, kind: str, dimensions: int
     ) -> tuple[np.ndarray, bool]:
-        samples, batched = self._with_sample_axis(op, value, dimensions)
-        source = Source(kind, len(self._arrays), samples.shape[1:], batched, np.iscomplexobj(value))
-        return samples.astype(complex), self._count(source)
+        batch, batched = self._with_batch_axis(op, value, dimensions)
+        slot = ParameterSlot(
+            kind, len(self._arrays), batch.shape[1:], batched, np.iscomplexobj(value)
+        )
+        return batch.astype(complex), self._count(slot)
 
-    def _count(self, source: Source) -> bool:
+    def _count(self, slot: ParameterSlot) -> bool:
         trainable = self.parameter_count in self._trainable
         self.parameter_count += 1
         if trainable:
-            self.sources.append(source)
+            self.slots.append(slot)
         return trainable
 
-    def _with_sample_axis(
+    def _with_batch_axis(
         self, op: Operator, value: np.ndarray, dimensions: int
     ) -> tuple[np.ndarray, bool]:
         if value.ndim == dimensions:
@@ -210,7 +216,7 @@ class OperationReader:
         if self.batch_size not in (None, len(value)):
             raise ValueError(
                 f"All batches in a circuit must have one size, but {op.name} has {len(value)} "
-                f"samples and an earlier parameter has {self.batch_size}."
+                f"elements and an earlier parameter has {self.batch_size}."
             )
         self.batch_size = len(value)
         return value, True
@@ -227,7 +233,7 @@ def _template_key(op: Operator, *placement: Hashable) -> tuple[Any, ...]:
 
 
 def _hashable(value: Any) -> Any:
-    """By value, since the user may change a list, an array or a tensor between two calls."""
+    """A key by value, since the user may change a list, an array or a tensor between two calls."""
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
     is_array = hasattr(value, "shape") and not isinstance(value, type)

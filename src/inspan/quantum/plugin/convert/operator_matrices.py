@@ -1,7 +1,8 @@
-"""The matrices of operators that hold others, in the framework of their numbers.
+"""Differentiable matrices of operators, with sums, products and powers worked out here.
 
 PennyLane's own come from a stale `pauli_rep` where there is one. Under torch, its product of a real
-matrix with a complex one also drops the imaginary part. So it is asked only about single operators.
+matrix with a complex one also drops the imaginary part. So PennyLane supplies only the leaves'
+matrices.
 """
 
 import copy
@@ -19,6 +20,7 @@ from pennylane.ops import Adjoint, Controlled, Exp, Pow
 from pennylane.pauli import PauliSentence
 from pennylane.wires import Wires
 
+from inspan.core.out_of_memory import require_host_memory
 from inspan.quantum.plugin.convert.algebra import (
     LinearTerm,
     is_compound,
@@ -36,7 +38,6 @@ from inspan.quantum.plugin.convert.parameters import (
     to_array,
 )
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
-from inspan.quantum.scheduling.memory import check_room_for
 
 MAX_MATRIX_WIRES = 12  # 256 MiB
 _BYTES_PER_ENTRY = 64  # with the copies that multiplying or diagonalising makes
@@ -46,7 +47,7 @@ def matrix_of(op: Operator, wires: Wires | None = None) -> Any:
     """A complex matrix, or a batch of them, in the order of `wires`."""
     wires = op.wires if wires is None else wires
     subject = f"The matrix of {op.name} on {len(wires)} wires"
-    check_room_for(subject, _BYTES_PER_ENTRY << 2 * len(wires), "Use fewer wires.")
+    require_host_memory(_BYTES_PER_ENTRY << 2 * len(wires), subject, "Use fewer wires.")
     if is_compound(op):
         return _sum_matrix(linear_terms(op), wires)
     matrix = _own_matrix(op)

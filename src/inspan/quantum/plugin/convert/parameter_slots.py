@@ -9,15 +9,15 @@ import numpy as np
 from inspan.quantum.ir.circuit import Gradients, Inputs
 
 
-class Source(NamedTuple):
+class ParameterSlot(NamedTuple):
     kind: str  # "angles", "array" or "diagonal"
     at: int
-    shape: tuple[int, ...]  # of one sample
+    shape: tuple[int, ...]  # of one batch element
     batched: bool
     is_complex: bool = False
 
     def gradient(self, gradients: Gradients) -> np.ndarray:
-        """[row, sample, *shape]."""
+        """This parameter's entries of `gradients`, as [Jacobian row, batch, *shape]."""
         if self.kind == "angles":
             rows = gradients.angles[self.at : self.at + prod(self.shape)]
             return rows.transpose(1, 2, 0).reshape(*rows.shape[1:], *self.shape)
@@ -27,23 +27,25 @@ class Source(NamedTuple):
         return array if self.is_complex else array.real
 
 
-def with_values(inputs: Inputs, sources: Sequence[Source], values: Sequence[np.ndarray]) -> Inputs:
-    """Copies of all samples, one after another. Values are [copy, *the parameter's shape]."""
-    copies, samples = len(values[0]), inputs.samples
-    tiled = inputs.select(np.tile(np.arange(samples), copies))
+def with_values(
+    inputs: Inputs, slots: Sequence[ParameterSlot], values: Sequence[np.ndarray]
+) -> Inputs:
+    """Repeats the batch for each copy, with its own `values` [copy, *the parameter's shape]."""
+    copies, batch_size = len(values[0]), inputs.batch_size
+    tiled = inputs.select(np.tile(np.arange(batch_size), copies))
     arrays = list(tiled.arrays)
-    for source, value in zip(sources, values, strict=True):
-        value = value.reshape(copies, samples if source.batched else 1, *source.shape)
+    for slot, value in zip(slots, values, strict=True):
+        value = value.reshape(copies, batch_size if slot.batched else 1, *slot.shape)
         if copies > 1:
-            value = np.broadcast_to(value, (copies, samples, *source.shape))
-        value = value.reshape(-1, *source.shape)
-        if source.kind == "angles":
+            value = np.broadcast_to(value, (copies, batch_size, *slot.shape))
+        value = value.reshape(-1, *slot.shape)
+        if slot.kind == "angles":
             rows = real_angles(value).reshape(len(value), -1).T
-            tiled.angles[source.at : source.at + len(rows)] = rows
+            tiled.angles[slot.at : slot.at + len(rows)] = rows
         else:
-            is_diagonal = source.kind == "diagonal"
+            is_diagonal = slot.kind == "diagonal"
             value = value[..., None] * np.eye(value.shape[-1]) if is_diagonal else value
-            arrays[source.at] = value.astype(complex)
+            arrays[slot.at] = value.astype(complex)
     return Inputs(tiled.angles, tuple(arrays))
 
 

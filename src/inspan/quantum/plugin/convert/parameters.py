@@ -15,14 +15,14 @@ from pennylane.operation import Operator
 from pennylane.ops import Conditional
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.scheduling.memory import check_room_for
+from inspan.core.out_of_memory import require_host_memory
 
 _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.complex128})
 _DENSE_COPIES = 3  # that exist at once while an array is read
 
 
 def numbers_of(op: Operator) -> Sequence[Any]:
-    """Unlike `op.data`, with those of inner operators, and the entries of arrays of objects."""
+    """All its parameters. `op.data` misses inner operators' and those in object arrays."""
     if isinstance(op, Conditional):
         return numbers_of(op.base)
     leaves = qml.pytrees.flatten(op)[0] if holds_operators(op) else op.data
@@ -47,7 +47,7 @@ def are_plain(values: Iterable[Any]) -> bool:
 
 
 def is_trainable(value: Any) -> bool:
-    """Whether PennyLane will want a derivative for it, be it only to throw that away."""
+    """Whether PennyLane will ask for its derivative, even if it then discards that."""
     if type(value) in _PLAIN_NUMBERS or value is None:
         return False
     return bool(isbox(value) or qml.math.requires_grad(value))
@@ -71,7 +71,7 @@ def has_complex_type(value: Any) -> bool:
 
 
 def is_real(value: Any) -> bool:
-    """Whether it is, and stays so as it is trained."""
+    """Whether it is real, and must stay real when it is trained."""
     return not has_complex_type(value) or not (is_traced(value) or to_array(value).imag.any())
 
 
@@ -94,7 +94,7 @@ def is_tracer(value: Any) -> bool:
 
 
 def is_differentiated(value: Any) -> bool:
-    """As `is_traced`, but not for what `jax.jit` or `jax.vmap` trace for their own ends."""
+    """As `is_traced`, but false for a value that only `jax.jit` or `jax.vmap` traces."""
     return is_traced(value) and type(value).__name__ not in ("DynamicJaxprTracer", "BatchTracer")
 
 
@@ -103,7 +103,9 @@ def to_array(value: Any) -> np.ndarray:
         return np.asarray(value)
     if scipy.sparse.issparse(value):
         needed = _DENSE_COPIES * 16 * value.shape[0] * value.shape[1]
-        check_room_for(f"A sparse array of the shape {value.shape}", needed, "It is made dense.")
+        require_host_memory(
+            needed, f"A sparse array of the shape {value.shape}", "It is made dense."
+        )
         return np.asarray(value.toarray())
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -137,5 +139,5 @@ def stacked(scalars: Sequence[Any]) -> Any:
 
 
 def are_same(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    """By identity, since comparing operators is slow."""
+    """Compares by identity, since comparing operators is slow."""
     return len(left) == len(right) and all(map(is_, left, right))

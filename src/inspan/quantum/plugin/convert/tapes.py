@@ -57,13 +57,13 @@ class ParsedTape:
             reader.read(op)
         measurements = (_read_measurement(m, positions, reader.outcomes) for m in tape.measurements)
         self.job = reader.finish()._replace(measurements=tuple(measurements))
-        self.sources = reader.sources
+        self.slots = reader.slots
         self.batched = reader.batch_size is not None
-        self._trains_observable = len(reader.sources) < len(trainable)
+        self._trains_observable = len(reader.slots) < len(trainable)
 
     @property
     def is_trainable(self) -> bool:
-        return bool(self.sources)
+        return bool(self.slots)
 
     def check_derivatives(self, as_jacobian: bool) -> None:
         if self._trains_observable:
@@ -76,7 +76,7 @@ class ParsedTape:
                 "Adjoint differentiation needs mid-circuit measurements to be deferred. Pass "
                 "mcm_method='deferred', or diff_method='parameter-shift'."
             )
-        scalars = all(not source.shape and not source.batched for source in self.sources)
+        scalars = all(not slot.shape and not slot.batched for slot in self.slots)
         reals = not any(map(is_complex, self.job.measurements))
         if as_jacobian and self.is_trainable and not (scalars and reals):
             raise DeviceError(
@@ -88,18 +88,18 @@ class ParsedTape:
         return bare_if_single([result if self.batched else result[0] for result in results])
 
     def jacobian(self, columns: Sequence[np.ndarray]) -> Any:
-        """From [parameter, sample, ...] for each measurement."""
+        """PennyLane's nested Jacobian, from [parameter, batch, ...] for each measurement."""
         if not self.is_trainable:
             return bare_if_single([np.zeros(0)] * len(self.job.measurements))
         entries = ([np.asarray(e if self.batched else e[0]) for e in column] for column in columns)
         return bare_if_single(list(map(bare_if_single, entries)))
 
     def columns(self, gradients: Gradients) -> list[np.ndarray]:
-        """Of the Jacobian of expectation values."""
-        return list(gradients.angles[[source.at for source in self.sources]].swapaxes(0, 1))
+        """Rearranges the engine's Jacobian rows of expectation values for `jacobian`."""
+        return list(gradients.angles[[slot.at for slot in self.slots]].swapaxes(0, 1))
 
     def cotangents(self, cotangents: Sequence[Any]) -> list[np.ndarray]:
-        """[sample, ...] for each measurement."""
+        """Reshapes each measurement's cotangent to [batch, ...], in its result's type."""
         shaped = []
         for measurement, cotangent in zip(self.job.measurements, cotangents, strict=True):
             array = to_array(cotangent)
@@ -108,8 +108,8 @@ class ParsedTape:
         return shaped
 
     def checked_cotangents(self, given: Any) -> list[np.ndarray]:
-        """As `cotangents`, from a caller's own: one for each result, and of its shape."""
-        count, samples = len(self.job.measurements), self.job.inputs.samples
+        """As `cotangents`, after checking that a caller gave one of each result's shape."""
+        count, batch_size = len(self.job.measurements), self.job.inputs.batch_size
         is_wrapped = isinstance(given, tuple | list) and len(given) == 1
         cotangents = [given] if count == 1 and not is_wrapped else _entries(given)
         if len(cotangents) != count:
@@ -118,40 +118,42 @@ class ParsedTape:
             )
         for measurement, cotangent in zip(self.job.measurements, cotangents, strict=True):
             shape = shape_of(measurement)
-            _check_shape("cotangent", to_array(cotangent), (samples,) * self.batched + shape, shape)
-        return [np.broadcast_to(c, (samples, *c.shape[1:])) for c in self.cotangents(cotangents)]
+            _check_shape(
+                "cotangent", to_array(cotangent), (batch_size,) * self.batched + shape, shape
+            )
+        return [np.broadcast_to(c, (batch_size, *c.shape[1:])) for c in self.cotangents(cotangents)]
 
     def checked_tangents(self, given: Any) -> Inputs:
-        """As `tangents`, from a caller's own: one for each trainable parameter, of its shape."""
+        """As `tangents`, after checking that a caller gave one of each parameter's shape."""
         values = list(map(to_array, _entries(given)))
-        if len(values) != len(self.sources):
+        if len(values) != len(self.slots):
             raise ValueError(
-                f"Expected a tangent for each of {len(self.sources)} trainable parameters, but "
+                f"Expected a tangent for each of {len(self.slots)} trainable parameters, but "
                 f"got {len(values)}."
             )
-        for source, value in zip(self.sources, values, strict=True):
-            batch = (self.job.inputs.samples,) * source.batched
-            _check_shape("tangent", value, batch + source.shape)
+        for slot, value in zip(self.slots, values, strict=True):
+            batch = (self.job.inputs.batch_size,) * slot.batched
+            _check_shape("tangent", value, batch + slot.shape)
         return self.tangents([value[None] for value in values])
 
     def tangents(self, values: Sequence[np.ndarray]) -> Inputs:
-        """From [copy, ...] for each trainable parameter."""
+        """The tangent of the job's inputs, from [copy, ...] for each trainable parameter."""
         angles, arrays = self.job.inputs
         zeros = Inputs(np.zeros_like(angles), tuple(np.zeros_like(array[:1]) for array in arrays))
-        return with_values(zeros, self.sources, values)
+        return with_values(zeros, self.slots, values)
 
     def vjp(self, gradients: Gradients) -> list[np.ndarray]:
-        """[copy, ...] for each trainable parameter, where the job had copies of all samples."""
-        angles, _, samples = gradients.angles.shape
-        grid = samples // self.job.inputs.samples, self.job.inputs.samples
+        """The gradient [copy, ...] of each trainable parameter, summed over a shared batch."""
+        angles, _, batch_size = gradients.angles.shape
+        grid = batch_size // self.job.inputs.batch_size, self.job.inputs.batch_size
         totals = gradients.angles.reshape(angles, *grid).sum(axis=2)
         products = []
-        for source in self.sources:
-            if source.shape or source.batched:
-                by_sample = source.gradient(gradients).reshape(*grid, *source.shape)
-                products.append(np.array(by_sample) if source.batched else by_sample.sum(axis=1))
+        for slot in self.slots:
+            if slot.shape or slot.batched:
+                by_element = slot.gradient(gradients).reshape(*grid, *slot.shape)
+                products.append(np.array(by_element) if slot.batched else by_element.sum(axis=1))
             else:
-                products.append(totals[source.at])
+                products.append(totals[slot.at])
         return products
 
 

@@ -1,7 +1,7 @@
 """Templates that the device keeps whole.
 
-Each only hands out the entries of its one array. Kept whole, it spares PennyLane an operator, and
-the framework a graph node, for every entry.
+Each just passes the entries of its one array to gates. Not decomposing it saves an operator and an
+autograd node for every entry.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ class PauliRotations(Operation):
         return [rotations[k] for k in order]
 
 
-# With the dimensions of the array.
+# Each template, with the number of dimensions of its unbatched array.
 _TEMPLATES: dict[type, int] = {
     PauliRotations: 1,
     qml.AllSinglesDoubles: 1,
@@ -47,7 +47,7 @@ _PARTS = (qml.RX, qml.RY, qml.RZ, qml.CNOT, qml.CY, qml.CZ)
 
 
 def dimensions_of(op: Operator) -> int | None:
-    """Of one sample of its array, or None if the operation is not such a template."""
+    """The dimensions of its unbatched array, or None if it is not such a template."""
     if type(op) not in _TEMPLATES and type(op) is not qml.UCCSD:
         return None
     array = op.data[0]

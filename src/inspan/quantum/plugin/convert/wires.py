@@ -29,7 +29,7 @@ class _OpaqueLabel:
 
 
 def with_opaque_labels(op: Operator) -> Operator:
-    """PennyLane's decompositions pass single labels as `wires`, which splits a tuple."""
+    """Wraps tuple labels. PennyLane passes single labels as `wires`, which splits a tuple."""
     opaque = {
         label: _OpaqueLabel(label)
         for label in op.wires.labels

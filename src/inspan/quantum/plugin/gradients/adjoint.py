@@ -94,9 +94,9 @@ class Derivatives:
 
     def _columns(self, tape: ParsedTape) -> list[np.ndarray]:
         """A forward derivative for each parameter, all in one batch."""
-        if not (count := len(tape.sources)):
+        if not (count := len(tape.slots)):
             return []
-        inputs = tape.job.inputs.select(np.tile(np.arange(tape.job.inputs.samples), count))
+        inputs = tape.job.inputs.select(np.tile(np.arange(tape.job.inputs.batch_size), count))
         tangents = tape.tangents(list(np.eye(count)))
         (columns,) = self._simulator.jvps([tape.job._replace(inputs=inputs)], [tangents])
         return [column.reshape(count, -1, *column.shape[1:]) for column in columns]
@@ -116,4 +116,4 @@ class Derivatives:
 
 
 def _zeros(tape: ParsedTape) -> Results:
-    return [np.zeros((tape.job.inputs.samples, *shape_of(m))) for m in tape.job.measurements]
+    return [np.zeros((tape.job.inputs.batch_size, *shape_of(m))) for m in tape.job.measurements]

@@ -20,14 +20,13 @@ from jax.interpreters import ad, batching, mlir
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
-from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.measurements import is_complex, shape_of
 from inspan.quantum.plugin.convert.parameter_slots import with_values
 from inspan.quantum.plugin.convert.parameters import is_tracer, to_array
 from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, bare_if_single
 from inspan.quantum.plugin.gradients.second_order import second_derivative_error
-from inspan.quantum.scheduling.memory import SMALL_BYTES
 from inspan.quantum.simulator import Simulator
 
 
@@ -70,7 +69,7 @@ def _placeholder(value: Any) -> np.ndarray:
 
 class _Circuit:
     def __init__(self, tape: ParsedTape, simulator: Simulator, tracker: qml.Tracker) -> None:
-        self.parameter_count = len(tape.sources)
+        self.parameter_count = len(tape.slots)
         self._tape = tape
         self._simulator = simulator
         self._tracker = tracker
@@ -80,7 +79,7 @@ class _Circuit:
         if task is _Task.VJP:
             parameters = operands[: self.parameter_count]
             return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in parameters]
-        batch = (self._tape.job.inputs.samples,) if self._tape.batched else ()
+        batch = (self._tape.job.inputs.batch_size,) if self._tape.batched else ()
         size = self._simulator.dtype.itemsize
         return [
             jax.ShapeDtypeStruct(
@@ -95,9 +94,9 @@ class _Circuit:
     def check_room(self, task: _Task, copies: int) -> None:
         """XLA allocates the results before the callback runs, and wraps the callback's errors."""
         job = self._tape.job
-        angles = np.broadcast_to(0.0, (job.circuit.angle_count, copies * job.inputs.samples))
+        angles = np.broadcast_to(0.0, (job.circuit.angle_count, copies * job.inputs.batch_size))
         job = job._replace(inputs=job.inputs._replace(angles=angles))
-        if 16 * copies * job.inputs.samples << job.circuit.wire_count > SMALL_BYTES:
+        if 16 * copies * job.inputs.batch_size << job.circuit.wire_count > SMALL_BYTES:
             self._simulator.check_room(job, gradient=task in (_Task.JVP, _Task.VJP))
 
     @reports_out_of_memory
@@ -113,7 +112,7 @@ class _Circuit:
             self._track(vjp_batches=1, vjps=len(arrays[0]))
         else:
             (results,) = self._simulator.evaluate([job], task is _Task.RESULTS_FOR_DERIVATIVE)
-            self._track(batches=1, simulations=len(arrays[0]), executions=job.inputs.samples)
+            self._track(batches=1, simulations=len(arrays[0]), executions=job.inputs.batch_size)
         shapes = self.shapes(task, arrays)
         return [r.reshape(s.shape).astype(s.dtype) for r, s in zip(results, shapes, strict=True)]
 
@@ -122,7 +121,7 @@ class _Circuit:
         if (latest := self._latest) and all(map(np.array_equal, values, latest[0])):
             return latest[1]
         job = self._tape.job
-        job = job._replace(inputs=with_values(job.inputs, self._tape.sources, values))
+        job = job._replace(inputs=with_values(job.inputs, self._tape.slots, values))
         self._latest = values, job
         return job
 

@@ -1,4 +1,4 @@
-"""Guards around PennyLane's gradients by shifted parameters, which are silently wrong in places.
+"""Guards for PennyLane's parameter-shift and finite differences, which can be silently wrong.
 
 They take the variance of a sum as if its square were 1, treat a purity as an expectation, and fall
 back to finite differences under the noise of shots. Here such circuits are rewritten or refused.
@@ -25,8 +25,15 @@ from pennylane.operation import Operator
 from pennylane.ops import Conditional, Exp
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.plugin.convert.algebra import is_word, linear_terms, product_of
+from inspan.quantum.plugin.convert.algebra import (
+    has_traced_entries,
+    has_traced_numbers,
+    is_word,
+    linear_terms,
+    product_of,
+)
 from inspan.quantum.plugin.convert.exponentials import commuting_rotations
+from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import (
     are_same,
     has_complex_type,
@@ -35,11 +42,11 @@ from inspan.quantum.plugin.convert.parameters import (
     numbers_of,
     to_array,
 )
-from inspan.quantum.plugin.convert.size_checks import check_length, check_width
+from inspan.quantum.plugin.convert.size_checks import WidthGuard, check_length, least_gates
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
-from inspan.quantum.plugin.mcm_method import postselects
-from inspan.quantum.plugin.measure.recipes import Reading, joined
+from inspan.quantum.plugin.measure.recipes import Recipe, joined
+from inspan.quantum.plugin.measure.traced_observables import termwise_mean, termwise_variance
 from inspan.quantum.simulator import Simulator
 
 _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
@@ -53,7 +60,8 @@ def guarded(method: Any, simulator: Simulator) -> Any:
         return method
 
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
-        check_width(tape, simulator)
+        trainable = (op for op in tape.operations if any(map(is_trainable, op.data)))
+        WidthGuard(tape, simulator).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
         tapes, combine = method.expand_transform(tape, **options)
@@ -86,9 +94,9 @@ class _ShiftedConditional(Conditional):
 
 def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:
     operations = [part for op in tape.operations for part in _shiftable(op)]
-    readings = [_linear(m) if by_rule else Reading([m]) for m in tape.measurements]
-    is_direct = not any(reading.finish for reading in readings)
-    natives, finish, _ = joined(readings, lambda *answers: bare_if_single(answers))
+    recipes = [_recipe(m, by_rule) for m in tape.measurements]
+    is_direct = not any(recipe.finish for recipe in recipes)
+    natives, finish, _ = joined(recipes, lambda *answers: bare_if_single(answers))
     if not (is_direct and are_same(operations, tape.operations)):
         tape = QuantumScript(operations, natives, tape.shots)
         tape.trainable_params = qml.math.get_trainable_indices(tape.get_parameters(False))
@@ -128,19 +136,29 @@ def _shiftable(op: Operator) -> Sequence[Operator]:
     return [each for part in parts for each in _shiftable(Conditional(op.meas_val, part))]
 
 
-def _linear(measurement: MeasurementProcess) -> Reading:
+def _recipe(measurement: MeasurementProcess, by_rule: bool) -> Recipe:
+    """PennyLane loses the gradient of a coefficient that stands beside a matrix, or in a square."""
+    kind, observable = type(measurement), measurement.obs
+    is_moment = kind in (ExpectationMP, VarianceMP) and observable is not None
+    if is_moment and has_traced_numbers(observable) and not has_traced_entries(observable):
+        method = termwise_mean if kind is ExpectationMP else termwise_variance
+        return method(linear_terms(observable))
+    return _linear(measurement) if by_rule else Recipe([measurement])
+
+
+def _linear(measurement: MeasurementProcess) -> Recipe:
     if type(measurement) is not VarianceMP:
-        return Reading([measurement])
+        return Recipe([measurement])
     if (value := measurement.mv) is not None:
         parts = [ExpectationMP(obs=each) for each in (value * value, value)]
     elif (observable := measurement.obs) is None:
         values = measurement.eigvals()
         parts = [ExpectationMP(eigvals=values**power, wires=measurement.wires) for power in (2, 1)]
     elif _squares_to_one(observable):
-        return Reading([measurement])
+        return Recipe([measurement])
     else:
         parts = [ExpectationMP(each) for each in (product_of([observable] * 2), observable)]
-    return Reading(parts, lambda square, mean: square - mean**2)
+    return Recipe(parts, lambda square, mean: qml.math.real(square - mean**2))
 
 
 def _squares_to_one(observable: Operator) -> bool:

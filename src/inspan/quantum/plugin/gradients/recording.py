@@ -1,6 +1,6 @@
 """What the device remembers between a recorded forward pass and its backward passes.
 
-PennyLane hands the backward pass a new copy of the tape, made from the live tensors. Had one of
+PennyLane gives the backward pass a new copy of the tape, made from the live tensors. Had one of
 them changed in place, the gradient would be that of another circuit. The copies share their
 measurements, so the first of those carries a recording from one pass to the other.
 """

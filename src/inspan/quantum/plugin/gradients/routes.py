@@ -49,7 +49,7 @@ def choose_route(
         if interface is Interface.NUMPY and traced and hides_gradients(tape):
             interface = Interface(get_interface(*traced))
     options = config.device_options
-    if interface in (Interface.JAX, Interface.JAX_JIT):  # jax_route.py takes PennyLane's place
+    if interface in (Interface.JAX, Interface.JAX_JIT):  # See jax_primitive.py.
         interface, vjp_route, options = Interface.NUMPY, True, {**options, _JAX_OPTION: True}
     return {
         "device_options": options,
@@ -66,7 +66,7 @@ def uses_jax(config: ExecutionConfig) -> bool:
 
 
 def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """PennyLane promises `jax.jit` results of the widest type."""
+    """Casts to double precision, which is the type that PennyLane declares to `jax.jit`."""
     return [r.astype(np.result_type(r, float)) if r.dtype.kind in "fc" else r for r in results]
 
 

@@ -32,37 +32,39 @@ from inspan.quantum.plugin.convert.algebra import (
     linear_terms,
 )
 from inspan.quantum.plugin.convert.mid_circuit import evaluate
-from inspan.quantum.plugin.convert.observables import Constant
+from inspan.quantum.plugin.convert.observables import OpaqueObservable
 from inspan.quantum.plugin.convert.parameters import numbers_of, times
 from inspan.quantum.plugin.convert.tapes import is_native
 from inspan.quantum.plugin.measure.eigenbases import gates_for_probabilities
-from inspan.quantum.plugin.measure.recipes import Reading, joined
+from inspan.quantum.plugin.measure.recipes import Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import traced_mean, traced_variance
-from inspan.quantum.scheduling.memory import check_host_room
+from inspan.quantum.scheduling.memory import check_results
 
 
-def reading_of(measurement: MeasurementProcess, tape: QuantumScript, adjoint: bool) -> Reading:
+def recipe_of(
+    measurement: MeasurementProcess, tape: QuantumScript, adjoint: bool, has_vjp: bool
+) -> Recipe:
     """`adjoint` is whether the framework sees these functions. If not, nothing counts as traced."""
     kind, observable = type(measurement), measurement.obs
     if kind is ExpectationMP and observable is not None:
         if adjoint and _is_traced(observable):
-            return traced_mean(linear_terms(observable), tape)
-        return Reading([_hidden(measurement)])
+            return traced_mean(linear_terms(observable), tape, has_vjp)
+        return Recipe([_hidden(measurement)])
     if kind in (StateMP, ProbabilityMP, DensityMatrixMP) and not tape.wires:
         return _of_no_wires(kind)
     if is_native(measurement):
-        return Reading([measurement])
+        return Recipe([measurement])
     if kind is VarianceMP and observable is not None:
         if adjoint and _is_traced(observable):
-            return traced_variance(linear_terms(observable), tape)
-        parts = [Reading([ExpectationMP(Constant(observable, s))]) for s in (True, False)]
+            return traced_variance(linear_terms(observable), tape, has_vjp)
+        parts = [Recipe([ExpectationMP(OpaqueObservable(observable, s))]) for s in (True, False)]
         return joined(parts, lambda square, mean: square - mean**2)
     if kind is ProbabilityMP:
         return _rotated_probabilities(observable)
     if kind in (ExpectationMP, VarianceMP):
         return _moment(measurement)
     if kind is PurityMP:
-        return joined([_spectral_twin(measurement.wires, tape)], _purity)
+        return joined([_smaller_density(measurement.wires, tape)], _purity)
     if kind is VnEntropyMP:
         return _entropy(measurement.wires, measurement.log_base, tape)
     if kind is MutualInfoMP:
@@ -70,7 +72,7 @@ def reading_of(measurement: MeasurementProcess, tape: QuantumScript, adjoint: bo
         parts = [_entropy(w, measurement.log_base, tape) for w in (first, second, first + second)]
         return joined(parts, lambda a, b, both: a + b - both)
     if isinstance(measurement, StateMeasurement) and observable is None:
-        state = Reading([StateMP(tape.wires)]) if tape.wires else _of_no_wires(StateMP)
+        state = Recipe([StateMP(tape.wires)]) if tape.wires else _of_no_wires(StateMP)
         return joined([state], lambda amplitudes: measurement.process_state(amplitudes, tape.wires))
     raise DeviceError(
         f"{kind.__name__} is not supported on inspan.qubit without shots: {measurement}. Samples "
@@ -83,39 +85,39 @@ def _hidden(measurement: ExpectationMP) -> ExpectationMP:
     observable = measurement.obs
     stays = (
         is_word(observable)
-        or isinstance(observable, Constant)
+        or isinstance(observable, OpaqueObservable)
         or not (isinstance(observable, Sum) or numbers_of(observable))
     )
-    return measurement if stays else ExpectationMP(Constant(observable))
+    return measurement if stays else ExpectationMP(OpaqueObservable(observable))
 
 
 def _is_traced(observable: Operator) -> bool:
-    return not isinstance(observable, Constant) and has_traced_numbers(observable)
+    return not isinstance(observable, OpaqueObservable) and has_traced_numbers(observable)
 
 
-def _of_no_wires(kind: type) -> Reading:
+def _of_no_wires(kind: type) -> Recipe:
     """The engine has at least one wire. That stays 0, so the only entry is the first."""
     first = (..., slice(1), slice(1)) if kind is DensityMatrixMP else (..., slice(1))
-    return Reading([kind(wires=Wires([0]))], lambda result: result[first])
+    return Recipe([kind(wires=Wires([0]))], lambda result: result[first])
 
 
-def _rotated_probabilities(observable: Operator) -> Reading:
+def _rotated_probabilities(observable: Operator) -> Recipe:
     if has_traced_entries(observable):
         raise DeviceError(
             f"The eigenbasis of {observable.name} cannot be traced. Detach its entries, or turn "
             "to that basis with gates."
         )
     gates = gates_for_probabilities(observable)
-    return Reading([ProbabilityMP(wires=observable.wires)], gates=gates)
+    return Recipe([ProbabilityMP(wires=observable.wires)], gates=gates)
 
 
-def _moment(measurement: MeasurementProcess) -> Reading:
-    """Of a function of mid-circuit outcomes, or of given eigenvalues."""
+def _moment(measurement: MeasurementProcess) -> Recipe:
+    """The mean or variance of a function of mid-circuit outcomes, or of given eigenvalues."""
     if (value := measurement.mv) is None:
         native, values = ProbabilityMP(wires=measurement.wires), measurement.eigvals()
     else:
         count = len(value.measurements)
-        check_host_room(16 * count << count)
+        check_results(16 * count << count)
         native = ProbabilityMP(obs=[MeasurementValue([op]) for op in value.measurements])
         values = evaluate(value, np.arange(1 << count)[:, None] >> np.arange(count)[::-1] & 1) + 0.0
 
@@ -123,29 +125,29 @@ def _moment(measurement: MeasurementProcess) -> Reading:
         mean, square = (qml.math.sum(times(v, probabilities), axis=-1) for v in (values, values**2))
         return mean if isinstance(measurement, ExpectationMP) else square - mean**2
 
-    return Reading([native], finish)
+    return Recipe([native], finish)
 
 
-def _spectral_twin(wires: Wires, tape: QuantumScript) -> Reading:
-    """A matrix with the spectrum of the wires' state. In a pure state, the others' has it too."""
+def _smaller_density(wires: Wires, tape: QuantumScript) -> Recipe:
+    """The smaller reduced density matrix of a bipartition, since both have one spectrum."""
     others = tape.wires - wires
     if len(others) >= len(wires) or any(type(op) is MidMeasure for op in tape.operations):
-        return Reading([DensityMatrixMP(wires)])
+        return Recipe([DensityMatrixMP(wires)])
     if others:
-        return Reading([DensityMatrixMP(others)])
+        return Recipe([DensityMatrixMP(others)])
     norm = ExpectationMP(qml.Identity(wires[:1]))
-    return Reading([norm], lambda total: qml.math.reshape(total, (*qml.math.shape(total), 1, 1)))
+    return Recipe([norm], lambda total: qml.math.reshape(total, (*qml.math.shape(total), 1, 1)))
 
 
 def _purity(rho: Any) -> Any:
     return qml.math.real(qml.math.sum(rho * qml.math.conj(rho), axis=(-2, -1)))
 
 
-def _entropy(wires: Wires, base: float | None, tape: QuantumScript) -> Reading:
+def _entropy(wires: Wires, base: float | None, tape: QuantumScript) -> Recipe:
     def entropy(rho: Any) -> Any:
         spectrum = qml.math.eigvalsh(rho)
         spectrum = qml.math.where(spectrum <= 0, qml.math.ones_like(spectrum), spectrum)
         unit = float(np.log(base)) if base else 1
         return qml.math.sum(-spectrum * qml.math.log(spectrum), axis=-1) / unit
 
-    return joined([_spectral_twin(wires, tape)], entropy)
+    return joined([_smaller_density(wires, tape)], entropy)

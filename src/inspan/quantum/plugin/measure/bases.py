@@ -10,12 +10,12 @@ from inspan.quantum.ir.circuit import DRAW, Gate
 from inspan.quantum.plugin.convert.native import to_native
 from inspan.quantum.plugin.convert.operations import OperationReader
 
-# By a wire's bits of x and z: the gate after which Z reads that letter.
+# The gate that rotates a Pauli letter, given as its x and z bits, to Z.
 _TO_Z = {(1, 0): "Hadamard", (1, 1): "SX"}
 
 
 class Bases:
-    """Hands out the numbers of draws. Words that agree wherever they meet share one."""
+    """Assigns measurements to draws. Words that commute qubit-wise share one."""
 
     def __init__(self, positions: Mapping[Hashable, int]) -> None:
         self.positions = positions
@@ -40,18 +40,18 @@ class Bases:
         return draw
 
     def add_draws(self, reader: OperationReader) -> None:
-        """Turns the state from each basis straight to the next."""
-        turned: dict[int, str | None] = {}
+        """Appends the draws, rotating from each basis straight to the next."""
+        rotated: dict[int, str | None] = {}
         undo: list[Operator] = []
         for draw, (x, z) in enumerate(self._words.T.tolist()):
             for op in undo:
                 reader.read(op)
             for wire in (wire for wire in self.positions.values() if (x | z) >> wire & 1):
-                old, new = turned.get(wire), _TO_Z.get((x >> wire & 1, z >> wire & 1))
+                old, new = rotated.get(wire), _TO_Z.get((x >> wire & 1, z >> wire & 1))
                 for name, inverse in ((old, True), (new, False)) if old != new else ():
                     if name:
                         reader.add(Gate(name, (wire,), inverse=inverse))
-                turned[wire] = new
+                rotated[wire] = new
             parts = [p for op in self._gates.get(draw, ()) for p in to_native(op, False, True)]
             for op in parts:
                 reader.read(op)

@@ -1,4 +1,4 @@
-"""The gates that turn to an observable's eigenbasis, and the eigenvalue of each outcome there.
+"""An observable's diagonalizing gates, and the eigenvalue of each outcome after them.
 
 The basis is PennyLane's, so that `probs(op=...)` has its order. PennyLane's own cache is of no use:
 it takes two sums for the same if their numbers print alike.
@@ -30,7 +30,7 @@ from inspan.quantum.plugin.convert.algebra import (
 from inspan.quantum.plugin.convert.matrix_terms import dense_matrix, projected_bits
 from inspan.quantum.plugin.convert.operator_matrices import matrix_of
 from inspan.quantum.plugin.convert.parameters import holds_operators, to_array
-from inspan.quantum.scheduling.memory import check_host_room
+from inspan.quantum.scheduling.memory import check_results
 
 # Gives the bits [..., wire] that the wires showed.
 Bits = Callable[[Sequence[Hashable]], np.ndarray]
@@ -50,7 +50,7 @@ def gates_for_probabilities(observable: Operator) -> list[Operator]:
 
 
 def eigenbasis_of(observable: Operator) -> Eigenbasis:
-    """That of its Hermitian part."""
+    """The eigenbasis of the observable's Hermitian part."""
     try:
         gates, values = _eigenbasis(observable, _hermitian_block)
     except _NotHermitianError:
@@ -129,7 +129,7 @@ def _own_values(op: Operator, bits: Bits) -> np.ndarray:
         return np.asarray((bits(op.wires) == wanted).all(axis=-1) + 0.0)
     if type(op) is qml.Identity:
         return np.ones(bits(op.wires).shape[:-1])
-    check_host_room(32 << len(op.wires))
+    check_results(32 << len(op.wires))
     return np.asarray(to_array(op.eigvals())[packed(bits(op.wires))])
 
 

@@ -8,21 +8,21 @@ from pennylane.measurements import MeasurementProcess
 from pennylane.operation import Operator
 
 
-class Reading(NamedTuple):
+class Recipe(NamedTuple):
     natives: list[MeasurementProcess]
-    finish: Callable[..., Any] | None = None  # of their results; None if the one is the answer
-    gates: Sequence[Operator] = ()  # If there are any, they end a tape of the reading's own.
+    finish: Callable[..., Any] | None = None  # combines their results; None for a single one
+    gates: Sequence[Operator] = ()  # If there are any, they end a tape of the recipe's own.
 
     def answer(self, results: Iterator[Any]) -> Any:
         """Takes its own results from the front of `results`."""
         return self.finish(*islice(results, len(self.natives))) if self.finish else next(results)
 
 
-def joined(readings: Sequence[Reading], finish: Callable[..., Any]) -> Reading:
-    """`finish` takes the answer of each reading."""
+def joined(recipes: Sequence[Recipe], finish: Callable[..., Any]) -> Recipe:
+    """`finish` takes the answer of each recipe."""
 
     def finish_all(*results: Any) -> Any:
         rest = iter(results)
-        return finish(*(reading.answer(rest) for reading in readings))
+        return finish(*(recipe.answer(rest) for recipe in recipes))
 
-    return Reading([native for reading in readings for native in reading.natives], finish_all)
+    return Recipe([native for recipe in recipes for native in recipe.natives], finish_all)

@@ -1,4 +1,4 @@
-"""What each shot shows of a measurement: a value, or a row of bits."""
+"""The result of a measurement in each shot: a value, or a row of bits."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -25,7 +25,7 @@ from inspan.quantum.plugin.convert.algebra import (
     product_of,
 )
 from inspan.quantum.plugin.convert.mid_circuit import MidMeasurements, evaluate, measured_in
-from inspan.quantum.plugin.convert.observables import Constant, read_factor, read_observable
+from inspan.quantum.plugin.convert.observables import OpaqueObservable, read_factor, read_observable
 from inspan.quantum.plugin.convert.parameters import to_array
 from inspan.quantum.plugin.measure.bases import Bases
 from inspan.quantum.plugin.measure.eigenbases import (
@@ -33,11 +33,11 @@ from inspan.quantum.plugin.measure.eigenbases import (
     gates_for_probabilities,
     widest_block,
 )
-from inspan.quantum.scheduling.memory import check_host_room
-from inspan.quantum.statevector.trajectories import Drawn
+from inspan.quantum.scheduling.memory import check_results
+from inspan.quantum.statevector.trajectories import Samples
 
-# Gives values [sample, shot], or bits [sample, shot, wire].
-Observer = Callable[[Drawn], np.ndarray]
+# Gives values [batch, shot], or bits [batch, shot, wire].
+Observer = Callable[[Samples], np.ndarray]
 
 # With more words than this to a draw, it pays to work on its distinct outcomes only.
 _FEW_WORDS = 16
@@ -54,7 +54,9 @@ def observer_of(
         bits = _outcome_bits(measurement, bases, outcomes)
         is_value = has_values and isinstance(value, MeasurementValue)
         return (lambda drawn: evaluate(value, bits(drawn))) if is_value else bits
-    observable = measurement.obs.base if isinstance(measurement.obs, Constant) else measurement.obs
+    observable = (
+        measurement.obs.base if isinstance(measurement.obs, OpaqueObservable) else measurement.obs
+    )
     if observable is not None and has_values:
         return _values(observable, bases, termwise=type(measurement) is ExpectationMP)
     gates = () if observable is None else gates_for_probabilities(observable)
@@ -67,7 +69,7 @@ def observer_of(
 def spectrum_of(measurement: MeasurementProcess) -> np.ndarray:
     """The values that a shot could show."""
     if (observable := measurement.obs) is None:
-        check_host_room(32 << len(measurement.wires))
+        check_results(32 << len(measurement.wires))
         return to_array(measurement.eigvals()).real.astype(float)
     if type(observable) is BasisStateProjector:
         return np.array([0.0, 1.0])
@@ -77,7 +79,7 @@ def spectrum_of(measurement: MeasurementProcess) -> np.ndarray:
         if reading.only_words and len(reading.words) == 1:
             signs = [1, -1] if reading.words.x[0] | reading.words.z[0] else [1]
             return np.asarray(reading.coefficients * signs)
-    check_host_room((32 + 9 * len(position)) << len(position))
+    check_results((32 + 9 * len(position)) << len(position))
     bits = (np.arange(1 << len(position))[:, None] >> np.arange(len(position)) & 1).astype(np.uint8)
     return eigenbasis_of(observable).values(lambda wires: bits[:, [position[w] for w in wires]])
 
@@ -95,7 +97,7 @@ def _outcome_bits(
 def _wire_bits(wires: Sequence[Hashable], bases: Bases, gates: Sequence[Operator] = ()) -> Observer:
     draw, columns = bases.for_wires(wires, gates), [bases.positions[label] for label in wires]
 
-    def observe(drawn: Drawn) -> np.ndarray:
+    def observe(drawn: Samples) -> np.ndarray:
         octets = np.ascontiguousarray(drawn.outcomes[:, draw, :, None], "<i8").view(np.uint8)
         bits = np.unpackbits(octets, axis=-1, count=max(columns, default=0) + 1, bitorder="little")
         return bits if columns == list(range(bits.shape[-1])) else bits.take(columns, axis=-1)
@@ -107,27 +109,27 @@ def _values(observable: Operator, bases: Bases, termwise: bool) -> Observer:
     """`termwise` lets terms come from different draws, which is right for their mean alone."""
     if only_words := has_only_words(observable):
         reading = read_factor(observable, bases.positions, _MAX_PRODUCT_WORDS)
-        if reading.only_words and (termwise or _agree([reading])):
+        if reading.only_words and (termwise or _commute_qubitwise([reading])):
             return _in_groups(reading.hermitian_part(), bases)
         sums = list(sums_in([reading]))
-        if not any(each.terms for each in sums) and _agree(sums):
+        if not any(each.terms for each in sums) and _commute_qubitwise(sums):
             return _in_one_draw(reading, bases.for_word(*_union(sums)))
     terms = linear_terms(observable)
     if termwise and len(terms) > 1:
         observers = [_values(SProd(c, product_of(f)), bases, termwise) for c, f in terms]
         return lambda drawn: np.asarray(sum(observe(drawn) for observe in observers))
     if len(terms) == 1 and is_compound(observable):
-        observable = SProd(terms[0][0], product_of(terms[0][1]))  # Flat, its blocks are narrowest.
+        observable = SProd(terms[0][0], product_of(terms[0][1]))  # Flatten it.
     if widest_block(observable) > _MAX_QUICK_BLOCK_WIRES and (only_words or termwise):
         # PennyLane has already multiplied out Pauli words, but no matrices.
         reading = read_observable(observable, bases.positions, inf if only_words else 2**20)
-        if reading.only_words and (termwise or _agree([reading])):
+        if reading.only_words and (termwise or _commute_qubitwise([reading])):
             return _in_groups(reading, bases)
     gates, values = eigenbasis_of(observable)
     observe = _wire_bits(observable.wires, bases, gates)
     column = {label: index for index, label in enumerate(observable.wires)}
 
-    def eigenvalues(drawn: Drawn) -> np.ndarray:
+    def eigenvalues(drawn: Samples) -> np.ndarray:
         bits = observe(drawn)
         return values(lambda wires: bits[..., [column[label] for label in wires]])
 
@@ -137,7 +139,7 @@ def _values(observable: Operator, bases: Bases, termwise: bool) -> Observer:
 def _in_one_draw(reading: Expectation, draw: int) -> Observer:
     """All words commute, so a product's value is the product of its factors' values."""
 
-    def total(operator: Expectation, drawn: Drawn) -> np.ndarray:
+    def total(operator: Expectation, drawn: Samples) -> np.ndarray:
         values = _word_values(operator, {draw: list(range(len(operator.words)))})(drawn)
         for scale, factors in operator.products:
             values = values + prod((total(factor, drawn) for factor in factors), start=scale)
@@ -151,8 +153,8 @@ def _union(sums: Sequence[Expectation]) -> tuple[int, int]:
     return int(np.bitwise_or.reduce(x)), int(np.bitwise_or.reduce(z))
 
 
-def _agree(sums: Sequence[Expectation]) -> bool:
-    """Whether all words have the same letter on any wire that they share."""
+def _commute_qubitwise(sums: Sequence[Expectation]) -> bool:
+    """Whether all words commute qubit-wise."""
     all_x, all_z = _union(sums)
     x, z = np.hstack([(each.words.x, each.words.z) for each in sums])
     return not (((x ^ all_x) | (z ^ all_z)) & (x | z)).any()
@@ -160,7 +162,7 @@ def _agree(sums: Sequence[Expectation]) -> bool:
 
 def _in_groups(reading: Expectation, bases: Bases) -> Observer:
     x, z = reading.words.x, reading.words.z
-    if _agree([reading]):
+    if _commute_qubitwise([reading]):
         return _word_values(reading, {bases.for_word(*_union([reading])): list(range(len(x)))})
     groups = defaultdict(list)
     for k in np.argsort(-np.bitwise_count(x | z).astype(int), kind="stable").tolist():
@@ -177,7 +179,7 @@ def _word_values(reading: Expectation, groups: dict[int, list[int]]) -> Observer
             sums += np.where(np.bitwise_count(outcomes & support) & 1, -c, c)
         return sums
 
-    def observe(drawn: Drawn) -> np.ndarray:
+    def observe(drawn: Samples) -> np.ndarray:
         values = np.zeros(drawn.kept.shape, reading.coefficients.dtype)
         for draw, members in groups.items():
             if len(members) <= _FEW_WORDS:

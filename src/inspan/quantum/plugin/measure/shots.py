@@ -28,8 +28,8 @@ from inspan.quantum.plugin.convert.tapes import bare_if_single
 from inspan.quantum.plugin.convert.wires import positions_of
 from inspan.quantum.plugin.measure.bases import Bases
 from inspan.quantum.plugin.measure.shot_values import observer_of, spectrum_of
-from inspan.quantum.scheduling.memory import check_host_room
-from inspan.quantum.statevector.trajectories import Drawn
+from inspan.quantum.scheduling.memory import check_results
+from inspan.quantum.statevector.trajectories import Samples
 
 _DISCARDED = np.iinfo(np.int32).min  # PennyLane's mark, where JAX needs samples of a fixed length
 _COUNT_BYTES = 200  # of an entry in a dictionary
@@ -46,7 +46,7 @@ class SampledTape:
         postselect_mode = config.mcm_config.postselect_mode
         self._tape = tape
         self._under_jit = config.interface is Interface.JAX_JIT
-        self._pads = postselect_mode == "pad-invalid-samples"
+        self._pads = postselect_mode == "pad-invalid-batch_size"
         positions = positions_of(tape, device_wires)
         reader, bases = OperationReader(positions), Bases(positions)
         for op in tape.operations:
@@ -67,7 +67,7 @@ class SampledTape:
         self.job = reader.finish()._replace(draws=draws)
 
     def results(self, results: Sequence[np.ndarray]) -> Any:
-        drawn = Drawn(*results)
+        drawn = Samples(*results)
         parts = [slice(*ends) for ends in self._tape.shots.bins()]
         by_measurement = []
         for measurement, observe in zip(self._tape.measurements, self._observers, strict=True):
@@ -100,7 +100,7 @@ class SampledTape:
         return np.stack(results)
 
 
-def _check_measurements(tape: QuantumScript, wire_count: int, samples: int) -> None:
+def _check_measurements(tape: QuantumScript, wire_count: int, batch_size: int) -> None:
     needed = 0
     for measurement in tape.measurements:
         if not isinstance(measurement, SampleMeasurement):
@@ -115,11 +115,11 @@ def _check_measurements(tape: QuantumScript, wire_count: int, samples: int) -> N
             needed += tape.shots.num_copies * 16 << width
         elif type(measurement) is CountsMP and measurement.all_outcomes and has_bits:
             needed += tape.shots.num_copies * _COUNT_BYTES << width
-    check_host_room(samples * needed)
+    check_results(batch_size * needed)
 
 
 def _statistic(measurement: MeasurementProcess, seen: np.ndarray) -> Any:
-    """Of the values [shot] or bits [shot, wire] of one sample. With no shot, a mean is NaN."""
+    """The result from values [shot] or bits [shot, wire]. With no shot, a mean is NaN."""
     kind = type(measurement)
     if kind is SampleMP:
         return seen.astype(_sample_type(measurement, seen))
@@ -157,7 +157,7 @@ def _counts(measurement: CountsMP, seen: np.ndarray) -> dict[Any, Any]:
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
-    """To 12 digits of the largest, so that one eigenvalue is one key however it was summed."""
+    """Rounds to 12 digits of the largest, so that an eigenvalue is one key however summed."""
     largest = np.abs(values + 0.0).max(initial=0)
     if values.dtype.kind != "f" or not 0 < largest < np.inf:
         return values

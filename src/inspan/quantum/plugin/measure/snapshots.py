@@ -1,4 +1,4 @@
-"""`qml.snapshots`, which hands the device a debugger to fill."""
+"""`qml.snapshots`, which gives the device a debugger to fill."""
 
 from collections.abc import Sequence
 from typing import Any

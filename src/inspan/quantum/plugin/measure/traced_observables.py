@@ -1,17 +1,16 @@
 """Means and variances of observables whose own numbers are differentiated.
 
 The engine differentiates only gates, so the user's framework combines those numbers with what the
-engine measures. There are three ways to do that, and each is taken where it costs least:
+engine measures. There are three methods, and the cheapest one that applies is taken:
 
-- One expectation for each constant term. A variance has a term for every pair, and a product of
-  sums one for every choice, so those go this way only while they are few.
-- The framework applies the observable to the state, and keeps a state for each term.
-- For the variance of Pauli words in a large state, the coefficients become angles.
+- Termwise: the engine measures each constant term. It needs no extra memory, but a variance has a
+  term for every pair, and a product of sums one for every choice of addends.
+- In the framework: that applies the observable to the state, and keeps a state for each term.
+- By rotations, for the variance of Pauli words in a large state: the coefficients become angles.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from itertools import product
 from operator import add
 from typing import Any
 
@@ -19,71 +18,124 @@ import numpy as np
 import pennylane as qml
 from pennylane.measurements import DensityMatrixMP, ExpectationMP, ProbabilityMP, StateMP
 from pennylane.operation import Operator
-from pennylane.ops import MidMeasure, Prod
+from pennylane.ops import MidMeasure
 from pennylane.pauli import PauliWord
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
+from inspan.core.out_of_memory import require_host_memory
 from inspan.quantum.plugin.convert.algebra import (
     LinearTerm,
     count_multiplied_out,
     dagger,
     has_traced_entries,
-    is_compound,
     is_plainly_hermitian,
     is_word,
     leaves_of,
-    linear_terms,
     multiplied_out,
     product_of,
     weighted_words,
 )
-from inspan.quantum.plugin.convert.observables import Constant
-from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES, matrix_of
+from inspan.quantum.plugin.convert.observables import OpaqueObservable
+from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
 from inspan.quantum.plugin.convert.parameters import (
     has_complex_type,
-    in_one_framework,
+    is_differentiated,
     stacked,
     times,
+    traced_numbers,
 )
 from inspan.quantum.plugin.convert.templates import PauliRotations
-from inspan.quantum.plugin.measure.recipes import Reading, joined
-from inspan.quantum.scheduling.memory import check_room_for
+from inspan.quantum.plugin.measure.operator_action import apply_terms
+from inspan.quantum.plugin.measure.recipes import Recipe, joined
 
-# The most terms to measure one by one, where the framework's states are small and where not.
-_FEW_TERMS, _FEW_TERMS_OF_LARGE_STATES = 16, 512
-_SMALL_BYTES = 256 << 20
+# Rough nanoseconds on a CPU for a measurement or an operator: fixed, and for each amplitude.
+_CALL_COST, _ENGINE_COST, _FRAMEWORK_COST = 300_000, 4, 100
+_SMALL_BYTES, _MAX_BYTES = 256 << 20, 4 << 30  # of the framework's states
+_MAX_TERMS = 1 << 13  # With more, the termwise method takes minutes on states of `_MAX_BYTES`.
 _STEP = 2.0**-27  # Its square is below a rounding error, and far from underflowing a float32.
 _ANCILLA = object()
 
 
-def traced_mean(terms: Sequence[LinearTerm], tape: QuantumScript) -> Reading:
-    readings, of_state = [], []
+def traced_mean(terms: Sequence[LinearTerm], tape: QuantumScript, has_vjp: bool) -> Recipe:
+    """`has_vjp` is whether a state can be differentiated, which the Jacobian route cannot do."""
+    recipes, of_state = [], []
     for term in terms:
-        if not _suits_framework([term], count_multiplied_out([term]), tape):
-            readings += [_constant_term(*each) for each in multiplied_out([term])]
+        count = count_multiplied_out([term])
+        if not _has_traced_entries([term]) and not (
+            has_vjp and count > 1 and _framework_is_cheaper([term], count, tape, passes=1)
+        ):
+            recipes.append(termwise_mean([term]))
         elif _reads_state(_wires_of([term]), tape):
             of_state.append(term)  # One copy of the state serves them all.
         else:
-            readings.append(_in_framework([term], tape, variance=False))
+            recipes.append(_in_framework([term], tape, variance=False))
     if of_state:
-        readings.append(_in_framework(of_state, tape, variance=False))
-    return joined(readings, lambda *values: reduce(add, values))
+        recipes.append(_in_framework(of_state, tape, variance=False))
+    return joined(recipes, _total)
 
 
-def traced_variance(terms: Sequence[LinearTerm], tape: QuantumScript) -> Reading:
-    terms = [half for term in terms for half in _hermitian_part(term)]
-    count = count_multiplied_out(terms)
-    if _suits_framework(terms, count**2, tape):
-        is_large = _framework_bytes(terms, tape) > _SMALL_BYTES
-        fits_gates = is_large and count == len(terms) and not _is_mixed(tape)
-        if fits_gates and (words := weighted_words(terms)):
-            return _by_rotations(words)
-        if not (is_large and count**2 <= _FEW_TERMS_OF_LARGE_STATES):
-            return _in_framework(terms, tape, variance=True)
-    square = [(times(a, b), [*left, *right]) for (a, left), (b, right) in product(terms, terms)]
-    parts = [traced_mean(square, tape), traced_mean(terms, tape)]
+def traced_variance(terms: Sequence[LinearTerm], tape: QuantumScript, has_vjp: bool) -> Recipe:
+    hermitian = [half for term in terms for half in _hermitian_part(term)]
+    pairs = count_multiplied_out(hermitian) ** 2 // 2
+    if has_vjp and (words := _words_for_rotations(terms, pairs, tape)):
+        return _by_rotations(words)
+    if _has_traced_entries(terms) or (
+        has_vjp and _framework_is_cheaper(hermitian, pairs, tape, passes=2)
+    ):
+        return _in_framework(hermitian, tape, variance=True)
+    return termwise_variance(terms)
+
+
+def termwise_mean(terms: Sequence[LinearTerm]) -> Recipe:
+    """Only coefficients may be traced. It measures expectations alone, so shift rules hold."""
+    return joined([_constant_term(*term) for term in multiplied_out(terms)], _total)
+
+
+def termwise_variance(terms: Sequence[LinearTerm]) -> Recipe:
+    """As `termwise_mean`. The real part of <A†B> is that of <B†A>, so each pair counts twice."""
+    hermitian = [half for term in multiplied_out(terms) for half in _hermitian_part(term)]
+    square = [
+        (times(times(2 - (j == k), a), b), [*left, *right])
+        for j, (a, left) in enumerate(map(dagger, hermitian))
+        for k, (b, right) in enumerate(hermitian[j:], j)
+    ]
+    parts = [termwise_mean(square), termwise_mean(terms)]
     return joined(parts, lambda square, mean: square - mean**2)
+
+
+def _total(*values: Any) -> Any:
+    return reduce(add, values)
+
+
+def _has_traced_entries(terms: Sequence[LinearTerm]) -> bool:
+    return any(has_traced_entries(factor) for _, factors in terms for factor in factors)
+
+
+def _framework_is_cheaper(
+    terms: Sequence[LinearTerm], count: int, tape: QuantumScript, passes: int
+) -> bool:
+    """`count` is how many expectations the termwise method would measure."""
+    leaves, batch = _leaves(terms), tape.batch_size or 1
+    if not all(map(_has_small_matrices, leaves)):
+        return False
+    if _framework_bytes(terms, tape) > _MAX_BYTES:
+        return count > 16 * _MAX_TERMS  # Then it is refused at once, unless the host has room.
+    termwise = count * (_CALL_COST + (_ENGINE_COST * batch << len(tape.wires)))
+    each = _CALL_COST + _FRAMEWORK_COST * _framework_amplitudes(terms, tape)
+    return 2 * passes * len(leaves) * each < termwise  # A close call goes to the leaner method.
+
+
+def _words_for_rotations(
+    terms: Sequence[LinearTerm], pairs: int, tape: QuantumScript
+) -> list[tuple[Any, PauliWord]] | None:
+    """Angles have no second derivative. So this waits for gates that rule one out, or for need."""
+    size = _framework_bytes(terms, tape)
+    if size <= _SMALL_BYTES or _is_mixed(tape) or count_multiplied_out(terms) > len(terms):
+        return None
+    is_last_resort = size > _MAX_BYTES and pairs > _MAX_TERMS
+    has_trained_gates = any(map(is_differentiated, traced_numbers(tape)))
+    return weighted_words(terms) if is_last_resort or has_trained_gates else None
 
 
 def _hermitian_part(term: LinearTerm) -> list[LinearTerm]:
@@ -92,25 +144,18 @@ def _hermitian_part(term: LinearTerm) -> list[LinearTerm]:
     return [(coefficient / 2, factors) for coefficient, factors in (term, dagger(term))]
 
 
-def _suits_framework(terms: Sequence[LinearTerm], count: int, tape: QuantumScript) -> bool:
-    """`count` is how many expectations the engine would otherwise measure."""
-    if any(has_traced_entries(factor) for _, factors in terms for factor in factors):
-        return True
-    if count <= _FEW_TERMS or not all(map(_has_small_matrices, _leaves(terms))):
-        return False
-    return count > _FEW_TERMS_OF_LARGE_STATES or _framework_bytes(terms, tape) <= _SMALL_BYTES
-
-
-def _constant_term(coefficient: Any, factors: Sequence[Operator]) -> Reading:
+def _constant_term(coefficient: Any, factors: Sequence[Operator]) -> Recipe:
     term = product_of(factors)
     if not has_complex_type(coefficient):
-        return Reading([ExpectationMP(Constant(term))], lambda value: times(coefficient, value))
+        return Recipe(
+            [ExpectationMP(OpaqueObservable(term))], lambda value: times(coefficient, value)
+        )
     real, imaginary = qml.math.real(coefficient), qml.math.imag(coefficient)
-    parts = [ExpectationMP(Constant(part)) for part in (term, qml.s_prod(1j, term))]
-    return Reading(parts, lambda a, b: times(real, a) + times(imaginary, b))
+    parts = [ExpectationMP(OpaqueObservable(part)) for part in (term, qml.s_prod(1j, term))]
+    return Recipe(parts, lambda a, b: times(real, a) + times(imaginary, b))
 
 
-def _by_rotations(words: Sequence[tuple[Any, PauliWord]]) -> Reading:
+def _by_rotations(words: Sequence[tuple[Any, PauliWord]]) -> Recipe:
     """Tiny rotations about each word ⊗ X leave -iεHψ where a new wire is 1.
 
     So that wire is 1 with probability ε²<H²>, and its Y has the mean -2ε<H>. Nothing is subtracted
@@ -127,14 +172,14 @@ def _by_rotations(words: Sequence[tuple[Any, PauliWord]]) -> Reading:
         return times((1 / step) ** 2, probabilities[..., 1] - mean**2 / 4)
 
     natives = [ProbabilityMP(wires=Wires([_ANCILLA])), ExpectationMP(qml.Y([_ANCILLA]))]
-    return Reading(natives, finish, [gate])
+    return Recipe(natives, finish, [gate])
 
 
-def _in_framework(terms: Sequence[LinearTerm], tape: QuantumScript, variance: bool) -> Reading:
+def _in_framework(terms: Sequence[LinearTerm], tape: QuantumScript, variance: bool) -> Recipe:
     """<A> is <ψ|Aψ> for the state, and the trace of Aρ for the density matrix of A's wires."""
     wires = _wires_of(terms)
     subject = f"Differentiating the numbers of an observable on {len(wires)} wires"
-    check_room_for(subject, _framework_bytes(terms, tape), "Detach them, or use fewer wires.")
+    require_host_memory(_framework_bytes(terms, tape), subject, "Detach them, or use fewer wires.")
     reads_state, size = _reads_state(wires, tape), 1 << len(wires)
     axes = {wire: 1 + index for index, wire in enumerate(wires)}
 
@@ -148,42 +193,23 @@ def _in_framework(terms: Sequence[LinearTerm], tape: QuantumScript, variance: bo
             products = qml.math.reshape(qml.math.real(times(bra, image)), (*batch, -1))
             return qml.math.sum(products, axis=-1)
 
-        image = _sum_applied(terms, ket, axes)
+        image = apply_terms(terms, ket, axes)
         mean = mean_of(image)
-        return mean_of(_sum_applied(terms, image, axes)) - mean**2 if variance else mean
+        return mean_of(apply_terms(terms, image, axes)) - mean**2 if variance else mean
 
     native = StateMP(wires + tape.wires) if reads_state else DensityMatrixMP(wires)
-    return Reading([native], finish)
-
-
-def _sum_applied(terms: Sequence[LinearTerm], ket: Any, axes: dict[Hashable, int]) -> Any:
-    images = (
-        times(coefficient, reduce(lambda image, f: _applied(f, image, axes), factors[::-1], ket))
-        for coefficient, factors in terms
-    )
-    return reduce(lambda left, right: add(*in_one_framework(left, right)), images)
-
-
-def _applied(op: Operator, ket: Any, axes: dict[Hashable, int]) -> Any:
-    if is_compound(op):
-        return _sum_applied(linear_terms(op), ket, axes)
-    if type(op) is Prod:
-        return _sum_applied([(1, op.operands)], ket, axes)
-    if type(op) is qml.Identity:
-        return ket
-    own = [axes[wire] for wire in op.wires]
-    order = [*own, *(axis for axis in range(ket.ndim) if axis not in own)]
-    moved = qml.math.transpose(ket, order)
-    matrix, columns = in_one_framework(matrix_of(op), qml.math.reshape(moved, (1 << len(own), -1)))
-    image = qml.math.reshape(matrix @ columns, moved.shape)
-    return qml.math.transpose(image, np.argsort(order).tolist())
+    return Recipe([native], finish)
 
 
 def _framework_bytes(terms: Sequence[LinearTerm], tape: QuantumScript) -> int:
-    """It keeps the image under each part for its backward pass, and for a variance two."""
+    """The framework keeps up to two states for each leaf, for its backward pass."""
+    return (2 * len(_leaves(terms)) + 4) * 16 * _framework_amplitudes(terms, tape)
+
+
+def _framework_amplitudes(terms: Sequence[LinearTerm], tape: QuantumScript) -> int:
     wires = _wires_of(terms)
     bits = len(tape.wires) if _reads_state(wires, tape) else 2 * len(wires)
-    return (tape.batch_size or 1) * (2 * len(_leaves(terms)) + 4) * 16 << bits
+    return int(tape.batch_size or 1) << bits
 
 
 def _reads_state(wires: Wires, tape: QuantumScript) -> bool:

@@ -1,0 +1,182 @@
+"""The forward and the backward pass of each kind of step, side by side.
+
+Constructing one of these classes applies its step to the state. The object keeps what `backward`
+needs, which undoes the step on ψ and on the adjoint states λ, and adds to the gradient.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from inspan.core.member import checkpoint
+from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
+from inspan.quantum.compiler.steps import (
+    DenseStep,
+    ExchangeStep,
+    PostselectStep,
+    ReflectionStep,
+    Step,
+    projector_parameters,
+)
+from inspan.quantum.compiler.sweep import BoundSweep, Sweep
+from inspan.quantum.ir.circuit import Gradients, Numbers
+from inspan.quantum.statevector.states import norms_of, reciprocals
+from inspan.quantum.statevector.worker import Worker
+
+# What is left of a state below this norm is rounding error. default.qubit has the first limit too.
+_MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
+
+
+class ForwardPass(NamedTuple):
+    worker: Worker
+    numbers: Numbers
+    state: torch.Tensor  # [batch, index]
+    reversible: bool = False  # whether a backward pass may follow
+
+
+@dataclass
+class BackwardPass:
+    worker: Worker
+    state: torch.Tensor  # [batch, index]
+    adjoints: torch.Tensor  # [Jacobian row, batch, index]
+    gradients: Gradients
+    # These stay on the device until the pass has ended, so that a GPU never waits for the host.
+    overlaps: list[tuple[BoundSweep, torch.Tensor]] = field(default_factory=list)
+
+
+class AppliedStep(ABC):
+    @property
+    def saved_bytes(self) -> int:
+        """The device memory that it holds for its backward pass."""
+        return 0
+
+    @property
+    def condition_number(self) -> float:
+        """An upper bound on how much undoing it amplifies rounding errors."""
+        return 1.0
+
+    @abstractmethod
+    def backward(self, run: BackwardPass) -> None: ...
+
+
+def forward(step: Step, run: ForwardPass) -> AppliedStep:
+    """Measurements and draws have no backward pass, and are left to `branching.py`."""
+    return _KINDS[type(step)](step, run)
+
+
+class _Sweep(AppliedStep):
+    def __init__(self, sweep: Sweep, run: ForwardPass) -> None:
+        self._bound = sweep.bind(run.numbers)
+        run.worker.backend.apply(sweep, self._bound.parameters, run.state)
+
+    def backward(self, run: BackwardPass) -> None:
+        sweep, _, parameters = self._bound
+        overlaps = run.worker.backend.undo(sweep, parameters, run.state, run.adjoints)
+        run.overlaps.append((self._bound, overlaps))
+
+
+class _Dense(AppliedStep):
+    def __init__(self, step: DenseStep, run: ForwardPass) -> None:
+        self._gate, matrix = step.gate, run.numbers.array(step.gate.inputs[0])
+        self._matrix = matrix.conj().mT if step.gate.inverse else matrix
+        self._subsystem = Subsystem(step.frame, step.gate.wires, step.gate.controls)
+        self._subsystem.multiply(run.state, self._matrix)
+
+    @property
+    def condition_number(self) -> float:
+        """A matrix with NaN passes, since that shows in the results by itself."""
+        matrices = self._matrix
+        excess = matrices.conj().mT @ matrices - np.eye(matrices.shape[-1])
+        error = np.linalg.norm(excess, axis=(-2, -1))
+        close, far = error[error < 0.01], matrices[np.isfinite(error) & (error >= 0.01)]
+        return float(max([1.0, *np.sqrt((1 + close) / (1 - close)), *map(np.linalg.cond, far)]))
+
+    def backward(self, run: BackwardPass) -> None:
+        self._subsystem.multiply(run.state, np.linalg.inv(self._matrix))
+        if (gate := self._gate).trainable:
+            gradient = 2 * self._subsystem.overlap(run.adjoints, run.state)
+            run.gradients.arrays[gate.inputs[0]] = gradient.conj().mT if gate.inverse else gradient
+        self._subsystem.multiply(run.adjoints, self._matrix.conj().mT)
+
+
+class _Reflection(AppliedStep):
+    """Grover's diffusion operator, which is its own inverse."""
+
+    def __init__(self, step: ReflectionStep, run: ForwardPass) -> None:
+        self._step = step
+        self._reflect(run.worker, run.state)
+
+    def backward(self, run: BackwardPass) -> None:
+        self._reflect(run.worker, run.state)
+        self._reflect(run.worker, run.adjoints)
+
+    def _reflect(self, worker: Worker, states: torch.Tensor) -> None:
+        checkpoint()
+        shape, averaged = self._step.axes()
+        grid = states.view(shape)
+        means = grid.mean(averaged, keepdim=True)
+        if worker.group and self._step.spans_shards:
+            worker.group.all_reduce(means, "avg")
+        torch.sub(means.mul_(2), grid, out=grid)
+
+
+class _Exchange(AppliedStep):
+    """An all-to-all between the shards, which is its own inverse."""
+
+    def __init__(self, step: ExchangeStep, run: ForwardPass) -> None:
+        self._local_bits = step.local_bits
+        run.worker.exchange(run.state, step.local_bits)
+
+    def backward(self, run: BackwardPass) -> None:
+        run.worker.exchange(run.state, self._local_bits)
+        run.worker.exchange(run.adjoints, self._local_bits)
+
+
+class Postselection(AppliedStep):
+    """Projects and normalises. Where nothing is left of a state, it becomes NaN."""
+
+    def __init__(self, step: PostselectStep, run: ForwardPass) -> None:
+        worker, _, state, reversible = run
+        self._step = step
+        self._before = state.clone() if reversible else None  # A projection cannot be undone.
+        self._project(worker, np.ones(1), state)
+        self.norms: np.ndarray = np.sqrt(worker.total(norms_of(state) ** 2))
+        self.norms[self.norms <= _MIN_NORM[state.dtype]] = 0
+        self._project(worker, reciprocals(self.norms), state)
+        if step.coupled:
+            half = 1 << step.projector.bits - 1
+            _remove_radial_part(worker, state[:, :half], state[:, half : 2 * half])
+
+    @property
+    def saved_bytes(self) -> int:
+        return 0 if self._before is None else self._before.nbytes
+
+    def backward(self, run: BackwardPass) -> None:
+        assert self._before is not None
+        for adjoint in run.adjoints:
+            _remove_radial_part(run.worker, run.state, adjoint)
+            self._project(run.worker, reciprocals(self.norms), adjoint)
+        run.state.copy_(self._before)
+
+    def _project(self, worker: Worker, scales: np.ndarray, state: torch.Tensor) -> None:
+        values = np.tile(self._step.values, (len(scales), 1))
+        worker.backend.apply(self._step.projector, projector_parameters(values, scales), state)
+
+
+def _remove_radial_part(worker: Worker, state: torch.Tensor, change: torch.Tensor) -> None:
+    """The derivative of normalising: a tangent or an adjoint loses its component along ψ."""
+    overlaps = tensor_like(state, worker.total(to_host(real_overlaps(state, change))))
+    change.addcmul_(state, overlaps[:, None].to(state.dtype), value=-1)
+
+
+_KINDS: dict[type, Callable[[Any, ForwardPass], AppliedStep]] = {
+    Sweep: _Sweep,
+    DenseStep: _Dense,
+    ReflectionStep: _Reflection,
+    ExchangeStep: _Exchange,
+    PostselectStep: Postselection,
+}
