@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan import Pool
-from inspan.core.faults import Fault, share_out, try_on_each
+from inspan.core.faults import Fault, map_with_failover, try_on_each
 from tests.failures import own_rank
 
 
@@ -27,14 +27,16 @@ def squares_but_on(*broken):
 @pytest.mark.parametrize("owners", [None, [0, 1, 2] * 4])
 def test_the_others_redo_what_failed(owners):
     with pytest.warns(RuntimeWarning, match="cpu failed with RuntimeError: rank . broke\nIts work"):
-        results = share_out(Pool(["cpu"] * 3), squares_but_on(0, 1), range(12), owners)
+        results = map_with_failover(Pool(["cpu"] * 3), squares_but_on(0, 1), range(12), owners)
     assert results == [(item**2, 2) for item in range(12)]
 
 
 def test_failover_goes_tier_by_tier():
     pool, tiers, failed = Pool(["cpu"] * 4), [[0, 3], [2], [1]], []
     with pytest.warns(RuntimeWarning):
-        results = share_out(pool, squares_but_on(0, 3), [5, 6], [0, 0], tiers, failed.append)
+        results = map_with_failover(
+            pool, squares_but_on(0, 3), [5, 6], [0, 0], tiers, failed.append
+        )
     assert (results, sorted(failed)) == ([(25, 2), (36, 2)], [0, 3])
 
 
@@ -42,7 +44,7 @@ def test_failover_goes_tier_by_tier():
 def test_when_all_fail_the_error_itself_is_raised(size):
     pool = Pool(["cpu"] * size)
     with pytest.raises(RuntimeError, match="with advice"):
-        share_out(pool, squares_but_on(0, 1), range(5))
+        map_with_failover(pool, squares_but_on(0, 1), range(5))
     with pytest.raises(RuntimeError, match="with advice"):
         try_on_each(pool, lambda device: squares_but_on(0, 1)(2, device))
 
@@ -50,7 +52,9 @@ def test_when_all_fail_the_error_itself_is_raised(size):
 def test_bad_input_is_no_fault_of_a_member():
     calls = []
     with pytest.raises(ValueError, match="invalid literal"):
-        share_out(Pool("cpu,cpu"), lambda item, device: calls.append(item) or int(item), ["x"])
+        map_with_failover(
+            Pool("cpu,cpu"), lambda item, device: calls.append(item) or int(item), ["x"]
+        )
     assert calls == ["x"]
 
 
@@ -61,7 +65,9 @@ def test_each_member_returns_a_result_or_its_fault():
 
 def test_a_member_may_share_out_work_itself():
     pool = Pool("cpu,cpu")
-    results = pool.map(lambda *_: share_out(pool, lambda item, _: -item, [1, 2], [0, 1]), [0])
+    results = pool.map(
+        lambda *_: map_with_failover(pool, lambda item, _: -item, [1, 2], [0, 1]), [0]
+    )
     assert results == [[-1, -2]]
 
 
@@ -105,5 +111,5 @@ def test_work_for_one_gpu_stays_in_the_callers_thread_but_not_in_its_modes(names
         return threading.get_ident(), torch.ones(1).device.type, (square @ square).dtype
 
     with torch.device("cuda"), torch.autocast("cuda"):
-        found = share_out(Pool(names), look, [0], owners)
+        found = map_with_failover(Pool(names), look, [0], owners)
     assert found == [(threading.get_ident(), "cpu", torch.float32)]

@@ -34,3 +34,11 @@ def test_nufhes_settings_and_generator(stored):
     settings, generator = stored["nufhe"]
     assert (settings.params.transform_type, settings.params._native) == ("FFT", fhe.DEFAULT)
     assert generator.uniform_bool(3).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    "name", ["bits.EncryptedBits", "integers.EncryptedIntegers", "integers.where", "joining.stack"]
+)
+def test_a_function_or_class_by_its_old_module(name):
+    module, _, public = name.partition(".")
+    assert pickle.loads(f"cinspan.fhe.{module}\n{public}\n.".encode()) is getattr(fhe, public)

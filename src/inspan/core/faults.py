@@ -10,7 +10,7 @@ import torch
 
 from inspan.core import transfer
 from inspan.core.member import checkpoint, current_task
-from inspan.core.pool import Pool, is_member_of, map_briefly, run_on
+from inspan.core.pool import Pool, is_member_of, map_inline, run_on
 from inspan.core.team import Group, Item, Result, Team
 
 # Torch, drivers and allocators raise these. The engines raise other types for bad input.
@@ -29,7 +29,7 @@ class Fault(NamedTuple):
         return f"{who} on {self.device} failed with {self.cause}"
 
 
-def share_out(
+def map_with_failover(
     team: Team,
     fn: Callable[[Item, torch.device], Result],
     items: Sequence[Item],
@@ -44,7 +44,7 @@ def share_out(
     `on_failure` is called with each rank that is known to have failed.
     """
     if team.size == 1 or is_member_of(team):
-        return map_briefly(team, fn, items)
+        return map_inline(team, fn, items)
 
     def guarded(item: Item, device: torch.device) -> Result | Fault:
         return _attempt(partial(fn, item, device), device)
@@ -60,7 +60,7 @@ def share_out(
             on_failure(rank)
 
     if owners is None:  # `map` does not say which rank ran an item, so none is marked as failed
-        results.update(enumerate(map_briefly(team, guarded, items)))
+        results.update(enumerate(map_inline(team, guarded, items)))
     else:
         assign(dict(enumerate(owners)), guarded)
     faults: dict[Fault, None] = {}

@@ -284,7 +284,7 @@ def run_on(
     return [results[rank] for rank in ranks]
 
 
-def map_briefly(
+def map_inline(
     team: Team, fn: Callable[[Item, torch.device], Result], items: Sequence[Item]
 ) -> list[Result]:
     """As `team.map`, but work for a single GPU runs in the caller's thread, as in `run_on`."""

@@ -15,7 +15,7 @@ from inspan.core.team import Team
 _INTERPRETER = os.urandom(16).hex()
 
 
-class Agreement:
+class RankDigests:
     """Compares a digest of the inputs across a team's processes."""
 
     def __init__(self, team: Team) -> None:

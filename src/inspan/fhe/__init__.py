@@ -6,6 +6,8 @@ call `keygen()` with no arguments.
 """
 
 # ruff: noqa: E402
+import sys as _sys
+
 from inspan.core.errors import require_extra
 
 require_extra("fhe", "numba", "safetensors")
@@ -44,3 +46,7 @@ __all__ = [
     "stack",
     "where",
 ]
+
+# Pickles from release 0.1.0 name these modules, for functions and classes that are all here.
+for _old in ("bits", "integers", "joining"):
+    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[__name__]

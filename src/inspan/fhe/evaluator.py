@@ -11,7 +11,7 @@ from inspan.core.devices import DeviceNames
 from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.core.pool import as_team
 from inspan.core.progress import counting
-from inspan.core.rank_check import Agreement
+from inspan.core.rank_check import RankDigests
 from inspan.core.team import Team
 from inspan.fhe.arrays.bits_and_integers import (
     BitsOrIntegers,
@@ -93,7 +93,7 @@ class Evaluator:
             raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
         self._identity = cloud_key._identity
         self._team = as_team(devices)
-        self._agreement = Agreement(self._team)
+        self._digests = RankDigests(self._team)
         self._scheduler = Scheduler(
             self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
         )
@@ -268,7 +268,7 @@ class Evaluator:
         )
 
         contents = (e if isinstance(e, np.ndarray) else (e._lwe_list, e._indices) for e in checked)
-        check_same_call(self._agreement, (self._identity, gate), contents)
+        check_same_call(self._digests, (self._identity, gate), contents)
         combinations = None
         for plain in (each for each in checked if isinstance(each, np.ndarray)):
             bits = _flattened(plain, shape).astype(np.uint8)
@@ -296,7 +296,7 @@ class Evaluator:
                 self._identity.merged(each.lwe_list.identity, "this evaluator's cloud key")
         shape = circuit_operands.batch_shape(operands, what)
         contents = (e if isinstance(e, circuit_operands.Encrypted) else e.array for e in operands)
-        check_same_call(self._agreement, (self._identity, generator), contents)
+        check_same_call(self._digests, (self._identity, generator), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
             generator, operands, shape, widths, self._identity, self._scheduler, activity

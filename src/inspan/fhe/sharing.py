@@ -4,7 +4,7 @@ import io
 from typing import TypeVar, cast, overload
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.core.rank_check import Agreement
+from inspan.core.rank_check import RankDigests
 from inspan.core.team import Group, Team
 from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
 from inspan.fhe.keys import CloudKey, SecretKey
@@ -38,7 +38,7 @@ def share(value: Public | None, team: Team) -> Public:
         raise TypeError(
             f"Expected a team, such as inspan.distributed.init(), but got {type(team).__name__}."
         )
-    if not Agreement(team).has_processes:
+    if not RankDigests(team).has_processes:
         return _checked(value)
 
     def offer(group: Group) -> bytes | None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import inspan
-from inspan.core.faults import share_out
+from inspan.core.faults import map_with_failover
 from inspan.quantum.statevector.adjoint import FinalStates
 from tests.quantum.circuits import entangle, random_angles, random_gates, random_hamiltonian
 from tests.quantum.oracle import assert_close, assert_matches_oracle
@@ -22,9 +22,9 @@ def hands(monkeypatch):
 
     def spy(team, fn, items, *others):
         counts.append(len(items))
-        return share_out(team, fn, items, *others)
+        return map_with_failover(team, fn, items, *others)
 
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.share_out", spy)
+    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.map_with_failover", spy)
     return counts
 
 

@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 
 from inspan.core.devices import HOST
-from inspan.core.rank_check import Agreement
+from inspan.core.rank_check import RankDigests
 from inspan.fhe.scheme.lwe_list import LweList, chunks
 
 # An operand is plain values, or an LWE list with indices into it.
 Content = np.ndarray | tuple[LweList, np.ndarray]
 
 
-def check_same_call(agreement: Agreement, call: object, operands: Iterable[Content]) -> None:
+def check_same_call(digests: RankDigests, call: object, operands: Iterable[Content]) -> None:
     """Raises on every rank if any differs. `call` is compared by its `repr`."""
-    if rank := agreement.differing_rank(partial(_digest, call, operands)):
+    if rank := digests.differing_rank(partial(_digest, call, operands)):
         raise ValueError(
             f"Rank {rank} has another key, operation or operands than rank 0. All ranks must make "
             "the same calls on the same key and ciphertexts: load those from files, or get them "

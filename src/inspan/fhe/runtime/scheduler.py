@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.devices import HOST
-from inspan.core.faults import Fault, inspect_each, share_out, try_on_each, warn_of
+from inspan.core.faults import Fault, inspect_each, map_with_failover, try_on_each, warn_of
 from inspan.core.memory import memory_of
 from inspan.core.team import Team
 from inspan.fhe.backends import Backend
@@ -47,7 +47,7 @@ class Scheduler:
                 self._speeds[rank] = partition.FAILED
 
         work, ranks = partial(self._compute, batch, advance), list(shares)
-        outcomes = share_out(
+        outcomes = map_with_failover(
             self._team, work, [*shares.values()], ranks, self._failover_order(), note_failure
         )
         if self._speeds and batch.bootstrapped and not failed:

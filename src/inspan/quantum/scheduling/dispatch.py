@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from inspan.core.errors import DeviceError
-from inspan.core.faults import share_out
+from inspan.core.faults import map_with_failover
 from inspan.core.lazy import cached_property
 from inspan.core.out_of_memory import SMALL_BYTES
 from inspan.core.pool import device_types
@@ -156,7 +156,9 @@ class Dispatcher:
                 sum(task.cost.work / cuts[task.position] for task in tasks) for tasks in task_lists
             ]
             owners = assign(works, speeds)
-        done = share_out(self._team, run_tasks, task_lists, owners, [fastest, list(budgets)])
+        done = map_with_failover(
+            self._team, run_tasks, task_lists, owners, [fastest, list(budgets)]
+        )
         return [each for tasks in done for each in tasks]
 
     def _run_sharded(self, request: Request, costs: _Costs, budget: int) -> _Done:

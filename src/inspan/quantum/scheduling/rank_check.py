@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inspan.core.rank_check import Agreement
+from inspan.core.rank_check import RankDigests
 from inspan.core.team import Team
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.digests import digest_of, parts_of
@@ -17,11 +17,11 @@ _SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-5, 1e-13
 class RankCheck:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._agreement = Agreement(team)
+        self._digests = RankDigests(team)
 
     def checked(self, jobs: Sequence[Job], request: object) -> Sequence[Job]:
         """The jobs with the seeds of rank 0. `request` is all else that the results depend on."""
-        if not self._agreement.has_processes:
+        if not self._digests.has_processes:
             return jobs
         if rank := self._differing_rank((jobs, request)):
             raise ValueError(
@@ -35,13 +35,13 @@ class RankCheck:
         return [job._replace(draws=each) for job, each in zip(jobs, draws, strict=True)]
 
     def holds_on_all(self, condition: bool) -> bool:
-        has_processes = self._agreement.has_processes
+        has_processes = self._digests.has_processes
         return all(self._team.run(lambda _: condition)) if has_processes else condition
 
     def _differing_rank(self, value: object) -> int | None:
-        if not self._agreement.differing_rank(lambda: digest_of(value)):
+        if not self._digests.differing_rank(lambda: digest_of(value)):
             return None
-        if rank := self._agreement.differing_rank(lambda: digest_of(value, with_numbers=False)):
+        if rank := self._digests.differing_rank(lambda: digest_of(value, with_numbers=False)):
             return rank
         numbers = [part for part in parts_of(value) if isinstance(part, np.ndarray)]
         firsts = self._team.run(lambda group: [] if group.rank else numbers)[0]
