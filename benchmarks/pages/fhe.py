@@ -11,15 +11,15 @@ concrete/bin/pip install concrete-python==2.11.0 torch==2.13.0 'setuptools<81'
 .venv/bin/python -m benchmarks.fhe --concrete-python concrete/bin/python
 ```
 
-Times are for a whole `Evaluator.nand` call: Python, the linear step, the rotation and the key
-switch. The first call's results are decrypted and checked, and the median of at least five more is
-shown. A shared CPU's speed drifts by a third and more, so only figures that took turns compare: the
-rows of one column, and Concrete with Inspan, on batches of 64. Concrete chooses its own parameters,
-for a failure of 2⁻⁶⁴.
+Times are for a whole `Evaluator.nand` call: Python, the linear combination, the blind rotation and
+the key switch. The first call's results are decrypted and checked, and the median of at least five
+more is shown. A shared CPU's speed drifts by a third and more, so compare only figures that were
+timed alternately: the rows of one column, and Concrete with Inspan, on batches of 64. Concrete
+chooses its own parameters, for a failure probability of 2⁻⁶⁴.
 
-The floor counts the transforms and the products of the rotation, and one read of the key. A GPU's
-large batches are transformed without the tensor cores that set its ceiling, and a small batch is
-bound by the latency of a rotation's steps, which must follow each other.
+The floor counts the FFTs and the pointwise products of the blind rotation, and one read of the key.
+A GPU's large batches are transformed without the tensor cores that set its ceiling, and a small
+batch is bound by the latency of the CMUXes, which must follow each other.
 """
 STATED = """\
 TFHE-rs does not install as a Python package, so it is no part of this run, and no command here

@@ -12,14 +12,14 @@ METHOD = """\
 
 Contenders take turns in 13 rounds of changing order, so that the card's power limit treats all
 alike. Times are medians in microseconds, after Inspan has chosen its kernels. That limit moves the
-times of long products by about 3% from run to run.
+times of long GEMMs by about 3% from run to run.
 """
 INFERENCE = """\
 ### Linear + bias + tanh GELU
 
 In fp16, from CUDA graphs of 24 calls over three sets of random inputs. *Eager* is `F.linear` and
 `F.gelu`. *Fused* is torch's own use of cuBLASLt's epilogue, `torch._addmm_activation`. *Matmul* is
-torch's product alone, with no bias and no activation, on operands that were padded beforehand to
+torch's GEMM alone, with no bias and no activation, on operands that were padded beforehand to
 multiples of 8. On Hopper, each of Inspan's kernels starts while the one before it ends. Errors are
 2-norms, relative to float64.
 """

@@ -16,7 +16,8 @@ from inspan.quantum.scheduling.shard_limits import team_obstacle
 class QubitDevice(quantum.QubitDevice):
     __doc__ = (quantum.QubitDevice.__doc__ or "").replace(
         "lightning_options:",
-        "mpi: True shards each state over the ranks of `inspan.distributed.init()`.\n"
+        "mpi: True shards each state over the ranks of `inspan.distributed.init()`, if their\n"
+        "            number is a power of two.\n"
         "        lightning_options:",
     )
 

@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class cached_property(Generic[Value]):
-    """Has no lock. That of Python 3.11 shares one, which a forked child may find held."""
+    """As in `functools`, but without Python 3.11's lock, which a forked child may find held."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute

@@ -20,7 +20,7 @@ from inspan.fhe.runtime.partition import Speed
 from inspan.fhe.scheme.capacity import require_host_capacity
 from inspan.fhe.scheme.lwe_list import synchronize
 
-# Members that sat out this much work are measured again, since they may only have been busy.
+# Members that were left out of this much work are timed again, since they may only have been busy.
 _REMEASURE_SECONDS = 60
 
 

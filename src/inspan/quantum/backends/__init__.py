@@ -23,7 +23,7 @@ class Backend(Protocol):
 
     device: torch.device
     min_bits: int  # smaller states are padded with zeros
-    footprint: int  # the memory that it needs, in multiples of its states'
+    footprint: int  # its peak memory, as a multiple of that of its states
 
     def empty(self, shape: tuple[int, ...]) -> torch.Tensor: ...
 

@@ -11,7 +11,8 @@ from inspan.quantum.ir.gf2 import bits_of, combinations_of, set_bits, top_bit
 class Grid(NamedTuple):
     """The local indices origin ^ (any combination of `own` and `rest`).
 
-    Only the own vectors change the wires' value, the outcome: each toggles its `changes`.
+    The outcome is the value of the wires. Vector own[k] toggles its bits changes[k], and those in
+    `rest` leave it as it is.
     """
 
     origin: int | None  # None if the shard has none of the amplitudes

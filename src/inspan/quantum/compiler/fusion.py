@@ -20,14 +20,16 @@ MAX_RUN_LENGTH = 24
 _MAX_OPEN_RUNS = 64
 # A phase block needs a sine and a cosine for each amplitude, which costs as much as a few pairs.
 _MIN_RUNS_PER_PHASE_BLOCK = 4
-# Each condition doubles the number of terms.
+# Each condition of a run doubles its number of terms in a phase block.
 _MAX_PHASE_CONDITIONS = 2
 
 
 @dataclass
 class Run:
+    """Rotations on the same pairs of amplitudes, which multiply to one 2 × 2 matrix."""
+
     flip: int  # a run of phases may have 0, which keeps it from being a pair block
-    masks: tuple[int, ...]
+    masks: tuple[int, ...]  # the first orders a pair, and the rest are conditions
     factors: list[AxisRotation] = field(default_factory=list)
     trainable: bool = False
 
@@ -48,7 +50,7 @@ def commute(flip: int, masks: Sequence[int], other_flip: int, other_masks: Seque
     return True
 
 
-def _exclude(masks: Sequence[int], other_masks: Sequence[int]) -> bool:
+def _are_disjoint(masks: Sequence[int], other_masks: Sequence[int]) -> bool:
     """True if two runs have opposite conditions, so that they share no amplitude."""
     return any(condition ^ ONE in other_masks[1:] for condition in masks[1:])
 
@@ -72,7 +74,7 @@ class Fuser:
                 key: other
                 for key, other in recent
                 if commute(flip, masks, *key)
-                or (flip == other.flip and _exclude(masks, other.masks))
+                or (flip == other.flip and _are_disjoint(masks, other.masks))
             }
             run = self._open[flip, masks] = Run(flip, masks)
             self.runs.append(run)

@@ -32,6 +32,7 @@ _MIN_FIXED_BLOCKS = 8
 # A narrower Grover operator is cheaper as gates, which share their passes with others.
 MIN_REFLECTED_WIRES = 6
 _MAX_CONDITIONAL_BLOCKS = 16
+# These gates are no rotations, so each is a step of its own.
 OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
 
 

@@ -26,9 +26,9 @@ WHOLE = Share()
 
 @dataclass(frozen=True, eq=False)
 class PauliSum:
-    """Term k adds ±coefficient × ψ[i ^ flips[k]] to amplitude i, times i if imaginary[k].
+    """Term k adds ±coefficient × ψ[j ^ flips[k]] to amplitude j, times i if imaginary[k].
 
-    The sign is a minus where masks[k] reads 1 from i. Terms are sorted by flip, then by
+    The sign is a minus where masks[k] reads 1 from j. Terms are sorted by flip, then by
     `imaginary`, so that those which share both can share one read of the state.
     """
 

@@ -40,7 +40,7 @@ class AxisRotation(NamedTuple):
 
 
 class AngleMap:
-    """Outputs that are each a sum of factors' θ."""
+    """An affine map from the circuit's angles. Each output is the total θ of some rotations."""
 
     def __init__(self, outputs: Sequence[Sequence[AxisRotation]]) -> None:
         self._offsets = np.array(
@@ -77,7 +77,7 @@ class AngleMap:
 
 
 class Runs:
-    """Many runs, multiplied out together: their last rotations, then the second last, and so on."""
+    """Multiplies out many runs at once, level by level, starting from their last rotations."""
 
     def __init__(self, runs: Sequence[Sequence[AxisRotation]]) -> None:
         self.count = len(runs)

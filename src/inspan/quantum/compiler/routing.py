@@ -41,7 +41,8 @@ class Router:
     ) -> Iterator[Sweep | ExchangeStep]:
         """Yields steps that apply `runs`, and leave the flips in `required` local.
 
-        Those in `preferred` end up local too, or else one exchange without shears away.
+        Those in `preferred` are made local where an exchange happens anyway. For the rest, the last
+        sweep does the shears, so that a later exchange needs none.
         """
         if not self.is_sharded:
             yield from self._sweep(runs)

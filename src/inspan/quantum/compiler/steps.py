@@ -72,7 +72,7 @@ class PostselectStep:
 @dataclass(frozen=True)
 class MeasureStep:
     number: int  # among the circuit's measurements
-    wanted: int | None
+    wanted: int | None  # the postselected outcome, if there is one
     norm: PauliSum
     z: PauliSum
     projector: Sweep

@@ -4,7 +4,8 @@ A sweep is a list of passes, and a pass a list of stages. tile.cuh mirrors the r
 
 A stage of pair blocks visits the positions origin ^ (any combination of its `free` vectors): just
 those that meet its conditions, so kernels test nothing per amplitude. The origin depends on the
-tile. It is the XOR of the offsets of those of the stage's shifts whose masks read 1 from the base.
+tile, through the stage's shifts. A shift is a mask and an offset. Each shift whose mask reads 1
+from the tile's base XORs its offset into the origin.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ _TABLE_BYTES = 128  # for each gate and each angle
 # The kinds of stage.
 PAIR = 0  # one pair block
 AXES = 1  # up to MAX_AXES commuting pair blocks without conditions, on amplitudes in registers
-PHASE = 2
+PHASE = 2  # one phase block
 
 SKIP = -1  # as the offset of a shift: where its mask reads 1, no pair of the tile takes part
 UNMEASURED = -1  # as the overlap of a block that is not trainable
@@ -116,7 +117,7 @@ def sweep_tables(sweep: Sweep, shape: KernelShape) -> SweepTables:
                 end=len(masks) + len(stage_masks),
                 flips=flips,
                 parameters=[block.parameter for block in group],
-                overlaps=[_claim_overlaps(block, measured) for block in group],
+                overlaps=[_reserve_overlaps(block, measured) for block in group],
             )
             stages.append(stage)
             masks += stage_masks
@@ -221,7 +222,7 @@ def _across_banks_first(vectors: list[int], bank_bits: int) -> list[int]:
     return leading + [vector for vector in vectors if vector not in leading]
 
 
-def _claim_overlaps(block: Block, measured: list[int]) -> int:
+def _reserve_overlaps(block: Block, measured: list[int]) -> int:
     """Appends the block's overlaps to those of its pass, and returns where they begin."""
     if not block.trainable:
         return UNMEASURED

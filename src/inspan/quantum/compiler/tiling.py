@@ -47,7 +47,7 @@ class Tile:
         return sum(1 << bit for bit, pivot in enumerate(self._pivots) if flip & pivot)
 
     def local_mask(self, mask: int) -> int:
-        """The mask on positions whose parity, XOR that of `mask` on the base, is `mask`'s."""
+        """`mask` on positions in the tile. XOR its parity with that of `mask` on the base."""
         return sum(parity(mask & vector) << bit for bit, vector in enumerate(self.basis))
 
 
@@ -72,7 +72,7 @@ def tile_blocks(blocks: Sequence[Block], shape: TileShape) -> Iterator[tuple[Til
 
 
 def tile_flips(flips: np.ndarray, shape: TileShape) -> Iterator[tuple[Tile, np.ndarray]]:
-    """Tiles, and the positions in `flips` of those that each serves. Their order is free."""
+    """Yields tiles, each with the indices of the `flips` in its span. Flips may be reordered."""
     waiting = np.arange(len(flips))
     while len(waiting):
         span = _lowest_bits(shape)

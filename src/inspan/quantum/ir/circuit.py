@@ -31,9 +31,11 @@ class Gate(NamedTuple):
     inverse: bool = False
     trainable: bool = False
     word: str = ""  # the letters of a PauliRot
-    # Under classical control. An extra input, 1 or 0, scales the rotations that have no angle.
+    # Whether it is under classical control. An extra input, 1 or 0, then scales the rotations
+    # that have no angle.
     conditional: bool = False
-    # For forward mode. It has the ancilla as an extra wire, and a tangent for each input.
+    # Whether it is coupled to forward mode's ancilla. It then has that as an extra wire, and a
+    # tangent for each input.
     coupled: bool = False
 
 

@@ -50,7 +50,7 @@ def _truth_table(control: ClassicalControl) -> bytes:
     count = len(control.reads)
     if count <= _MAX_TABLE_BITS:
         outcomes = np.arange(1 << count)[:, None] >> np.arange(count) & 1
-    else:  # The share of ones rises from row to row, so that conditions on their count show.
+    else:  # Later rows have more ones, so that conditions on the count of ones are told apart.
         probabilities = np.linspace(0, 1, 1 << _MAX_TABLE_BITS)[:, None]
         outcomes = np.random.default_rng(0).binomial(1, probabilities, (len(probabilities), count))
     records = np.zeros((len(outcomes), max(control.reads) + 1), np.int8)

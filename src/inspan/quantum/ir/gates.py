@@ -2,6 +2,8 @@
 
 A rotation is exp(-i θ σ / 2) on pairs of basis states, with σ one of I, X, Y and Z. It is the only
 operation that the kernels apply or differentiate, so a new gate needs no new kernel.
+With its defaults, a `Rotation` is RX, RY or RZ on the gate's first wire. `_between` moves such
+rotations to any two basis states, and `_pauli_rotation` gives those about a Pauli word.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,7 +68,7 @@ def _phase(scale: float, angle: int | None = None) -> list[Rotation]:
 
 
 def _pauli(axis: str, scale: float = pi, angle: int | None = None) -> list[Rotation]:
-    """σ to the power θ / π."""
+    """σ to the power θ / π. By default that is the Pauli gate itself."""
     return [Rotation(axis, scale, angle), Rotation("I", -scale, angle)]
 
 
@@ -83,6 +85,7 @@ def _between(first: int, second: int, width: int, rotations: Sequence[Rotation])
 
 
 def _exchange(*rotations: Rotation) -> list[Rotation]:
+    """One-qubit `rotations`, moved to the basis states |01> and |10>."""
     return _between(0b01, 0b10, 2, rotations)
 
 
@@ -101,7 +104,7 @@ def _fermionic(orbitals: int, width: int, sign: int) -> list[Rotation]:
 
 
 def _bond(word: str) -> list[Rotation]:
-    """XX, YY or ZZ, all on the same pairs: first those of even parity, then those of odd."""
+    """An XX, YY or ZZ rotation. All three use the pairs (00, 11) and (01, 10), so they fuse."""
     axis, signs = {"XX": ("X", (1, 1)), "YY": ("X", (-1, 1)), "ZZ": ("I", (1, -1))}[word]
     return [
         Rotation(axis, sign, 0, (0, 1), (0,), (((0, 1), odd),)) for odd, sign in enumerate(signs)
@@ -153,6 +156,7 @@ def _diagonal(width: int) -> list[Rotation]:
     return rotations
 
 
+# The keys are PennyLane's class names. An entry here is enough to make that class native.
 FIXED_WIDTH: dict[str, list[Rotation]] = {
     "PauliX": _pauli("X"),
     "PauliY": _pauli("Y"),
@@ -184,6 +188,7 @@ FIXED_WIDTH: dict[str, list[Rotation]] = {
     "DoubleExcitationPlus": _excitation(4, +1),
     "DoubleExcitationMinus": _excitation(4, -1),
 }
+# Gates of any width, and those that only the engine makes. Each is a function of the width.
 _OTHERS: dict[str, Callable[[int], list[Rotation]]] = {
     "MultiRZ": lambda width: _pauli_rotation("Z" * width),
     "FermionicSingleExcitation": lambda width: _fermionic(2, width, -1),

@@ -46,13 +46,14 @@ class Term(NamedTuple):
 
     scale: complex
     factors: tuple[Factor, ...]
-    controls: Controls = ()  # a projector on other wires; only beside at most one factor
+    controls: Controls = ()  # a projector on other wires, allowed with at most one factor
 
 
 class Product(NamedTuple):
     """The Hermitian part of scale × a product of sums, which act in turn, not multiplied out.
 
-    A factor need not be Hermitian: its coefficients are complex, and its terms count whole.
+    A factor need not be Hermitian: its coefficients are complex, and its terms are taken as they
+    are, not as their Hermitian parts.
     """
 
     scale: complex
@@ -114,9 +115,11 @@ Measurement = Expectation | Square | Probabilities | Amplitudes | Density | Reco
 
 
 class Draws(NamedTuple):
+    """The shots of a job. A draw samples every wire once for each shot, in one basis."""
+
     shots: int
     seed: int
-    fills: bool = False  # whether postselection keeps every shot
+    fills: bool = False  # whether postselection keeps every shot, as in "fill-shots"
 
 
 def shape_of(measurement: Measurement) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from inspan.quantum.ir.measurements import (
 )
 from inspan.quantum.scheduling.partition import CostEstimate
 
-_TERMS_PER_BLOCK = 4  # So many Pauli terms cost as much as one gate block.
+_TERMS_PER_BLOCK = 4  # This many Pauli terms cost as much as one gate block.
 _TRAJECTORY_BYTES = 160  # of the arrays that follow a shot through the circuit
 _CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
 

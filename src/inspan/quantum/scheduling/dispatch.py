@@ -100,14 +100,14 @@ class Dispatcher:
         for (device, _), states in request.reusable.items():
             held[device] += states.nbytes
         ask = partial(MemoryProbe, self._team, self._backend_for, held, result_bytes)
-        # Asking the host takes a millisecond, which GPUs that have budget need not wait for.
+        # Probing the host's memory takes a millisecond, so it is skipped if a GPU has room.
         has_both = len(set(self._speeds)) > 1 and not self._options.shard
         if has_both and (probe := ask(asks_cpus=False)).has_room(needed):
             return probe
         return ask(asks_cpus=True)
 
     def _result_bytes(self, jobs: Sequence[Job], sharded: Container[int]) -> int:
-        """Each shard's addend is as large as the result, and so are their sums together."""
+        """A sharded job needs a result's size for each member's partial sum, and one more."""
         copies = self._team.size + 1 if self._team.size > 1 else 1
         sizes = (result_bytes(job, self._options.dtype.itemsize) for job in jobs)
         return sum(size * (copies if at in sharded else 1) for at, size in enumerate(sizes))
@@ -207,7 +207,7 @@ class Dispatcher:
 
 
 def _is_small(job: Job, cost: CostEstimate) -> bool:
-    """Whether it can run without a memory probe. Each measurement may set branches aside."""
+    """Whether it needs no memory probe. Each mid-circuit measurement may hold more states."""
     return cost.uncut_bytes * (1 + job.circuit.counts[MEASURE]) <= SMALL_BYTES
 
 

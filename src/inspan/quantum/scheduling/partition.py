@@ -9,11 +9,12 @@ from inspan.quantum.compiler.paulis import Share
 
 # Work counts amplitudes × gates. Less than this does not repay waking another member.
 MIN_WORK = 1 << 25
-# More chunks than members let the faster ones take more. But a chunk of rows repeats the circuit.
-_PIECES_PER_MEMBER = 2
+# More chunks than members let the faster ones take more. But each chunk of Jacobian rows repeats
+# the forward pass.
+_CHUNKS_PER_MEMBER = 2
 # Holding more adjoint states at once saves next to nothing.
 _MAX_ROWS = 32
-_BACKWARD_COST = 3
+_BACKWARD_COST = 3  # of one Jacobian row, in forward passes
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ def partition(
     rows, and last the terms of the observables: by linearity each share has its own gradient, and
     those add up.
     """
-    wanted = min(cost.work // MIN_WORK, members * _PIECES_PER_MEMBER) if members > 1 else 1
+    wanted = min(cost.work // MIN_WORK, members * _CHUNKS_PER_MEMBER) if members > 1 else 1
     wanted = wanted - wanted % members if wanted > members else max(wanted, 1)
 
-    # Batching is a convenience, so it leaves half of the memory to the rest of the program.
+    # A chunk could always be smaller, so it leaves half of the memory to the rest of the program.
     usable = max(budget // 2, cost.min_bytes)
     cap = _MAX_ROWS if isinstance(batch_obs, bool) else batch_obs
     held_rows = min(cost.rows, (usable - cost.spare_bytes) // cost.state_bytes - 1, cap)

@@ -4,8 +4,8 @@ There is a trajectory for each shot or, for exact results, for each sequence of 
 Trajectories whose outcomes agree so far form a branch, which has one state. Branches run side by
 side as a batch. So the cost follows the number of different paths, not the number of shots.
 
-When branches grow too many, some are set aside for later. They keep their states if there is room,
-and otherwise start again from the beginning and replay their recorded outcomes.
+When there are too many branches, some are set aside for later. They keep their states if there is
+room, and otherwise start again from the beginning and replay their recorded outcomes.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,7 @@ from inspan.quantum.statevector.worker import Worker
 BATCH_BYTES = 32 << 20
 # Probabilities below this many rounding errors are taken as 0.
 _NOISE = 16
-_CONDITIONAL_BYTES = 8 << 10
+_CONDITIONAL_BYTES = 8 << 10  # of one branch's tables for conditional blocks
 _PROGRESS_STEPS = 1000
 
 
@@ -47,9 +47,9 @@ _PROGRESS_STEPS = 1000
 class Trajectories:
     """Trajectories that run together. Each array has an entry for each trajectory."""
 
-    elements: np.ndarray
+    elements: np.ndarray  # its batch element
     shots: np.ndarray
-    branches: np.ndarray
+    branches: np.ndarray  # the index of its state
     weights: np.ndarray  # its share of its batch element's probability
     records: np.ndarray  # [trajectory, measurement]
     replay_until: int = 0  # Steps before this one replay the recorded outcomes.

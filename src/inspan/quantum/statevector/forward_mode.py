@@ -3,7 +3,7 @@
 This is complex-step differentiation, with X on the new wire as the imaginary unit. Each trainable
 rotation about σ is followed by a tiny rotation about σ ⊗ X. Where the wire is 0 the state stays ψ,
 and where it is 1 it becomes a tiny multiple of dψ. Nothing is subtracted, so the step can be small
-enough for its square to vanish, and the kernels need know nothing of it.
+enough for its square to vanish, and the kernels need no change.
 """
 
 from collections.abc import Sequence

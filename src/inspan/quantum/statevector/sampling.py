@@ -88,7 +88,7 @@ def _bucket_bits(bits: int, shots: int) -> int:
 def _pick_from_rows(
     weights: torch.Tensor, rows: torch.Tensor, fractions: torch.Tensor
 ) -> torch.Tensor:
-    """For each of `rows`, a column in proportion to its weight. The rows share one running sum."""
+    """Draws a column by weight for each of `rows`. One cumulative sum serves all rows."""
     bits = min(_UNIFORM_BITS, 62 - len(weights).bit_length())
     sums = _integers(weights, bits).view(-1).cumsum_(0)
     ends = sums.view_as(weights)[:, -1]

@@ -27,7 +27,7 @@ from inspan.quantum.ir.circuit import Gradients, Numbers
 from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.worker import Worker
 
-# What is left of a state below this norm is rounding error. default.qubit has the first limit too.
+# A postselected state below this norm is rounding error. default.qubit has the same limit of 1e-8.
 _MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
 
 

@@ -45,7 +45,7 @@ def run_trajectories(worker: Worker, job: Job, elements: slice, budget: int) -> 
 
 
 class _Sampling:
-    """A shot's random numbers depend only on the seed and its number, never on how work is cut."""
+    """A shot's random numbers depend only on the seed and its number, not on the partition."""
 
     def __init__(self, worker: Worker, job: Job, first_element: int) -> None:
         assert job.draws

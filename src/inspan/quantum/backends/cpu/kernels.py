@@ -30,7 +30,7 @@ Scratch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 @routine
 def _first_lanes(state: np.ndarray, positions: np.ndarray, unit: int, chunks: int) -> range:
-    """The number of the first lane's tile, for each step of a unit."""
+    """A unit takes one tile for each lane at a time. These are the first lane's tile numbers."""
     tiles = len(state) // 2 // len(positions) // chunks
     return range(unit % chunks * tiles, (unit % chunks + 1) * tiles, lanes_of(state))
 
@@ -201,7 +201,7 @@ def contract_product(
     first_unit: int,
     end_unit: int,
 ) -> None:
-    """Complex arrays. Here each row has units of its own."""
+    """The arrays are complex. Unlike in the passes, each Jacobian row has units of its own."""
     _, batch_size, chunks, width = of_lower.shape
     height = upper.shape[1] // chunks
     for unit in range(first_unit, end_unit):

@@ -41,7 +41,7 @@ def apply_pairs(
             continue
         matrix = _matrix(parameters, stage.parameters[0], mirrored, active)
         for step in range(1, (1 << stage.free_bits) + 1):
-            _rotation(
+            _apply_matrix(
                 matrix, state, position, flip, get(state, position), get(state, position ^ flip)
             )
             position ^= free[trailing_zeros(step)]  # a Gray code
@@ -75,8 +75,8 @@ def undo_pairs(
             lower = lower + _imaginary_overlap(l1, x1)
             across = across + (_imaginary_overlap(l0, x1) + l1[0] * x0[1] - l1[1] * x0[0])
             twist = twist + (l1[0] * x0[0] + l1[1] * x0[1] - l0[0] * x1[0] - l0[1] * x1[1])
-            _rotation(matrix, state, position, flip, x0, x1)
-            _rotation(matrix, adjoint, position, flip, l0, l1)
+            _apply_matrix(matrix, state, position, flip, x0, x1)
+            _apply_matrix(matrix, adjoint, position, flip, l0, l1)
             position ^= free[trailing_zeros(step)]
         at = stage.overlaps[0]
         if at != UNMEASURED:
@@ -107,7 +107,7 @@ def _imaginary_overlap(adjoint: Complex, state: Complex) -> Vector:
 
 
 @routine
-def _rotation(
+def _apply_matrix(
     matrix: Matrix, buffer: np.ndarray, position: int, flip: int, x0: Complex, x1: Complex
 ) -> None:
     put(buffer, position, plus_times(times(matrix[0], x0), matrix[1], x1))

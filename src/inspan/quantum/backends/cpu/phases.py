@@ -29,7 +29,7 @@ _SINE = tuple((-1) ** k * (pi / 2) ** (2 * k + 1) / factorial(2 * k + 1) for k i
 def signed_sums(
     terms: np.ndarray, coefficients: np.ndarray, base: int, lanes: np.ndarray, table: np.ndarray
 ) -> int:
-    """Leaves the sum for position p in vector p & wrap of `table`, and returns wrap."""
+    """The sums are periodic. Returns `wrap`, and leaves that of position p in table[p & wrap]."""
     period = 1
     for term in terms:
         while period <= term.local:

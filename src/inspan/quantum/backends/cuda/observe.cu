@@ -3,7 +3,7 @@
 // state, adjoint  [batch][amplitude]; the adjoint gets H ψ, and may be null
 // coefficients    [batch or 1][term], with a stride of 0 if batch elements share them
 // values          [batch][chunk][warp], which get <ψ|H|ψ>
-// The first pass overwrites the values, and unless `adds` the adjoint; the others add to them.
+// The first pass overwrites the values, and the adjoint too unless `adds`. Later ones add to both.
 // Dynamic shared memory holds the tile of ψ, then that of the adjoint so far.
 #include "tile.cuh"
 

@@ -88,7 +88,7 @@ def linear_terms(op: Operator) -> list[LinearTerm]:
 
 
 def sum_of_words(op: Operator) -> tuple[Sequence[Any], Sequence[PauliSentence]] | None:
-    """The coefficients and words of a plain Hamiltonian, many times sooner than `linear_terms`."""
+    """The coefficients and words of a plain Hamiltonian, many times faster than `linear_terms`."""
     if not isinstance(op, Sum):
         return None
     if id(op) not in _words_by_sum:

@@ -36,7 +36,7 @@ _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubi
 MAX_FUSED_MATRIX_WIRES = 3
 _MIN_SQUARED_POWER = 256  # From here on, squaring a matrix beats repeating its gates.
 
-# Is told of each number of gates that a decomposition has made or is about to make.
+# A callback for the number of gates that a decomposition adds, so that it can refuse early.
 Expect = Callable[[int], None]
 
 

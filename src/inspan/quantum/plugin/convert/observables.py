@@ -23,7 +23,7 @@ from inspan.quantum.plugin.convert.algebra import (
 from inspan.quantum.plugin.convert.matrix_terms import dense_matrix, read_term
 from inspan.quantum.plugin.convert.operator_matrices import matrix_of
 
-# A matrix on k wires makes 4^k words, and beyond these sizes is cheaper as it is.
+# A matrix on k wires expands into 4^k words. Beyond these sizes, applying the matrix is cheaper.
 _MAX_EXPANDED_WIRES = 3
 _MAX_PRODUCT_WORDS = 4**6
 _PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])

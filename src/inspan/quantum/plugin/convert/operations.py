@@ -125,7 +125,7 @@ class OperationReader:
                 )
 
     def _read_projector(self, op: Operator, wires: tuple[int, ...]) -> None:
-        first, _ = self._take_angles(op, to_array(op.data[0]), 1)  # so that its bits are counted
+        first, _ = self._take_angles(op, to_array(op.data[0]), 1)  # it counts as a parameter
         bits = map(int, self._angles[first:])
         self.add(Gate(POSTSELECT, (), controls=tuple(zip(wires, bits, strict=True))))
 

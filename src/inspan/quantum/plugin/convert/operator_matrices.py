@@ -79,7 +79,7 @@ def _with_dense_base(op: Operator) -> Operator:
     twin = copy.copy(op)
     twin.hyperparameters["base"] = qml.QubitUnitary(matrix_of(op.base), op.base.wires)
     if isinstance(op, Exp):
-        twin.scalar = op.coeff  # Only the latter follows the data of an Evolution.
+        twin.scalar = op.coeff  # When an Evolution gets new data, only `coeff` follows.
     return twin
 
 

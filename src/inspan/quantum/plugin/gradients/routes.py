@@ -2,7 +2,7 @@
 
 On the Jacobian route the device returns all derivatives, and PennyLane contracts them. That takes
 the least host time, but is wrong for trainable arrays and for `state`. On the VJP route the device
-gets the cotangents, and one sweep serves any number of measurements.
+gets the cotangents, and one adjoint pass serves any number of measurements.
 """
 
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from inspan.quantum.plugin.convert.parameters import (
 )
 from inspan.quantum.plugin.gradients.second_order import second_derivative_error
 
-# From this size on, a sweep for each observable costs more than the VJP route's host time.
-_MIN_WIRES_FOR_ONE_SWEEP = 12
+# From this size on, an adjoint pass for each observable costs more than the VJP route's overhead.
+_MIN_WIRES_FOR_ONE_PASS = 12
 _JAX_OPTION = "jax_route"
 
 ADJOINT_METHODS = ("adjoint", "best", "device")
@@ -76,7 +76,7 @@ def wants_vjp_route(tape: QuantumScript) -> bool:
         for m in tape.measurements
     ):
         return True
-    if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_SWEEP:
+    if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_PASS:
         return True
     if any(map(has_complex_angles, tape.operations)):
         return True

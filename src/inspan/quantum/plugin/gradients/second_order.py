@@ -29,7 +29,7 @@ def guard_results(results: Any) -> Any:
     if isbox(results):
         values = getval(results)
         if isinstance(values, tuple) and len({(v.shape, v.dtype) for v in values}) == 1:
-            # Backward through an entry of a tuple takes autograd time in the tuple's length.
+            # Autograd's backward pass for one entry of a tuple is linear in the tuple's length.
             stacked = _guarded_stack(results)
             return tuple(stacked[index] for index in range(len(values)))
         return _guarded(results)

@@ -9,9 +9,11 @@ from pennylane.operation import Operator
 
 
 class Recipe(NamedTuple):
+    """The engine's measurements for one of PennyLane's, and how to combine their results."""
+
     natives: list[MeasurementProcess]
     finish: Callable[..., Any] | None = None  # combines their results; None for a single one
-    gates: Sequence[Operator] = ()  # If there are any, they end a tape of the recipe's own.
+    gates: Sequence[Operator] = ()  # If there are any, they are appended to a copy of the tape.
 
     def answer(self, results: Iterator[Any]) -> Any:
         """Takes its own results from the front of `results`."""

@@ -39,9 +39,9 @@ from inspan.quantum.statevector.trajectories import Samples
 # Gives values [batch, shot], or bits [batch, shot, wire].
 Observer = Callable[[Samples], np.ndarray]
 
-# With more words than this to a draw, it pays to work on its distinct outcomes only.
+# If a draw serves more words than this, it pays to evaluate them on its distinct outcomes only.
 _FEW_WORDS = 16
-_MAX_PRODUCT_WORDS = 64  # Each may need a draw, where the eigenbasis of a product needs one.
+_MAX_PRODUCT_WORDS = 64  # Each word may need a draw, but a product's eigenbasis needs just one.
 # A product that would need a wider matrix diagonalised is multiplied out instead.
 _MAX_QUICK_BLOCK_WIRES = 8
 

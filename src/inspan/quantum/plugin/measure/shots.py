@@ -73,12 +73,12 @@ class SampledTape:
         for measurement, observe in zip(self._tape.measurements, self._observers, strict=True):
             seen = observe(drawn)
             by_measurement.append(
-                [self._batch(measurement, seen[:, part], drawn.kept[:, part]) for part in parts]
+                [self._result(measurement, seen[:, part], drawn.kept[:, part]) for part in parts]
             )
         by_part = [bare_if_single([each[k] for each in by_measurement]) for k in range(len(parts))]
         return bare_if_single(by_part)
 
-    def _batch(self, measurement: MeasurementProcess, seen: np.ndarray, kept: np.ndarray) -> Any:
+    def _result(self, measurement: MeasurementProcess, seen: np.ndarray, kept: np.ndarray) -> Any:
         if self._under_jit and type(measurement) is SampleMP:  # the shape that PennyLane promised
             seen = seen.reshape(len(seen), *measurement.shape(kept.shape[1], seen.shape[-1]))
         if self._pads and type(measurement) is SampleMP:
@@ -94,8 +94,8 @@ class SampledTape:
             return results
         if len({np.shape(result) for result in results}) > 1:
             raise DeviceError(
-                "Postselection left a different number of shots for each member of the batch, so "
-                "qml.sample has no shape. Use qml.counts, or run one member at a time."
+                "Postselection left a different number of shots for each batch element, so "
+                "qml.sample has no shape. Use qml.counts, or run one element at a time."
             )
         return np.stack(results)
 

@@ -5,7 +5,7 @@ engine measures. There are three methods, and the cheapest one that applies is t
 
 - Termwise: the engine measures each constant term. It needs no extra memory, but a variance has a
   term for every pair, and a product of sums one for every choice of addends.
-- In the framework: that applies the observable to the state, and keeps a state for each term.
+- In the framework: it applies the observable to the state itself, and keeps a state for each term.
 - By rotations, for the variance of Pauli words in a large state: the coefficients become angles.
 """
 
@@ -129,7 +129,11 @@ def _framework_is_cheaper(
 def _words_for_rotations(
     terms: Sequence[LinearTerm], pairs: int, tape: QuantumScript
 ) -> list[tuple[Any, PauliWord]] | None:
-    """Angles have no second derivative. So this waits for gates that rule one out, or for need."""
+    """The words for the method by rotations, or None if that method should not be used.
+
+    It gives up second derivatives. So it is used only where trained gates rule those out anyway,
+    or where both other methods would cost too much.
+    """
     size = _framework_bytes(terms, tape)
     if size <= _SMALL_BYTES or _is_mixed(tape) or count_multiplied_out(terms) > len(terms):
         return None
