@@ -46,7 +46,7 @@ class SampledTape:
         postselect_mode = config.mcm_config.postselect_mode
         self._tape = tape
         self._under_jit = config.interface is Interface.JAX_JIT
-        self._pads = postselect_mode == "pad-invalid-batch_size"
+        self._pads = postselect_mode == "pad-invalid-samples"
         positions = positions_of(tape, device_wires)
         reader, bases = OperationReader(positions), Bases(positions)
         for op in tape.operations:
