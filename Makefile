@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 ONECCL := oneccl>=2022.1.2,<2022.2; sys_platform == 'linux' and platform_machine == 'x86_64'
+# Threads that spin would take the cores from the other test processes, and without cached bytecode
+# each of those would compile torch anew. The files keep the order that conftest.py gives them.
+PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo lint doctor test release
+.PHONY: setup demo lint doctor test test-all release
 
 setup: $(READY)
 
@@ -33,11 +37,10 @@ test: setup
 	@# The doctor compiles the CPU's kernels, on the core that mypy leaves idle. Otherwise each rank
 	@# of the first jobs would.
 	$(MAKE) -j2 lint doctor
-	@# Threads that spin would take the cores from the other test processes, and without cached
-	@# bytecode each of those would compile torch anew. Reordered, the files of few but long tests
-	@# would come last, and leave a core idle.
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 release: setup
 	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.release

@@ -64,15 +64,17 @@ def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ce
 
     floors = []
 
-    def turns(sweep: Any) -> float:
+    def blocks_per_amplitude(sweep: Any) -> float:
         """Operations for each amplitude: a row of a complex 2 × 2 matrix, or a complex product."""
         return sum(14 / 2 ** (len(block.masks) - 1) if block.flip else 6 for block in sweep.blocks)
 
     def apply(sweep: Any, _: Any, state: torch.Tensor) -> tuple[float, float]:
-        return 2 * state.nbytes, turns(sweep) * state.numel()
+        return 2 * state.nbytes, blocks_per_amplitude(sweep) * state.numel()
 
     def undo(sweep: Any, _: Any, *states: torch.Tensor) -> tuple[float, float]:
-        return 2 * sum(s.nbytes for s in states), turns(sweep) * sum(s.numel() for s in states)
+        return 2 * sum(s.nbytes for s in states), blocks_per_amplitude(sweep) * sum(
+            s.numel() for s in states
+        )
 
     def observe(
         terms: Any, _: Any, state: torch.Tensor, image: Any, *rest: Any

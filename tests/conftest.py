@@ -7,6 +7,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+LONGEST = (
+    "tests/stress/test_memory.py",
+    "tests/fhe/scheme/test_failure_bound.py",
+    "tests/distributed/test_on_ranks.py",
+    "tests/core/cpu/test_narrow_cpus.py",
+    "tests/stress/test_caches.py",
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -30,6 +38,11 @@ def quick_subprocesses():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no core is left idle while another runs one of them."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_runtest_setup(item):

@@ -43,6 +43,7 @@ def errors(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code_blocks_run(page, errors):
     assert program_of(page).strip()
     assert errors[page.name] is None, errors[page.name]

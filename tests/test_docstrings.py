@@ -64,6 +64,7 @@ def test_no_public_function_returns_any():
     assert not vague
 
 
+@pytest.mark.slow
 def test_the_examples_run():
     """They get a process of their own, since some start a process group."""
     names = [".".join(p.relative_to(ROOT / "src").with_suffix("").parts) for p in WITH_EXAMPLES]

@@ -60,6 +60,7 @@ def test_a_bad_device_is_a_finding(name):
     assert name in findings(result, "devices")[0]["detail"]
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_skipped_with_advice():
     code = "import sys; sys.modules['pennylane'] = None; from inspan.cli import app; app()"
     command = [sys.executable, "-c", code, "doctor", "--json", "--devices", "cpu"]

@@ -222,6 +222,7 @@ class TestWithKeys:
         ("number", "during"),
         [(signal.SIGINT, "execution._Wires.store"), (signal.SIGTERM, "os.fsync")],
     )
+    @pytest.mark.slow
     def test_an_interrupted_run_leaves_no_file(self, number, during):
         program = f"""
 import os, time

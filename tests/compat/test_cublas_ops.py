@@ -107,6 +107,7 @@ def test_errors():
         cublas_ops.cublas_half_matmul_simple(ones.long(), ones)
 
 
+@pytest.mark.slow
 def test_the_shim_installs_and_serves_an_unmodified_program(tmp_path):
     shim = shutil.copytree(Path(__file__).parents[2] / "shims" / "cublas_ops", tmp_path / "shim")
     install = ["pip", "install", "--no-index", "--no-build-isolation", "--target"]

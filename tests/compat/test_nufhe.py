@@ -175,6 +175,7 @@ def test_what_cannot_be_pickled_says_what_to_do(s):
     assert s.show(deepcopy(s.vm).gate_not(s.hide([0, 1]))) == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_recipe_for_several_gpus(devices, monkeypatch):
     def work(device_id, cloud, left, right):
         context = nufhe.Context(device_id=device_id)
@@ -342,6 +343,7 @@ def test_integers_that_do_not_fit():
             uintarray_to_bitarray(numbers, 3)
 
 
+@pytest.mark.slow
 def test_the_shim_installs_and_serves_an_unmodified_program(tmp_path):
     shim = shutil.copytree(Path(__file__).parents[2] / "shims" / "nufhe", tmp_path / "shim")
     install = ["pip", "install", "--no-index", "--no-build-isolation", "--target"]

@@ -4,7 +4,6 @@ import pytest
 
 from tests.distributed import jobs
 from tests.distributed.ranks import behaviour, engines, gradients, matrix, training
-from tests.stress.sizes import full_size_only
 
 gpu = pytest.mark.gpu
 GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"), ("ccl", 2, "cpu")
@@ -17,13 +16,13 @@ SUITES = {
     training: [GLOO, MPI, NCCL],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
-REPEATS = {matrix: [GLOO], behaviour: [GLOO], training: [MPI], engines: [FOUR, MPI]}
+QUICK = {(matrix, GLOO), (training, GLOO)}
 
 
 def marks_of(suite, job):
     if "cuda" in job[2]:
         return [gpu]
-    return [full_size_only] if job in REPEATS.get(suite, ()) else []
+    return [] if (suite, job) in QUICK else [pytest.mark.slow]
 
 
 CASES = [

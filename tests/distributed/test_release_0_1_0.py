@@ -9,6 +9,8 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 import inspan.distributed as dist
 from tests.distributed.release_0_1_0 import make
 
+pytestmark = pytest.mark.slow
+
 
 def load(name):
     return torch.load(make.FOLDER / f"{name}.pt", weights_only=False)

@@ -17,12 +17,14 @@ def vqe(*arguments):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_lithium_hydride_reaches_chemical_accuracy(device):
     printed = vqe("--devices", device).stdout
     assert "Exact ground state: -7.88240342 Ha" in printed
     assert 0 <= float(re.search(rf"on {device} +(\S+)", printed)[1]) + 7.88240342 < 1.6e-3
 
 
+@pytest.mark.slow
 def test_an_error_is_one_line():
     result = vqe("--charge", "1")
     assert result.returncode == 1

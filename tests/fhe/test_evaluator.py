@@ -16,7 +16,6 @@ from inspan.fhe.backends.cpu import CpuBackend
 from inspan.fhe.scheme import gates
 from tests.fhe import oracle
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
-from tests.stress.sizes import leave_to_gpus_or_the_full_run
 
 
 @pytest.fixture
@@ -26,11 +25,17 @@ def threads():
     torch.set_num_threads(before)
 
 
+def slow_on_the_reference(case):
+    is_slow = case.values[0].get("backend") == "reference"
+    return pytest.param(
+        *case.values, id=case.id, marks=[*case.marks, *[pytest.mark.slow] * is_slow]
+    )
+
+
 @pytest.mark.parametrize("parameters", SECURE)
-@pytest.mark.parametrize("where", BACKENDS)
+@pytest.mark.parametrize("where", [slow_on_the_reference(each) for each in BACKENDS])
 def test_every_truth_table(where, parameters, threads):
     if where.get("backend") == "reference":
-        leave_to_gpus_or_the_full_run(where["devices"])
         threads(1)  # waking a second one takes longer than its tiny transforms
     secret, cloud = pair(parameters)
     vm = fhe.Evaluator(cloud, **where)

@@ -72,6 +72,7 @@ def test_a_wrong_shape_is_refused_before_any_gate(secret):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="others do not enforce RLIMIT_AS")
+@pytest.mark.slow
 def test_under_a_limit_on_address_space():
     # Else glibc would serve large blocks from the space that it has reserved for threads.
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MALLOC_ARENA_MAX": "1"}

@@ -37,7 +37,7 @@ def jax():
 
 
 @pytest.fixture
-def deal_small_jobs(monkeypatch):
+def partition_small_jobs(monkeypatch):
     """Cuts jobs that are small enough for the oracle as if they were large."""
     monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)

@@ -10,6 +10,8 @@ from tests.distributed import jobs
 from tests.release import building, linking, trials
 from tests.release.environments import Environment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):

@@ -8,9 +8,7 @@ import traceback
 
 from numba.core.config import reload_config
 
-from tests.stress.sizes import IS_FULL
-
-PATIENCE = 900 if IS_FULL else 180  # seconds, enough to compile every kernel on a busy machine
+PATIENCE = 900  # seconds, enough to compile every kernel on a busy machine
 
 # Children of the server have used nothing yet, and need not import it all again.
 multiprocessing.set_forkserver_preload(["tests.stress.preloaded"])

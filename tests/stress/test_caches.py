@@ -18,10 +18,13 @@ import pytest
 import inspan
 from inspan.core.cuda import nvrtc
 from tests.stress.processes import PATIENCE, Child, forked, fresh, spawned
-from tests.stress.sizes import full_size_only
+from tests.stress.sizes import skip_unless_full_size
 from tests.stress.workloads import WORKLOADS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs forks and mounts")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs forks and mounts"),
+]
 
 CONSTANT = 0x5A17C3E1  # easy to find in machine code
 DTYPES = "int64", "int32", "complex128"
@@ -164,7 +167,6 @@ def test_read_only_caches(folder):
     assert compiled == (2, 1)  # Numba does not look in a folder that it cannot write to
 
 
-@full_size_only
 def test_caches_on_a_full_disk(folder):
     assert fresh(use_unwritable, folder, fill_the_disk) == (1, 1)
 
@@ -181,8 +183,9 @@ def use_engines_read_only(folder, device):
     return forked(lambda: mount_read_only(folder, package) and use_engines(device))
 
 
-@full_size_only
 def test_the_engines_fill_caches_together_and_mend_them(folder, device):
+    skip_unless_full_size(device)
+
     def stamps():
         return {path: path.stat().st_ino for path in entries(folder)}
 
@@ -203,8 +206,8 @@ def test_the_engines_fill_caches_together_and_mend_them(folder, device):
     assert not [path for path in filled if path.read_bytes() == damaged[path]]
 
 
-@full_size_only
 def test_the_engines_on_a_read_only_system(folder, device):
+    skip_unless_full_size(device)
     if not spawned(use_engines_read_only, folder, device):
         pytest.skip("this system allows no private mounts")
     assert not entries(folder)

@@ -6,21 +6,24 @@ import pytest
 import torch
 
 import inspan
-from tests.stress.sizes import IS_FULL, full_size_only
+from tests.stress.sizes import is_full_size, skip_unless_full_size
 from tests.stress.usage import leaks, readings
 from tests.stress.workloads import WORKLOADS, tapes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts"),
+]
 
-WARM_UP, CALLS = (500, 10_000) if IS_FULL else (10, 80)
 MAX_GROWTH = 16 << 20  # bytes in all, which also bounds what grows by doubling
 
 
-def assert_flat(call, device, warm_up=WARM_UP):
-    levels = readings(call, device, warm_up, CALLS)
+def assert_flat(call, device, min_warm_up=0):
+    warm_up, calls = (500, 10_000) if is_full_size(device) else (10, 80)
+    levels = readings(call, device, max(warm_up, min_warm_up), calls)
     growth = {kind: series[-1] - series[0] for kind, series in levels.items()}
-    print(f"\nGrowth over {CALLS:,} calls: {growth}")
-    assert not leaks(levels, CALLS), levels
+    print(f"\nGrowth over {calls:,} calls: {growth}")
+    assert not leaks(levels, calls), levels
     assert max(growth["resident"], growth.get("device allocated", 0)) < MAX_GROWTH, levels
 
 
@@ -31,13 +34,13 @@ def test_repeated_calls(name, pool, device):
 
 def test_a_new_pool_for_each_call(device):
     # Torch hands out 32 streams in turn, and keeps blocks for each.
-    assert_flat(lambda index: tapes(inspan.Pool([device]))(index), device, max(WARM_UP, 40))
+    assert_flat(lambda index: tapes(inspan.Pool([device]))(index), device, min_warm_up=40)
 
 
-@full_size_only
 def test_a_new_circuit_for_each_call(pool, device):
     """The warm-up fills the caches of structures, which hold up to 2,048."""
-    assert_flat(tapes(pool, new_structures=True), device, warm_up=2500)
+    skip_unless_full_size(device)
+    assert_flat(tapes(pool, new_structures=True), device, min_warm_up=2500)
 
 
 def test_planted_leaks_are_found(device):

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from tests.stress.processes import PATIENCE
-from tests.stress.sizes import IS_FULL
+from tests.stress.sizes import is_full_size
 from tests.stress.workloads import SHAREABLE
 
+pytestmark = pytest.mark.slow
+
 THREADS = 8
-CALLS = 100 if IS_FULL else 3  # for each thread
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +24,15 @@ def frequent_switches():
     sys.setswitchinterval(usual)
 
 
-def run_together(calls):
+def run_together(pool, calls):
     """A thread for each. They are daemons, so that a deadlock does not keep pytest from ending."""
+    each = 100 if is_full_size(pool.devices[0]) else 3
     start, futures = threading.Barrier(len(calls)), [Future() for _ in calls]
 
     def work(place):
         start.wait()
         try:
-            for index in range(place * CALLS, (place + 1) * CALLS):
+            for index in range(place * each, (place + 1) * each):
                 calls[place](index)
             futures[place].set_result(None)
         except BaseException as error:
@@ -44,11 +46,11 @@ def run_together(calls):
 
 @pytest.mark.parametrize("name", SHAREABLE)
 def test_threads_share_one_engine(name, pool):
-    run_together([SHAREABLE[name](pool)] * THREADS)
+    run_together(pool, [SHAREABLE[name](pool)] * THREADS)
 
 
 def test_all_engines_share_one_pool(pool):
-    run_together([workload(pool) for workload in SHAREABLE.values()] * 2)
+    run_together(pool, [workload(pool) for workload in SHAREABLE.values()] * 2)
 
 
 def test_one_threads_failures_reach_no_other(pool):
@@ -62,4 +64,6 @@ def test_one_threads_failures_reach_no_other(pool):
             pool.run(attend)
         assert caught.value.args == (index,)
 
-    run_together([strand_a_collective] * 3 + [workload(pool) for workload in SHAREABLE.values()])
+    run_together(
+        pool, [strand_a_collective] * 3 + [workload(pool) for workload in SHAREABLE.values()]
+    )

@@ -21,10 +21,9 @@ from inspan import fhe
 from inspan.core import progress
 from inspan.linear import MLP, linear
 from tests.stress.processes import PATIENCE, Child, forked, fresh, spawned
-from tests.stress.sizes import full_size_only
 from tests.stress.workloads import SHAREABLE, WORKLOADS, energy, gates, signs
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")]
 
 PAUSE_SECONDS = 0.3  # a fork that waits for a lock gets it after this long
 
@@ -172,7 +171,6 @@ def fork_among_busy_threads():
         list(others)
 
 
-@full_size_only
 def test_forks_at_any_moment():
     fresh(fork_among_busy_threads)
 
@@ -184,7 +182,7 @@ def use_what_was_sent(device, tape, mlp, x, cloud, bits):
 
 
 # Both are sent pickles, but a spawned one spends seconds on its imports.
-@pytest.mark.parametrize("start", [fresh, pytest.param(spawned, marks=full_size_only)])
+@pytest.mark.parametrize("start", [fresh, spawned])
 def test_a_new_worker_takes_engines_that_were_in_use(start):
     device = qml.device("inspan.qubit", devices=["cpu", "cpu"], shard=True)
     tape = qml.tape.QuantumScript(gates(0.4, [1, 2]), [energy()])

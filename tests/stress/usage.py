@@ -12,7 +12,7 @@ from itertools import pairwise
 import psutil
 import torch
 
-from tests.stress.sizes import IS_FULL
+from tests.stress.sizes import STRESSES_GPUS
 
 WINDOWS = 4
 
@@ -48,7 +48,7 @@ def usage(device):
         torch.cuda.synchronize(device)
         held["device allocated"] = torch.cuda.memory_allocated(device)
         held["device reserved"] = torch.cuda.memory_reserved(device)
-        if IS_FULL:
+        if STRESSES_GPUS:
             held["device used"] = _used_on(device)
     return held
 

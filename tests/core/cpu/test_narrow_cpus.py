@@ -1,4 +1,4 @@
-"""The CPU kernels without AVX-512. Each case compiles them all, so it runs only on request."""
+"""The CPU kernels without AVX-512. Each case compiles them all anew."""
 
 import json
 import os
@@ -27,10 +27,8 @@ SUBSET = [
 INSTRUCTIONS = {"avx512": "%zmm", "avx": "%ymm", "fma": "vfmadd", "sse2": "mulpd"}
 
 
-@pytest.mark.skipif(
-    not os.environ.get("NARROW_CPUS") or platform.machine() not in ("x86_64", "AMD64"),
-    reason="takes minutes; set NARROW_CPUS=1 on x86-64",
-)
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86-64")
 @pytest.mark.parametrize(
     ("cpu", "torchs", "expected"),
     [("haswell", "avx2", ["avx", "fma", "sse2"]), ("x86-64", "default", ["sse2"])],

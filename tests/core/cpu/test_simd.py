@@ -61,6 +61,7 @@ def test_bit_counts():
     assert [counts(n) for n in (1, 12, 7 << 40)] == [(1, 0), (0, 2), (1, 40)]
 
 
+@pytest.mark.slow
 def test_the_kernel_cache_follows_routines_and_survives_damage(tmp_path):
     routine = "from inspan.core.cpu.jit import routine\n@routine\ndef offset():\n    return {}\n"
     (tmp_path / "entry.py").write_text(

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 import inspan.distributed as dist
-from tests.stress.sizes import IS_FULL
 
 NAMES = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float8_e4m3fn float8_e5m2
 float8_e4m3fnuz float16 bfloat16 float32 float64 complex32 complex64 complex128"""
@@ -103,9 +102,7 @@ class Case:
 def over_the_matrix(operation):
     def check(world):
         warnings.filterwarnings("ignore", "ComplexHalf")
-        is_thinned = world.backend == "ccl"  # a fifth has every dtype and every view too
-        cases = list(enumerate(itertools.product(DTYPES, VIEWS)))
-        for turn, (dtype, view) in cases[:: 5 if is_thinned and not IS_FULL else 1]:
+        for turn, (dtype, view) in enumerate(itertools.product(DTYPES, VIEWS)):
             can_negate = dtype.is_signed and not (dtype.is_floating_point and dtype.itemsize == 1)
             if ("conj" in view and not dtype.is_complex) or ("neg" in view and not can_negate):
                 continue

@@ -7,7 +7,8 @@ import pytest
 
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
-from tests.stress.sizes import full_size_only
+
+pytestmark = pytest.mark.slow
 
 SURVIVE = """
 start = time.monotonic()
@@ -108,7 +109,6 @@ with vm, failing_member(1, [backends.select_backend(world.device)], "bootstrap",
 }
 
 
-@full_size_only
 @pytest.mark.parametrize(
     ("work", "launcher", "backend"),
     [("sharded", "spawn", "gloo"), ("encrypted", "mpiexec", "mpi")],

@@ -8,6 +8,8 @@ from inspan.distributed.team import pairwise
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = f"""{PREAMBLE}
 import inspan
 from inspan.distributed.runtime import algorithms

@@ -14,6 +14,8 @@ from inspan.distributed.startup.launchers import Launch
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
+pytestmark = pytest.mark.slow
+
 SUM_AND_GATHER = """
 z = torch.tensor([1j * (dist.get_rank() + 1)])
 dist.all_reduce(z)

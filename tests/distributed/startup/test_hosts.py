@@ -12,6 +12,8 @@ from inspan.distributed.startup import rendezvous
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
+pytestmark = pytest.mark.slow
+
 APART = ["unshare", "--map-root-user", "--net", "--mount", "--uts", "sh", "-ec"]
 NETWORK = """
 mount -t tmpfs none /run

@@ -14,6 +14,8 @@ from inspan.distributed.transports import mpi, mpi_probe
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
+pytestmark = pytest.mark.slow
+
 AS_OPEN_MPI = """
 rank, size = os.environ.pop("RANK"), os.environ.pop("WORLD_SIZE")
 os.environ.update(OMPI_COMM_WORLD_RANK=rank, OMPI_COMM_WORLD_SIZE=size, PMIX_RANK=rank)

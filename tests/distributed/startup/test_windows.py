@@ -8,6 +8,8 @@ from torch.distributed import TCPStore
 
 from tests.distributed import jobs
 
+pytestmark = pytest.mark.slow
+
 WINDOWS = """
 import os, torch, torch.distributed as module
 from importlib import import_module

@@ -1,7 +1,11 @@
 """What clusters do otherwise than the MPICH wheel and a plain shell."""
 
+import pytest
+
 from inspan.distributed.startup.launchers import read_launch
 from tests.distributed import jobs
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_mpi_with_few_tags_and_small_counts():

@@ -56,6 +56,7 @@ class TestBothSets:
             assert_array_equal(found.cpu(), expected)
 
     @pytest.mark.parametrize("device", TUNED)
+    @pytest.mark.slow
     def test_whole_rotations_against_the_reference(self, device, parameters):
         cloud = pair(parameters)[1]
         ciphertexts = random_ciphertexts(cloud, 1, 11).to(device)
@@ -84,6 +85,7 @@ class TestBothSets:
             assert torch.equal(found, expected), shape
 
 
+@pytest.mark.slow
 def test_a_whole_default_rotation_of_the_reference_against_integers():
     cloud = pair(fhe.DEFAULT)[1]
     ciphertexts = random_ciphertexts(cloud, 1, 1)
@@ -111,6 +113,7 @@ def test_mps_is_refused_with_the_reason():
         ReferenceBackend(keys, torch.device("mps"))
 
 
+@pytest.mark.slow
 def test_the_cpu_kernels_without_wide_vectors_and_with_bounds_checks(tmp_path):
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": tmp_path}
     command = [sys.executable, "-m", "pytest", __file__, "-k", "against_integers and cpu"]

@@ -89,6 +89,7 @@ def numbers(dtype):
 @pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64])
 @settings(max_examples=4)
 @given(data=st.data())
+@pytest.mark.slow
 def test_wider_values(dtype, data):
     pairs = data.draw(st.lists(st.tuples(numbers(dtype), numbers(dtype)), min_size=40, max_size=40))
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))

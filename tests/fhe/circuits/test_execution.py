@@ -153,6 +153,7 @@ def test_the_widest_fused_gates_at_full_security(parameters, device, coins):
 
 class TestPublished:
     @pytest.mark.parametrize("device", TUNED)
+    @pytest.mark.slow
     def test_adder64_and_neg64(self, device):
         secret, cloud = pair(fhe.DEFAULT)
         vm, a, b = (

@@ -339,6 +339,7 @@ class TestFuzzing:
 
     @settings(max_examples=300)
     @given(data=st.data(), value=JSON)
+    @pytest.mark.slow
     def test_headers_of_the_wrong_structure(self, name, data, value):
         def change(header):
             key = data.draw(st.sampled_from(sorted(header)))

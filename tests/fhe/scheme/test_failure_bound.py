@@ -19,7 +19,6 @@ from inspan.fhe.keys import new_cloud_key, new_secret_key
 from inspan.fhe.scheme import gates, noise
 from tests.fhe import oracle
 from tests.fhe.pairs import SECURE, TUNED
-from tests.stress.sizes import leave_to_gpus_or_the_full_run
 
 PROMISED_LOG2 = {fhe.DEFAULT: -128, fhe.LOW_FAILURE: -165}
 SIGNIFICANCE = 1e-6  # the chance that a variance lies above its interval
@@ -103,6 +102,7 @@ def key_switch_errors(backend, secret, count):
 
 
 @pytest.mark.parametrize("parameters", SECURE)
+@pytest.mark.slow
 def test_the_parts_of_a_mux(parameters):
     """Apart, two rotations and a key switch give in seconds what whole gates give in minutes."""
     secret, cloud = seeded_pair(parameters)
@@ -117,9 +117,8 @@ def test_the_parts_of_a_mux(parameters):
 @pytest.mark.parametrize("device", TUNED)
 @pytest.mark.parametrize("parameters", SECURE)
 @pytest.mark.parametrize(("gate", "rotations", "on_a_cpu"), [("nand", 1, 1500), ("mux", 2, 16_000)])
+@pytest.mark.slow
 def test_whole_gates(gate, rotations, on_a_cpu, parameters, device, coins):
-    if gate == "mux" or parameters == fhe.LOW_FAILURE:
-        leave_to_gpus_or_the_full_run(device)
     secret, cloud = seeded_pair(parameters)
     plain = coins(oracle.arity(gate), on_a_cpu if device == "cpu" else 60_000)
     result = getattr(fhe.Evaluator(cloud, device), gate)(*secret._encrypt(plain, seeded_entropy(4)))

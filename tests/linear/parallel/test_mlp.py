@@ -48,6 +48,7 @@ def test_on_a_pool(names, check):
         for check in jobs.checks_of(suite)
     ],
 )
+@pytest.mark.slow
 def test_on_ranks(job, suite, check):
     jobs.assert_passed(suite, check, *job)
 

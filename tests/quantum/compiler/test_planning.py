@@ -113,7 +113,7 @@ def test_each_stage_visits_exactly_the_pairs_of_its_blocks(seed, bank_bits):
     budget=st.integers(2, 200),
     batch_obs=st.sampled_from([True, False, 1, 3]),
 )
-def test_pieces_cover_a_job_once_within_the_budget(
+def test_chunks_cover_a_job_once_within_the_budget(
     samples, rows, works, members, budget, batch_obs
 ):
     covered = np.zeros((samples, max(rows, 1)))

@@ -38,9 +38,9 @@ def test_the_random_circuits_cover_every_gate_of_pennylane():
 def test_gate_plain_inverted_and_controlled(kind, backend):
     width = kind.width + 2
 
-    def circuit(opening, angles):
+    def circuit(first_layer, angles):
         rng = np.random.default_rng(1)
-        entangle(opening, range(width))
+        entangle(first_layer, range(width))
         for index, (controls, inverse) in enumerate([(0, False), (0, True), (1, False), (2, True)]):
             apply_kind(kind, angles[index], rng.permutation(width).tolist(), rng, controls, inverse)
         return qml.state()
@@ -50,6 +50,7 @@ def test_gate_plain_inverted_and_controlled(kind, backend):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 5, 7, 8, 9, 11, 12, 13, 15, 16])
+@pytest.mark.slow
 def test_random_circuit(width, backend):
     def circuit(angles):
         random_gates(angles, width, gates=70, seed=width)
@@ -104,6 +105,7 @@ def test_layers_of_phases(width, backend):
     assert_matches_oracle(circuit, random_angles(2 * width), wires=width, **backend)
 
 
+@pytest.mark.slow
 def test_more_controls_than_a_tile_has_bits(backend):
     def circuit(angles):
         entangle(angles, range(14))

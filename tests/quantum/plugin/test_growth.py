@@ -56,6 +56,7 @@ def test_products_of_sums(name, measure, backend):
 
 
 @pytest.mark.parametrize("name", ["not hermitian", "projector"])
+@pytest.mark.slow
 def test_a_product_of_sums_on_shards(name, backend):
     def circuit(angles, observable):
         entangle(angles, WIRES)
@@ -176,6 +177,7 @@ def test_the_variance_by_rotations_in_single_precision(scale, backend, monkeypat
 
 
 @pytest.mark.parametrize("small_bytes", [1 << 30, 0], ids=["in the framework", "by rotations"])
+@pytest.mark.slow
 def test_the_variance_of_many_traced_words_under_jit(small_bytes, jax, monkeypatch):
     monkeypatch.setattr(traced_observables, "_SMALL_BYTES", small_bytes)
     words = random_hamiltonian(list(WIRES), 24, np.random.default_rng(0)).ops

@@ -12,7 +12,7 @@ from inspan.quantum.statevector import states
 from tests.failures import break_down, failing_member
 from tests.quantum import programs
 
-pytestmark = pytest.mark.usefixtures("deal_small_jobs")
+pytestmark = pytest.mark.usefixtures("partition_small_jobs")
 
 
 def kinds_of(devices):
@@ -22,7 +22,7 @@ def kinds_of(devices):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("program", [programs.jacobian, programs.batch, programs.samples])
-def test_memory_that_vanishes_makes_the_pieces_smaller(program, device, monkeypatch):
+def test_memory_that_vanishes_makes_the_chunks_smaller(program, device, monkeypatch):
     (kind,), refused = kinds_of(device), []
     empty = kind.empty
 
@@ -37,7 +37,7 @@ def test_memory_that_vanishes_makes_the_pieces_smaller(program, device, monkeypa
     assert refused
 
 
-def test_no_memory_for_the_smallest_piece_is_an_error(monkeypatch):
+def test_no_memory_for_the_smallest_chunk_is_an_error(monkeypatch):
     monkeypatch.setattr(
         states, "initial_states", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
     )

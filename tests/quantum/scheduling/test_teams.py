@@ -49,9 +49,10 @@ def energies_circuit(angles):
     return energy_circuit(angles), qml.expval(qml.Z(1)), qml.expval(wide)
 
 
-@pytest.mark.usefixtures("deal_small_jobs")
-class TestDealing:
+@pytest.mark.usefixtures("partition_small_jobs")
+class TestPartitioning:
     @pytest.mark.parametrize("width", [1, 4, 13])
+    @pytest.mark.slow
     def test_random_circuit(self, devices, width):
         def circuit(angles):
             random_gates(angles, width, gates=40, seed=width)
@@ -75,7 +76,8 @@ class TestDealing:
             (energies_circuit, [12], True),
         ],
     )
-    def test_samples_and_terms(self, devices, circuit, shapes, device_vjp, hands):
+    @pytest.mark.slow
+    def test_batch_elements_and_terms(self, devices, circuit, shapes, device_vjp, hands):
         arguments = map(random_angles, shapes)
         assert_matches_oracle(circuit, *arguments, devices=devices, device_vjp=device_vjp)
         assert min(hands) >= len(devices)
@@ -160,7 +162,7 @@ class TestMemory:
         limit(8)
         pool = inspan.Pool("cpu")
         assert_matches_oracle(circuit, random_angles((9, 10)), devices=pool)
-        assert hands == [1, 1]  # small, so one hand of several pieces
+        assert hands == [1, 1]  # small, so one hand of several chunks
 
     def test_a_gradient_is_refused_where_the_state_alone_fits(self, limit):
         free = limit(1.5)

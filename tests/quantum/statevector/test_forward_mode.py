@@ -81,7 +81,7 @@ def test_arrays_and_batches(width, c_dtype, tolerance, backend):
     assert_jvp_matches(circuit, tolerance, c_dtype=c_dtype, **backend)
 
 
-@pytest.mark.usefixtures("deal_small_jobs")
+@pytest.mark.usefixtures("partition_small_jobs")
 @pytest.mark.parametrize("size", [1e-40, 1e40])
 def test_tangents_of_any_size_on_any_devices(size, devices):
     def circuit():

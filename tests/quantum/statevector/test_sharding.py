@@ -70,6 +70,7 @@ def test_results_are_those_of_one_device(program, pool, shards):
     backend=st.sampled_from([None, None, "reference"]),
     seed=st.integers(0, 2**32),
 )
+@pytest.mark.slow
 def test_random_circuits(device, shard_bits, local_bits, backend, seed):
     width = shard_bits + local_bits
 
@@ -107,6 +108,7 @@ def test_the_backward_pass_reuses_the_shards(shards):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("members", [2, 4])
 @pytest.mark.parametrize("device", KINDS)
+@pytest.mark.slow
 def test_a_gradient_takes_little_more_than_two_states(device, members):
     qnode = qml.QNode(energy, qml.device("inspan.qubit", devices=[device] * members, shard=True))
     # Shards under 64 MiB could hide in memory that a thread's heap has kept from earlier tests.

@@ -16,6 +16,7 @@ def compiles(source, architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.slow
 def test_the_portable_kernels_compile(architecture):
     sources = [padding.SOURCE]
     for dtype, first in FIRST_ARCHITECTURES.items():

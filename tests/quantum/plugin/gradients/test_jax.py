@@ -53,6 +53,7 @@ def everything(angles, features, matrix, amplitudes, weights):
     )
 
 
+@pytest.mark.slow
 def test_everything_forward_and_backward(compile):
     rng = np.random.default_rng(0)
     arguments = (

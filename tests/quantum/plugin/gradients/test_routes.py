@@ -229,6 +229,7 @@ def test_the_device_methods_on_a_bare_tape():
         device.compute_derivatives(tape.copy(measurements=[qml.state()]))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_new_angles():
     def circuit(angles):
         entangle(angles, range(3))

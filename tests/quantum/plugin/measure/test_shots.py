@@ -130,6 +130,7 @@ def assert_same_structure(ours, theirs):
 
 @pytest.mark.parametrize("angle", [np.pi, np.array([np.pi, 0])], ids=["single", "batch"])
 @pytest.mark.parametrize("shots", [1, 7, (3, (2, 2))])
+@pytest.mark.slow
 def test_results_have_the_form_of_default_qubits(shots, angle, backend):
     def prepare():  # so that every outcome is certain, but for the last wire's
         qml.RX(angle, 0)
@@ -194,6 +195,7 @@ def test_amplitudes_typed_to_four_digits():
 
 
 @pytest.mark.parametrize("terms", [3, 150])
+@pytest.mark.slow
 def test_the_mean_of_a_hamiltonian(terms, backend):
     words = random_hamiltonian(list(range(4)), terms, np.random.default_rng(0))
     diagonal = qml.sum(
@@ -266,7 +268,7 @@ class TestSeeds:
         device = qml.device("inspan.qubit")
         assert self.calls(copy.deepcopy(device)) == self.calls(device)
 
-    @pytest.mark.usefixtures("deal_small_jobs")
+    @pytest.mark.usefixtures("partition_small_jobs")
     def test_samples_do_not_depend_on_the_devices(self, devices):
         def prepare():
             qml.RX(np.full(5, 0.9), 0)
