@@ -64,15 +64,15 @@ def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ce
 
     floors = []
 
-    def blocks_per_amplitude(sweep: Any) -> float:
+    def flops_per_amplitude(sweep: Any) -> float:
         """Operations for each amplitude: a row of a complex 2 × 2 matrix, or a complex product."""
         return sum(14 / 2 ** (len(block.masks) - 1) if block.flip else 6 for block in sweep.blocks)
 
     def apply(sweep: Any, _: Any, state: torch.Tensor) -> tuple[float, float]:
-        return 2 * state.nbytes, blocks_per_amplitude(sweep) * state.numel()
+        return 2 * state.nbytes, flops_per_amplitude(sweep) * state.numel()
 
     def undo(sweep: Any, _: Any, *states: torch.Tensor) -> tuple[float, float]:
-        return 2 * sum(s.nbytes for s in states), blocks_per_amplitude(sweep) * sum(
+        return 2 * sum(s.nbytes for s in states), flops_per_amplitude(sweep) * sum(
             s.numel() for s in states
         )
 

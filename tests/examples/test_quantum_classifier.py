@@ -8,6 +8,7 @@ pytest.importorskip("sklearn")
 from examples.quantum_classifier import main
 
 
+@pytest.mark.slow
 def test_it_learns_to_tell_unseen_wines_apart(capsys):
     main(qubits=4, epochs=10, devices="cpu")
     right, total = re.search(

@@ -14,6 +14,7 @@ SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # fo
 
 @pytest.mark.parametrize("parameters", SECURE)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.slow
 def test_every_card_has_shapes_that_fit_and_compile(architecture, parameters):
     shapes = shapes_for(parameters, architecture, SHARED_KIB[architecture] << 10)
     assert "block" in {shape.kind for shape in shapes}

@@ -65,6 +65,7 @@ class TestBothSets:
 
     @pytest.mark.parametrize("device", TUNED)
     @pytest.mark.parametrize("terms", [1, 2])
+    @pytest.mark.slow
     def test_ragged_batches(self, device, terms, parameters):
         cloud = shortened(parameters, STEPS)[1]
         backend = backend_of(cloud, device)

@@ -352,6 +352,7 @@ class TestFuzzing:
 
     @settings(max_examples=300)
     @given(data=st.data(), value=JSON)
+    @pytest.mark.slow
     def test_forged_descriptions_with_a_true_checksum(self, name, data, value):
         description, tensors = oracle.unpack(stored(name))
         field = data.draw(st.sampled_from(["kind", "version", "parameters", "seed", "shape"]))

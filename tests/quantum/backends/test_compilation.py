@@ -18,6 +18,7 @@ FILES = sorted(path.name for path in Path(sources.__file__).parent.glob("*.cu"))
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_every_kernel_compiles(name, dtype, architecture):
     assert compile_source(sources.source_of(name, dtype), architecture).startswith(b"\x7fELF")
 

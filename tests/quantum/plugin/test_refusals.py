@@ -62,7 +62,7 @@ def energy(*operations):
         (
             lambda x: energy(qml.RX(np.ones(2), 0), qml.RX(np.ones(3), 0)),
             ValueError,
-            "3 samples.* 2",
+            "3 elements.* 2",
         ),
         (lambda x: energy(qml.RX(np.ones((2, 2)), 0)), ValueError, r"shape \(2, 2\)"),
         (lambda x: energy(qml.RX(np.ones(0), 0)), ValueError, "at least one"),

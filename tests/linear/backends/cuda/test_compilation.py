@@ -45,6 +45,7 @@ def test_the_portable_kernels_compile(architecture):
         )
     ),
 )
+@pytest.mark.slow
 def test_the_hopper_kernel_compiles(tiling, changes):
     assert compiles(hopper.source(problem(**changes), tiling), hopper.ARCHITECTURE)
 
