@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from inspan.core.team import Team
-from inspan.quantum.ir.circuit import POSTSELECT, Gradients, Inputs, Job
+from inspan.quantum.ir.circuit import POSTSELECT, Circuit, Gradients, Inputs, Job
+from inspan.quantum.scheduling.cone_split import ConeSplit, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher, Options
 from inspan.quantum.scheduling.merging import Results, join_gradients, join_results
 from inspan.quantum.scheduling.requests import Evaluation, Jacobian, Jvp, KeptStates, Vjp
@@ -18,6 +19,7 @@ class _Kept(NamedTuple):
     """The final states of the last job, in case its gradient is asked for next."""
 
     job: Job
+    circuit: Circuit  # the job's, or the light cone that ran in its place
     states: KeptStates
 
 
@@ -42,12 +44,15 @@ class Simulator:
     def evaluate(self, jobs: Sequence[Job], gradient_follows: bool = False) -> list[Results]:
         # Postselected states could be undone only with copies, which may never be needed.
         keep = gradient_follows and len(jobs) == 1 and POSTSELECT not in jobs[0].circuit.counts
-        request = Evaluation(jobs, keeps=keep)
+        split = self._split(jobs, Derivative.VJP if keep else Derivative.NONE)
         self._kept.clear()
+        if split.is_cut:
+            self._dispatcher.place(Evaluation(jobs, keeps=keep))
+        request = Evaluation(split.jobs, keeps=keep and len(split.jobs) == 1)
         done = self._dispatcher.run(request)
         if request.kept:
-            self._kept.append(_Kept(jobs[0], request.kept))
-        return [join_results(job, chunks) for job, chunks in zip(jobs, done, strict=True)]
+            self._kept.append(_Kept(jobs[0], split.jobs[0].circuit, request.kept))
+        return split.results(list(map(join_results, split.jobs, done)))
 
     def check_room(self, job: Job, gradient: bool = False) -> None:
         """Raises the error that running `job` would, if the team cannot hold it."""
@@ -61,19 +66,25 @@ class Simulator:
 
     def jacobians(self, jobs: Sequence[Job]) -> list[tuple[Results, Gradients]]:
         """For jobs of expectation values: those values, and a Jacobian row for each."""
-        done = self._dispatcher.run(Jacobian(jobs, reusable=self._take_kept(jobs)))
-        return [
-            (
-                join_results(job, chunks, by_rows=True),
-                join_gradients(job, len(job.measurements), chunks),
-            )
-            for job, chunks in zip(jobs, done, strict=True)
-        ]
+        split = self._split(jobs, Derivative.JACOBIAN)
+        kept = self._take_kept(jobs, split)
+        if split.is_cut:
+            self._dispatcher.place(Jacobian(jobs, reusable=kept))
+        done = self._dispatcher.run(Jacobian(split.jobs, reusable=kept))
+        pairs = list(zip(split.jobs, done, strict=True))
+        results = [join_results(job, chunks, by_rows=True) for job, chunks in pairs]
+        rows = [join_gradients(job, len(job.measurements), chunks) for job, chunks in pairs]
+        return list(zip(split.results(results), split.gradients(rows, by_rows=True), strict=True))
 
     def vjps(self, jobs: Sequence[Job], cotangents: Sequence[Results]) -> list[Gradients]:
         """For each job, the gradient of Re Σ cotangent × result, in one adjoint pass."""
-        done = self._dispatcher.run(Vjp(jobs, cotangents, reusable=self._take_kept(jobs)))
-        return [join_gradients(job, 1, chunks) for job, chunks in zip(jobs, done, strict=True)]
+        split = self._split(jobs, Derivative.VJP)
+        kept = self._take_kept(jobs, split)
+        if split.is_cut:
+            self._dispatcher.place(Vjp(jobs, cotangents, reusable=kept))
+        done = self._dispatcher.run(Vjp(split.jobs, split.cotangents(cotangents), reusable=kept))
+        sums = [join_gradients(job, 1, each) for job, each in zip(split.jobs, done, strict=True)]
+        return split.gradients(sums, by_rows=False)
 
     def jvps(self, jobs: Sequence[Job], tangents: Sequence[Inputs]) -> list[Results]:
         """For each job, how its results change along a tangent of its inputs, in one pass."""
@@ -83,11 +94,16 @@ class Simulator:
         done = self._dispatcher.run(request)
         return [join_results(job, chunks) for job, chunks in zip(jobs, done, strict=True)]
 
-    def _take_kept(self, jobs: Sequence[Job]) -> KeptStates:
+    def _split(self, jobs: Sequence[Job], derivative: Derivative) -> ConeSplit:
+        """Callers still place the whole jobs, so that refusals do not depend on the cones."""
+        return ConeSplit(jobs, derivative, self._dispatcher.job_time)
+
+    def _take_kept(self, jobs: Sequence[Job], split: ConeSplit) -> KeptStates:
         if not jobs:
             return {}
         try:
-            job, states = self._kept.pop()
+            job, circuit, states = self._kept.pop()
         except IndexError:
             return {}
-        return states if len(jobs) == 1 and jobs[0] is job else {}
+        are_same = len(split.jobs) == 1 and jobs[0] is job and split.jobs[0].circuit is circuit
+        return states if are_same else {}

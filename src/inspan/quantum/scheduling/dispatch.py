@@ -17,6 +17,7 @@ from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.ir.gf2 import bits_of
+from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GPU
 from inspan.quantum.scheduling.cost_model import estimate_cost, result_bytes
 from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
@@ -77,6 +78,11 @@ class Dispatcher:
         if probe:
             probe.check_results(self._result_bytes(request.jobs, sharded))
         return Placement(request, whole, budgets, sharded, budget)
+
+    @cached_property
+    def job_time(self) -> int:
+        """The work that the team does while the host prepares one more job."""
+        return sum(JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds)
 
     def _divide(self, request: Request) -> tuple[_Costs, _Costs, MemoryProbe | None]:
         """The jobs whose states stay whole, and those whose states are sharded."""
@@ -182,19 +188,25 @@ class Dispatcher:
 
     def _partition(self, costs: _Costs, members: int, budget: int) -> list[list[Task]]:
         # Whole jobs make the best chunks, so each job is split only for its share of the team.
-        members = -(-members // len(costs))
+        total = sum(cost.work for cost in costs.values())
         task_lists = [
             [Task(position, chunk, cost, budget) for chunk in tasks]
             for position, cost in costs.items()
-            for tasks in partition(cost, members, budget, self._options.batch_obs)
+            for tasks in partition(
+                cost, -(-members * cost.work // total), budget, self._options.batch_obs
+            )
         ]
-        if sum(cost.work for cost in costs.values()) < MIN_WORK:
+        if total < MIN_WORK:
             return [[task for tasks in task_lists for task in tasks]]
         return task_lists
 
     @cached_property
+    def _kinds(self) -> list[str]:
+        return device_types(self._team)
+
+    @cached_property
     def _speeds(self) -> list[float]:
-        return [1 if kind == "cpu" else GPU_SPEED for kind in device_types(self._team)]
+        return [1 if kind == "cpu" else GPU_SPEED for kind in self._kinds]
 
     def _describe(self, job: Job, cost: CostEstimate) -> str:
         kind = "gradient" if cost.rows else "state"

@@ -14,7 +14,7 @@ MIN_WORK = 1 << 25
 _CHUNKS_PER_MEMBER = 2
 # Holding more adjoint states at once saves next to nothing.
 _MAX_ROWS = 32
-_BACKWARD_COST = 3  # of one Jacobian row, in forward passes
+BACKWARD_COST = 3  # of one Jacobian row, in forward passes
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class CostEstimate:
 
     @property
     def sweep_work(self) -> int:
-        return self.circuit_work * (1 + _BACKWARD_COST * self.rows)
+        return self.circuit_work * (1 + BACKWARD_COST * self.rows)
 
 
 class Chunk(NamedTuple):

@@ -1,0 +1,193 @@
+"""Splitting jobs into the light cones of their measurements, where that saves time.
+
+Time is counted in the unit of one block on one amplitude, going forward.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from heapq import heappop, heappush
+from itertools import count, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from inspan.core.plan_cache import cached_plans
+from inspan.quantum.ir.circuit import Circuit, Gate, Gradients, Job
+from inspan.quantum.ir.light_cones import Cone, Support, cut, has_cones, light_cones, support_of
+from inspan.quantum.scheduling.merging import Results
+from inspan.quantum.scheduling.partition import BACKWARD_COST
+
+# The host's time for one more job: up to a millisecond, in which a GPU does far more than a CPU.
+JOB_TIME_ON_CPU = 1 << 22
+JOB_TIME_ON_GPU = 1 << 29
+_MAX_SHARE = 0.75  # of the whole job's time, since the estimates are rough
+_GATES_PER_JOB_TIME = 1 << 9  # So many gates double the host's time for a job.
+_TRIP_COST = 4  # of a trip through memory: to write a state, measure it or contract it
+# More measurements than this are bundled with their neighbours, since all pairs are compared.
+_MAX_BUNDLES = 64
+
+
+class Derivative(Enum):
+    NONE = auto()
+    VJP = auto()
+    JACOBIAN = auto()
+
+
+class _Part(NamedTuple):
+    cone: Cone
+    measurements: tuple[int, ...]
+
+    def union(self, other: "_Part") -> "_Part":
+        measurements = tuple(sorted(self.measurements + other.measurements))
+        return _Part(self.cone.union(other.cone), measurements)
+
+
+class ConeSplit:
+    """The jobs to run in place of some others, and the way back from their results."""
+
+    def __init__(self, jobs: Sequence[Job], derivative: Derivative, job_time: int) -> None:
+        self.jobs: list[Job] = []
+        self._wholes = jobs
+        self._parts = [parts_of(job, derivative, job_time) for job in jobs]
+        self.is_cut = any(self._parts)
+        for job, parts in zip(jobs, self._parts, strict=True):
+            of_job = job.measurements.__getitem__
+            self.jobs += [cut(job, cone, map(of_job, own)) for cone, own in parts] or [job]
+
+    def cotangents(self, cotangents: Sequence[Results]) -> Sequence[Results]:
+        if not self.is_cut:
+            return cotangents
+        return [
+            shared
+            for whole, parts in zip(cotangents, self._parts, strict=True)
+            for shared in [[whole[at] for at in part.measurements] for part in parts] or [whole]
+        ]
+
+    def results(self, of_parts: Sequence[Results]) -> list[Results]:
+        joined, remaining = [], iter(of_parts)
+        for parts in self._parts:
+            placed = {
+                at: result
+                for part in parts
+                for at, result in zip(part.measurements, next(remaining), strict=True)
+            }
+            joined.append([placed[at] for at in range(len(placed))] if parts else next(remaining))
+        return joined
+
+    def gradients(self, of_parts: Sequence[Gradients], by_rows: bool) -> list[Gradients]:
+        """The parts' rows go to those of their measurements, or else add up to one."""
+        remaining = iter(of_parts)
+        return [
+            _joined(job, parts, remaining, by_rows) if parts else next(remaining)
+            for job, parts in zip(self._wholes, self._parts, strict=True)
+        ]
+
+
+def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[_Part, ...]:
+    """Groups of the job's measurements, each with its cone. There are none if it is best whole."""
+    circuit, measurements = job.circuit, job.measurements
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time)
+    most = model.on_device(circuit.wire_count, len(circuit), len(measurements))
+    if most < 2 * job_time or not has_cones(job):
+        return ()
+    supports = tuple(support_of(measurements[a:b]) for a, b in _bundles(len(measurements)))
+    return _plan(circuit, supports, len(measurements), model).parts
+
+
+class _TimeModel(NamedTuple):
+    derivative: Derivative
+    batch_size: int
+    job_time: int
+
+    def on_device(self, wires: int, blocks: int, measurements: int) -> int:
+        rows = {Derivative.NONE: 0, Derivative.VJP: 1}.get(self.derivative, measurements)
+        forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
+        backward = BACKWARD_COST * (blocks + _TRIP_COST)
+        return self.batch_size * (forward + rows * backward) << wires
+
+    def of_part(self, part: _Part, blocks: int) -> int:
+        """`blocks` is the bit set of the gates that take time on the device."""
+        gates, wires = part.cone
+        on_host = self.job_time + self.job_time * gates.bit_count() // _GATES_PER_JOB_TIME
+        sizes = wires.bit_count(), (gates & blocks).bit_count(), len(part.measurements)
+        return on_host + self.on_device(*sizes)
+
+
+class _Plan(NamedTuple):
+    parts: tuple[_Part, ...]
+    weight: int  # Its key keeps the circuit alive.
+
+
+@cached_plans(1 << 19, lambda plan: plan.weight)
+def _plan(
+    circuit: Circuit, supports: tuple[Support, ...], measurements: int, model: _TimeModel
+) -> _Plan:
+    blocks = _block_gates(circuit)
+
+    def time_of(part: _Part) -> int:
+        return model.of_part(part, blocks)
+
+    owners = (tuple(range(*ends)) for ends in _bundles(measurements))
+    parts = _merged(list(map(_Part, light_cones(circuit, supports), owners)), time_of)
+    everything = Cone((1 << len(circuit)) - 1, (1 << circuit.wire_count) - 1)
+    whole = _Part(everything, tuple(range(measurements)))
+    pays = sum(map(time_of, parts)) <= _MAX_SHARE * time_of(whole)
+    return _Plan(tuple(parts) if pays else (), len(circuit) + 256)
+
+
+def _merged(parts: Sequence[_Part], time_of: Callable[[_Part], int]) -> list[_Part]:
+    """Agglomerative clustering: merges the pair that saves most, while any pair saves time."""
+    alive: dict[int, tuple[_Part, int]] = {}
+    offers: list[tuple[int, int, int]] = []
+    numbers = count()
+
+    def add(part: _Part) -> None:
+        number, time = next(numbers), time_of(part)
+        for other_number, (other, other_time) in alive.items():
+            if (change := time_of(part.union(other)) - time - other_time) < 0:
+                heappush(offers, (change, other_number, number))
+        alive[number] = part, time
+
+    for part in parts:
+        add(part)
+    while offers:
+        _, first, second = heappop(offers)
+        if first in alive and second in alive:
+            add(alive.pop(first)[0].union(alive.pop(second)[0]))
+    # The longest go first, so that the members of a team finish together.
+    return [part for part, _ in sorted(alive.values(), key=lambda entry: -entry[1])]
+
+
+def _block_gates(circuit: Circuit) -> int:
+    """The bit set of the gates that neither the frame nor the initial product state absorbs."""
+    entangled: set[int] = set()
+    digits = []
+    for gate in circuit.gates:
+        if len(gate.wires) > 1 or gate.controls:
+            entangled.update(gate.wires, (wire for wire, _ in gate.controls))
+        digits.append("0" if entangled.isdisjoint(gate.wires) or _is_linear(gate) else "1")
+    return int("0" + "".join(reversed(digits)), 2)
+
+
+def _is_linear(gate: Gate) -> bool:
+    return (gate.name, len(gate.controls)) in (("PauliX", 0), ("PauliX", 1), ("SWAP", 0))
+
+
+def _bundles(measurements: int) -> Iterator[tuple[int, int]]:
+    bundles = min(measurements, _MAX_BUNDLES)
+    return pairwise(measurements * bundle // bundles for bundle in range(bundles + 1))
+
+
+def _joined(
+    job: Job, parts: Sequence[_Part], gradients: Iterator[Gradients], by_rows: bool
+) -> Gradients:
+    shape = len(job.measurements) if by_rows else 1, job.inputs.batch_size
+    joined = Gradients(np.zeros((job.circuit.angle_count, *shape)), {})
+    for part in parts:
+        rows, (angles, arrays) = list(part.measurements) if by_rows else [0], next(gradients)
+        joined.angles[:, rows] += angles
+        for position, array in arrays.items():
+            if position not in joined.arrays:
+                joined.arrays[position] = np.zeros(shape + array.shape[2:], complex)
+            joined.arrays[position][rows] += array
+    return joined
