@@ -5,5 +5,6 @@ from inspan.core.errors import require_extra
 require_extra("quantum", "pennylane", "numba", "scipy")
 
 from inspan.quantum.plugin.device import QubitDevice  # noqa: E402
+from inspan.quantum.plugin.jit import jit  # noqa: E402
 
-__all__ = ["QubitDevice"]
+__all__ = ["QubitDevice", "jit"]

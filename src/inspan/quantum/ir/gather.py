@@ -19,13 +19,13 @@ class AngleGather:
 
     def angles(self, values: np.ndarray) -> np.ndarray:
         """[copy, value] → [angle, copy × batch]."""
-        return self.tangents(values) + np.tile(self.offsets, len(values))
+        return np.asarray(self.tangents(values) + np.tile(self.offsets, len(values)))
 
     def tangents(self, values: np.ndarray) -> np.ndarray:
         """As `angles`, without the offsets."""
         padded = np.zeros((len(values), self.size + 1))
         padded[:, :-1] = values
-        changes = (padded[:, self.sources] * self.scales).swapaxes(0, 1)
+        changes: np.ndarray = (padded[:, self.sources] * self.scales).swapaxes(0, 1)
         return changes.reshape(len(self.sources), len(values) * self.sources.shape[1])
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:

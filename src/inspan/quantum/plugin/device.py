@@ -20,7 +20,7 @@ from inspan.core.devices import DeviceNames
 from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
-from inspan.quantum.plugin import compilers, mcm_method, options, preprocess
+from inspan.quantum.plugin import compilers, mcm_method, options, preprocess, traced_tapes
 from inspan.quantum.plugin.convert.native import NotNativeError
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
 from inspan.quantum.plugin.convert.tapes import ParsedTape
@@ -28,6 +28,7 @@ from inspan.quantum.plugin.gradients import parameter_shift, routes
 from inspan.quantum.plugin.gradients.adjoint import Derivatives
 from inspan.quantum.plugin.gradients.recording import recording_of
 from inspan.quantum.plugin.measure.shots import SampledTape
+from inspan.quantum.plugin.tracing.trace import active_trace
 from inspan.quantum.simulator import Simulator
 
 
@@ -132,6 +133,9 @@ class QubitDevice(Device):
         if circuit is None and qml.capture.enabled():
             raise compilers.qjit_error() if qml.compiler.active() else compilers.capture_error()
         config = config or ExecutionConfig()
+        if active_trace():
+            mcm_config = mcm_method.resolve_method(config, circuit)
+            return traced_tapes.traced_config(replace(config, mcm_config=mcm_config))
         if config.gradient_method in routes.ADJOINT_METHODS:
             changes = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
         else:
@@ -147,7 +151,10 @@ class QubitDevice(Device):
     ) -> CompilePipeline:
         config = execution_config or ExecutionConfig()
         transforms = preprocess.pipeline(self.wires, self._simulator, config, self._debugger)
-        if routes.uses_jax(config):
+        if active_trace():
+            target = traced_tapes.Target(self.wires, self._simulator, self.tracker, self._next_seed)
+            transforms.add_transform(traced_tapes.run_under_trace, target, config)
+        elif routes.uses_jax(config):
             from inspan.quantum.plugin.gradients.jax_primitive import run_under_jax
 
             transforms.add_transform(run_under_jax, self.wires, self._simulator, self.tracker)
@@ -208,12 +215,14 @@ class QubitDevice(Device):
             arrays = [routes.widened(each) for each in arrays]
         return tuple(tape.results(each) for tape, each in zip(tapes, arrays, strict=True))
 
+    def _next_seed(self) -> int:
+        return int(self._rng.integers(2**63))
+
     def _parse(self, circuit: QuantumScript, config: ExecutionConfig) -> ParsedTape | SampledTape:
         if 16 << len(circuit.wires) > SMALL_BYTES:  # Reading a template writes out its gates.
             WidthGuard(circuit, self._simulator).expect(sum(map(least_gates, circuit.operations)))
         if circuit.shots:
-            seed = int(self._rng.integers(2**63))
-            return SampledTape(circuit, self.wires, seed, config)
+            return SampledTape(circuit, self.wires, self._next_seed(), config)
         if (recording := recording_of(circuit)) is None:
             return ParsedTape(circuit, self.wires)
         tape = ParsedTape(circuit, self.wires, set(circuit.trainable_params))

@@ -36,6 +36,7 @@ from inspan.quantum.plugin.measure.analytic import recipe_of
 from inspan.quantum.plugin.measure.recipes import Recipe
 from inspan.quantum.plugin.measure.snapshots import take_snapshots
 from inspan.quantum.plugin.result_cache import KeyedTape, keyed
+from inspan.quantum.plugin.tracing.trace import active_trace
 from inspan.quantum.simulator import Simulator
 
 _first = itemgetter(0)
@@ -53,7 +54,7 @@ def pipeline(
     transforms.add_transform(resolve_wires, device_wires, defers)
     recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
-    if config.gradient_method is not None and may_record and not recorded:
+    if config.gradient_method is not None and may_record and not (recorded or active_trace()):
         transforms.add_transform(refuse_lost_gradients, config.interface)
     transforms.add_transform(reduce_measurements, adjoint, keep_arrays)
     transforms.add_transform(decompose, simulator, keep_arrays, adjoint)

@@ -162,6 +162,8 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
             "adjoint, nor in any basis but the computational one."
         )
     _refuse_lost_gradient(op)
+    if type(op) is qml.BasisEmbedding:  # Its decomposition would make the bits a structure.
+        return [qml.BasisState(op.data[0], op.wires)]
     if type(op) is qml.TrotterProduct:
         check_length(op)
         if whole := trotter_rotations(op):

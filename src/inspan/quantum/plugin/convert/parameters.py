@@ -16,6 +16,9 @@ from pennylane.ops import Conditional
 from pennylane.tape import QuantumScript
 
 from inspan.core.out_of_memory import require_host_memory
+from inspan.quantum.plugin.tracing.calls import is_discrete
+from inspan.quantum.plugin.tracing.graph import Origin
+from inspan.quantum.plugin.tracing.trace import active_trace
 
 _PLAIN_NUMBERS = frozenset({int, float, complex, np.int64, np.float64, np.complex128})
 _DENSE_COPIES = 3  # that exist at once while an array is read
@@ -50,7 +53,14 @@ def is_trainable(value: Any) -> bool:
     """Whether PennyLane will ask for its derivative, even if it then discards that."""
     if type(value) in _PLAIN_NUMBERS or value is None:
         return False
-    return bool(isbox(value) or qml.math.requires_grad(value))
+    return bool(isbox(value) or qml.math.requires_grad(value)) or _may_be_trained(value)
+
+
+def _may_be_trained(value: Any) -> bool:
+    """While `jit` traces, any float from an argument may need a gradient in a later call."""
+    if not ((trace := active_trace()) and (variable := trace.variable_of(value))):
+        return False
+    return trace.origin_of(variable) >= Origin.ARGUMENT and not is_discrete(variable.sample)
 
 
 def traced_numbers(tape: QuantumScript) -> list[Any]:
@@ -79,6 +89,8 @@ def is_traced(value: Any) -> bool:
     """Whether a framework is recording it, so that its derivative matters."""
     if type(value) in _PLAIN_NUMBERS:
         return False
+    if _may_be_trained(value):
+        return True
     if isinstance(value, torch.Tensor):
         if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
             raise QuantumFunctionError(
@@ -99,6 +111,8 @@ def is_differentiated(value: Any) -> bool:
 
 
 def to_array(value: Any) -> np.ndarray:
+    if (trace := active_trace()) and trace.variable_of(value):
+        return np.asarray(trace.read(to_array, value))
     if type(value) in _PLAIN_NUMBERS or isinstance(value, np.ndarray | list | tuple):
         return np.asarray(value)
     if scipy.sparse.issparse(value):

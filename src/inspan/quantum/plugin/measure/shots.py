@@ -1,6 +1,6 @@
 """From a preprocessed tape with shots to a job, and from the job's draws to statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from pennylane.wires import Wires
 from inspan.quantum.ir.gf2 import packed
 from inspan.quantum.ir.measurements import Draws
 from inspan.quantum.plugin.convert.operations import OperationReader
+from inspan.quantum.plugin.convert.parameters import to_array
 from inspan.quantum.plugin.convert.tapes import bare_if_single
 from inspan.quantum.plugin.convert.wires import positions_of
 from inspan.quantum.plugin.measure.bases import Bases
@@ -42,16 +43,20 @@ class SampledTape:
         device_wires: Wires | None,
         seed: int,
         config: ExecutionConfig,
+        varying: Set[int] = frozenset(),
+        read_value: Callable[[Any], np.ndarray] = to_array,
     ) -> None:
+        """The parameters in `varying` get slots, through which they can be replaced."""
         postselect_mode = config.mcm_config.postselect_mode
         self._tape = tape
         self._under_jit = config.interface is Interface.JAX_JIT
         self._pads = postselect_mode == "pad-invalid-samples"
         positions = positions_of(tape, device_wires)
-        reader, bases = OperationReader(positions), Bases(positions)
+        reader, bases = OperationReader(positions, varying, read_value), Bases(positions)
         for op in tape.operations:
             reader.read(op)
-        self._batched = reader.batch_size is not None
+        self.slots = reader.slots
+        self.batched = reader.batch_size is not None
         _check_measurements(tape, len(positions), reader.batch_size or 1)
 
         # Wires that are measured as they are must all come from the same shots.
@@ -83,12 +88,12 @@ class SampledTape:
             seen = seen.reshape(len(seen), *measurement.shape(kept.shape[1], seen.shape[-1]))
         if self._pads and type(measurement) is SampleMP:
             seen = np.where(kept.T, _statistic(measurement, seen).T, _DISCARDED).T
-            return seen if self._batched else seen[0]
+            return seen if self.batched else seen[0]
         results = [
             _statistic(measurement, own if valid.all() else own[valid])
             for own, valid in zip(seen, kept, strict=True)
         ]
-        if not self._batched:
+        if not self.batched:
             return results[0]
         if type(measurement) is CountsMP:
             return results

@@ -1,0 +1,228 @@
+"""Finding what a function can reach other than through its arguments.
+
+The search follows closures and the globals that the code names. Within objects, it follows the
+attributes that any of that code names.
+"""
+
+import dis
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pennylane as qml
+import scipy.sparse
+import torch
+from pennylane.transforms.core import BoundTransform, Transform
+
+from inspan.quantum.plugin.convert.algebra import is_word
+from inspan.quantum.plugin.tracing.calls import names_in
+
+ATOMS = (bool, int, float, complex, str, bytes, range, type(None), np.generic)
+CONTAINERS = (list, dict, set, deque)
+
+_FRAMEWORKS = names_in("inspan pennylane torch numpy scipy jax jaxlib autograd autoray")
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_IMPLICIT_NAMES = names_in("__call__ __getitem__ __getattr__ __iter__ __len__ forward")
+_MODULE_TABLES = "_parameters", "_buffers", "_modules"
+# The attributes through which a framework's objects hold what is the user's.
+_ATTRIBUTES: dict[type, Iterable[str]] = {
+    qml.QNode: names_in(
+        "func device diff_method execute_kwargs _interface _shots _compile_pipeline"
+    ),
+    qml.CompilePipeline: ["_compile_pipeline"],
+    BoundTransform: ["_transform", "_args", "_kwargs"],
+    Transform: ["_tape_transform"],
+    qml.tape.QuantumScript: ["_ops", "_measurements"],
+    qml.measurements.MeasurementProcess: ["obs", "_eigvals"],
+    qml.qnn.TorchLayer: ["qnode", "qnode_weights"],
+    scipy.sparse.sparray: ["data", "indices", "indptr", "coords"],
+    scipy.sparse.spmatrix: ["data", "indices", "indptr", "coords"],
+}
+_MISSING = object()
+_NO_ATTRIBUTES: Mapping[str, Any] = {}
+
+
+class Place(NamedTuple):
+    """A variable or an attribute, which could be bound to another object."""
+
+    name: str
+    read: Callable[[], Any]
+
+
+class _Names(NamedTuple):
+    of_globals: frozenset[str]
+    of_attributes: frozenset[str]
+
+
+class Reach:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.places: list[Place] = []
+        self.objects: dict[int, tuple[str, Any]] = {}  # by id, each with a name that leads to it
+        self._waiting = [("an argument", root) for root in roots]
+        self.attributes = set(_IMPLICIT_NAMES)  # the names in all the code that was reached
+        self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []  # with the names followed
+        self._package: str | None = None  # of the first function that is the user's
+        self._search(self.attributes.__contains__)
+        self.named = list(self.objects.values())
+        if not self.attributes.isdisjoint({"getattr", "vars", "__dict__"}):
+            self._search(lambda name: not str(name).startswith("__"))
+
+    def _search(self, is_wanted: Callable[[str], bool]) -> None:
+        while True:
+            for namespace, followed in self._namespaces:
+                names = set(filter(is_wanted, namespace.keys() - followed))
+                followed |= names
+                self._follow(namespace, names)
+            if not self._waiting:
+                return
+            while self._waiting:
+                self._visit(*self._waiting.pop())
+
+    def _add_namespace(self, owner: str, namespace: Mapping[str, Any]) -> None:
+        self._namespaces.append((namespace, set()))
+        # A new attribute may hide one of a class.
+        self.places.append(Place(f"an attribute of {owner}", partial(len, namespace)))
+
+    def _follow(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in namespace:
+                self._add(Place(name, partial(namespace.get, name, _MISSING)))
+
+    def _add(self, place: Place) -> None:
+        self.places.append(place)
+        self._waiting.append((place.name, place.read()))
+
+    def _visit(self, name: str, value: Any) -> None:
+        if isinstance(value, ATOMS) or id(value) in self.objects:
+            return
+        self.objects[id(value)] = name, value
+        if isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, qml.operation.Operator):
+            self._visit_operator(name, value)
+        elif isinstance(value, ModuleType):
+            if self._is_users(value.__name__, getattr(value, "__file__", None)):
+                self._namespaces.append((vars(value), set()))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        else:
+            self._waiting += ((name, part) for part in _parts_of(value))
+            if not isinstance(value, np.ndarray | torch.Tensor):
+                self._visit_instance(value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if _is_filled(cell):
+                self._add(Place(name, partial(getattr, cell, "cell_contents")))
+        module = str(function.__globals__.get("__name__"))
+        if _is_frameworks(module):
+            return
+        names = _names_of(code)
+        self.attributes |= names.of_attributes
+        if self._is_users(module, code.co_filename, is_function=True):
+            self._follow(function.__globals__, names.of_globals)
+            self._waiting += [("a default", (function.__defaults__, function.__kwdefaults__))]
+            self._namespaces.append((vars(function), set()))
+
+    def _visit_operator(self, name: str, op: qml.operation.Operator) -> None:
+        """Its numbers may change, but its structure cannot."""
+        own = vars(op)
+        self._follow(own, ["scalar"] + [each for each in ("data", "_data") if own.get(each)])
+        inner = [*own.get("operands", ()), *own.get("_hyperparameters", {}).values()]
+        if isinstance(own.get("_coeffs"), torch.Tensor):  # The operands hold views of it.
+            inner.append(own["_coeffs"])
+        self._waiting += ((name, each) for each in inner if not is_word(each))
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not _is_frameworks(str(base.__module__)):
+                self._add_namespace(base.__name__, vars(base))
+
+    def _visit_instance(self, value: Any) -> None:
+        own, kind = getattr(value, "__dict__", _NO_ATTRIBUTES), type(value)
+        self._waiting.append((kind.__name__, kind))
+        for base in kind.__mro__:
+            self._follow(own, _ATTRIBUTES.get(base, ()))
+            for slot in (
+                vars(base).get("__slots__", ()) if not _is_frameworks(base.__module__) else ()
+            ):
+                self._add(Place(slot, partial(getattr, value, slot, _MISSING)))
+        if isinstance(value, torch.nn.Module):
+            self._visit_module(value)
+        elif not kind.__module__.startswith(("pennylane", "inspan")) and own is not _NO_ATTRIBUTES:
+            self._add_namespace(kind.__name__, own)
+        self._follow(own, ["__wrapped__"])
+
+    def _visit_module(self, module: torch.nn.Module) -> None:
+        """Torch's own code is not read, so all that one of its modules holds counts."""
+        own = vars(module)
+        self._follow(own, ["training"])
+        if any(
+            _is_frameworks(base.__module__)
+            for base in type(module).__mro__
+            if base not in (torch.nn.Module, object)
+        ):
+            self._follow(own, [*_MODULE_TABLES, *(n for n in own if not n.startswith("_"))])
+        else:
+            self._namespaces += ((own[table], set()) for table in _MODULE_TABLES)
+        self._add_namespace(type(module).__name__, own)
+
+    def _is_users(self, module: str, file: str | None, is_function: bool = False) -> bool:
+        """Installed packages' globals are taken as fixed, but for those of the QNode's own."""
+        package = module.partition(".")[0]
+        if _is_frameworks(module):
+            return False
+        if is_function and self._package is None:
+            self._package = package
+        return package == self._package or not (file or "").startswith(_INSTALLED)
+
+
+def _is_frameworks(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _FRAMEWORKS or package in sys.stdlib_module_names
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return False
+    return True
+
+
+def _parts_of(value: Any) -> Iterator[Any]:
+    match value:
+        case dict():
+            yield from value.values()
+        case tuple() | list() | set() | frozenset() | deque():
+            yield from value
+        case np.ndarray() if value.dtype == object:
+            yield from np.asarray(value).flat
+        case partial():
+            yield from (value.func, value.args, value.keywords)
+        case MethodType():
+            yield from (value.__func__, value.__self__)
+        case property():
+            yield value.fget
+        case cached_property():
+            yield value.func
+        case staticmethod() | classmethod():
+            yield value.__func__
+
+
+@lru_cache(maxsize=1024)
+def _names_of(code: CodeType) -> _Names:
+    of_globals = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+    of_attributes = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = _names_of(constant)
+            of_globals |= inner.of_globals
+            of_attributes |= inner.of_attributes
+    return _Names(frozenset(of_globals), frozenset(of_attributes))
