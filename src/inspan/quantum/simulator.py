@@ -8,10 +8,12 @@ import torch
 
 from inspan.core.team import Team
 from inspan.quantum.ir.circuit import POSTSELECT, Circuit, Gradients, Inputs, Job
+from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.scheduling.cone_split import ConeSplit, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher, Options
 from inspan.quantum.scheduling.merging import Results, join_gradients, join_results
 from inspan.quantum.scheduling.requests import Evaluation, Jacobian, Jvp, KeptStates, Vjp
+from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.statevector.forward_mode import coupled_job
 
 
@@ -53,6 +55,17 @@ class Simulator:
         if request.kept:
             self._kept.append(_Kept(jobs[0], split.jobs[0].circuit, request.kept))
         return split.results(list(map(join_results, split.jobs, done)))
+
+    def resident(self, job: Job, gather: AngleGather) -> ResidentJob | None:
+        """`job` as a function of the values that `gather` reads, with its other numbers fixed.
+
+        It is None if the team would split the job or has no room for it, or if it needs the host.
+        """
+        self._kept.clear()
+        is_trainable = any(gate.trainable for gate in job.circuit.gates)
+        return self._dispatcher.resident(
+            Vjp([job], []) if is_trainable else Evaluation([job]), gather
+        )
 
     def check_room(self, job: Job, gradient: bool = False) -> None:
         """Raises the error that running `job` would, if the team cannot hold it."""

@@ -4,6 +4,7 @@ import numpy as np
 import pennylane as qml
 
 from inspan.quantum.backends import cuda
+from inspan.quantum.backends.cuda import arithmetic
 from tests.quantum.circuits import random_hamiltonian
 
 
@@ -22,10 +23,17 @@ def exercise(width, c_dtype):
     device.execute(tape)
     device.compute_derivatives(tape)
     device.compute_vjp(tape.copy(trainable_params=[0, 1]), np.ones((2, 2)))
+    results = [qml.expval(qml.X(0)), qml.expval(qml.Y(1)), qml.probs([2]), qml.state()]
+    prepared = qml.StatePrep(np.ones(2) / 2**0.5, [width])
+    for measured in (results, results[2:]):
+        tape = qml.tape.QuantumScript([prepared, *operations], measured, trainable_params=[1, 2])
+        for _ in range(3):  # The later calls are replays.
+            device.compute_vjp(tape, tuple(map(np.ones_like, device.execute(tape))))
 
 
 if __name__ == "__main__":
-    cuda._resident_blocks = lambda *shape: 2  # so that a block goes through several tiles
+    # So that a block goes through several tiles.
+    cuda.resident_blocks = arithmetic.resident_blocks = lambda *shape: 2
     for width in (5, 13):
         for c_dtype in (np.complex64, np.complex128):
             exercise(width, c_dtype)

@@ -49,7 +49,7 @@ def test_a_grid_holds_the_shards_part_of_a_subsystem(shard, order, owned, free, 
     grid, found = grid_within(frame, origin, own, rest), set()
     if grid.origin is not None:
         for number, index in enumerate(grid.origin ^ combinations_of(grid.own + grid.rest)):
-            found.add((index, grid.outcomes(number % 2 ** len(grid.own), 1)[0]))
+            found.add((index, grid.part(number % 2 ** len(grid.own), 1).outcomes()[0]))
     assert found == expected
 
 

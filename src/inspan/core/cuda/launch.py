@@ -1,9 +1,11 @@
 """Launching run-time compiled kernels on torch's streams."""
 
 import ctypes
+import struct
 import threading
 from functools import cache, lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +21,28 @@ from inspan.core.cuda.nvrtc import (
 from inspan.core.errors import DeviceError, InstallationError
 
 # A tensor is passed as its address and None as a null one, an int as a `long long`, and a NumPy
-# scalar or record as its own bytes.
+# scalar or record as its own bytes. A tensor is on the kernel's device, or in pinned memory.
 Argument = torch.Tensor | int | np.generic | None
 
+_WORD = 8
 _FIRST_ARCHITECTURE_WITH_PDL = 90
 _FIRST_DRIVER_WITH_PDL_IN_GRAPHS = 12, 3
 
 _loading = threading.Lock()
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments packed. A call queues it, as often as is wanted."""
+
+    kernel: "Kernel"
+    blocks: int
+    threads: int
+    shared_bytes: int
+    parameters: int  # the address of an array of the arguments' addresses
+    memory: object  # all that the addresses point into
+
+    def __call__(self) -> None:
+        self.kernel._queue(self.parameters, self.blocks, self.threads, self.shared_bytes)
 
 
 class Kernel:
@@ -49,16 +66,26 @@ class Kernel:
         )
         with _loading, self._context.loading():
             module = _module(source, self._context)
-            (self._function,) = call("cuModuleGetFunction", module, name.encode())
+            (self.function,) = call("cuModuleGetFunction", module, name.encode())
             self.max_shared_bytes = self._allow_all_shared_memory()
 
     def __call__(
         self, *arguments: Argument, blocks: int, threads: int, shared_bytes: int = 0
     ) -> None:
         """Queues the kernel on this thread's current stream of its device."""
+        self.prepare(*arguments, blocks=blocks, threads=threads, shared_bytes=shared_bytes)()
+
+    def prepare(
+        self, *arguments: Argument, blocks: int, threads: int, shared_bytes: int = 0
+    ) -> Launch:
+        """A launch for later, which keeps its tensors alive."""
         values = [self._pack(argument) for argument in arguments]
-        addresses = np.array([value.ctypes.data for value in values], np.uint64)
-        self._queue(addresses.ctypes.data, blocks, threads, shared_bytes)
+        # One buffer holds the addresses, and after them the values.
+        starts = list(accumulate(map(len, values), initial=_WORD * len(values)))
+        packed = ctypes.create_string_buffer(bytes(starts[0]) + b"".join(values))
+        address = ctypes.addressof(packed)
+        struct.pack_into(f"{len(values)}Q", packed, 0, *(address + at for at in starts[:-1]))
+        return Launch(self, blocks, threads, shared_bytes, address, (packed, arguments))
 
     def launch(self, record: bytes, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         """As a call, with less host overhead, for a kernel whose one parameter is `record`."""
@@ -69,11 +96,11 @@ class Kernel:
         """The occupancy: how many blocks of this shape the whole device runs at once."""
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
         with self._context:
-            (blocks,) = call(query, self._function, threads, shared_bytes)
+            (blocks,) = call(query, self.function, threads, shared_bytes)
         return int(blocks * self._context.multiprocessors)
 
     def _queue(self, parameters: int, blocks: int, threads: int, shared_bytes: int) -> None:
-        run, function, stream = self._context.run, self._function, self._context.stream()
+        run, function, stream = self._context.run, self.function, self._context.stream()
         if self._starts_early:
             launch = _pdl_config(blocks, threads, shared_bytes, stream)
             (status,) = run(bindings().cuLaunchKernelEx, launch, function, parameters, 0)
@@ -84,28 +111,29 @@ class Kernel:
             grid = f"{blocks} blocks of {threads} threads and {shared_bytes} shared bytes"
             raise failure(f"Launching {self.name} in {grid}", status)
 
-    def _pack(self, argument: Argument) -> np.ndarray:
+    def _pack(self, argument: Argument) -> bytes:
+        """Its bytes, padded to whole words."""
         if isinstance(argument, torch.Tensor):
-            if argument.device != self.device:
+            if argument.device != self.device and not argument.is_pinned():
                 raise DeviceError(
                     f"{self.name} runs on {self.device}, but got a tensor on {argument.device}."
                 )
-            return np.array(argument.data_ptr(), np.uint64)
+            return struct.pack("Q", argument.data_ptr())
         if isinstance(argument, np.generic):
-            return np.array(argument)
-        return np.array(argument or 0, np.int64)
+            return argument.tobytes() + bytes(-argument.nbytes % _WORD)
+        return struct.pack("q", argument or 0)
 
     def _allow_all_shared_memory(self) -> int:
         attribute = bindings().CUfunction_attribute
         (static,) = call(
-            "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+            "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function
         )
         capacity = (
             bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         )
         limit = call("cuDeviceGetAttribute", capacity, self._context.handle)[0] - static
         setting = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call("cuFuncSetAttribute", self._function, setting, limit)
+        call("cuFuncSetAttribute", self.function, setting, limit)
         return int(limit)
 
 

@@ -1,59 +1,16 @@
-"""The back ends: their protocol, and the choice between them."""
+"""The choice between the back ends, whose protocol is in protocol.py."""
 
 from functools import cache
-from typing import Protocol
 
-import numpy as np
 import torch
 
 from inspan.core.devices import is_nvidia
 from inspan.core.forks import importing
-from inspan.quantum.compiler.paulis import PauliSum
-from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.backends.protocol import Backend
+
+__all__ = ["MAX_PADDING_BITS", "Backend", "select_backend"]
 
 MAX_PADDING_BITS = 8  # no back end's `min_bits` is larger
-
-
-class Backend(Protocol):
-    """Primitives on one device, in one precision.
-
-    A state is [batch, index], and adjoint states are [row, batch, index]. Numbers from the host
-    are [batch or 1, ...].
-    """
-
-    device: torch.device
-    min_bits: int  # smaller states are padded with zeros
-    footprint: int  # its peak memory, as a multiple of that of its states
-
-    def empty(self, shape: tuple[int, ...]) -> torch.Tensor: ...
-
-    def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
-        """Writes the Kronecker product of `upper` and `lower`, then zeros, to `state`."""
-
-    def contract(
-        self, upper: np.ndarray, lower: np.ndarray, adjoints: torch.Tensor
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Σ_j conj(λ_ij) lower_j and Σ_i conj(λ_ij) upper_i: the reverse of `expand`."""
-
-    def apply(self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor) -> None: ...
-
-    def undo(
-        self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> torch.Tensor:
-        """Undoes the sweep on all states. Returns [row, batch, overlap], 0 where not trainable.
-
-        The result is float64, and a GPU may still be computing it.
-        """
-
-    def observe(
-        self,
-        terms: PauliSum,
-        coefficients: np.ndarray,
-        state: torch.Tensor,
-        adjoint: torch.Tensor | None,
-        adds: bool = False,
-    ) -> torch.Tensor:
-        """<ψ|H|ψ> for each batch element. Writes or adds Hψ to `adjoint`, if there is one."""
 
 
 @cache

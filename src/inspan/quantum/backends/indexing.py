@@ -1,4 +1,4 @@
-"""Operations that address a state by its wires: dense matrices, probabilities and amplitudes.
+"""Operations that address a state by its wires: dense matrices, and densities.
 
 They are plain PyTorch on every back end, and go chunk by chunk so that they need no second state.
 States are [..., batch, index].
@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from inspan.core import transfer
 from inspan.core.member import checkpoint
-from inspan.quantum.backends.shard_grid import grid_within
+from inspan.quantum.backends.shard_grid import grid_of
 from inspan.quantum.compiler.frame import Frame
-from inspan.quantum.ir.gf2 import Span, combinations_of
+from inspan.quantum.ir.gf2 import combinations_of
 from inspan.quantum.ir.measurements import Controls, Wires
 
 CHUNK_BITS = 21
@@ -44,19 +43,12 @@ def real_overlaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 class Subsystem:
     """Some wires of a state, in the part of it where `controls` have their values.
 
-    On a shard, each result is that shard's partial sum. Matrices need the wires' flips to be
-    local there, but probabilities and amplitudes do not.
+    On a shard, each result is that shard's partial sum. The wires' flips must be local there.
     """
 
     def __init__(self, frame: Frame, wires: Wires, controls: Controls = ()) -> None:
         self._size = 1 << len(wires)
-        origin = frame.origin ^ frame.flip(wire for wire, value in controls if value)
-        own = [frame.flips[wire] for wire in reversed(wires)]
-        fixed = {*wires, *(wire for wire, _ in controls)}
-        # Any basis of the other wires will do, and the reduced one reads memory most in order.
-        rest = Span(f for wire, f in enumerate(frame.flips) if wire not in fixed).basis
-        self._grid = grid_within(frame, origin, own, rest)
-        self._is_whole = not frame.shard.bits
+        self._grid = grid_of(frame, wires, controls)
 
     def multiply(self, state: torch.Tensor, matrix: np.ndarray) -> None:
         """Applies `matrix` [batch or 1, size, size] in place."""
@@ -65,7 +57,7 @@ class Subsystem:
 
     def transform(self, state: torch.Tensor, action: Action) -> None:
         for index in self._groups(state):
-            _scatter(state, index, action(self._gather_groups(state, index)).flatten(-2))
+            scatter(state, index, action(self._gather_groups(state, index)).flatten(-2))
 
     def expect(
         self, state: torch.Tensor, action: Action, adjoint: torch.Tensor | None
@@ -77,7 +69,7 @@ class Subsystem:
             image = action(groups).flatten(-2)
             value += torch.linalg.vecdot(groups.flatten(-2), image).real
             if adjoint is not None:
-                _scatter(adjoint, index, _gather(adjoint, index) + image)
+                scatter(adjoint, index, gather(adjoint, index) + image)
         return value
 
     def overlap(self, adjoints: torch.Tensor, state: torch.Tensor) -> np.ndarray:
@@ -87,76 +79,39 @@ class Subsystem:
             total += self._gather_groups(adjoints, index).mH @ self._gather_groups(state, index)
         return to_host(total)
 
-    def probabilities(self, state: torch.Tensor) -> np.ndarray:
-        result = torch.zeros((len(state), self._size), dtype=state.dtype.to_real())
-        for outcomes, index in self._outcomes(state):
-            squares = torch.view_as_real(_gather(state, index)).square()
-            sums = squares.view(len(state), -1, min(1 << len(self._grid.rest), len(index)) * 2).sum(
-                -1
-            )
-            result[:, outcomes] += transfer.copy_to(result.device, sums)
-        return result.numpy()
-
-    def add_probabilities_adjoint(
-        self, state: torch.Tensor, cotangent: np.ndarray, adjoint: torch.Tensor
-    ) -> None:
-        for outcomes, index in self._outcomes(state):
-            weights = tensor_like(state, cotangent[:, outcomes])
-            image = _gather(state, index).view(*weights.shape, -1) * weights[..., None]
-            _scatter(adjoint, index, _gather(adjoint, index) + image.flatten(-2))
-
-    def amplitudes(self, state: torch.Tensor) -> np.ndarray:
-        new = torch.empty if self._is_whole else torch.zeros
-        result = new((len(state), self._size), dtype=state.dtype)
-        for outcomes, index in self._outcomes(state):
-            if isinstance(outcomes, slice):
-                transfer.copy(result[:, outcomes], _gather(state, index))
-            else:
-                result[:, outcomes] = transfer.copy_to(result.device, _gather(state, index))
-        return result.numpy()
-
-    def add_amplitudes_adjoint(self, cotangent: np.ndarray, adjoint: torch.Tensor) -> None:
-        for outcomes, index in self._outcomes(adjoint):
-            image = tensor_like(adjoint, cotangent[:, outcomes].conj() / 2)
-            _scatter(adjoint, index, _gather(adjoint, index) + image)
-
     def _gather_groups(self, state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        return _gather(state, index).view(*state.shape[:-1], -1, self._size)
+        return gather(state, index).view(*state.shape[:-1], -1, self._size)
 
     def _groups(self, state: torch.Tensor) -> Iterator[torch.Tensor]:
         """Indices in which the subsystem's wires vary fastest, in chunks of whole groups."""
-        return self._chunks(state, self._grid.own + self._grid.rest, len(self._grid.own))
-
-    def _outcomes(self, state: torch.Tensor) -> Iterator[tuple[slice | np.ndarray, torch.Tensor]]:
-        """Indices in which the subsystem's wires vary slowest, with their outcomes."""
         grid = self._grid
-        for chunk, index in enumerate(self._chunks(state, grid.rest + grid.own, 0)):
-            first, count = (
-                chunk * len(index) >> len(grid.rest),
-                max(len(index) >> len(grid.rest), 1),
-            )
-            outcomes = slice(first, first + count)
-            yield outcomes if self._is_whole else grid.outcomes(first, count), index
-
-    def _chunks(
-        self, state: torch.Tensor, vectors: list[int], min_bits: int
-    ) -> Iterator[torch.Tensor]:
-        if (origin := self._grid.origin) is None:
-            return
-        states = state.numel() // state.shape[-1]
-        bits = min(max(CHUNK_BITS - (states - 1).bit_length(), min_bits), len(vectors))
-        low, high = (
-            torch.from_numpy(combinations_of(part)).to(state.device)
-            for part in (vectors[: bits // 2], vectors[bits // 2 : bits])
-        )
-        for base in combinations_of(vectors[bits:]).tolist():
-            checkpoint()
-            yield ((high ^ (base ^ origin))[:, None] ^ low).view(-1)
+        return index_chunks(state, grid.origin, grid.own + grid.rest, len(grid.own))
 
 
-def _gather(state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+def index_chunks(
+    state: torch.Tensor, origin: int | None, vectors: list[int], min_bits: int = 0
+) -> Iterator[torch.Tensor]:
+    """The indices origin ^ (each combination of `vectors`), in order and in bounded chunks."""
+    if origin is None:
+        return
+    bits = min(max(chunk_bits(state), min_bits), len(vectors))
+    low, high = (
+        torch.from_numpy(combinations_of(part)).to(state.device)
+        for part in (vectors[: bits // 2], vectors[bits // 2 : bits])
+    )
+    for base in combinations_of(vectors[bits:]).tolist():
+        checkpoint()
+        yield ((high ^ (base ^ origin))[:, None] ^ low).view(-1)
+
+
+def chunk_bits(states: torch.Tensor) -> int:
+    """A chunk takes 2^this amplitudes from each of the states."""
+    return max(CHUNK_BITS - (states.numel() // states.shape[-1] - 1).bit_length(), 0)
+
+
+def gather(state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return state.gather(-1, index.expand(*state.shape[:-1], -1))
 
 
-def _scatter(state: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> None:
+def scatter(state: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> None:
     state.scatter_(-1, index.expand_as(values), values)

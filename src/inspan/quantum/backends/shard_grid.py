@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.quantum.compiler.frame import Frame
-from inspan.quantum.ir.gf2 import bits_of, combinations_of, set_bits, top_bit
+from inspan.quantum.ir.gf2 import Span, bits_of, combinations_of, set_bits, top_bit
+from inspan.quantum.ir.measurements import Controls, Wires
 
 
 class Grid(NamedTuple):
@@ -21,12 +22,27 @@ class Grid(NamedTuple):
     first_outcome: int
     changes: list[int]
 
-    def outcomes(self, first: int, count: int) -> np.ndarray:
-        """The outcomes of `count` combinations of `own`, a power of two that divides `first`."""
-        outcome = self.first_outcome
+    def part(self, first: int, count: int) -> "Grid":
+        """The grid of `count` combinations of `own`, a power of two that divides `first`."""
+        assert self.origin is not None
+        origin, outcome, bits = self.origin, self.first_outcome, bits_of(count)
         for bit in set_bits(first):
-            outcome ^= self.changes[bit]
-        return np.asarray(combinations_of(self.changes[: bits_of(count)]) ^ outcome)
+            origin, outcome = origin ^ self.own[bit], outcome ^ self.changes[bit]
+        return Grid(origin, self.own[:bits], self.rest, outcome, self.changes[:bits])
+
+    def outcomes(self) -> np.ndarray:
+        """The outcome of each combination of `own`."""
+        return np.asarray(combinations_of(self.changes) ^ self.first_outcome)
+
+
+def grid_of(frame: Frame, wires: Wires, controls: Controls = ()) -> Grid:
+    """The grid of `wires`, in the part of the state where `controls` have their values."""
+    origin = frame.origin ^ frame.flip(wire for wire, value in controls if value)
+    own = [frame.flips[wire] for wire in reversed(wires)]
+    fixed = {*wires, *(wire for wire, _ in controls)}
+    # Any basis of the other wires will do, and the reduced one reads memory most in order.
+    rest = Span(flip for wire, flip in enumerate(frame.flips) if wire not in fixed).basis
+    return grid_within(frame, origin, own, rest)
 
 
 def grid_within(frame: Frame, origin: int, own: list[int], rest: list[int]) -> Grid:

@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, AngleMap, AxisRotation, Runs
+from inspan.quantum.compiler.rotations import (
+    OVERLAPS_PER_RUN,
+    PARAMETERS_PER_PAIR,
+    AxisRotation,
+    Rotations,
+)
 from inspan.quantum.compiler.sweep import (
     MAX_TERMS_PER_BLOCK,
-    PARAMETERS_PER_PAIR,
     Block,
     PairBlock,
     PhaseBlock,
@@ -15,7 +19,7 @@ from inspan.quantum.compiler.sweep import (
 )
 from inspan.quantum.ir.gf2 import ONE, Span, parity
 
-# Runs are multiplied out level by level, so one long run would be a slow loop on the host.
+# One thread multiplies out a run, so a long one would hold up the others.
 MAX_RUN_LENGTH = 24
 _MAX_OPEN_RUNS = 64
 # A phase block needs a sine and a cosine for each amplitude, which costs as much as a few pairs.
@@ -101,7 +105,7 @@ def sweep_of(runs: Sequence[Run], bits: int) -> Sweep:
             at = PARAMETERS_PER_PAIR * len(pairs) + term, OVERLAPS_PER_RUN * len(pairs) + term
             blocks.append(PhaseBlock(masks[first : first + MAX_TERMS_PER_BLOCK], trainable, *at))
         terms += expansion.values()
-    return Sweep(bits, tuple(blocks), Runs([run.factors for run in pairs]), AngleMap(terms))
+    return Sweep(bits, tuple(blocks), Rotations.of([run.factors for run in pairs], terms))
 
 
 def _gather_phases(runs: Sequence[Run]) -> Iterator[Run | list[Run]]:

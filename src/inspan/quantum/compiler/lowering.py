@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from inspan.core.forks import ProcessLock
+from inspan.core.lazy import cached_property
 from inspan.quantum.compiler.frame import UNSHARDED, Frame, MovingFrame, Shard
 from inspan.quantum.compiler.fusion import MAX_RUN_LENGTH, Fuser
-from inspan.quantum.compiler.product_state import InitialState
-from inspan.quantum.compiler.rotations import AxisRotation, Runs
+from inspan.quantum.compiler.rotations import AxisRotation, Rotations
 from inspan.quantum.compiler.routing import Router
+from inspan.quantum.compiler.sparse import SparseMap
 from inspan.quantum.compiler.steps import (
     DenseStep,
     DrawStep,
+    InitialState,
     MeasureStep,
     PostselectStep,
     ReflectionStep,
     Step,
     is_trainable,
 )
+from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate, Job
 from inspan.quantum.ir.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
 from inspan.quantum.ir.gates import Rotation, rotations_of
@@ -42,6 +45,19 @@ class Program:
     steps: tuple[Step, ...]
     frame: Frame  # after the last step
     first_trainable: int  # the earliest step that a gradient must undo
+    angle_count: int
+
+    @cached_property
+    def undone_rotations(self) -> Rotations:
+        """Those that the adjoint pass goes through, in the order in which they act."""
+        sweeps = [step for step in self.steps[self.first_trainable :] if isinstance(step, Sweep)]
+        parts = [self.initial.rotations] if self.initial.trainable else []
+        return Rotations.joined(parts + [sweep.rotations for sweep in sweeps])
+
+    @cached_property
+    def angle_sums(self) -> SparseMap:
+        """From the derivatives by the θ of those rotations to the derivatives by the angles."""
+        return self.undone_rotations.thetas.transposed(self.angle_count)
 
 
 # For each shard, the latest program and the wires that it expects observables to flip.
@@ -72,7 +88,7 @@ def moved_wires(gate: Gate) -> Wires:
 class _Lowering:
     def __init__(self, circuit: Circuit, shard: Shard) -> None:
         gates = mark_bonds(circuit.gates)
-        self._bits = circuit.wire_count
+        self._bits, self._angle_count = circuit.wire_count, circuit.angle_count
         self._prepared = gates.pop(0) if gates and gates[0].name == PREPARE else None
         prepared = self._prepared.wires if self._prepared else ()
         # Until a wire meets another, its gates only change its factor of the initial product state.
@@ -97,13 +113,14 @@ class _Lowering:
         self._steps += self._router.steps(self._fuser.runs, preferred=preferred)
         # These are ordered by their bits in the index. The prepared wires come above them.
         factors = [*self._initial.values()][::-1]
-        runs = Runs([factors[bit] for bit in self._router.initial_order[: len(factors)]][::-1])
+        runs = [factors[bit] for bit in self._router.initial_order[: len(factors)]][::-1]
         initial = InitialState(
-            self._prepared, runs, self._initial_trainable, self._router.layout.shard
+            self._prepared, Rotations.of(runs), self._initial_trainable, self._router.layout.shard
         )
         trainable = [index for index, step in enumerate(self._steps) if is_trainable(step)]
         first = 0 if initial.trainable else min(trainable, default=len(self._steps))
-        return Program(initial, tuple(self._steps), self._router.stored(self._frame), first)
+        frame = self._router.stored(self._frame)
+        return Program(initial, tuple(self._steps), frame, first, self._angle_count)
 
     def _add(self, gate: Gate) -> None:
         if gate.name in (FOURIER, GROVER):

@@ -46,10 +46,6 @@ class PauliSum:
         columns = self.flips, self.masks, self.imaginary, self.words, self.signs
         return PauliSum(self.bits, *(column[which] for column in columns))
 
-    def arrange(self, coefficients: np.ndarray) -> np.ndarray:
-        """[batch or 1, word] → [batch or 1, term]."""
-        return np.ascontiguousarray(coefficients[:, self.words] * self.signs)
-
 
 def sorted_terms(lists: Sequence[PauliWords], frame: Frame) -> PauliSum:
     """Numbers the words of all `lists` consecutively. Their flips need not be local."""

@@ -1,19 +1,29 @@
-"""The steps of a program other than sweeps, as plain data. `statevector/steps.py` runs them."""
+"""The parts of a program other than sweeps, as plain data. `statevector/` runs them."""
 
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
-from inspan.quantum.compiler.frame import Frame
+from inspan.quantum.compiler.frame import Frame, Shard
 from inspan.quantum.compiler.paulis import PauliSum
-from inspan.quantum.compiler.rotations import AngleMap, Runs
-from inspan.quantum.compiler.sweep import PARAMETERS_PER_PAIR, PairBlock, Sweep
+from inspan.quantum.compiler.rotations import PARAMETERS_PER_PAIR, Rotations
+from inspan.quantum.compiler.sweep import PairBlock, Sweep
 from inspan.quantum.ir.circuit import Gate
 from inspan.quantum.ir.gf2 import Span
 from inspan.quantum.ir.measurements import Wires
 
 _MAX_AXES = 16  # Some devices allow a tensor no more axes than this.
+
+
+@dataclass(frozen=True)
+class InitialState:
+    """A product state. Most circuits begin with a layer of one-qubit gates, which go into it."""
+
+    prepared: Gate | None  # given amplitudes, on the top bits
+    rotations: Rotations  # a run for each other wire, from the top bit down
+    trainable: bool
+    shard: Shard
 
 
 @dataclass(frozen=True)
@@ -122,7 +132,7 @@ def _one_block_each(frame: Frame, wires: Wires) -> Sweep:
         )
         for index, wire in enumerate(wires)
     )
-    return Sweep(frame.local_bits, tuple(blocks), Runs([]), AngleMap([]))
+    return Sweep(frame.local_bits, tuple(blocks), Rotations.of())
 
 
 def _diagonal_word(frame: Frame, mask: int) -> PauliSum:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from inspan.core.errors import DeviceError
+from inspan.core.errors import DeviceError, OutOfMemoryError
 from inspan.core.faults import map_with_failover
 from inspan.core.lazy import cached_property
 from inspan.core.out_of_memory import SMALL_BYTES
-from inspan.core.pool import device_types
+from inspan.core.pool import Pool, device_types
 from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.ir.circuit import MEASURE, Job
+from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.gf2 import bits_of
 from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GPU
 from inspan.quantum.scheduling.cost_model import estimate_cost, result_bytes
@@ -24,8 +25,10 @@ from inspan.quantum.scheduling.merging import ChunkResults
 from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.requests import Request
+from inspan.quantum.scheduling.resident import ResidentJob, free_memory
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
 from inspan.quantum.scheduling.tasks import Task, perform, perform_in_what_fits
+from inspan.quantum.statevector.device_job import DeviceJob, needs_host
 from inspan.quantum.statevector.worker import Worker
 
 # A GPU's speed over a CPU's. It is a high guess, since a CPU that is late holds up every GPU.
@@ -70,6 +73,36 @@ class Dispatcher:
 
     def place(self, request: Request) -> Placement:
         """Refuses what does not fit. It does no work, so all refusals come before any."""
+        try:
+            return self._place(request)
+        except OutOfMemoryError:
+            # Ranks may not all have memory to free, but must all make the same calls.
+            if not (free_memory() and isinstance(self._team, Pool)):
+                raise
+        return self._place(request)
+
+    def resident(self, request: Request, gather: AngleGather | None) -> ResidentJob | None:
+        """The request's only job, if it would run in one chunk, and needs nothing of the host."""
+        (job,) = request.jobs
+        if not isinstance(self._team, Pool) or job.branches or not job.inputs.batch_size:
+            return None
+        try:
+            _, costs, budgets, sharded, _ = self.place(request)
+        except OutOfMemoryError:
+            return None
+        if sharded or needs_host(job):
+            return None
+        fastest, task_lists = self._tasks_for(costs, budgets)
+        backend = self._backend_for(self._team.devices[fastest[0]]).without_waits()
+        if backend is None or sum(map(len, task_lists)) > 1:
+            return None
+        # The results and their cotangents are on the device too.
+        nbytes = costs[0].uncut_bytes + 2 * result_bytes(job, self._options.dtype.itemsize)
+        if nbytes > budgets[fastest[0]]:
+            return None
+        return ResidentJob(DeviceJob(job, gather), backend, nbytes)
+
+    def _place(self, request: Request) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
         request = replace(request, jobs=self._rank_check.checked(request.jobs, others))
         whole, sharded, probe = self._divide(request)
@@ -145,10 +178,17 @@ class Dispatcher:
         job, cost = _largest(request, costs)
         return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost))
 
+    def _tasks_for(
+        self, costs: _Costs, budgets: dict[int, int]
+    ) -> tuple[list[int], list[list[Task]]]:
+        """The fastest ranks that have room, and the lists of tasks to share among them."""
+        best = max(self._speeds[rank] for rank in budgets)
+        fastest = [rank for rank in budgets if self._speeds[rank] == best]
+        return fastest, self._partition(costs, len(fastest), min(budgets[rank] for rank in fastest))
+
     def _run_whole(self, request: Request, costs: _Costs, budgets: dict[int, int]) -> _Done:
         speeds = {rank: self._speeds[rank] for rank in budgets}
-        fastest = [rank for rank, speed in speeds.items() if speed == max(speeds.values())]
-        task_lists = self._partition(costs, len(fastest), min(budgets[rank] for rank in fastest))
+        fastest, task_lists = self._tasks_for(costs, budgets)
         _drop_unusable(request, [task for tasks in task_lists for task in tasks], sharded=False)
 
         def run_tasks(tasks: list[Task], device: torch.device) -> _Done:

@@ -12,11 +12,12 @@ import torch
 
 from inspan.quantum.backends.indexing import to_host
 from inspan.quantum.compiler.lowering import Program
-from inspan.quantum.compiler.paulis import Share
-from inspan.quantum.compiler.product_state import ProductState
+from inspan.quantum.compiler.paulis import WHOLE, Share
 from inspan.quantum.ir.circuit import Gradients, Inputs
 from inspan.quantum.ir.measurements import Expectation, Measurement
 from inspan.quantum.statevector import states
+from inspan.quantum.statevector.inputs import DeviceInputs
+from inspan.quantum.statevector.product_state import ProductState
 from inspan.quantum.statevector.readout import Readout
 from inspan.quantum.statevector.steps import BackwardPass, ForwardPass, forward
 from inspan.quantum.statevector.worker import Worker
@@ -26,17 +27,24 @@ _MAX_CONDITION = {torch.complex128: 1e5, torch.complex64: 1e2}
 
 
 class FinalStates:
-    """Runs a program on a batch, and holds the final states. The adjoint pass uses them up."""
+    """Runs a program on a batch, and holds the final states. The adjoint pass uses them up.
 
-    def __init__(self, worker: Worker, program: Program, inputs: Inputs, reversible: bool) -> None:
+    The methods that take NumPy arrays or return them wrap those that stay on the device.
+    """
+
+    def __init__(
+        self, worker: Worker, program: Program, inputs: Inputs | DeviceInputs, reversible: bool
+    ) -> None:
         """`reversible` is whether a gradient may follow."""
         self.worker = worker
         self._program = program
-        self._inputs = inputs
+        if isinstance(inputs, Inputs):
+            inputs = DeviceInputs.of(worker.backend, inputs)
+        self._angles = inputs.angles
         self._adjoints: torch.Tensor | None = None
         self._values: list[np.ndarray] = []
 
-        self._product = ProductState(program.initial, inputs)
+        self._product = ProductState(worker, program.initial, inputs)
         self.state = states.initial_states(
             worker.backend, self._product, inputs.batch_size, program.frame.local_bits
         )
@@ -58,38 +66,60 @@ class FinalStates:
     def seed_jacobian(self, observables: Sequence[Expectation], share: Share) -> list[np.ndarray]:
         """Sets λ = Hψ for each observable, as one Jacobian row each. Returns their values."""
         if self._adjoints is None:
-            self._adjoints = self.worker.backend.empty((len(observables), *self.state.shape))
-            values = [
-                self.readout.expect([observable], None, share.rotated(row), self._adjoints[row])
-                for row, observable in enumerate(observables)
-            ]
-            self._values = list(self.worker.total(to_host(torch.stack(values))))
+            values = self.worker.backend.reals((len(observables), len(self.state)))
+            self.seed_rows(observables, values, share)
+            self._values = list(self.worker.total(to_host(values)))
         return self._values
 
     def seed_vjp(
         self, measurements: Sequence[Measurement], cotangents: Sequence[np.ndarray], share: Share
     ) -> None:
         """Sets one λ, whose Jacobian row is the gradient of Re Σ cotangent × result."""
-        self._adjoints = self.worker.backend.empty((1, *self.state.shape))
-        self.readout.write_adjoint(measurements, cotangents, share, self._adjoints[0])
+        self.readout.write_adjoint(measurements, cotangents, share, self._new_adjoints(1)[0])
 
     def backward(self) -> Gradients:
         """The adjoint pass, which gives the Jacobian rows that were seeded."""
-        adjoints, backend = self._adjoints, self.worker.backend
+        assert self._adjoints is not None
+        angles = self.worker.backend.numbers((len(self._angles), *self._adjoints.shape[:2]))
+        arrays = {key: self.worker.total(array) for key, array in self.pull_back(angles).items()}
+        return Gradients(self.worker.total(to_host(angles)), arrays)
+
+    def seed_rows(
+        self, observables: Sequence[Expectation], values: torch.Tensor, share: Share = WHOLE
+    ) -> None:
+        """As `seed_jacobian`, but it writes the values [row, batch]."""
+        adjoints, readout = self._new_adjoints(len(observables)), self.readout
+        for row, observable in enumerate(observables):
+            readout.expect([observable], share.rotated(row), values[row], adjoints[row])
+
+    def seed_flat(self, measurements: Sequence[Measurement], cotangents: torch.Tensor) -> None:
+        """As `seed_vjp`, from flat cotangents."""
+        self.readout.write_flat_adjoint(measurements, cotangents, self._new_adjoints(1)[0])
+
+    def pull_back(
+        self, gradient: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> dict[int, np.ndarray]:
+        """The adjoint pass. It writes the gradient [angle, row, batch], times weights[batch].
+
+        Returns the gradients of trainable arrays. On a shard, all are partial sums.
+        """
+        adjoints, backend, program = self._adjoints, self.worker.backend, self._program
         assert adjoints is not None
-        gradients = Gradients(np.zeros((len(self._inputs.angles), *adjoints.shape[:2])), {})
-        steps = self._steps[self._program.first_trainable :]
+        steps, rotations = self._steps[program.first_trainable :], program.undone_rotations
         _check_reversible(math.prod(step.condition_number for step in steps), self.state.dtype)
-        run = BackwardPass(self.worker, self.state, adjoints, gradients)
+        overlaps = backend.numbers((rotations.overlap_count, *adjoints.shape[:2]))
+        run = BackwardPass(self.worker, self.state, adjoints, overlaps)
         for step in reversed(steps):
             step.backward(run)
-        for sweep, overlaps in run.overlaps:
-            sweep.pull_back(to_host(overlaps), gradients.angles)
-        if self._program.initial.trainable:
-            sums = backend.contract(self._product.upper, self._product.lower, adjoints)
-            self._product.pull_back(*sums, gradients)
-        arrays = {key: self.worker.total(array) for key, array in gradients.arrays.items()}
-        return Gradients(self.worker.total(gradients.angles), arrays)
+        if program.initial.trainable:
+            run.arrays |= self._product.pull_back(adjoints, run.overlaps)
+        derivatives = backend.differentiate(rotations, self._angles, overlaps, weights)
+        backend.combine(program.angle_sums, derivatives.flatten(1), gradient.flatten(1))
+        return run.arrays
+
+    def _new_adjoints(self, rows: int) -> torch.Tensor:
+        self._adjoints = self.worker.backend.empty((rows, *self.state.shape))
+        return self._adjoints
 
 
 def _check_reversible(condition: float, dtype: torch.dtype) -> None:

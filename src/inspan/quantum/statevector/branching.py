@@ -17,9 +17,8 @@ import torch
 
 from inspan.core.progress import counting
 from inspan.quantum.backends import MAX_PADDING_BITS
-from inspan.quantum.backends.indexing import to_host
+from inspan.quantum.backends.indexing import tensor_like, to_host
 from inspan.quantum.compiler.lowering import Program, program_of
-from inspan.quantum.compiler.product_state import ProductState
 from inspan.quantum.compiler.steps import (
     DrawStep,
     MeasureStep,
@@ -32,6 +31,8 @@ from inspan.quantum.compiler.tables import table_bytes
 from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.statevector import states
 from inspan.quantum.statevector.classical_control import ConditionalInputs
+from inspan.quantum.statevector.inputs import DeviceInputs, HostInputs
+from inspan.quantum.statevector.product_state import ProductState
 from inspan.quantum.statevector.steps import ForwardPass, Postselection, forward
 from inspan.quantum.statevector.worker import Worker
 
@@ -139,7 +140,8 @@ class BranchingRun:
         batch, first, state = self._waiting.pop()
         if state is None:
             elements, batch.branches = _renumber(batch.elements)
-            product = ProductState(self._program.initial, self._job.inputs.select(elements))
+            inputs = DeviceInputs.of(self._backend, self._job.inputs.select(elements))
+            product = ProductState(self._worker, self._program.initial, inputs)
             state = states.initial_states(
                 self._backend, product, len(elements), self._program.frame.local_bits
             )
@@ -159,7 +161,7 @@ class BranchingRun:
     ) -> tuple[Trajectories, torch.Tensor]:
         each = batch.representatives()
         numbers = self._numbers.of(batch.elements[each], batch.records[each])
-        forward(step, ForwardPass(self._worker, numbers, state))
+        forward(step, ForwardPass(self._worker, HostInputs(numbers), state))
         return batch, state
 
     def _draw(
@@ -171,7 +173,7 @@ class BranchingRun:
     def _postselect(
         self, batch: Trajectories, position: int, step: PostselectStep, state: torch.Tensor
     ) -> tuple[Trajectories, torch.Tensor]:
-        run = ForwardPass(self._worker, self._job.inputs, state)
+        run = ForwardPass(self._worker, HostInputs(self._job.inputs), state)
         probabilities = Postselection(step, run).norms ** 2
         if position >= batch.replay_until:
             batch = self._strategy.postselect(
@@ -196,7 +198,7 @@ class BranchingRun:
 
         def collapsed(parents: torch.Tensor, some: np.ndarray) -> torch.Tensor:
             parameters = projector_parameters(some[:, None] & 1, scales.ravel()[some])
-            self._backend.apply(step.projector, parameters, parents)
+            self._backend.apply(step.projector, tensor_like(parents, parameters), parents)
             return parents
 
         each = self._state_bytes + self._table_bytes
@@ -216,8 +218,10 @@ class BranchingRun:
         self, step: MeasureStep, state: torch.Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities [branch, outcome], and the factors that normalise each collapse."""
-        sums = [self._backend.observe(w, np.ones((1, 1)), state, None) for w in (step.norm, step.z)]
-        totals, z = self._worker.total(to_host(torch.stack(sums)).astype(float))[..., None]
+        sums, one = self._backend.reals((2, len(state))), tensor_like(state, np.ones((1, 1)))
+        for word, value in zip((step.norm, step.z), sums, strict=True):
+            self._backend.observe(word, one, state, None, False, value)
+        totals, z = self._worker.total(to_host(sums).astype(float))[..., None]
         rounding = torch.finfo(state.dtype).eps
         inverses = states.reciprocals(totals)
         probabilities = (1 + z * inverses * [1, -1]) / 2

@@ -11,10 +11,10 @@ from inspan.quantum.ir.measurements import Factor, Matrix, Outer, Term
 
 
 def expect_term(
-    term: Term, weights: np.ndarray, frame: Frame, state: torch.Tensor, image: torch.Tensor | None
+    term: Term, weights: torch.Tensor, frame: Frame, state: torch.Tensor, image: torch.Tensor | None
 ) -> torch.Tensor:
     """Re <ψ|A|ψ> for A = weight[batch] × term. Adds A's Hermitian part times ψ to `image`."""
-    scales = tensor_like(state, weights * complex(term.scale))[:, None]
+    scales = weights[:, None] * complex(term.scale)
     if len(term.factors) > 1:
         return _expect_product(term.factors, scales, frame, state, image)
     wires, matrix = term.factors[0] if term.factors else Factor((), np.ones((1, 1)))

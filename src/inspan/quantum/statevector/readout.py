@@ -3,14 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
+from inspan.quantum.backends.shard_grid import grid_of
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, Share
-from inspan.quantum.compiler.remapping import ReadoutPlan, readout_plan, remapping_for
+from inspan.quantum.compiler.remapping import remapping_for
 from inspan.quantum.compiler.steps import UnitaryStep
 from inspan.quantum.ir.circuit import Inputs
 from inspan.quantum.ir.measurements import (
@@ -18,61 +22,64 @@ from inspan.quantum.ir.measurements import (
     Density,
     Expectation,
     Measurement,
+    PauliWords,
     Probabilities,
     Product,
     Square,
+    is_complex,
+    shape_of,
 )
+from inspan.quantum.statevector import host_readout
+from inspan.quantum.statevector.inputs import HostInputs
 from inspan.quantum.statevector.matrix_terms import expect_term
-from inspan.quantum.statevector.states import norms_of
+from inspan.quantum.statevector.pauli_readout import WordTable, is_light, term_sums, word_tables
 from inspan.quantum.statevector.steps import ForwardPass, forward
 from inspan.quantum.statevector.worker import Worker
 
-_NO_INPUTS = Inputs(np.zeros((0, 1)), ())
+_NO_INPUTS = HostInputs(Inputs(np.zeros((0, 1)), ()))
+_IDENTITY = Expectation(PauliWords(np.zeros(1, np.int64), np.zeros(1, np.int64)), np.ones(1))
+
+
+class _Weights(NamedTuple):
+    table: torch.Tensor  # [row, batch]
+    rows: tuple[int, ...]  # of each observable
+
+
+def result_starts(measurements: Sequence[Measurement]) -> list[int]:
+    """Where each result begins among a batch element's reals, and then where the last ends."""
+    return list(accumulate((prod(shape_of(m)) << is_complex(m) for m in measurements), initial=0))
 
 
 class Readout:
-    """Measures a batch of states. It may remap a sharded state, but always restores it."""
+    """Measures a batch of states. It may remap a sharded state, but always restores it.
+
+    Flat results and cotangents are on the device: the measurements' one after another, each
+    [batch, ...], with a complex number as two reals. They can have no density matrix.
+    """
 
     def __init__(self, worker: Worker, frame: Frame, state: torch.Tensor) -> None:
-        self._worker = worker
+        self._worker, self._backend = worker, worker.backend
         self._frame = frame
         self._state = state
 
     def measure(self, measurements: Sequence[Measurement], share: Share) -> list[np.ndarray]:
         """A result [batch, ...] for each measurement."""
-        results = [self._measure(m, share.rotated(row)) for row, m in enumerate(measurements)]
+        scalars = list(filter(_is_scalar, measurements))
+        table = self._backend.reals((len(scalars), len(self._state)))
+        self._measure_scalars(dict(enumerate(scalars)), share, table)
+        values = iter(self._worker.total(to_host(table)))
         return [
-            self._worker.total(to_host(r) if isinstance(r, torch.Tensor) else r) for r in results
+            next(values) if _is_scalar(m) else self._worker.total(self._measure_array(m))
+            for m in measurements
         ]
 
-    def expect(
-        self,
-        observables: Sequence[Expectation],
-        weights: Sequence[np.ndarray] | None,
-        share: Share,
-        image: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """<ψ|H|ψ> for a share of H = Σ weight[batch] × observable. Writes Hψ to `image`.
-
-        On a shard, the value is that shard's partial sum.
-        """
-        pairs = list(zip(observables, weights or [np.ones(1)] * len(observables), strict=True))
-        words = tuple(observable.words for observable in observables)
-        if any(words) and len(plan := readout_plan(words, self._frame, share)):
-            coefficients = np.hstack([np.outer(weight, o.coefficients) for o, weight in pairs])
-            value = self._observe(plan, coefficients, image)
-        else:
-            value = self._state.real.new_zeros(len(self._state))
-            if image is not None:
-                image.zero_()
-        for observable, weight in pairs if share.part == 0 else ():
-            for product in observable.products:
-                value = value + self._expect_product(product, weight, image)
-            for term in observable.terms:
-                wires = {wire for factor in term.factors for wire in factor.wires}
-                with self._made_local(wires, image) as frame:
-                    value = value + expect_term(term, weight, frame, self._state, image)
-        return value
+    def measure_flat(self, measurements: Sequence[Measurement], results: torch.Tensor) -> None:
+        scalars, table, arrays = self._parts(measurements, results)
+        self._measure_scalars(scalars, WHOLE, table)
+        for measurement, result in arrays:
+            are_amplitudes = isinstance(measurement, Amplitudes)
+            read = self._backend.amplitudes if are_amplitudes else self._backend.probabilities
+            read(grid_of(self._frame, measurement.wires), self._state, result)
 
     def write_adjoint(
         self,
@@ -83,50 +90,151 @@ class Readout:
     ) -> None:
         """Writes the λ for which Re Σ cotangent × result changes by 2 Re <λ|dψ>."""
         pairs = list(zip(measurements, cotangents, strict=True))
-        weighted = [(m, c) for m, c in pairs if isinstance(m, Expectation)]
-        self.expect([m for m, _ in weighted], [c for _, c in weighted], share, adjoint)
+        scalars = [(m, c) for m, c in pairs if _is_scalar(m)]
+        weights = np.empty((len(scalars), len(self._state)))
+        for row, (_, cotangent) in enumerate(scalars):
+            weights[row] = cotangent
+        by_row = {row: measurement for row, (measurement, _) in enumerate(scalars)}
+        self._write_scalars_adjoint(by_row, tensor_like(self._state, weights), share, adjoint)
         for measurement, cotangent in pairs:
             match measurement:
-                case Probabilities(wires):
-                    subsystem = Subsystem(self._frame, wires)
-                    subsystem.add_probabilities_adjoint(self._state, cotangent, adjoint)
-                case Amplitudes(wires):
-                    Subsystem(self._frame, wires).add_amplitudes_adjoint(cotangent, adjoint)
+                case Probabilities() | Amplitudes():
+                    host_readout.add_adjoint(
+                        self._backend, self._frame, measurement, cotangent, self._state, adjoint
+                    )
                 case Density(wires):
                     hermitian = tensor_like(self._state, (cotangent + cotangent.conj().mT) / 2)
                     action = partial(torch.matmul, other=hermitian)
                     with self._made_local(wires, adjoint) as frame:
                         Subsystem(frame, wires).expect(self._state, action, adjoint)
-                case Square(observable):
-                    image = Readout(self._worker, self._frame, self._image(observable, None))
-                    adjoint += image._image(observable, [cotangent])
 
-    def _measure(self, measurement: Measurement, share: Share) -> torch.Tensor | np.ndarray:
-        match measurement:
-            case Probabilities(wires):
-                return Subsystem(self._frame, wires).probabilities(self._state)
-            case Amplitudes(wires):
-                return Subsystem(self._frame, wires).amplitudes(self._state)
-            case Density(wires):
-                with self._made_local(wires, None) as frame:
-                    overlap = Subsystem(frame, wires).overlap(self._state[None], self._state)
-                return np.asarray(overlap[0].conj())
-            case Square(observable):
-                squares = norms_of(self._image(observable, None)) ** 2
-                return torch.from_numpy(squares).to(self._state.dtype.to_real())
-        assert isinstance(measurement, Expectation)
-        return self.expect([measurement], None, share, None)
+    def write_flat_adjoint(
+        self, measurements: Sequence[Measurement], cotangents: torch.Tensor, adjoint: torch.Tensor
+    ) -> None:
+        scalars, table, arrays = self._parts(measurements, cotangents)
+        self._write_scalars_adjoint(scalars, table, WHOLE, adjoint)
+        for measurement, cotangent in arrays:
+            grid = grid_of(self._frame, measurement.wires)
+            if isinstance(measurement, Amplitudes):
+                self._backend.add_amplitudes_adjoint(grid, cotangent, adjoint)
+            else:
+                self._backend.add_probabilities_adjoint(grid, self._state, cotangent, adjoint)
 
-    def _image(self, observable: Expectation, weights: Sequence[np.ndarray] | None) -> torch.Tensor:
-        image = self._worker.backend.empty(tuple(self._state.shape))
-        self.expect([observable], weights, WHOLE, image)
+    def expect(
+        self,
+        observables: Sequence[Expectation],
+        share: Share = WHOLE,
+        value: torch.Tensor | None = None,
+        image: torch.Tensor | None = None,
+        weights: _Weights | None = None,
+        adds: bool = False,
+    ) -> None:
+        """For a share of H = Σ weight[batch] × observable, writes <ψ|H|ψ> and Hψ where wanted.
+
+        With `adds`, Hψ is added to `image`. On a shard, the value is that shard's partial sum.
+        """
+        rows = weights.rows if weights else None
+        make = partial(word_tables, observables, rows, self._frame, share, self._state)
+        if tables := self._worker.constant((*map(id, observables), rows), make):
+            self._observe(tables, weights, value, image, adds)
+        else:
+            if value is not None:
+                value.zero_()
+            if image is not None and not adds:
+                self._backend.clear(image)
+        for at, observable in enumerate(observables) if share.part == 0 else ():
+            if not observable.only_words:
+                own = weights.table[weights.rows[at]] if weights else self._state.real.new_ones(1)
+                rest = self._expect_matrices(observable, own, image)
+                if value is not None:
+                    value += rest
+
+    def _parts(
+        self, measurements: Sequence[Measurement], flat: torch.Tensor
+    ) -> tuple[
+        dict[int, Measurement], torch.Tensor, list[tuple[Probabilities | Amplitudes, torch.Tensor]]
+    ]:
+        """The scalars by their rows of `flat` as a table, that table, and the others' parts."""
+        table, starts = flat.view(-1, len(self._state)), result_starts(measurements)
+        scalars, arrays = {}, []
+        for measurement, first, end in zip(measurements, starts, starts[1:], strict=False):
+            if isinstance(measurement, Probabilities | Amplitudes):
+                arrays.append((measurement, table[first:end].view(len(self._state), -1)))
+            else:
+                scalars[first] = measurement
+        return cast(dict[int, Measurement], scalars), table, arrays
+
+    def _measure_scalars(
+        self, by_row: dict[int, Measurement], share: Share, table: torch.Tensor
+    ) -> None:
+        done = self._measure_light(by_row, table) if share.parts == 1 and len(by_row) > 1 else {}
+        for row, measurement in by_row.items():
+            if isinstance(measurement, Square):
+                self._under(measurement.observable).expect([_IDENTITY], value=table[row])
+            elif row not in done:
+                self.expect([cast(Expectation, measurement)], share.rotated(row), table[row])
+
+    def _measure_light(
+        self, by_row: dict[int, Measurement], table: torch.Tensor
+    ) -> dict[int, Expectation]:
+        """Measures the observables of few words together, and returns those."""
+        light = {row: cast(Expectation, m) for row, m in by_row.items() if is_light(m)}
+        make = partial(term_sums, list(light.values()), list(light), self._frame, self._state)
+        if len(light) < 2 or not (found := self._worker.constant("light", make)):
+            return {}
+        values = self._backend.observe_terms(found.terms, found.coefficients, self._state)
+        self._backend.combine(found.sums, values, table)
+        return light
+
+    def _measure_array(self, measurement: Measurement) -> np.ndarray:
+        if isinstance(measurement, Probabilities | Amplitudes):
+            return host_readout.read_result(self._backend, self._frame, measurement, self._state)
+        assert isinstance(measurement, Density)
+        with self._made_local(measurement.wires, None) as frame:
+            overlap = Subsystem(frame, measurement.wires).overlap(self._state[None], self._state)
+        return np.asarray(overlap[0].conj())
+
+    def _write_scalars_adjoint(
+        self,
+        by_row: dict[int, Measurement],
+        table: torch.Tensor,
+        share: Share,
+        adjoint: torch.Tensor,
+    ) -> None:
+        sums = {row: m for row, m in by_row.items() if isinstance(m, Expectation)}
+        self.expect(list(sums.values()), share, None, adjoint, _Weights(table, tuple(sums)))
+        for row, square in by_row.items():
+            if isinstance(square, Square):
+                weights = _Weights(table, (row,))
+                self._under(square.observable).expect(
+                    [square.observable], image=adjoint, weights=weights, adds=True
+                )
+
+    def _image(self, observable: Expectation) -> torch.Tensor:
+        image = self._backend.empty(tuple(self._state.shape))
+        self.expect([observable], image=image)
         return image
 
+    def _under(self, observable: Expectation) -> "Readout":
+        """The readout of Hψ."""
+        return Readout(self._worker, self._frame, self._image(observable))
+
+    def _expect_matrices(
+        self, observable: Expectation, weights: torch.Tensor, image: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The value of the parts of an observable other than its words. Adds to `image`."""
+        values = [self._expect_product(product, weights, image) for product in observable.products]
+        for term in observable.terms:
+            wires = {wire for factor in term.factors for wire in factor.wires}
+            with self._made_local(wires, image) as frame:
+                values.append(expect_term(term, weights, frame, self._state, image))
+        return sum(values[1:], values[0])
+
     def _expect_product(
-        self, product: Product, weights: np.ndarray, image: torch.Tensor | None
+        self, product: Product, weights: torch.Tensor, image: torch.Tensor | None
     ) -> torch.Tensor:
         """Re <ψ|A|ψ> for A = weight[batch] × product. Adds (A + A†)ψ / 2 to `image`."""
-        scales = tensor_like(self._state, weights * complex(product.scale))[:, None]
+        scales = weights[:, None] * complex(product.scale)
         result = self._after(product.factors[::-1], daggers=False).mul_(scales)
         value = real_overlaps(self._state, result)
         if image is not None:
@@ -140,25 +248,35 @@ class Readout:
         state = self._state
         for factor in factors:
             readout = Readout(self._worker, self._frame, state)
-            state = readout._image(factor.hermitian_part(), None)
+            state = readout._image(factor.hermitian_part())
             if not factor.has_real_words:
                 skew = factor.hermitian_part(-1j)
-                state.add_(readout._image(skew, None), alpha=-1j if daggers else 1j)
+                state.add_(readout._image(skew), alpha=-1j if daggers else 1j)
         return state
 
     def _observe(
-        self, plan: ReadoutPlan, coefficients: np.ndarray, image: torch.Tensor | None
-    ) -> torch.Tensor:
-        """Measures while undoing the remappings, so that Hψ is exchanged in one direction only."""
-        observe, values = self._worker.backend.observe, list[torch.Tensor]()
-        for remapping, _ in plan.stages:
-            self._move(remapping.forward, self._state)
-        for remapping, terms in reversed(plan.stages):
+        self,
+        tables: Sequence[WordTable],
+        weights: _Weights | None,
+        value: torch.Tensor | None,
+        image: torch.Tensor | None,
+        adds: bool,
+    ) -> None:
+        """Measures while undoing the remappings, so that a new Hψ is exchanged one way only."""
+        for table in tables:
+            self._move(table.remapping.forward, self._state, image if adds else None)
+        is_first = True
+        for remapping, terms, coefficients, rows in reversed(tables):
             if len(terms):
-                adds = bool(values)
-                values.append(observe(terms, terms.arrange(coefficients), self._state, image, adds))
+                own = coefficients[None]
+                if weights and rows is not None:
+                    own = self._backend.weigh(coefficients, rows, weights.table)
+                part = value if is_first or value is None else torch.empty_like(value)
+                self._backend.observe(terms, own, self._state, image, adds or not is_first, part)
+                if value is not None and part is not None and not is_first:
+                    value += part
+                is_first = False
             self._move(remapping.reverse, self._state, image)
-        return sum(values[1:], values[0])
 
     @contextmanager
     def _made_local(self, wires: Iterable[int], image: torch.Tensor | None) -> Iterator[Frame]:
@@ -173,3 +291,7 @@ class Readout:
             for state in states:
                 if state is not None:
                     forward(step, ForwardPass(self._worker, _NO_INPUTS, state))
+
+
+def _is_scalar(measurement: Measurement) -> bool:
+    return isinstance(measurement, Expectation | Square)

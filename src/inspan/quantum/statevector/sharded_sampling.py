@@ -6,9 +6,11 @@ seed draws the same samples on any number of members, and every member draws the
 
 import torch
 
-from inspan.quantum.backends.indexing import Subsystem, tensor_like
+from inspan.quantum.backends.indexing import tensor_like
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.ir.gf2 import combinations_of
+from inspan.quantum.ir.measurements import Probabilities
+from inspan.quantum.statevector.host_readout import read_result
 from inspan.quantum.statevector.worker import Worker
 
 
@@ -19,7 +21,7 @@ class ScatteredBuckets:
         self._group, self._state, self._layout = worker.group, state, layout
         upper = tuple(reversed(range(bits, len(layout.flips))))
         self.weights = tensor_like(
-            state, worker.total(Subsystem(layout, upper).probabilities(state))
+            state, worker.total(read_result(worker.backend, layout, Probabilities(upper), state))
         )
         self._within, self._starts = (
             torch.from_numpy(combinations_of(flips)).to(state.device)

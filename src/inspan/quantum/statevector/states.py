@@ -5,7 +5,7 @@ import torch
 
 from inspan.quantum.backends import Backend
 from inspan.quantum.backends.indexing import to_host
-from inspan.quantum.compiler.product_state import ProductState
+from inspan.quantum.statevector.product_state import ProductState
 
 
 def empty_states(backend: Backend, batch_size: int, bits: int) -> torch.Tensor:
@@ -16,7 +16,7 @@ def initial_states(
     backend: Backend, product: ProductState, batch_size: int, bits: int
 ) -> torch.Tensor:
     state = empty_states(backend, batch_size, bits)
-    backend.expand(product.upper, product.lower, state)
+    backend.expand(product.halves, state)
     return state
 
 

@@ -22,8 +22,8 @@ from inspan.quantum.compiler.steps import (
     Step,
     projector_parameters,
 )
-from inspan.quantum.compiler.sweep import BoundSweep, Sweep
-from inspan.quantum.ir.circuit import Gradients, Numbers
+from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.statevector.inputs import StepInputs
 from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.worker import Worker
 
@@ -33,7 +33,7 @@ _MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
 
 class ForwardPass(NamedTuple):
     worker: Worker
-    numbers: Numbers
+    numbers: StepInputs
     state: torch.Tensor  # [batch, index]
     reversible: bool = False  # whether a backward pass may follow
 
@@ -43,9 +43,13 @@ class BackwardPass:
     worker: Worker
     state: torch.Tensor  # [batch, index]
     adjoints: torch.Tensor  # [Jacobian row, batch, index]
-    gradients: Gradients
-    # These stay on the device until the pass has ended, so that a GPU never waits for the host.
-    overlaps: list[tuple[BoundSweep, torch.Tensor]] = field(default_factory=list)
+    overlaps: torch.Tensor  # [overlap, row, batch] of the steps that are yet to be undone
+    arrays: dict[int, np.ndarray] = field(default_factory=dict)  # the gradients of arrays
+
+    def take_overlaps(self, count: int) -> torch.Tensor:
+        """Where the last of those steps writes its own."""
+        self.overlaps, own = self.overlaps.split_with_sizes([len(self.overlaps) - count, count])
+        return own
 
 
 class AppliedStep(ABC):
@@ -70,13 +74,13 @@ def forward(step: Step, run: ForwardPass) -> AppliedStep:
 
 class _Sweep(AppliedStep):
     def __init__(self, sweep: Sweep, run: ForwardPass) -> None:
-        self._bound = sweep.bind(run.numbers)
-        run.worker.backend.apply(sweep, self._bound.parameters, run.state)
+        self._sweep, backend = sweep, run.worker.backend
+        self._parameters = run.numbers.parameters(backend, sweep.rotations)
+        backend.apply(sweep, self._parameters, run.state)
 
     def backward(self, run: BackwardPass) -> None:
-        sweep, _, parameters = self._bound
-        overlaps = run.worker.backend.undo(sweep, parameters, run.state, run.adjoints)
-        run.overlaps.append((self._bound, overlaps))
+        overlaps = run.take_overlaps(self._sweep.overlap_count)
+        run.worker.backend.undo(self._sweep, self._parameters, run.state, run.adjoints, overlaps)
 
 
 class _Dense(AppliedStep):
@@ -99,7 +103,7 @@ class _Dense(AppliedStep):
         self._subsystem.multiply(run.state, np.linalg.inv(self._matrix))
         if (gate := self._gate).trainable:
             gradient = 2 * self._subsystem.overlap(run.adjoints, run.state)
-            run.gradients.arrays[gate.inputs[0]] = gradient.conj().mT if gate.inverse else gradient
+            run.arrays[gate.inputs[0]] = gradient.conj().mT if gate.inverse else gradient
         self._subsystem.multiply(run.adjoints, self._matrix.conj().mT)
 
 
@@ -164,7 +168,8 @@ class Postselection(AppliedStep):
 
     def _project(self, worker: Worker, scales: np.ndarray, state: torch.Tensor) -> None:
         values = np.tile(self._step.values, (len(scales), 1))
-        worker.backend.apply(self._step.projector, projector_parameters(values, scales), state)
+        parameters = tensor_like(state, projector_parameters(values, scales))
+        worker.backend.apply(self._step.projector, parameters, state)
 
 
 def _remove_radial_part(worker: Worker, state: torch.Tensor, change: torch.Tensor) -> None:

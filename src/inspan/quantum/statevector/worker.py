@@ -1,28 +1,42 @@
 """A member's back end, with the collectives that it needs if it holds a shard."""
 
+from collections.abc import Callable, Hashable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
 from inspan.core.member import checkpoint
 from inspan.core.team import Group
-from inspan.core.transfer import MIN_EXCHANGE_BYTES
+from inspan.core.transfer import MIN_EXCHANGE_BYTES, finish
 from inspan.quantum.backends import Backend
 from inspan.quantum.compiler.frame import UNSHARDED, Shard
 from inspan.quantum.ir.gf2 import bits_of
 
 _MAX_GATHERED_BYTES = 64 << 10  # Below this, latency counts, and an all-gather is one round.
 
+_Constant = TypeVar("_Constant")
+
 
 class Worker(NamedTuple):
     backend: Backend
     group: Group | None = None  # the members that hold the shards, which all make the same calls
+    constants: dict[Hashable, Any] | None = None  # kept from run to run of one resident job
 
     @property
     def shard(self) -> Shard:
         return Shard(bits_of(self.group.size), self.group.rank) if self.group else UNSHARDED
+
+    def constant(self, key: Hashable, make: Callable[[], _Constant]) -> _Constant:
+        """Tables on the device, made from the job's coefficients or arrays."""
+        if self.constants is None:
+            return make()
+        if key not in self.constants:
+            made = make()
+            finish(self.backend.device)  # Other streams may be the next to read them.
+            self.constants.setdefault(key, made)
+        return cast(_Constant, self.constants[key])
 
     def total(self, addend: np.ndarray) -> np.ndarray:
         """The sum over the shards, with the same bits on each. It may overwrite `addend`."""

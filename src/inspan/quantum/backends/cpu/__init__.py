@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 
 from inspan.core.cpu.simd import VECTOR_BYTES, aligned_empty
-from inspan.core.cpu.threads import spread
-from inspan.core.member import checkpoint
 from inspan.quantum.backends.cpu import kernels
+from inspan.quantum.backends.cpu.arithmetic import CpuArithmetic
+from inspan.quantum.backends.cpu.number_kernels import collect_overlaps
+from inspan.quantum.backends.cpu.queue import MIN_THREADED_AMPLITUDES
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.compiler.tables import (
@@ -31,86 +31,86 @@ MAX_TILE_BITS = 11
 _SHARED_TILE_BITS = 9
 _MIN_TILE_BITS = 3
 _MAX_CHUNK_BITS = 7
-# Fewer amplitudes than this are done before a second thread wakes.
-_MIN_THREADED_AMPLITUDES = 1 << 14
 # Amplitudes × passes between two checks for Ctrl-C.
 _MAX_CALL_AMPLITUDES = 1 << 22
 
 
-class CpuBackend:
-    device = torch.device("cpu")
+class CpuBackend(CpuArithmetic):
     footprint = 1
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._complex = np.dtype(np.complex128 if dtype == torch.complex128 else np.complex64)
-        self._real = np.dtype(f"f{dtype.itemsize // 2}")
+        super().__init__(dtype)
         self._lane_bits = bits_of(VECTOR_BYTES // self._real.itemsize)
         self.min_bits = self._lane_bits + _MIN_TILE_BITS
         self._sweeps: WeakKeyDictionary[Sweep, SweepTables] = WeakKeyDictionary()
         self._sums: WeakKeyDictionary[PauliSum, PauliTables] = WeakKeyDictionary()
         self._thread = threading.local()
+        self._replay_vectors: np.ndarray | None = None  # the scratch of a recorder
 
-    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        # Unlike torch, NumPy asks for huge pages, which fault in far sooner.
-        return torch.from_numpy(aligned_empty(shape, self._complex))
-
-    def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
-        states = state.numpy()
-        states[:, upper.shape[1] * lower.shape[1] :] = 0
-        work = partial(kernels.expand_product, *self._halves(upper, lower), states)
-        _run(work, len(states) * upper.shape[1], states.size // 4)
-
-    def contract(
-        self, upper: np.ndarray, lower: np.ndarray, adjoints: torch.Tensor
-    ) -> tuple[np.ndarray, np.ndarray]:
-        batch = adjoints.shape[:2]
-        chunks = max(upper.shape[1] >> 6, 1)
-        of_upper = np.empty((*batch, upper.shape[1]), complex)
-        of_lower = np.zeros((*batch, chunks, lower.shape[1]), complex)
-        arguments = *self._halves(upper, lower), adjoints.numpy(), of_upper, of_lower
-        _run(
-            partial(kernels.contract_product, *arguments), batch.numel() * chunks, adjoints.numel()
-        )
-        return of_upper, of_lower.sum(axis=2)
-
-    def apply(self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor) -> None:
+    def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
         tables = self._sweep_tables(sweep, state)
-        shared = tables.stages, tables.masks, parameters.astype(self._real), self._reals(state)
+        shared = tables.stages, tables.masks, parameters.numpy(), self._reals(state)
         for passes in self._calls(tables.passes, state):
             self._launch(kernels.apply_passes, state, passes, *shared)
 
     def undo(
-        self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> torch.Tensor:
+        self,
+        sweep: Sweep,
+        parameters: torch.Tensor,
+        state: torch.Tensor,
+        adjoints: torch.Tensor,
+        overlaps: torch.Tensor,
+    ) -> None:
         tables = self._sweep_tables(sweep, state)
-        shared = tables.stages, tables.masks, parameters.astype(self._real), self._reals(state)
+        shared = tables.stages, tables.masks, parameters.numpy(), self._reals(state)
         (rows, batch_size), chunks = adjoints.shape[:2], self._chunks(state)
-        overlaps = np.zeros((rows, batch_size, sweep.overlap_count))
-        for passes in reversed(list(self._calls(tables.passes, state))):
-            first, count = passes[0]["first_overlap"], passes["overlaps"].sum()
-            sums = np.zeros((batch_size * chunks, rows, count))
+        calls = [(p, int(p["overlaps"].sum())) for p in self._calls(tables.passes, state)]
+        buffer = self.numbers((batch_size * chunks * rows * max(n for _, n in calls),)).numpy()
+        if len(tables.overlap_order) < len(overlaps):
+            self.clear(overlaps)
+        for passes, count in reversed(calls):
+            sums = np.ndarray((batch_size * chunks, rows, count), float, buffer)
+            self._call(sums.fill, 0)
             self._launch(kernels.undo_passes, state, passes, *shared, self._reals(adjoints), sums)
-            totals = sums.reshape(batch_size, chunks, rows, count).sum(axis=1).swapaxes(0, 1)
-            overlaps[..., tables.overlap_order[first : first + count]] = totals
-        return torch.from_numpy(overlaps)
+            places = tables.overlap_order[passes[0]["first_overlap"] :][:count]
+            self._run(collect_overlaps, batch_size, sums.size // 16, sums, places, overlaps.numpy())
 
     def observe(
         self,
         terms: PauliSum,
-        coefficients: np.ndarray,
+        coefficients: torch.Tensor,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
-        adds: bool = False,
+        adds: bool,
+        value: torch.Tensor | None,
+    ) -> None:
+        tables = self._pauli_tables(terms, state)
+        shared = tables.groups, tables.masks, coefficients.numpy(), self._reals(state)
+        adjoints = np.empty((0, 0), self._real) if adjoint is None else self._reals(adjoint)
+        sums = self.numbers((len(state) * self._chunks(state),)).numpy()
+        self._call(sums.fill, 0)
+        for passes in self._calls(tables.passes, state):
+            self._launch(kernels.observe_passes, state, passes, *shared, adjoints, adds, sums)
+        if value is not None:
+            self._add_up(sums.reshape(len(state), -1), 1, value.numpy())
+
+    def observe_terms(
+        self, terms: PauliSum, coefficients: torch.Tensor, state: torch.Tensor
     ) -> torch.Tensor:
+        tables = self._pauli_tables(terms, state)
+        shared = tables.groups, tables.masks, coefficients.numpy(), self._reals(state)
+        sums = self.numbers((len(terms), len(state) * self._chunks(state))).numpy()
+        self._call(sums.fill, 0)
+        for passes in self._calls(tables.passes, state):
+            self._launch(kernels.observe_term_passes, state, passes, *shared, sums)
+        values = self.reals((len(terms), len(state)))
+        self._add_up(sums.reshape(*values.shape, -1), 2, values.numpy())
+        return values
+
+    def _pauli_tables(self, terms: PauliSum, state: torch.Tensor) -> PauliTables:
         if terms not in self._sums:
             self._sums[terms] = pauli_tables(terms, self._shape(state))
-        tables = self._sums[terms]
-        shared = tables.groups, tables.masks, coefficients.astype(self._real), self._reals(state)
-        adjoints = np.empty((0, 0), self._real) if adjoint is None else self._reals(adjoint)
-        values = np.zeros(len(state) * self._chunks(state))
-        for passes in self._calls(tables.passes, state):
-            self._launch(kernels.observe_passes, state, passes, *shared, adjoints, adds, values)
-        return torch.from_numpy(values.reshape(len(state), -1).sum(axis=1).astype(self._real))
+        return self._sums[terms]
 
     def _sweep_tables(self, sweep: Sweep, state: torch.Tensor) -> SweepTables:
         if sweep not in self._sweeps:
@@ -134,31 +134,29 @@ class CpuBackend:
 
     def _launch(self, kernel: Callable[..., None], state: torch.Tensor, *arguments: Any) -> None:
         chunks, bits = self._chunks(state), self._shape(state).bits
+        units, amplitudes = len(state) * chunks, state.numel()
+        if self._recorded is not None and (units == 1 or amplitudes < MIN_THREADED_AMPLITUDES):
+            if self._replay_vectors is None:  # A replay's states all have one size.
+                vectors = aligned_empty((5 << bits + self._lane_bits,), self._real)
+                self._replay_vectors = self._hold(vectors).numpy()
+            scratch = self._scratch(bits, self._replay_vectors)
+            return self._run(kernel, units, amplitudes, *arguments, chunks, scratch)
 
         def work(first: int, end: int) -> None:
-            kernel(*arguments, chunks, self._scratch(bits), first, end)
+            kernel(*arguments, chunks, self._scratch(bits, self._own_vectors()), first, end)
 
-        _run(work, len(state) * chunks, state.numel())
+        return self._run(work, units, amplitudes)
 
-    def _scratch(self, bits: int) -> kernels.Scratch:
+    def _own_vectors(self) -> np.ndarray:
         if not hasattr(self._thread, "vectors"):
-            self._thread.vectors = aligned_empty(
-                (5 << MAX_TILE_BITS + self._lane_bits,), self._real
-            )
-        vectors, size = self._thread.vectors, 1 << bits + self._lane_bits
+            size = 5 << MAX_TILE_BITS + self._lane_bits
+            self._thread.vectors = aligned_empty((size,), self._real)
+        return np.asarray(self._thread.vectors)
+
+    def _scratch(self, bits: int, vectors: np.ndarray) -> kernels.Scratch:
+        size = 1 << bits + self._lane_bits
         buffers = vectors[: 2 * size], vectors[2 * size : 4 * size], vectors[4 * size : 5 * size]
         return *buffers, np.empty(1 << bits, np.int64)
 
-    def _halves(self, upper: np.ndarray, lower: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(upper, self._complex, "C"), np.asarray(lower, self._complex, "C")
-
     def _reals(self, states: torch.Tensor) -> np.ndarray:
         return states.numpy().view(self._real)
-
-
-def _run(work: Callable[[int, int], None], units: int, amplitudes: int) -> None:
-    checkpoint()
-    if amplitudes < _MIN_THREADED_AMPLITUDES:
-        work(0, units)
-    else:
-        spread(work, units)

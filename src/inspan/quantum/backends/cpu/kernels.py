@@ -1,4 +1,4 @@
-"""The CPU's entry points.
+"""The CPU's passes over a state.
 
 States come as real arrays. Work is divided into units: unit u is chunk u % chunks of the tiles of
 batch element u // chunks. Each unit has its own sums, so results do not depend on the number of
@@ -8,15 +8,30 @@ threads. Several passes may be given at once only if a batch element is a single
 import numpy as np
 
 from inspan.core.cpu.jit import kernel, routine
-from inspan.core.cpu.simd import gather_complex, lanes_of, load, scatter_complex, splat, total
+from inspan.core.cpu.simd import (
+    gather_complex,
+    lanes_of,
+    load,
+    scatter_complex,
+    splat,
+    store,
+    total,
+)
 from inspan.quantum.backends.cpu.pairs import apply_pairs, are_idle, undo_pairs
-from inspan.quantum.backends.cpu.phases import apply_phases, signed_sums, undo_phases
+from inspan.quantum.backends.cpu.phases import (
+    apply_phases,
+    signed_sums,
+    undo_phases,
+    walsh_hadamard,
+)
 from inspan.quantum.backends.cpu.tile import (
     Record,
     fetch_ahead,
     get,
+    lanes_reading_one,
     load_tile,
     map_tile,
+    negate_lanes,
     put,
     store_tile,
     tile_base,
@@ -143,6 +158,58 @@ def observe_passes(
                     _add_tile(adjoints[element], base, positions, lanes, image)
 
 
+@kernel
+def observe_term_passes(
+    passes: np.ndarray,
+    groups: np.ndarray,
+    masks: np.ndarray,
+    coefficients: np.ndarray,
+    states: np.ndarray,
+    values: np.ndarray,  # [term, unit]
+    chunks: int,
+    scratch: Scratch,
+    first_unit: int,
+    end_unit: int,
+) -> None:
+    """A term's value is one entry of the Walsh-Hadamard transform of its group's products."""
+    psi, _, table, positions = scratch
+    lanes = np.empty(lanes_of(states), np.int64)
+    for tile in passes:
+        map_tile(tile, positions, lanes)
+        for unit in range(first_unit, end_unit):
+            state = states[unit // chunks]
+            for number in _first_lanes(state, positions, unit, chunks):
+                base = tile_base(tile.pivots, number)
+                load_tile(state, base, positions, lanes, psi)
+                for group in groups[tile.first : tile.end]:
+                    _transform_products(group, masks, psi, table)
+                    for at in range(group.first, group.end):
+                        negative = lanes_reading_one(masks[at].mask, base | ONE, lanes)
+                        value = total(negate_lanes(negative, load(table, masks[at].local)))
+                        values[at, unit] += coefficients[at] * value
+
+
+@routine
+def _transform_products(
+    group: Record, masks: np.ndarray, state: np.ndarray, table: np.ndarray
+) -> None:
+    """Bits of a position that no term reads are summed over before the transform."""
+    period = 1
+    for term in masks[group.first : group.end]:
+        while period <= term.local:
+            period *= 2
+    for first in range(period):
+        product = splat(table, 0)
+        for position in range(first, len(table) // lanes_of(table), period):
+            x, y = get(state, position), get(state, position ^ group.flip)
+            if group.imaginary:
+                product = product + (x[1] * y[0] - x[0] * y[1])
+            else:
+                product = product + (x[0] * y[0] + x[1] * y[1])
+        store(table, first, product)
+    walsh_hadamard(table, period)
+
+
 @routine
 def _add_group(
     group: Record, table: np.ndarray, wrap: int, state: np.ndarray, image: np.ndarray
@@ -175,47 +242,3 @@ def _add_tile(
         index = base ^ positions[position]
         old, new = gather_complex(state, index, lanes), get(buffer, position)
         scatter_complex(state, index, lanes, (old[0] + new[0], old[1] + new[1]))
-
-
-@kernel
-def expand_product(
-    upper: np.ndarray, lower: np.ndarray, states: np.ndarray, first_line: int, end_line: int
-) -> None:
-    """The arrays are complex. A line is one entry of `upper`, times all of `lower`."""
-    height, width = upper.shape[1], lower.shape[1]
-    for line in range(first_line, end_line):
-        element, i = divmod(line, height)
-        factor, others = upper[element % len(upper), i], lower[element % len(lower)]
-        target = states[element, i * width :]
-        for j in range(width):
-            target[j] = factor * others[j]
-
-
-@kernel
-def contract_product(
-    upper: np.ndarray,
-    lower: np.ndarray,
-    adjoints: np.ndarray,
-    of_upper: np.ndarray,  # [row, batch, i]
-    of_lower: np.ndarray,  # [row, batch, chunk, j], zeroed
-    first_unit: int,
-    end_unit: int,
-) -> None:
-    """The arrays are complex. Unlike in the passes, each Jacobian row has units of its own."""
-    _, batch_size, chunks, width = of_lower.shape
-    height = upper.shape[1] // chunks
-    for unit in range(first_unit, end_unit):
-        row, element, chunk = (
-            unit // chunks // batch_size,
-            unit // chunks % batch_size,
-            unit % chunks,
-        )
-        others, sums = lower[element % len(lower)], of_lower[row, element, chunk]
-        for i in range(chunk * height, (chunk + 1) * height):
-            factor, line = upper[element % len(upper), i], adjoints[row, element, i * width :]
-            line_sum = 0j
-            for j in range(width):
-                weight = line[j].conjugate()
-                line_sum += weight * others[j]
-                sums[j] += weight * factor
-            of_upper[row, element, i] = line_sum

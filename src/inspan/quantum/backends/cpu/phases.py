@@ -40,7 +40,7 @@ def signed_sums(
         negative = lanes_reading_one(term.mask, base, lanes)
         signed = negate_lanes(negative, splat(table, coefficients[index]))
         store(table, term.local, load(table, term.local) + signed)
-    _walsh_hadamard(table, period)
+    walsh_hadamard(table, period)
     return period - 1
 
 
@@ -88,7 +88,7 @@ def undo_phases(
         store(table, first, overlap)
     at = stage.overlaps[0]
     if at != UNMEASURED:
-        _walsh_hadamard(table, wrap + 1)
+        walsh_hadamard(table, wrap + 1)
         for index, term in enumerate(terms):
             negative = lanes_reading_one(term.mask, base, lanes)
             overlaps[at + index] += total(negate_lanes(negative, load(table, term.local)))
@@ -109,7 +109,7 @@ def _phasor(phase: Vector) -> Complex:
 
 
 @routine
-def _walsh_hadamard(table: np.ndarray, size: int) -> None:
+def walsh_hadamard(table: np.ndarray, size: int) -> None:
     step = 1
     while 4 * step <= size:  # two levels for each trip through the table
         for block in range(0, size, 4 * step):

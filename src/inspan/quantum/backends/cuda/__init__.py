@@ -1,6 +1,7 @@
 """The CUDA back end: a few kernels that interpret the tables of tables.py."""
 
-from functools import cache
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,22 +9,22 @@ import numpy as np
 import torch
 
 from inspan.core.cuda.launch import Argument, Kernel
-from inspan.core.member import checkpoint
+from inspan.quantum.backends.cuda.arithmetic import (
+    CudaArithmetic,
+    batch_stride,
+    overlap_sources,
+    resident_blocks,
+)
 from inspan.quantum.backends.cuda.passes import kernel_passes
-from inspan.quantum.backends.cuda.sources import PATCH_WIDTH, WARP, layout_of, source_of
-from inspan.quantum.backends.indexing import tensor_like, to_host
+from inspan.quantum.backends.cuda.sources import WARP, layout_of
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.compiler.tables import MAX_AXES, KernelShape, pauli_tables, sweep_tables
 from inspan.quantum.compiler.tiling import TileShape
 from inspan.quantum.ir.gf2 import bits_of
 
-_HALVES = np.dtype(
-    [(name, "i8") for name in ("upper", "lower", "upper_stride", "lower_stride", "height", "bits")]
-)
-_PRODUCT_THREADS = 128
-_MAX_BANDS = 256
-_MIN_BAND_LINES = 32
+# Passes share one launch to add up their overlaps, while their partial sums are this few.
+_MAX_PARTIAL_SUMS = 1 << 20
 # A pass over this many amplitudes is long enough to wait for, which lets Ctrl-C stop the next one.
 _AWAITED_AMPLITUDES = 1 << 27
 
@@ -32,7 +33,7 @@ class _Plan(NamedTuple):
     passes: np.ndarray
     records: torch.Tensor  # the stages, or the groups
     masks: torch.Tensor
-    overlap_order: torch.Tensor | None = None
+    overlap_sources: torch.Tensor | None = None
 
 
 class _Grid(NamedTuple):
@@ -47,100 +48,66 @@ class _Grid(NamedTuple):
         return self.chunks * self.threads // WARP
 
 
-class CudaBackend:
+class CudaBackend(CudaArithmetic):
     footprint = 1
     min_bits = MAX_AXES + 5  # one warp's amplitudes
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self._dtype = dtype
+        super().__init__(device, dtype)
         self._layout = layout_of(dtype)
         self._plans: WeakKeyDictionary[Sweep | PauliSum, _Plan] = WeakKeyDictionary()
-        self._apply, self._undo, self._observe, self._expand, self._contract = (
-            Kernel(source_of(file, dtype), name, device)
-            for file, name in (
-                ("sweep.cu", "apply_pass"),
-                ("sweep.cu", "undo_pass"),
-                ("observe.cu", "observe_pass"),
-                ("product.cu", "expand_product"),
-                ("product.cu", "contract_product"),
-            )
-        )
+        self._apply = self._kernel("sweep.cu", "apply_pass")
+        self._undo = self._kernel("sweep.cu", "undo_pass")
+        self._observe = self._kernel("observe.cu", "observe_pass")
         self._tile_bits = self._layout.max_tile_bits
         while 2 * dtype.itemsize << self._tile_bits > self._undo.max_shared_bytes:
             self._tile_bits -= 1
 
-    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(shape, dtype=self._dtype, device=self.device)
-
-    def expand(self, upper: np.ndarray, lower: np.ndarray, state: torch.Tensor) -> None:
-        halves, _owner = _halves(upper, lower, state)
-        filling = _resident_blocks(self._expand, _PRODUCT_THREADS, 0)
-        blocks = min(state.numel() // _PRODUCT_THREADS, filling)
-        arguments = halves, state, bits_of(state.shape[-1]), len(state)
-        self._expand(*arguments, blocks=blocks, threads=_PRODUCT_THREADS)
-
-    def contract(
-        self, upper: np.ndarray, lower: np.ndarray, adjoints: torch.Tensor
-    ) -> tuple[np.ndarray, np.ndarray]:
-        halves, _owner = _halves(upper, lower, adjoints)
-        (rows, batch_size), height, width = adjoints.shape[:2], upper.shape[1], lower.shape[1]
-        lines = min(max(height // _MAX_BANDS, _MIN_BAND_LINES), height)
-        strips, bands = -(-width // PATCH_WIDTH), height // lines
-        of_upper = self.empty((rows, batch_size, strips, height))
-        of_lower = self.empty((rows, batch_size, bands, width))
-        blocks = -(-rows * batch_size * strips * bands * WARP // _PRODUCT_THREADS)
-        arguments = (
-            halves,
-            adjoints,
-            bits_of(adjoints.shape[-1]),
-            batch_size,
-            rows,
-            lines,
-            of_upper,
-            of_lower,
-        )
-        self._contract(*arguments, blocks=blocks, threads=_PRODUCT_THREADS)
-        return to_host(of_upper.sum(2)), to_host(of_lower.sum(2))
-
-    def apply(self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor) -> None:
-        plan, table = self._plan(sweep, state), tensor_like(state, parameters)
-        grid = self._grid(self._apply, state, tiles=1)
+    def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
+        plan, grid = self._plan(sweep, state), self._grid(self._apply, state, tiles=1)
         for tile in plan.passes:
-            self._launch(self._apply, grid, tile, plan, table, state)
+            self._launch(self._apply, grid, tile, plan, parameters, state)
 
     def undo(
-        self, sweep: Sweep, parameters: np.ndarray, state: torch.Tensor, adjoints: torch.Tensor
-    ) -> torch.Tensor:
-        plan, table = self._plan(sweep, state), tensor_like(state, parameters)
-        grid = self._grid(self._undo, state, tiles=2)
-        rows, batch_size = adjoints.shape[:2]
-        totals = []
-        for tile in plan.passes[::-1]:
-            shape = batch_size, grid.warps, rows, int(tile["overlaps"])
-            sums = torch.empty(shape, dtype=torch.float64, device=self.device)
-            self._launch(self._undo, grid, tile, plan, table, state, adjoints, rows, sums)
-            totals.append(sums.sum(1))
-        assert plan.overlap_order is not None
-        overlaps = totals[0].new_zeros((batch_size, rows, sweep.overlap_count))
-        return overlaps.index_copy_(2, plan.overlap_order, torch.cat(totals[::-1], -1)).swapaxes(
-            0, 1
-        )
+        self,
+        sweep: Sweep,
+        parameters: torch.Tensor,
+        state: torch.Tensor,
+        adjoints: torch.Tensor,
+        overlaps: torch.Tensor,
+    ) -> None:
+        plan, grid = self._plan(sweep, state), self._grid(self._undo, state, tiles=2)
+        assert plan.overlap_sources is not None
+        rows, counts = len(adjoints), plan.passes["overlaps"].tolist()
+        each = grid.batch_size * grid.warps * rows  # the partial sums of one overlap
+        starts = list(accumulate(counts, initial=0))
+        groups = list(_groups_of(counts, _MAX_PARTIAL_SUMS // each))
+        sums = self.numbers((each * max(starts[g.stop] - starts[g.start] for g in groups),))
+        for group in reversed(groups):
+            first = starts[group.start]
+            for at in reversed(group):
+                outputs = adjoints, rows, sums[each * (starts[at] - first) :]
+                self._launch(self._undo, grid, plan.passes[at], plan, parameters, state, *outputs)
+            # The last group also clears the overlaps that are not measured.
+            end = starts[group.stop] if group.stop < len(counts) else len(overlaps)
+            self._collect(plan.overlap_sources, range(first, end), sums, grid.warps, overlaps)
 
     def observe(
         self,
         terms: PauliSum,
-        coefficients: np.ndarray,
+        coefficients: torch.Tensor,
         state: torch.Tensor,
         adjoint: torch.Tensor | None,
-        adds: bool = False,
-    ) -> torch.Tensor:
-        plan, table = self._plan(terms, state), tensor_like(state, coefficients)
-        grid = self._grid(self._observe, state, tiles=2)
-        values = torch.empty((len(state), grid.warps), dtype=torch.float64, device=self.device)
+        adds: bool,
+        value: torch.Tensor | None,
+    ) -> None:
+        plan, grid = self._plan(terms, state), self._grid(self._observe, state, tiles=2)
+        sums = self.numbers((len(state), grid.warps))
         for tile in plan.passes:
-            self._launch(self._observe, grid, tile, plan, table, state, adjoint, int(adds), values)
-        return values.sum(1).to(table.dtype)
+            outputs = adjoint, int(adds), sums
+            self._launch(self._observe, grid, tile, plan, coefficients, state, *outputs)
+        if value is not None:
+            self._add_up(sums, grid.warps, 1, value)
 
     def _plan(self, work: Sweep | PauliSum, state: torch.Tensor) -> _Plan:
         if work not in self._plans:
@@ -148,17 +115,13 @@ class CudaBackend:
             if isinstance(work, Sweep):
                 kernel_shape = KernelShape(shape, MAX_AXES, self._layout.bank_bits, state.itemsize)
                 passes, records, masks, places = sweep_tables(work, kernel_shape)
-                order = torch.from_numpy(places).to(self.device)
+                tables = [records, masks, overlap_sources(passes, places, work.overlap_count)]
             else:
-                (passes, records, masks), order = pauli_tables(work, shape), None
+                passes, *tables = pauli_tables(work, shape)
             passes = kernel_passes(passes, shape.bits, self._layout)
-            plan = _Plan(passes, self._upload(records), self._upload(masks), order)
+            plan = _Plan(passes, *self._upload(*tables))
             self._plans.setdefault(work, plan)  # Another thread's may be in use already.
         return self._plans[work]
-
-    def _upload(self, records: np.ndarray) -> torch.Tensor:
-        """A blocking copy, so that members on other streams may use the result."""
-        return torch.from_numpy(records.view(np.uint8)).to(self.device)
 
     def _shape(self, state: torch.Tensor) -> TileShape:
         bits = bits_of(state.shape[-1])
@@ -168,7 +131,7 @@ class CudaBackend:
         """One wave of thread blocks, or one for each batch element if that is more."""
         shape = self._shape(state)
         threads, shared_bytes = 1 << shape.bits - MAX_AXES, tiles * state.itemsize << shape.bits
-        resident = _resident_blocks(kernel, threads, shared_bytes)
+        resident = resident_blocks(kernel, threads, shared_bytes)
         chunks = min(max(resident // len(state), 1), 1 << shape.state_bits - shape.bits)
         return _Grid(len(state), chunks, threads, shared_bytes)
 
@@ -182,32 +145,24 @@ class CudaBackend:
         state: torch.Tensor,
         *outputs: Argument,
     ) -> None:
-        checkpoint()
-        inputs = tile, plan.records, plan.masks, table, _batch_stride(table)
-        kernel(
+        inputs = tile, plan.records, plan.masks, table, batch_stride(table)
+        self._queue(
+            kernel,
             *(*inputs, state, state.shape[1], grid.chunks, *outputs),
             blocks=grid.batch_size * grid.chunks,
             threads=grid.threads,
             shared_bytes=grid.shared_bytes,
         )
-        if state.numel() >= _AWAITED_AMPLITUDES:
+        if self._may_wait and state.numel() >= _AWAITED_AMPLITUDES:
             torch.cuda.current_stream(self.device).synchronize()
 
 
-_resident_blocks = cache(Kernel.resident_blocks)
-
-
-def _halves(
-    upper: np.ndarray, lower: np.ndarray, state: torch.Tensor
-) -> tuple[np.void, list[torch.Tensor]]:
-    """The kernels' `Halves`, and the tensors that it points into."""
-    tensors = [tensor_like(state, half.astype(complex, copy=False)) for half in (upper, lower)]
-    addresses, strides = [t.data_ptr() for t in tensors], map(_batch_stride, tensors)
-    record = np.array(
-        [(*addresses, *strides, upper.shape[1], bits_of(tensors[1].shape[-1]))], _HALVES
-    )
-    return record[0], tensors
-
-
-def _batch_stride(table: torch.Tensor) -> int:
-    return table.shape[1] if len(table) > 1 else 0
+def _groups_of(counts: list[int], limit: int) -> Iterator[range]:
+    """Ranges of passes. Each has at most `limit` overlaps, or else is a single pass."""
+    first = total = 0
+    for at, count in enumerate(counts):
+        if at > first and total + count > limit:
+            yield range(first, at)
+            first, total = at, 0
+        total += count
+    yield range(first, len(counts))

@@ -3,7 +3,7 @@
 // A batch element's amplitudes are a grid: number i * width + j is upper[i] * lower[j]. Amplitudes
 // past the grid are padding. The halves are [batch or 1][entry], with a stride of 0 if batch
 // elements share them.
-#include "complex.cuh"
+#include "rotations.cuh"
 
 struct Halves {
   const Complex *upper, *lower;
@@ -68,5 +68,73 @@ extern "C" __global__ void contract_product(Halves halves, const Complex *__rest
   for (int c = 0; c < COLUMNS; c++) {
     const Index j = first_column + c * WARP;
     if (j < width) of_lower[(which * bands + band) * width + j] = column_sums[c];
+  }
+}
+
+constexpr int MAX_RUNS = 64;
+
+// A block multiplies out one batch element's runs, and then each thread makes one entry of a half.
+// The upper half is the product of `head` and the first `split` runs, and the lower that of the rest.
+//
+// head  [batch or 1][entry], or null for the number 1
+extern "C" __global__ void build_halves(Rotations tables, const double *angles, Index batch_size,
+                                        const Complex *head, Index head_stride, Index split,
+                                        Complex *upper, Index height, Complex *lower, Index chunks) {
+  __shared__ Wide factors[MAX_RUNS][2];
+  const Index element = blockIdx.x / chunks, width = 1ll << (tables.run_count - split);
+  if (threadIdx.x < tables.run_count) {
+    const BoundRotations rotations{tables, angles + element, batch_size};
+    const Unitary u = rotations.product(tables.runs[threadIdx.x]);
+    factors[threadIdx.x][0] = u.phase * u.a, factors[threadIdx.x][1] = u.phase * u.b;
+  }
+  __syncthreads();
+
+  const Index item = blockIdx.x % chunks * blockDim.x + threadIdx.x;
+  if (item >= height + width) return;
+  const bool is_upper = item < height;
+  const Index entry = is_upper ? item : item - height;
+  const int first = is_upper ? 0 : split, end = is_upper ? split : tables.run_count;
+  Wide value = {1, 0};
+  if (is_upper && head) {
+    const Complex given = head[element * head_stride + (entry >> split)];
+    value = {given.re, given.im};
+  }
+  for (int run = first; run < end; run++) value = value * factors[run][entry >> (end - 1 - run) & 1];
+  (is_upper ? upper + element * height : lower + element * width)[entry] = value.rounded();
+}
+
+// A few lanes take one run, for one row of one batch element. The run's pairs are the entries of its
+// half that differ in its bit, and the half's contraction stands for conj(λ).
+//
+// of_upper, of_lower  [row][batch][entry]
+// overlaps            [overlap][row][batch]
+extern "C" __global__ void factor_overlaps(Halves halves, const Complex *of_upper,
+                                           const Complex *of_lower, Index split, Index runs,
+                                           Index batch_size, Index columns, double *overlaps,
+                                           Index lanes) {
+  const Sharing own(lanes);
+  const Index run = own.item / columns, column = own.item % columns, element = column % batch_size;
+  double sums[OVERLAPS_PER_RUN] = {};
+  if (run < runs) {
+    const bool is_upper = run < split;
+    const Index size = is_upper ? halves.height : 1ll << halves.width_bits;
+    const Index side = 1ll << ((is_upper ? split : runs) - 1 - run);
+    const Complex *weights = (is_upper ? of_upper : of_lower) + column * size;
+    const Complex *half = is_upper ? halves.upper + element * halves.upper_stride
+                                   : halves.lower + element * halves.lower_stride;
+#pragma unroll 2
+    for (Index pair = own.lane; pair < size / 2; pair += lanes) {
+      const Index entry = 2 * pair - (pair & (side - 1));
+      const Complex w0 = weights[entry], w1 = weights[entry + side];
+      const Complex x0 = half[entry], x1 = half[entry + side];
+      const Complex m01 = w0 * x1, m10 = w1 * x0;
+      sums[0] += (w0 * x0).im, sums[1] += (w1 * x1).im;
+      sums[2] += m01.im + m10.im, sums[3] += m10.re - m01.re;
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < OVERLAPS_PER_RUN; k++) {
+    const double sum = own.total(sums[k]);
+    if (run < runs && own.lane == 0) overlaps[(OVERLAPS_PER_RUN * run + k) * columns + column] = sum;
   }
 }

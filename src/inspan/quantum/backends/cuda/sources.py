@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from inspan.core.cuda.nvrtc import Source
-from inspan.quantum.compiler import tables
+from inspan.quantum.compiler import rotations, tables
 from inspan.quantum.compiler.tiling import MAX_BLOCKS_PER_PASS
 from inspan.quantum.ir.gf2 import bits_of
 
@@ -38,7 +38,10 @@ def source_of(name: str, dtype: torch.dtype) -> Source:
     layout = layout_of(dtype)
     shared = ("MAX_TILE_BITS", "MAX_AXES", "AXES", "PHASE", "SKIP", "UNMEASURED")
     defines: dict[str, str | int] = {constant: getattr(tables, constant) for constant in shared}
+    of_runs = ("AXIS_X", "AXIS_Y", "AXIS_Z", "AXIS_I", "AXIS_OF_TERM", "OVERLAPS_PER_RUN")
+    defines |= {constant: getattr(rotations, constant) for constant in of_runs}
     defines |= {
+        "RESIDUE": repr(rotations.RESIDUE),
         "REAL": "double" if dtype == torch.complex128 else "float",
         "BANK_BITS": layout.bank_bits,
         "MAX_THREADS": 1 << layout.max_tile_bits - tables.MAX_AXES,

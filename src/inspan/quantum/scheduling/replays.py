@@ -1,0 +1,147 @@
+"""Recorded launches with their buffers, and the one bounded cache that all of them live in."""
+
+import threading
+from collections.abc import Callable, Hashable
+from enum import Enum, auto
+from itertools import count
+from weakref import ref
+
+import numpy as np
+import torch
+
+from inspan.core.forks import ProcessLock
+from inspan.quantum.backends.protocol import Recorder
+from inspan.quantum.statevector.device_job import DeviceJob, copy
+
+MAX_CACHED_BYTES = 384 << 20
+MAX_CACHED_REPLAYS = 64
+
+Flat = np.ndarray | torch.Tensor
+
+
+class Kind(Enum):
+    RESULTS = auto()
+    VJP = auto()  # the results, and then a backward pass of its own
+    JACOBIAN = auto()  # the results and their Jacobian at once
+
+
+class Replay:
+    """One kind of call of a job, for arrays on the host or for tensors on the device.
+
+    Its user holds `lock`. On the host, the kernels themselves read and write the staging buffers.
+    """
+
+    def __init__(self, job: DeviceJob, recorder: Recorder, kind: Kind, on_host: bool) -> None:
+        self.lock = threading.Lock()
+        self.last_use = next(_clock)
+        self._token: object = None  # of the forward pass whose states the buffers hold
+        self._on_host = on_host
+
+        def buffer(make: Callable[[tuple[int]], torch.Tensor], size: int) -> torch.Tensor:
+            return recorder.staging(size, make((0,)).dtype) if on_host else make((size,))
+
+        rows = {Kind.RESULTS: 0, Kind.VJP: 1, Kind.JACOBIAN: job.rows}[kind]
+        with torch.inference_mode(False):  # Later calls write to the buffers, in any mode.
+            values = buffer(recorder.numbers, job.value_count)
+            results = buffer(recorder.reals, job.result_count)
+            cotangents = buffer(recorder.reals, job.result_count if kind is Kind.VJP else 0)
+            gradient = buffer(recorder.numbers, rows * job.value_count)
+            if kind is Kind.JACOBIAN:
+                job.jacobian(recorder, values, results, gradient)
+            else:
+                states = job.forward(recorder, values, results, reversible=kind is Kind.VJP)
+            self._forward = recorder.replay()
+            if kind is Kind.VJP:
+                near = cotangents
+                if cotangents.device != recorder.device and not job.is_energy:
+                    copy(recorder, cotangents, near := recorder.reals((job.result_count,)))
+                job.backward(states, near, gradient)
+                self._backward = recorder.replay()
+        buffers = [b.numpy() if on_host else b for b in (values, results, cotangents, gradient)]
+        self._values, self._results, self._cotangents, self._gradient = buffers
+        self.nbytes = sum(tensor.nbytes for tensor in recorder.held)
+        self._fence = recorder.fence((recorder.held, self._forward, job))
+        self._fence.leave()  # The buffers' last owners may still be at work on this stream.
+
+    def results(self, values: Flat) -> tuple[Flat, object]:
+        self._begin()
+        self._fill(self._values, values)
+        self._forward()
+        (results,) = self._end(self._results)
+        self._token = object()
+        return results, self._token
+
+    def vjp(self, values: Flat, cotangents: Flat, token: object) -> Flat:
+        has_states = token is not None and token is self._token
+        self._begin()
+        self._fill(self._cotangents, cotangents)
+        if not has_states:
+            self._fill(self._values, values)
+            self._forward()
+        self._backward()
+        return self._end(self._gradient)[0]
+
+    def jacobian(self, values: Flat) -> list[Flat]:
+        self._begin()
+        self._fill(self._values, values)
+        self._forward()
+        return self._end(self._results, self._gradient)
+
+    def _begin(self) -> None:
+        self._token, self.last_use = None, next(_clock)
+        self._fence.enter()
+
+    def _fill(self, buffer: Flat, source: Flat) -> None:
+        if isinstance(buffer, np.ndarray):
+            buffer[:] = source
+        else:
+            buffer.copy_(torch.as_tensor(source).detach())
+
+    def _end(self, *buffers: Flat) -> list[Flat]:
+        if self._on_host:
+            self._fence.leave()
+            self._fence.wait()
+        copies = [each.copy() if isinstance(each, np.ndarray) else each.clone() for each in buffers]
+        if not self._on_host:
+            self._fence.leave()
+        return copies
+
+
+class Shelf(dict[Hashable, Replay]):
+    """The replays of one job. They die with it, or sooner if the cache needs their room."""
+
+    def add(self, key: Hashable, replay: Replay) -> Replay:
+        with _lock():
+            _shelves[id(self)] = ref(self)
+            replay = self.setdefault(key, replay)
+            _evicted = _evict(MAX_CACHED_REPLAYS, MAX_CACHED_BYTES)  # freed outside the lock
+        return replay
+
+
+_clock = count()
+_lock = ProcessLock()
+_shelves: dict[int, ref[Shelf]] = {}
+
+
+def drop_replays() -> bool:
+    """Frees the memory of all replays, and returns whether there were any."""
+    with _lock():
+        evicted = _evict(0, 0)
+    return bool(evicted)
+
+
+def _evict(most: int, most_bytes: int) -> list[Replay]:
+    """Keeps the most recently used replays within both limits, and returns the others."""
+    entries = []
+    for identity, reference in list(_shelves.items()):
+        if shelf := reference():
+            entries += [(replay.last_use, shelf, key) for key, replay in shelf.items()]
+        else:
+            del _shelves[identity]
+    evicted, total = [], 0
+    entries.sort(key=lambda entry: -entry[0])
+    for place, (_, shelf, key) in enumerate(entries):
+        total += shelf[key].nbytes
+        if place >= most or (place and total > most_bytes):
+            evicted.append(shelf.pop(key))
+    return evicted

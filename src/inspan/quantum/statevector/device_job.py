@@ -1,0 +1,119 @@
+"""A job as functions of flat tensors, which use only a back end's primitives and so can replay."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from inspan.quantum.backends import Backend
+from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.compiler.sparse import COPY, map_of
+from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.ir.circuit import Job
+from inspan.quantum.ir.gather import AngleGather
+from inspan.quantum.ir.measurements import Density, Expectation, sums_in
+from inspan.quantum.statevector.adjoint import FinalStates
+from inspan.quantum.statevector.inputs import DeviceInputs, varying_rows
+from inspan.quantum.statevector.readout import result_starts
+from inspan.quantum.statevector.worker import Worker
+
+
+def needs_host(job: Job) -> bool:
+    """Whether a step or a measurement is more than the back end's primitives."""
+    if job.branches or not job.measurements:
+        return True
+    if any(isinstance(measurement, Density) for measurement in job.measurements):
+        return True
+    if not all(each.only_words and len(each.words) for each in sums_in(job.measurements)):
+        return True
+    program = program_of(job)
+    prepared = program.initial.prepared
+    return bool(prepared and prepared.trainable) or not all(
+        isinstance(step, Sweep) for step in program.steps
+    )
+
+
+class DeviceJob:
+    """Without a gather, the values are the angles [angle, batch] themselves.
+
+    They must then be the same over the batch wherever the job's own angles are.
+    """
+
+    def __init__(self, job: Job, gather: AngleGather | None) -> None:
+        self._program, self._measurements = program_of(job), job.measurements
+        self._shape, self._arrays = job.inputs.angles.shape, job.inputs.arrays
+        self._constants: dict[Hashable, Any] = {}
+        self._gather = map_of(gather) if gather else None
+        if gather and self._gather is not None:
+            if gather.sources.shape != self._shape:
+                raise ValueError(
+                    f"The job has angles of shape {self._shape}, but the gather makes "
+                    f"{gather.sources.shape}."
+                )
+            self._scatter = self._gather.transposed(gather.size)
+            tables: Sequence[np.ndarray] = gather.sources, gather.scales, gather.offsets
+        else:
+            tables = [job.inputs.angles]
+        self._varying = np.any([varying_rows(table) for table in tables], axis=0)
+        self.value_count = gather.size if gather else job.inputs.angles.size
+        self.result_count = result_starts(job.measurements)[-1] * job.inputs.batch_size
+        self.rows = len(job.measurements)  # of the Jacobian, if all are expectations
+        self.has_jacobian = gather is None and job.only_expectations
+        # Hψ gives a lone expectation its value, and starts its gradient too.
+        self.is_energy = self.rows == 1 and job.only_expectations
+
+    def forward(
+        self, backend: Backend, values: torch.Tensor, results: torch.Tensor, reversible: bool
+    ) -> FinalStates:
+        states = self._run(backend, values, reversible)
+        if reversible and self.is_energy:
+            self._seed_rows(states, results)
+        else:
+            states.readout.measure_flat(self._measurements, results)
+        return states
+
+    def backward(
+        self, states: FinalStates, cotangents: torch.Tensor, gradient: torch.Tensor
+    ) -> None:
+        """Uses up the states of a reversible `forward`."""
+        if not self.is_energy:
+            states.seed_flat(self._measurements, cotangents)
+        self._pull_back(states, 1, cotangents if self.is_energy else None, gradient)
+
+    def jacobian(
+        self, backend: Backend, values: torch.Tensor, results: torch.Tensor, gradient: torch.Tensor
+    ) -> None:
+        """For expectations. With a gather there is one row, and else it is [angle, row, batch]."""
+        states = self._run(backend, values, reversible=True)
+        self._seed_rows(states, results)
+        self._pull_back(states, self.rows, None, gradient)
+
+    def _run(self, backend: Backend, values: torch.Tensor, reversible: bool) -> FinalStates:
+        angles = backend.numbers(self._shape)
+        if self._gather is None:
+            copy(backend, values, angles)
+        else:
+            backend.combine(self._gather, values[:, None], angles.view(angles.numel(), 1))
+        inputs = DeviceInputs(angles, self._varying, self._arrays)
+        return FinalStates(
+            Worker(backend, None, self._constants), self._program, inputs, reversible
+        )
+
+    def _seed_rows(self, states: FinalStates, results: torch.Tensor) -> None:
+        observables = cast(Sequence[Expectation], self._measurements)
+        states.seed_rows(observables, results.view(self.rows, -1))
+
+    def _pull_back(
+        self, states: FinalStates, rows: int, weights: torch.Tensor | None, gradient: torch.Tensor
+    ) -> None:
+        backend, shape = states.worker.backend, (self._shape[0], rows, self._shape[1])
+        of_angles = gradient.view(shape) if self._gather is None else backend.numbers(shape)
+        states.pull_back(of_angles, weights)
+        if self._gather is not None:
+            backend.combine(self._scatter, of_angles.view(of_angles.numel(), 1), gradient[:, None])
+
+
+def copy(backend: Backend, source: torch.Tensor, target: torch.Tensor) -> None:
+    """A copy that can be recorded."""
+    backend.combine(COPY, source.view(1, source.numel()), target.view(1, target.numel()))
