@@ -19,6 +19,7 @@ class Call(NamedTuple):
     run: Callable[[np.ndarray], Any]
     shape: tuple[int, ...]  # of the angles
     summarise: Callable[[Any], np.ndarray] = np.asarray  # what is compared with the peer
+    node: Any = None  # the QNode, for benchmarks that differentiate it in other ways
 
 
 Device = str | Callable[..., Any]  # a name, or what makes one from `wires=`
@@ -37,7 +38,7 @@ def energy_gradient(
         return qml.expval(energy)
 
     qnode = _adjoint(device, qubits, circuit)
-    return Call(lambda angles: qml.grad(qnode)(qml.numpy.array(angles)), shape)
+    return Call(lambda angles: qml.grad(qnode)(qml.numpy.array(angles)), shape, node=qnode)
 
 
 def layers(device: Device, qubits: int) -> Call:
@@ -60,12 +61,16 @@ def jacobian(device: Device, qubits: int) -> Call:
 
     qnode = _adjoint(device, qubits, circuit)
     derivative = qml.jacobian(lambda weights: qml.math.stack(qnode(weights)))
-    return Call(lambda angles: derivative(qml.numpy.array(angles)), (2, qubits, 3))
+    return Call(lambda angles: derivative(qml.numpy.array(angles)), (2, qubits, 3), node=qnode)
+
+
+def edges_of(qubits: int) -> list[tuple[int, int]]:
+    return list(networkx.random_regular_graph(3, qubits, seed=1).edges)
 
 
 def qaoa(device: Device, qubits: int) -> Call:
     """The gradient of four QAOA rounds for MaxCut on a random 3-regular graph."""
-    edges = list(networkx.random_regular_graph(3, qubits, seed=1).edges)
+    edges = edges_of(qubits)
 
     def ansatz(rounds: Any) -> None:
         for wire in range(qubits):
@@ -107,9 +112,13 @@ def _random_molecule(qubits: int, doubles: list[list[int]]) -> Any:
     return qml.Hamiltonian([weight.real for weight in sentence.values()], words)
 
 
+def features_of(qubits: int) -> np.ndarray:
+    return np.random.default_rng(3).uniform(0, np.pi, (128, qubits))
+
+
 def batch(device: Device, qubits: int) -> Call:
     """A training step of a four-layer classifier on 128 broadcast samples, under torch."""
-    features = torch.from_numpy(np.random.default_rng(3).uniform(0, np.pi, (128, qubits)))
+    features = features_of(qubits)
 
     def circuit(weights: Any) -> Any:
         qml.AngleEmbedding(features, range(qubits))
@@ -123,7 +132,7 @@ def batch(device: Device, qubits: int) -> Call:
         loss = torch.stack(list(qnode(weights))).square().mean()
         return torch.autograd.grad(loss, weights)[0].numpy()
 
-    return Call(train, (4, qubits, 3))
+    return Call(train, (4, qubits, 3), node=qnode)
 
 
 def small(device: Device, qubits: int) -> Call:

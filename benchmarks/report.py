@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import circuits, distributed, fhe, linear, quantum, scaling
+from benchmarks.pages import circuits, distributed, fhe, linear, quantum, scaling, training
 from inspan.cli import inventory
 from inspan.core.disk_cache import write_atomically
 
@@ -68,6 +68,7 @@ def render_scaling() -> str:
 
 def render() -> str:
     sections = [
+        training.section(_records("training-*")),
         quantum.section(quantum.GRADIENTS, _records("quantum-*")),
         quantum.section(quantum.PROGRAMS, _records("programs-*")),
         *map(linear.section, _records("linear")),

@@ -20,6 +20,7 @@ from rich.console import Console
 from rich.progress import track
 
 import inspan
+from inspan.quantum import QubitDevice, jit
 
 CLASSES = 3
 LAYERS = 3
@@ -51,6 +52,8 @@ def build(device: Any, features: int) -> torch.nn.Module:
     quantum = qml.qnn.TorchLayer(
         circuit, {"weights": (LAYERS, len(wires), 3)}, lambda w: w.normal_(0, 0.1)
     )
+    if isinstance(device, QubitDevice):
+        quantum = jit(quantum)
     angles = torch.nn.Linear(features, len(wires))
     return torch.nn.Sequential(
         angles, torch.nn.Tanh(), quantum, torch.nn.Linear(CLASSES, CLASSES)

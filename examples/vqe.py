@@ -22,6 +22,7 @@ from rich.console import Console
 from rich.table import Table
 
 import inspan
+from inspan.quantum import QubitDevice, jit
 
 LITHIUM_HYDRIDE = Path(__file__).parent / "molecules" / "lih.xyz"
 MAX_EXACT_QUBITS = 14
@@ -79,7 +80,7 @@ def solve(problem: Problem, device: Any, max_steps: int, show: Callable[[str], N
 
     # Symmetry can make the Hartree-Fock state a saddle point, so the search starts just off it.
     angles = np.random.default_rng(0).normal(0, 0.01, len(singles) + len(doubles))
-    objective = autograd.value_and_grad(energy)
+    objective = autograd.value_and_grad(jit(energy) if isinstance(device, QubitDevice) else energy)
     objective(angles)  # the first call on a machine compiles the kernels, so it is not timed
     start = time.perf_counter()
     options = {"maxiter": max_steps, "ftol": 1e-11}

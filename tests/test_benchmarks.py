@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import floors
-from benchmarks.pages import fhe, linear, scaling
+from benchmarks.pages import fhe, linear, scaling, training
 from inspan.fhe import DEFAULT
 
 
@@ -45,3 +45,19 @@ def test_a_floor_is_the_longer_of_moving_and_computing():
 def test_the_projection_adds_links_copies_and_calls_to_the_work():
     row = {"seconds": 0.1, "bytes": 3e9, "calls": 10}
     assert scaling.projected_seconds(row, 30e9) == pytest.approx(0.1 + 0.1 + 0.002 + 0.003)
+
+
+def test_the_training_page_shows_each_way_over_the_peer():
+    def step(peer):
+        seconds = {"peer": peer, "jit": 1e-3, "qnode": 8e-3, "jax": 2e-3}
+        first = {"peer": 3.0, "jit": 0.25}
+        return {"name": "a", "qubits": 8, "seconds": seconds, "first_seconds": first}
+
+    steps = [step(peer) | {"largest_difference": 1e-15} for peer in (2e-3, 8e-3)]
+    machine = {"device": "A chip", "host": None, "date": "2026-01-01", "versions": {}}
+    page = training.section([machine | {"steps": steps}])
+    assert (
+        "| 8.00 ms | 1.00 ms (8.0×) | 8.00 ms (1.0×) | 2.00 ms (4.0×) | 3.00 s | 0.25 s |" in page
+    )
+    assert "| **4.0×** | **0.5×** | **2.0×** |" in page
+    assert "Not measured on a GPU" in page

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,11 @@ def errors(tmp_path_factory):
 def test_code_blocks_run(page, errors):
     assert program_of(page).strip()
     assert errors[page.name] is None, errors[page.name]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("catalyst"), reason="Catalyst pins a JAX of its own")
+def test_the_catalyst_program_runs(tmp_path):
+    text = (ROOT / "docs" / "jit.md").read_text(encoding="utf-8")
+    (program,) = re.findall(r"(?ms)^```py$(.*?)^```$", text)
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -7,6 +7,7 @@ import pennylane as qml
 import torch
 
 import inspan.distributed as dist
+from inspan.quantum import jit
 from tests.quantum.circuits import (
     entangle,
     hermitian,
@@ -33,6 +34,20 @@ def energy(device):
         return qml.expval(random_hamiltonian(list(range(WIDTH)), 60, np.random.default_rng(0)))
 
     return differentiated(circuit, device, random_angles(2 * WIDTH + 4), interface="autograd")
+
+
+def jitted(device):
+    def circuit(features, weights):
+        qml.AngleEmbedding(2 * features, range(WIDTH))
+        qml.StronglyEntanglingLayers(weights, range(WIDTH))
+        return qml.expval(qml.X(0) @ qml.Z(4)), qml.probs([7, 1])
+
+    qnode = qml.QNode(circuit, device)
+    qnode = qnode if device.name == "default.qubit" else jit(qnode)
+    for seed in range(2):  # The second call is a replay.
+        arguments = random_angles((3, WIDTH), seed), random_angles((2, WIDTH, 3), seed)
+        value, gradients = value_and_gradients(qnode, arguments, "torch")
+    return [value, *gradients]
 
 
 def jacobian(device):
@@ -134,7 +149,18 @@ def tapes(device):
     return [qml.grad(qnode)(qml.numpy.array(random_angles(12)))]
 
 
-PROGRAMS = [energy, jacobian, batch, matrices, search, postselection, branches, samples, tapes]
+PROGRAMS = [
+    energy,
+    jacobian,
+    batch,
+    jitted,
+    matrices,
+    search,
+    postselection,
+    branches,
+    samples,
+    tapes,
+]
 
 
 @cache

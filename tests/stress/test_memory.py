@@ -8,7 +8,7 @@ import torch
 import inspan
 from tests.stress.sizes import is_full_size, skip_unless_full_size
 from tests.stress.usage import leaks, readings
-from tests.stress.workloads import WORKLOADS, tapes
+from tests.stress.workloads import WORKLOADS, jitted_shapes, tapes
 
 pytestmark = [
     pytest.mark.slow,
@@ -18,8 +18,8 @@ pytestmark = [
 MAX_GROWTH = 16 << 20  # bytes in all, which also bounds what grows by doubling
 
 
-def assert_flat(call, device, min_warm_up=0):
-    warm_up, calls = (500, 10_000) if is_full_size(device) else (10, 80)
+def assert_flat(call, device, min_warm_up=0, calls=10_000):
+    warm_up, calls = (500, calls) if is_full_size(device) else (10, 80)
     levels = readings(call, device, max(warm_up, min_warm_up), calls)
     growth = {kind: series[-1] - series[0] for kind, series in levels.items()}
     print(f"\nGrowth over {calls:,} calls: {growth}")
@@ -41,6 +41,12 @@ def test_a_new_circuit_for_each_call(pool, device):
     """The warm-up fills the caches of structures, which hold up to 2,048."""
     skip_unless_full_size(device)
     assert_flat(tapes(pool, new_structures=True), device, min_warm_up=2500)
+
+
+def test_a_new_shape_for_each_jitted_call(pool, device):
+    """The warm-up fills the caches of traces and of replays."""
+    skip_unless_full_size(device)
+    assert_flat(jitted_shapes(pool), device, calls=1000)
 
 
 def test_planted_leaks_are_found(device):

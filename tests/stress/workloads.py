@@ -12,6 +12,7 @@ import torch
 
 from inspan import fhe
 from inspan.linear import MLP, linear
+from inspan.quantum import jit
 
 WIRES = 10
 PAIRS = [(a, b) for a in range(WIRES) for b in range(a)]
@@ -54,13 +55,33 @@ def tapes(team, shard=False, new_structures=False):
     return lambda index: check_energy(partial(circuit, index), index)
 
 
-def qnodes(team):
+def qnodes(team, wrap=lambda node: node):
     @qml.qnode(qml.device("inspan.qubit", wires=WIRES, devices=team), diff_method="adjoint")
     def circuit(a, b):
         gates(a, b)
         return energy()
 
-    return partial(check_energy, circuit)
+    return partial(check_energy, wrap(circuit))
+
+
+def jitted_shapes(team):
+    """Each call has a shape of its own, and a batch of up to 64."""
+
+    @jit
+    @qml.qnode(qml.device("inspan.qubit", wires=WIRES, devices=team))
+    def circuit(a, b):
+        gates(a, b)
+        return energy()
+
+    def call(index):
+        def padded(a, b):
+            return circuit(
+                a.expand(1 + index % 64), torch.cat([b, b.new_zeros(index // 64)])
+            ).mean()
+
+        check_energy(padded, index)
+
+    return call
 
 
 def encrypted(team):
@@ -124,6 +145,7 @@ def split_mlp(team):
 SHAREABLE = {
     "tapes": tapes,
     "sharded": partial(tapes, shard=True),
+    "jit": partial(qnodes, wrap=jit),
     "encrypted": encrypted,
     "layer": layer,
     "split_mlp": split_mlp,

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,13 +23,14 @@ _taken: dict[int, list[Any]] = {}  # by the thread that is forking
 class ProcessLock:
     """A lock that is free in a forked child. What it guards must be valid at every moment."""
 
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.Lock] = {}
+    def __init__(self, reentrant: bool = False) -> None:
+        self._make = threading.RLock if reentrant else threading.Lock
+        self._locks: dict[int, AbstractContextManager[bool]] = {}
 
-    def __call__(self) -> threading.Lock:
+    def __call__(self) -> AbstractContextManager[bool]:
         """This process's lock."""
         process = os.getpid()
-        return self._locks.get(process) or self._locks.setdefault(process, threading.Lock())
+        return self._locks.get(process) or self._locks.setdefault(process, self._make())
 
 
 def hold_over_forks(lock: Any) -> None:

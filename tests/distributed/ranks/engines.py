@@ -57,7 +57,13 @@ def assert_decrypts_to(result, expected, secret, world):
 
 def check_dealt_programs(world):
     with dealing_small_jobs():
-        for program in programs.energy, programs.jacobian, programs.batch, programs.tapes:
+        for program in (
+            programs.energy,
+            programs.jacobian,
+            programs.batch,
+            programs.jitted,
+            programs.tapes,
+        ):
             programs.assert_as_on_one_device(program, devices=world)
         programs.assert_as_on_one_device(programs.samples, devices=world, seed=5 + world.rank)
 

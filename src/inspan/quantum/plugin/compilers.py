@@ -6,7 +6,7 @@ import pennylane as qml
 from pennylane.exceptions import DeviceError
 
 JAX_ADVICE = "Install a JAX that PennyLane works with: pip install 'jax<0.11' 'jaxlib<0.11'"
-_INSTEAD = "Use jax.jit, with jax<0.11, or a plain QNode."
+_INSTEAD = "Use inspan.quantum.jit, or jax.jit with jax<0.11."
 
 
 def jax_obstacle() -> str | None:
@@ -22,7 +22,7 @@ def jax_obstacle() -> str | None:
 def qjit_error() -> DeviceError:
     return DeviceError(
         "qml.qjit cannot compile for inspan.qubit: Catalyst needs a device with a C++ runtime, and "
-        f"jax==0.7.1. {_INSTEAD}"
+        f"jax==0.7.1. {_INSTEAD} A Catalyst program can call the QNode in catalyst.pure_callback."
     )
 
 

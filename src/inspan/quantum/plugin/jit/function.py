@@ -13,6 +13,7 @@ import pennylane as qml
 import torch
 from pennylane.math import Interface
 
+from inspan.core.forks import ProcessLock
 from inspan.core.plan_cache import PlanCache
 from inspan.quantum.plugin.jit.replays import GraphReplay, JaxReplay, Replay, gradient_pattern
 from inspan.quantum.plugin.jit.signature import Arguments, Signature
@@ -23,6 +24,8 @@ from inspan.quantum.plugin.tracing.trace import TracedValueError, UnreplayableEr
 _CACHE_BYTES, _MIN_BYTES, _MAX_BYTES = 64 << 20, 1 << 20, 8 << 20
 _MAX_REPLAYS = 4  # for one kind of call, as with a model in training mode and in evaluation mode
 _MAX_MISSES = 8  # in a row, after which tracing has cost more than it can save
+
+_tracing = ProcessLock(reentrant=True)  # PennyLane records the gates of all threads in one queue.
 
 
 class _Specialisation:
@@ -74,7 +77,8 @@ class JitFunction:
                 known.misses = 0
                 return result
         else:
-            return self._run_anew(known, arguments, plain, miss)
+            with _tracing():
+                return self._run_anew(known, arguments, plain, miss)
         return self._run_plain(plain, obstacle)
 
     def __getattr__(self, name: str) -> Any:

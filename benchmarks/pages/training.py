@@ -1,0 +1,57 @@
+import statistics
+from typing import Any
+
+from benchmarks.pages import machine, table
+
+METHOD = """\
+## Quantum training steps
+
+```sh
+.venv/bin/pip install tensorcircuit-ng==1.11.0 omeco  # On Python 3.11, cotengra in place of omeco
+.venv/bin/python -m benchmarks.training
+```
+
+TensorCircuit-NG under `jax.jit` is the fastest peer that we know on these sizes. A step takes new
+NumPy angles and ends with a NumPy gradient, in complex128. The workloads are those of the
+[gradients](#quantum-gradients). Inspan runs them in three ways: under torch with [`jit`](jit.md), under
+torch as a plain QNode, and as a plain QNode inside `jax.jit`. All four take turns in one process, and
+the median step is shown, with its speed-up over the peer.
+
+A *first call* includes tracing and compiling, with Inspan's kernels already loaded. `jit` comes first,
+so it also pays for planning the circuit. *Difference* is the largest from the peer's gradient.
+"""
+
+_OURS = {"jit": "`jit`", "qnode": "Plain QNode", "jax": "`jax.jit`"}
+
+
+def section(records: list[dict[str, Any]]) -> str:
+    unmeasured = [] if any(record["host"] for record in records) else ["Not measured on a GPU.\n"]
+    return "\n".join([METHOD, *unmeasured, *map(_against_peer, records)])
+
+
+def _against_peer(record: dict[str, Any]) -> str:
+    steps = record["steps"]
+    rows = [
+        [
+            step["name"],
+            step["qubits"],
+            f"{1000 * step['seconds']['peer']:,.2f} ms",
+            *(
+                f"{1000 * step['seconds'][who]:,.2f} ms ({_speedup(step, who):.1f}×)"
+                for who in _OURS
+            ),
+            *(f"{step['first_seconds'][who]:.2f} s" for who in ("peer", "jit")),
+            f"{step['largest_difference']:.0e}",
+        ]
+        for step in steps
+    ]
+    means = (statistics.geometric_mean(_speedup(step, who) for step in steps) for who in _OURS)
+    rows.append(["geometric mean", "", "", *(f"**{mean:.1f}×**" for mean in means), "", "", ""])
+    header = ["Workload", "Qubits", "TensorCircuit-NG", *_OURS.values()]
+    header += ["Peer's first call", "`jit`'s first call", "Difference"]
+    title = f"### Steps on {'a GPU' if record['host'] else 'the CPU'}\n"
+    return "\n".join([title, machine(record), table(header, rows)])
+
+
+def _speedup(step: dict[str, Any], who: str) -> float:
+    return float(step["seconds"]["peer"] / step["seconds"][who])
