@@ -12,9 +12,9 @@ from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.scheduling.cone_split import ConeSplit, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher, Options
 from inspan.quantum.scheduling.merging import Results, join_gradients, join_results
-from inspan.quantum.scheduling.requests import Evaluation, Jacobian, Jvp, KeptStates, Vjp
+from inspan.quantum.scheduling.requests import Evaluation, Hvp, Jacobian, Jvp, KeptStates, Vjp
 from inspan.quantum.scheduling.resident import ResidentJob
-from inspan.quantum.statevector.forward_mode import coupled_job
+from inspan.quantum.statevector.forward_mode import couple, uncoupled_gradients
 
 
 class _Kept(NamedTuple):
@@ -99,13 +99,28 @@ class Simulator:
         sums = [join_gradients(job, 1, each) for job, each in zip(split.jobs, done, strict=True)]
         return split.gradients(sums, by_rows=False)
 
-    def jvps(self, jobs: Sequence[Job], tangents: Sequence[Inputs]) -> list[Results]:
-        """For each job, how its results change along a tangent of its inputs, in one pass."""
-        coupled = [coupled_job(job, each) for job, each in zip(jobs, tangents, strict=True)]
+    def jvps(self, jobs: Sequence[Job], *tangents: Sequence[Inputs]) -> list[Results]:
+        """For each job, how its results change along a tangent of its inputs, in one pass.
+
+        With a second list of tangents, it gives the mixed second derivatives.
+        """
+        coupled = [couple(job, each) for job, *each in zip(jobs, *tangents, strict=True)]
         self._kept.clear()
-        request = Jvp([job for job, _ in coupled], tangents, [scales for _, scales in coupled])
+        request = Jvp([job for job, _ in coupled], [scales for _, scales in coupled], len(tangents))
         done = self._dispatcher.run(request)
         return [join_results(job, chunks) for job, chunks in zip(jobs, done, strict=True)]
+
+    def hvps(
+        self, jobs: Sequence[Job], cotangents: Sequence[Results], tangents: Sequence[Inputs]
+    ) -> list[Gradients]:
+        """For each job, how the gradient that `vjps` gives changes along a tangent."""
+        coupled = [couple(job, [t], trainable=True) for job, t in zip(jobs, tangents, strict=True)]
+        self._kept.clear()
+        request = Hvp([job for job, _ in coupled], cotangents, [scales for _, scales in coupled])
+        return [
+            uncoupled_gradients(job, each, join_gradients(each.job, 1, chunks))
+            for job, each, chunks in zip(jobs, coupled, self._dispatcher.run(request), strict=True)
+        ]
 
     def _split(self, jobs: Sequence[Job], derivative: Derivative) -> ConeSplit:
         """Callers still place the whole jobs, so that refusals do not depend on the cones."""

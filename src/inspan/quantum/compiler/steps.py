@@ -71,7 +71,7 @@ class ExchangeStep:
 class PostselectStep:
     projector: Sweep  # a block for each wire
     values: tuple[int, ...]
-    coupled: bool  # whether the upper half of the state is a tangent
+    coupled: int  # how many top bits of the index are forward mode's ancillas
 
     @classmethod
     def of(cls, frame: Frame, gate: Gate) -> "PostselectStep":

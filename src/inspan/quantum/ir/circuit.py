@@ -34,9 +34,9 @@ class Gate(NamedTuple):
     # Whether it is under classical control. An extra input, 1 or 0, then scales the rotations
     # that have no angle.
     conditional: bool = False
-    # Whether it is coupled to forward mode's ancilla. It then has that as an extra wire, and a
-    # tangent for each input.
-    coupled: bool = False
+    # How many of forward mode's ancillas it is coupled to. For each, it has an extra wire, and a
+    # tangent of every input.
+    coupled: int = 0
 
 
 @dataclass(frozen=True, eq=False)

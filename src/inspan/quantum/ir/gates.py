@@ -35,12 +35,12 @@ def rotations_of(gate: Gate) -> Sequence[Rotation]:
             t._replace(angle=len(gate.inputs) - 1) if t.angle is None else t for t in rotations
         ]
     if gate.coupled:
-        wire, angles = len(gate.wires) - 1, len(gate.inputs) // 2
-        rotations = [
-            each
-            for rotation in rotations
-            for each in (rotation, *_coupling(rotation, wire, angles))
-        ]
+        wire, angles = len(gate.wires) - gate.coupled, len(gate.inputs) // (gate.coupled + 1)
+        fixed, rotations = rotations, []
+        for rotation in fixed:
+            rotations.append(rotation)
+            for ancilla in range(gate.coupled):
+                rotations += _coupling(rotation, wire + ancilla, (ancilla + 1) * angles)
     return [t._replace(scale=-t.scale) for t in reversed(rotations)] if gate.inverse else rotations
 
 

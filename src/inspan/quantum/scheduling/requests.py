@@ -14,12 +14,12 @@ import torch
 
 from inspan.quantum.compiler.frame import Shard
 from inspan.quantum.compiler.lowering import program_of
-from inspan.quantum.ir.circuit import Inputs, Job
+from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.measurements import Expectation
 from inspan.quantum.scheduling.merging import ChunkResult, Results
 from inspan.quantum.scheduling.partition import Chunk
 from inspan.quantum.statevector.adjoint import FinalStates
-from inspan.quantum.statevector.forward_mode import measure_tangents
+from inspan.quantum.statevector.forward_mode import measure_tangents, pull_back_tangents
 from inspan.quantum.statevector.trajectories import run_trajectories
 from inspan.quantum.statevector.worker import Worker
 
@@ -121,10 +121,10 @@ class Vjp(Request):
 
 @dataclass
 class Jvp(Request):
-    """Forward-mode derivatives. The jobs and `scales` come from `forward_mode.coupled_job`."""
+    """Forward-mode derivatives along `order` tangents, of jobs from `forward_mode.couple`."""
 
-    tangents: Sequence[Inputs]
     scales: Sequence[np.ndarray]
+    order: int
     why_unshardable = "forward derivatives need it whole"
 
     def jacobian_rows(self, job: Job) -> int:
@@ -132,13 +132,34 @@ class Jvp(Request):
 
     @property
     def vectors(self) -> object:
-        return self.tangents
+        return self.scales
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job, scales = self.jobs[position], self.scales[position][chunk.elements]
         state, frame = self._forward(job, chunk, worker).state, program_of(job).frame
-        results = measure_tangents(worker.backend, frame, state, job.measurements, chunk.share)
+        results = measure_tangents(
+            worker.backend, frame, state, self.order, job.measurements, chunk.share
+        )
         return ChunkResult([(result.T * scales).T.astype(result.dtype) for result in results])
+
+
+@dataclass
+class Hvp(Vjp):
+    """The gradient of Re Σ cotangent × tangent of each result, for jobs with one ancilla."""
+
+    scales: Sequence[np.ndarray]
+    why_unshardable = "second derivatives need it whole"
+
+    @property
+    def vectors(self) -> object:
+        return self.cotangents, self.scales
+
+    def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
+        job = self.jobs[position]
+        states, ancilla = self._forward(job, chunk, worker), job.circuit.wire_count - 1
+        weights = [cotangent[chunk.elements] for cotangent in self.cotangents[position]]
+        gradients = pull_back_tangents(states, ancilla, job.measurements, weights, chunk.share)
+        return ChunkResult([], gradients)
 
 
 def _place_of(worker: Worker) -> tuple[torch.device, Shard]:

@@ -73,9 +73,11 @@ class FinalStates:
 
     def seed_vjp(
         self, measurements: Sequence[Measurement], cotangents: Sequence[np.ndarray], share: Share
-    ) -> None:
-        """Sets one λ, whose Jacobian row is the gradient of Re Σ cotangent × result."""
-        self.readout.write_adjoint(measurements, cotangents, share, self._new_adjoints(1)[0])
+    ) -> torch.Tensor:
+        """Sets and returns one λ, whose Jacobian row is the gradient of Re Σ cotangent × result."""
+        adjoint = self._new_adjoints(1)[0]
+        self.readout.write_adjoint(measurements, cotangents, share, adjoint)
+        return adjoint
 
     def backward(self) -> Gradients:
         """The adjoint pass, which gives the Jacobian rows that were seeded."""

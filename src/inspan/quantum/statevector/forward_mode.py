@@ -1,100 +1,184 @@
-"""Forward-mode derivatives, as a circuit with one ancilla wire.
+"""Forward-mode and second derivatives, as a circuit with an ancilla wire for each tangent.
 
 This is complex-step differentiation, with X on the new wire as the imaginary unit. Each trainable
 rotation about σ is followed by a tiny rotation about σ ⊗ X. Where the wire is 0 the state stays ψ,
 and where it is 1 it becomes a tiny multiple of dψ. Nothing is subtracted, so the step can be small
 enough for its square to vanish, and the kernels need no change.
+
+With two such wires, the part in which both are 1 is the mixed second derivative of ψ. With one,
+the adjoint gradient of the whole circuit is a Hessian-vector product.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from inspan.quantum.backends import Backend
-from inspan.quantum.backends.indexing import tensor_like
+from inspan.quantum.backends.indexing import CHUNK_BITS, tensor_like
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import Share
-from inspan.quantum.ir.circuit import MATRIX, POSTSELECT, PREPARE, Circuit, Gate, Inputs, Job
+from inspan.quantum.ir.circuit import (
+    MATRIX,
+    POSTSELECT,
+    PREPARE,
+    Circuit,
+    Gate,
+    Gradients,
+    Inputs,
+    Job,
+)
 from inspan.quantum.ir.composites import with_a_wire
 from inspan.quantum.ir.interning import interned
-from inspan.quantum.ir.measurements import Measurement
+from inspan.quantum.ir.measurements import Amplitudes, Measurement
+from inspan.quantum.statevector.adjoint import FinalStates
 from inspan.quantum.statevector.readout import Readout
 from inspan.quantum.statevector.states import empty_states, norms_of
 from inspan.quantum.statevector.worker import Worker
 
+# In single precision its square, times a small amplitude, is still far from underflowing.
 _STEP = 2.0**-30
 
 
-def coupled_job(job: Job, tangents: Inputs) -> tuple[Job, np.ndarray]:
-    """The job with the ancilla, and the factor that scales each batch element's derivatives."""
-    sizes = np.abs(tangents.angles).sum(axis=0)
-    for array in tangents.arrays:
-        sizes = sizes + np.abs(array).reshape(len(array), -1).max(axis=1)
-    sizes = np.where(sizes == 0, 1, sizes)
-    steps = _STEP / sizes
+class Coupled(NamedTuple):
+    job: Job  # with the ancillas, which are the top bits of the index
+    scales: np.ndarray  # The tangents were divided by this, for each batch element.
 
-    arrays = [*job.inputs.arrays, np.array([[1, 0]], complex)]
-    for gate in job.circuit.gates:
-        if gate.name == PREPARE or (gate.name == MATRIX and gate.trainable):
-            value, tangent = (inputs.arrays[gate.inputs[0]] for inputs in (job.inputs, tangents))
-            tangent = (tangent.T * steps).T
-            arrays[gate.inputs[0]] = _coupled_array(gate, *np.broadcast_arrays(value, tangent))
-    inputs = Inputs(np.vstack([job.inputs.angles, tangents.angles * steps]), tuple(arrays))
-    return Job(_coupled_circuit(job.circuit, len(arrays) - 1), inputs, job.measurements), sizes
+
+def couple(job: Job, tangents: Sequence[Inputs], trainable: bool = False) -> Coupled:
+    """`trainable` is whether an adjoint pass will follow."""
+    sizes = list(map(_sizes_of, tangents))
+    steps = [_STEP / size for size in sizes]
+    arrays = [*job.inputs.arrays, np.eye(1, 1 << len(tangents), dtype=complex)]
+    for gate in filter(_has_coupled_array, job.circuit.gates):
+        at = gate.inputs[0]
+        changes = [(each.arrays[at].T * step).T for each, step in zip(tangents, steps, strict=True)]
+        arrays[at] = _coupled_array(gate, *np.broadcast_arrays(arrays[at], *changes))
+    rows = (each.angles * step for each, step in zip(tangents, steps, strict=True))
+    inputs = Inputs(np.vstack([job.inputs.angles, *rows]), tuple(arrays))
+    circuit = _coupled_circuit(job.circuit, len(arrays) - 1, len(tangents), trainable)
+    return Coupled(Job(circuit, inputs, job.measurements), np.prod(sizes, axis=0))
 
 
 def measure_tangents(
     backend: Backend,
     frame: Frame,
     state: torch.Tensor,
+    order: int,
     measurements: Sequence[Measurement],
     share: Share,
 ) -> list[np.ndarray]:
     """The results' derivatives, from the final states of a coupled job, which this overwrites.
 
     A result m is at most quadratic, so m(ψ + s dψ) - m(ψ - s dψ) is exactly 2s dm, for any s.
-    Rounding errors are smallest where s dψ is as large as ψ.
+    Rounding errors are smallest where s dψ is as large as ψ. A second derivative is that for ψ
+    and d²ψ, plus that for the two first derivatives if m is quadratic.
     """
-    wire_count = len(frame.flips) - 1
-    halves = state[:, : 2 << wire_count].reshape(2 * len(state), -1)
+    wire_count = len(frame.flips) - order
+    parts = state[:, : 1 << wire_count + order].reshape(len(state) << order, -1)
     if wire_count < backend.min_bits:
-        padded = empty_states(backend, len(halves), wire_count).zero_()
-        padded[:, : 1 << wire_count] = halves
-        halves = padded
-    plus, minus = halves[0::2], halves[1::2]
-    minus /= _STEP
-    of_state, of_tangent = norms_of(halves).reshape(-1, 2).T
-    scales = np.divide(of_state, of_tangent, np.ones(len(state)), where=of_state * of_tangent > 0)
+        padded = empty_states(backend, len(parts), wire_count).zero_()
+        padded[:, : 1 << wire_count] = parts
+        parts = padded
+    for ancillas in range(1, 1 << order):
+        parts[ancillas :: 1 << order] /= _STEP ** ancillas.bit_count()
+    if order == 2:
+        _swap(parts[1::4], parts[3::4])
+    plus, minus = parts[0::2], parts[1::2]
+    of_state, of_tangent = norms_of(parts).reshape(-1, 2).T
+    scales = np.divide(of_state, of_tangent, np.ones(len(plus)), where=of_state * of_tangent > 0)
     scales = np.minimum(scales, 1 / _STEP)
     minus *= tensor_like(state, scales)[:, None]
     plus += minus
     minus.mul_(-2).add_(plus)
-    readout = Readout(Worker(backend), Frame(frame.flips[:-1], frame.reads[:-1]), halves)
-    return [
-        ((result[0::2] - result[1::2]).T / (2 * scales)).T.astype(result.dtype)
-        for result in readout.measure(measurements, share)
-    ]
+    readout = Readout(Worker(backend), Frame(frame.flips[:-order], frame.reads[:-order]), parts)
+    derivatives = []
+    for measurement, result in zip(measurements, readout.measure(measurements, share), strict=True):
+        terms = ((result[0::2] - result[1::2]).T / (2 * scales)).T.astype(result.dtype)
+        terms = terms.reshape(len(state), order, *terms.shape[1:])
+        derivatives.append(terms[:, 0] if isinstance(measurement, Amplitudes) else terms.sum(1))
+    return derivatives
+
+
+def pull_back_tangents(
+    states: FinalStates,
+    ancilla: int,
+    measurements: Sequence[Measurement],
+    cotangents: Sequence[np.ndarray],
+    share: Share,
+) -> Gradients:
+    """The gradient of Re Σ cotangent × tangent of each result, by a coupled job's inputs.
+
+    If the results' own gradient starts from Aψ, this one starts from X ⊗ A times the state. Every
+    overlap then pairs a tiny half with a large one, so single precision loses nothing.
+    """
+    measurements, cotangents = list(measurements), list(cotangents)
+    for position, measurement in enumerate(measurements):
+        if isinstance(measurement, Amplitudes):
+            measurements[position] = Amplitudes((ancilla, *measurement.wires))
+            cotangents[position] = np.pad(cotangents[position], ((0, 0), (0, 1 << ancilla)))
+    adjoint = states.seed_vjp(measurements, cotangents, share)
+    _swap(adjoint[:, : 1 << ancilla], adjoint[:, 1 << ancilla : 2 << ancilla])
+    return states.backward()
+
+
+def uncoupled_gradients(job: Job, coupled: Coupled, gradients: Gradients) -> Gradients:
+    """From `pull_back_tangents` to the gradient by the inputs of `job` itself."""
+    scales, arrays = coupled.scales / _STEP, {}
+    for gate in filter(_has_coupled_array, job.circuit.gates):
+        if (array := gradients.arrays.get(gate.inputs[0])) is not None:
+            size = array.shape[-1] // 2
+            if gate.name == PREPARE:
+                own = array[..., :size] * scales[:, None]
+            else:
+                own = (array[..., :size, :size] + array[..., size:, size:]) * scales[:, None, None]
+            arrays[gate.inputs[0]] = own.conj().mT if gate.inverse else own
+    return Gradients(gradients.angles[: job.circuit.angle_count] * scales, arrays)
+
+
+def _sizes_of(tangents: Inputs) -> np.ndarray:
+    sizes = np.abs(tangents.angles).sum(axis=0)
+    for array in tangents.arrays:
+        sizes = sizes + np.abs(array).reshape(len(array), -1).max(axis=1)
+    return np.where(sizes == 0, 1, sizes)
+
+
+def _swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Goes chunk by chunk, so that it needs no room for another state."""
+    size = max((1 << CHUNK_BITS) // len(first), 1)
+    for left, right in zip(first.split(size, 1), second.split(size, 1), strict=True):
+        saved = left.clone()
+        left.copy_(right)
+        right.copy_(saved)
+
+
+def _has_coupled_array(gate: Gate) -> bool:
+    return gate.name == PREPARE or (gate.name == MATRIX and gate.trainable)
 
 
 @interned()
-def _coupled_circuit(circuit: Circuit, ground_state: int) -> Circuit:
-    """The new wire is prepared first, which makes it the top bit of the index."""
-    new = circuit.wire_count
-    gates = [] if PREPARE in circuit.counts else [Gate(PREPARE, (new,), (ground_state,))]
+def _coupled_circuit(circuit: Circuit, ground_state: int, order: int, trainable: bool) -> Circuit:
+    """The new wires are prepared first, which makes them the top bits of the index."""
+    new = tuple(range(circuit.wire_count, circuit.wire_count + order))
+    gates = [] if PREPARE in circuit.counts else [Gate(PREPARE, new, (ground_state,))]
     for gate in map(with_a_wire, circuit.gates):
-        if gate.name == PREPARE or (gate.name == MATRIX and gate.trainable):
-            gate = gate._replace(wires=(new, *gate.wires), inverse=False)
+        if _has_coupled_array(gate):
+            gate = gate._replace(wires=(*new, *gate.wires), inverse=False)
         elif gate.trainable or gate.name == POSTSELECT:
-            inputs = (*gate.inputs, *(circuit.angle_count + row for row in gate.inputs))
-            gate = gate._replace(wires=(*gate.wires, new), inputs=inputs, coupled=True)
-        gates.append(gate._replace(trainable=False))
-    return Circuit(new + 1, 2 * circuit.angle_count, tuple(gates))
+            rows = (k * circuit.angle_count + row for k in range(order + 1) for row in gate.inputs)
+            gate = gate._replace(wires=(*gate.wires, *new), inputs=tuple(rows), coupled=order)
+        gates.append(gate._replace(trainable=trainable and gate.trainable))
+    return Circuit(circuit.wire_count + order, (order + 1) * circuit.angle_count, tuple(gates))
 
 
-def _coupled_array(gate: Gate, value: np.ndarray, tangent: np.ndarray) -> np.ndarray:
+def _coupled_array(gate: Gate, value: np.ndarray, *tangents: np.ndarray) -> np.ndarray:
+    """The value ⊗ 1, plus each tangent ⊗ |1><0| on its ancilla."""
+    factors = [np.eye(1 << len(tangents))]
+    for ancilla in range(len(tangents)):
+        before, after = np.eye(1 << ancilla), np.eye(1 << len(tangents) - 1 - ancilla)
+        factors.append(np.kron(np.kron(before, np.eye(2, k=-1)), after))
     if gate.name == PREPARE:
-        return np.hstack([value, tangent])
-    if gate.inverse:
-        value, tangent = value.conj().mT, tangent.conj().mT
-    return np.block([[value, np.zeros_like(value)], [tangent, value]])
+        factors = [factor[:, 0] for factor in factors]
+    arrays = (array.conj().mT if gate.inverse else array for array in (value, *tangents))
+    return np.asarray(sum(map(np.kron, factors, arrays)))

@@ -25,6 +25,7 @@ from inspan.quantum.compiler.steps import (
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.statevector.inputs import StepInputs
 from inspan.quantum.statevector.states import norms_of, reciprocals
+from inspan.quantum.statevector.tangent_norms import normalise_tangents, pull_back_normalising
 from inspan.quantum.statevector.worker import Worker
 
 # A postselected state below this norm is rounding error. default.qubit has the same limit of 1e-8.
@@ -152,8 +153,7 @@ class Postselection(AppliedStep):
         self.norms[self.norms <= _MIN_NORM[state.dtype]] = 0
         self._project(worker, reciprocals(self.norms), state)
         if step.coupled:
-            half = 1 << step.projector.bits - 1
-            _remove_radial_part(worker, state[:, :half], state[:, half : 2 * half])
+            self._radial = normalise_tangents(self._parts(state))
 
     @property
     def saved_bytes(self) -> int:
@@ -162,9 +162,15 @@ class Postselection(AppliedStep):
     def backward(self, run: BackwardPass) -> None:
         assert self._before is not None
         for adjoint in run.adjoints:
-            _remove_radial_part(run.worker, run.state, adjoint)
+            if self._step.coupled:
+                pull_back_normalising(self._parts(run.state), self._radial, self._parts(adjoint))
+            else:
+                _remove_radial_part(run.worker, run.state, adjoint)
             self._project(run.worker, reciprocals(self.norms), adjoint)
         run.state.copy_(self._before)
+
+    def _parts(self, state: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return state[:, : 1 << self._step.projector.bits].chunk(1 << self._step.coupled, dim=1)
 
     def _project(self, worker: Worker, scales: np.ndarray, state: torch.Tensor) -> None:
         values = np.tile(self._step.values, (len(scales), 1))
@@ -173,7 +179,7 @@ class Postselection(AppliedStep):
 
 
 def _remove_radial_part(worker: Worker, state: torch.Tensor, change: torch.Tensor) -> None:
-    """The derivative of normalising: a tangent or an adjoint loses its component along ψ."""
+    """The derivative of normalising: an adjoint loses its component along ψ."""
     overlaps = tensor_like(state, worker.total(to_host(real_overlaps(state, change))))
     change.addcmul_(state, overlaps[:, None].to(state.dtype), value=-1)
 
