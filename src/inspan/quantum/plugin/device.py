@@ -1,18 +1,19 @@
 """`qml.device("inspan.qubit")`."""
 
 import warnings
-import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pennylane as qml
+import torch
 from numpy.typing import DTypeLike
 from pennylane import CompilePipeline
 from pennylane.devices import Device, ExecutionConfig
-from pennylane.devices.modifiers import simulator_tracking, single_tape_support
+from pennylane.devices.modifiers import single_tape_support
+from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 
@@ -26,13 +27,15 @@ from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.gradients import parameter_shift, routes
 from inspan.quantum.plugin.gradients.adjoint import Derivatives
-from inspan.quantum.plugin.gradients.recording import recording_of
+from inspan.quantum.plugin.gradients.products import MAX_ORDER
+from inspan.quantum.plugin.gradients.recording import record, recording_of, run_recorded
+from inspan.quantum.plugin.gradients.tracking import DerivativeTracker, tracked
 from inspan.quantum.plugin.measure.shots import SampledTape
 from inspan.quantum.plugin.tracing.trace import active_trace
 from inspan.quantum.simulator import Simulator
 
 
-@simulator_tracking
+@tracked
 @single_tape_support
 class QubitDevice(Device):
     """A state-vector simulator with adjoint gradients, on one device or several.
@@ -121,7 +124,7 @@ class QubitDevice(Device):
                 execution_config, circuit
             ):
                 return False
-            return bool(execution_config.derivative_order == 1)
+            return bool(execution_config.derivative_order <= MAX_ORDER)
         return execution_config.gradient_method in routes.ADJOINT_METHODS
 
     supports_vjp = supports_jvp = supports_derivatives
@@ -137,11 +140,13 @@ class QubitDevice(Device):
             mcm_config = mcm_method.resolve_method(config, circuit)
             return traced_tapes.traced_config(replace(config, mcm_config=mcm_config))
         if config.gradient_method in routes.ADJOINT_METHODS:
-            changes = routes.choose_route(config, circuit, takes_snapshots=bool(self._debugger))
+            changes = routes.choose_route(config, circuit)
         else:
             changes = {
                 "gradient_method": parameter_shift.guarded(config.gradient_method, self._simulator)
             }
+            if not isinstance(self._rng, np.random.Generator):
+                changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
         if (mcm_config := mcm_method.resolve_method(config, circuit)) is not config.mcm_config:
             changes["mcm_config"] = mcm_config
         return replace(config, **changes) if changes else config
@@ -154,10 +159,8 @@ class QubitDevice(Device):
         if active_trace():
             target = traced_tapes.Target(self.wires, self._simulator, self.tracker, self._next_seed)
             transforms.add_transform(traced_tapes.run_under_trace, target, config)
-        elif routes.uses_jax(config):
-            from inspan.quantum.plugin.gradients.jax_primitive import run_under_jax
-
-            transforms.add_transform(run_under_jax, self.wires, self._simulator, self.tracker)
+        elif (framework := routes.framework_of(config)) not in (None, Interface.NUMPY):
+            transforms.add_transform(record, framework, self.wires, self._simulator, self.tracker)
         return transforms
 
     @reports_out_of_memory
@@ -165,19 +168,23 @@ class QubitDevice(Device):
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
         config = execution_config or ExecutionConfig()
-        with suppress(NotNativeError):
-            return self._execute(circuits, config)
-        # Bare tapes, which Lightning runs without preprocessing too.
-        transforms = preprocess.pipeline(self.wires, self._simulator, ExecutionConfig())
-        circuits, finish = transforms(circuits)
-        return tuple(finish(self._execute(circuits, config)))
+        for circuit in circuits:
+            if 16 << len(circuit.wires) > SMALL_BYTES:  # Reading a template writes out its gates.
+                guard = WidthGuard(circuit, self._simulator)
+                guard.expect(sum(map(least_gates, circuit.operations)))
+        # These go first, since any request frees the states that a backward pass would reuse.
+        plain = iter(self._execute([c for c in circuits if not recording_of(c)], config))
+        if not (traced := list(filter(recording_of, circuits))):
+            return tuple(plain)
+        tracker = DerivativeTracker(self.tracker, len(circuits), config)
+        at_once = routes.wants_jacobian_at_once(config)
+        recorded = iter(run_recorded(traced, self.wires, self._simulator, tracker, at_once))
+        return tuple(next(recorded if recording_of(c) else plain) for c in circuits)
 
     @reports_out_of_memory
     def execute_and_compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        for recording in filter(None, map(recording_of, circuits)):
-            recording.clear()  # This is a forward pass, which reads the numbers as they are now.
         return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()
 
     @reports_out_of_memory
@@ -208,25 +215,36 @@ class QubitDevice(Device):
     def _execute(
         self, circuits: Sequence[QuantumScript], config: ExecutionConfig
     ) -> tuple[Any, ...]:
-        tapes = [self._parse(circuit, config) for circuit in circuits]
-        gradient_follows = any(map(recording_of, circuits))
-        arrays = self._simulator.evaluate([tape.job for tape in tapes], gradient_follows)
+        if not circuits:
+            return ()
+        if isinstance(self._rng, np.random.Generator):
+            return self._simulate(config, circuits, self._rng)
+        simulate = partial(self._simulate, replace(config, interface=Interface.JAX_JIT))
+        return tuple(self._rng.call_back(simulate, circuits, self))
+
+    def _simulate(
+        self, config: ExecutionConfig, circuits: Sequence[QuantumScript], rng: np.random.Generator
+    ) -> tuple[Any, ...]:
+        try:
+            tapes, finish = [self._parse(circuit, config, rng) for circuit in circuits], tuple
+        except NotNativeError:  # Bare tapes, which Lightning runs without preprocessing too.
+            transforms = preprocess.pipeline(self.wires, self._simulator, ExecutionConfig())
+            circuits, finish = transforms(circuits)
+            tapes = [self._parse(circuit, config, rng) for circuit in circuits]
+        with torch._C._DisableFuncTorch():  # A transform would wrap the engine's own tensors.
+            arrays = self._simulator.evaluate([tape.job for tape in tapes])
         if config.interface is Interface.JAX_JIT:
             arrays = [routes.widened(each) for each in arrays]
-        return tuple(tape.results(each) for tape, each in zip(tapes, arrays, strict=True))
+        return tuple(finish([tape.results(each) for tape, each in zip(tapes, arrays, strict=True)]))
+
+    def _parse(
+        self, circuit: QuantumScript, config: ExecutionConfig, rng: np.random.Generator
+    ) -> ParsedTape | SampledTape:
+        if circuit.shots:
+            return SampledTape(circuit, self.wires, int(rng.integers(2**63)), config)
+        return ParsedTape(circuit, self.wires)
 
     def _next_seed(self) -> int:
+        if not isinstance(self._rng, np.random.Generator):
+            raise DeviceError("A device whose seed is a traced key runs only on JAX's arrays.")
         return int(self._rng.integers(2**63))
-
-    def _parse(self, circuit: QuantumScript, config: ExecutionConfig) -> ParsedTape | SampledTape:
-        if 16 << len(circuit.wires) > SMALL_BYTES:  # Reading a template writes out its gates.
-            WidthGuard(circuit, self._simulator).expect(sum(map(least_gates, circuit.operations)))
-        if circuit.shots:
-            return SampledTape(circuit, self.wires, self._next_seed(), config)
-        if (recording := recording_of(circuit)) is None:
-            return ParsedTape(circuit, self.wires)
-        tape = ParsedTape(circuit, self.wires, set(circuit.trainable_params))
-        recording.clear()
-        recording.tape = tape
-        weakref.finalize(recording, self._simulator.forget, tape.job)
-        return tape

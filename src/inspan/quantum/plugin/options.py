@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Number
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from pennylane.math import get_interface
 
+from inspan.quantum.plugin.convert.parameters import is_tracer
 from inspan.quantum.scheduling.shard_limits import team_obstacle
+
+if TYPE_CHECKING:
+    from inspan.quantum.plugin.gradients.frameworks.jax_keys import TracedSeed
 
 ShotsLike = int | Sequence[int | tuple[int, int]] | None
 Seed = Literal["global"] | ArrayLike | np.random.Generator | np.random.SeedSequence | None
@@ -53,13 +57,14 @@ def parse_shard(shard: Any, members: int) -> bool | None:
     return None if shard is None else bool(shard)
 
 
-def parse_seed(seed: Any) -> np.random.Generator:
+def parse_seed(seed: Any) -> "np.random.Generator | TracedSeed":
     if isinstance(seed, str) and seed == "global":
         seed = np.random.randint(2**31 - 1)  # noqa: NPY002  (that is what "global" asks for)
     elif get_interface(seed) == "jax":
-        from inspan.quantum.plugin.gradients.jax_primitive import key_words
+        from inspan.quantum.plugin.gradients.frameworks.jax_keys import TracedSeed, key_words
 
-        seed = key_words(seed)
+        if is_tracer(seed := key_words(seed)):
+            return TracedSeed(seed)
     try:
         return np.random.default_rng(seed)
     except (TypeError, ValueError):

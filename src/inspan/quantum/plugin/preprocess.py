@@ -22,7 +22,7 @@ from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
 from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
 from inspan.quantum.plugin.convert.size_checks import WidthGuard
-from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, as_tuple, bare_if_single
+from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import (
     check_on_device,
     on_wires,
@@ -30,8 +30,7 @@ from inspan.quantum.plugin.convert.wires import (
     wire_order,
     with_opaque_labels,
 )
-from inspan.quantum.plugin.gradients import routes, second_order
-from inspan.quantum.plugin.gradients.recording import Recording, with_recording
+from inspan.quantum.plugin.gradients import routes
 from inspan.quantum.plugin.measure.analytic import recipe_of
 from inspan.quantum.plugin.measure.recipes import Recipe
 from inspan.quantum.plugin.measure.snapshots import take_snapshots
@@ -46,13 +45,14 @@ def pipeline(
     device_wires: Wires | None, simulator: Simulator, config: ExecutionConfig, debugger: Any = None
 ) -> qml.CompilePipeline:
     adjoint = config.gradient_method == "adjoint"
-    keep_arrays = bool(config.use_device_jacobian_product) or not adjoint
+    framework = routes.framework_of(config)
+    keep_arrays = bool(framework or config.use_device_jacobian_product) or not adjoint
     defers = config.mcm_config.mcm_method == "deferred"
     transforms = qml.CompilePipeline()
     if debugger:
         transforms.add_transform(take_snapshots, device_wires, debugger)
     transforms.add_transform(resolve_wires, device_wires, defers)
-    recorded = adjoint and (config.interface is not Interface.NUMPY or routes.uses_jax(config))
+    recorded = framework not in (None, Interface.NUMPY)
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not (recorded or active_trace()):
         transforms.add_transform(refuse_lost_gradients, config.interface)
@@ -60,9 +60,6 @@ def pipeline(
     transforms.add_transform(decompose, simulator, keep_arrays, adjoint)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
-    # This comes last, so that its second-derivative guard sees the device's own results.
-    if adjoint and config.interface in (Interface.AUTOGRAD, Interface.TORCH):
-        transforms.add_transform(record, device_wires)
     return transforms
 
 
@@ -95,23 +92,6 @@ def refuse_lost_gradients(tape: QuantumScript, interface: Interface) -> Transfor
             "gradient would be lost. Pass diff_method='adjoint', and name the interface."
         )
     return [tape], _first
-
-
-@qml.transform
-def record(tape: QuantumScript, device_wires: Wires | None) -> Transformed:
-    traced = traced_numbers(tape)
-    if not (traced and tape.measurements) or tape.shots:
-        return [tape], _first
-    second_order.refuse_nested_tracing(traced)
-    recording = Recording()
-    recorded = with_recording(tape, recording)
-
-    def finish(results: Sequence[Any]) -> Any:
-        if recording.tape is None:  # PennyLane answered from its cache
-            recording.tape = ParsedTape(recorded, device_wires, set(recorded.trainable_params))
-        return second_order.guard_results(results[0])
-
-    return [recorded], finish
 
 
 @qml.transform
@@ -176,7 +156,7 @@ def decompose(
 
 @qml.transform
 def expand_trainable_batch(tape: QuantumScript) -> Transformed:
-    """The Jacobian route takes no trainable batch, but is chosen by the first tape alone."""
+    """`compute_derivatives` takes no trainable batch."""
     for op in tape.operations:
         if any(getattr(value, "ndim", 0) and is_trainable(value) for value in op.data):
             tapes, finish = qml.transforms.broadcast_expand(tape)

@@ -26,8 +26,10 @@ from inspan.quantum.plugin.convert.operations import OperationReader
 from inspan.quantum.plugin.convert.parameters import is_tracer, numbers_of, to_array
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.convert.wires import positions_of
+from inspan.quantum.plugin.gradients import recording
 
 _STATISTICS = (SampleMP, CountsMP, ProbabilityMP, ExpectationMP, VarianceMP)
+_NOT_KEPT = ("hash", recording.ATTRIBUTE)
 
 
 class KeyedTape(QuantumScript):
@@ -46,7 +48,7 @@ class KeyedTape(QuantumScript):
 def keyed(tape: QuantumScript) -> KeyedTape:
     """A shallow copy, which keeps what PennyLane has worked out about the tape but its hash."""
     twin = object.__new__(KeyedTape)
-    twin.__dict__ = {name: value for name, value in vars(tape).items() if name != "hash"}
+    twin.__dict__ = {name: value for name, value in vars(tape).items() if name not in _NOT_KEPT}
     return twin
 
 

@@ -158,7 +158,7 @@ def _without_gradient(
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
     if any(map(isbox, operands)) or any(map(is_traced, tensors)):
         raise UnreplayableError(obstacle)
-    values = flattened([np.zeros(0), *map(to_array, operands)], 1).astype(float)
+    values = flattened(list(map(to_array, operands)), 1)
     job = wiring.job_at(values)
     if job.draws:
         job = job._replace(draws=job.draws._replace(seed=target.next_seed()))

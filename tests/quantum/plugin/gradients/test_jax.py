@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pennylane as qml
 import pytest
+import torch
 from pennylane.exceptions import QuantumFunctionError
 
 from inspan.quantum.statevector.adjoint import FinalStates
@@ -12,6 +15,7 @@ jax = pytest.importorskip("jax")
 jax.config.update("jax_platforms", "cpu")
 jnp = jax.numpy
 KEY = jax.random.key(0)
+FRAMEWORKS = "inspan.quantum.plugin.gradients.frameworks"
 
 
 @pytest.fixture(autouse=True)
@@ -100,13 +104,75 @@ def test_jacobians_mapped_over_broadcast_samples(jacobian, compile):
 @pytest.mark.parametrize(
     "second", [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.jacfwd(jax.jacfwd(f))]
 )
-def test_a_second_derivative_is_an_error(second, device_vjp, compile):
-    with pytest.raises(QuantumFunctionError, match="parameter-shift"):
-        compile(second(node(cosine, device_vjp=device_vjp)))(0.4)
+def test_second_derivatives(second, device_vjp, compile):
+    assert_close(compile(second(node(cosine, device_vjp=device_vjp)))(0.4), -np.cos(0.4))
 
 
-def test_the_advice_for_second_derivatives_works(compile):
-    assert_close(compile(jax.hessian(node(cosine, max_diff=2)))(0.4), -np.cos(0.4))
+@pytest.mark.parametrize("diff_method", ["best", "parameter-shift"])
+def test_a_max_diff_of_two(diff_method, compile):
+    qnode = node(cosine, diff_method=diff_method, max_diff=2)
+    assert_close(compile(jax.hessian(qnode))(0.4), -np.cos(0.4))
+
+
+def two_results(x):
+    qml.Rot(*x, 0)
+    qml.CRX(x[0] * x[1], [0, 1])
+    return qml.probs(1), qml.expval(qml.X(0))
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives_of_a_loss_in_every_order(outer, inner):
+    def loss(qnode, x):
+        probabilities, mean = qnode(x)
+        return probabilities[0] ** 2 * mean
+
+    x, oracle = random_angles(3), qml.QNode(two_results, qml.device("default.qubit"))
+    expected = torch.autograd.functional.hessian(partial(loss, oracle), torch.tensor(x))
+    assert_close(jax.jit(outer(inner(partial(loss, node(two_results)))))(x), expected)
+
+
+@pytest.mark.parametrize("third", [jax.jacfwd, jax.jacrev])
+def test_a_third_derivative_is_an_error(third):
+    for function, x in (node(cosine), 0.4), (node(two_results), random_angles(3)):
+        with pytest.raises(QuantumFunctionError, match="parameter-shift"):
+            jax.jit(third(jax.hessian(function)))(x)
+
+
+def test_a_jax_without_buffer_callbacks(monkeypatch):
+    monkeypatch.setattr(f"{FRAMEWORKS}.jax_callbacks.buffer_callback", None)
+    assert_close(jax.jit(jax.value_and_grad(node(cosine)))(0.4), (np.cos(0.4), -np.sin(0.4)))
+
+
+def test_gradients_in_a_compiled_loop_use_their_own_numbers():
+    def final(qnode, x):
+        return jax.lax.scan(lambda x, _: (x + qnode(x)[0][0], None), x, length=3)[0].sum()
+
+    x, oracle = random_angles(3), qml.QNode(two_results, qml.device("default.qubit"))
+    ours, expected = (jax.jit(jax.grad(partial(final, f)))(x) for f in (node(two_results), oracle))
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_traced_key_gives_the_samples_of_its_value(make_key):
+    def sampled(key, x):
+        device = qml.device("inspan.qubit", seed=key)
+        bits = qml.QNode(lambda: (qml.Hadamard(0), qml.sample())[1], device, shots=40)
+        mean = qml.QNode(cosine, device, shots=2000)
+        return bits(), bits(), *jax.value_and_grad(mean)(x)
+
+    compiled, keys = jax.jit(sampled), [make_key(1), make_key(2)]
+    together = jax.vmap(compiled, (0, None))(jnp.stack(keys), 0.8)
+    for index, key in enumerate(keys):
+        for eager, traced, mapped in zip(
+            sampled(key, 0.8), compiled(key, 0.8), together, strict=True
+        ):
+            assert_close(traced, eager)
+            assert_close(mapped[index], eager)
+    first, second, means, slopes = together
+    assert (first != second).any()
+    assert (first[0] != first[1]).any()
+    assert_close([means, slopes], [[np.cos(0.8)] * 2, [-np.sin(0.8)] * 2], 0.08)
 
 
 def test_a_compiled_gradient_runs_the_circuit_once(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from pennylane.exceptions import DeviceError
 
-from tests.quantum.circuits import hermitian
+from tests.quantum.circuits import hermitian, random_angles
 from tests.quantum.oracle import assert_same_derivatives
 
 
@@ -41,6 +41,24 @@ def test_what_is_rewritten(circuit, method, shots, tolerance, interface):
     ours = node(circuit, diff_method="parameter-shift", shots=shots, mcm_method=method)
     oracle = qml.QNode(circuit, qml.device("default.qubit"))
     assert_same_derivatives(ours, oracle, [np.array(1.0)], interface, tolerance)
+
+
+def batches(x, weights):
+    qml.AngleEmbedding(x, [0, 1])
+    qml.Rot(x[:, 0], *weights, 1)
+    qml.CRY(weights[0], [1, 0])
+    return qml.expval(qml.Z(0)), qml.probs(1), qml.var(qml.Z(0) + qml.X(1))
+
+
+@pytest.mark.parametrize(
+    ("method", "shots", "tolerance"),
+    [("parameter-shift", None, 1e-9), ("best", 100_000, 0.05), ("finite-diff", None, 1e-5)],
+)
+def test_a_trainable_batch(method, shots, tolerance, interface):
+    ours = node(batches, diff_method=method, shots=shots)
+    oracle = qml.QNode(batches, qml.device("default.qubit"))
+    arguments = [random_angles((3, 2)), random_angles(2, 1)]
+    assert_same_derivatives(ours, oracle, arguments, interface, tolerance)
 
 
 def test_the_variance_of_a_sum_under_a_shot_vector():

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from functools import partial
 
 import autograd
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 from pennylane import numpy as pnp
 from pennylane.exceptions import DeviceError, QuantumFunctionError
 from pennylane.tape import QuantumScript
+from torch.autograd import forward_ad
 
+from inspan.quantum.scheduling.dispatch import Dispatcher
 from inspan.quantum.statevector.adjoint import FinalStates
 from tests.quantum.circuits import entangle, random_angles
 from tests.quantum.oracle import assert_close
@@ -138,21 +141,36 @@ def test_a_later_tape_with_a_trainable_batch_or_template(interface):
         lambda f: autograd.hessian(lambda x: f(*x)[1])(np.array([0.4, 0.2])),
         lambda f: autograd.grad(lambda y: autograd.grad(lambda x: f(x, y)[0])(0.4))(0.2),
         lambda f: autograd.grad(lambda a: autograd.grad(lambda x: a * f(x, 0.2)[0])(0.4))(2.0),
-        lambda f: torch.autograd.functional.hessian(lambda x: f(x, 0.2)[0], torch.tensor(0.4)),
+        lambda f: torch.autograd.functional.hessian(
+            lambda x: f(x, 0.2)[0], torch.tensor(0.4, dtype=torch.float64)
+        ),
     ],
     ids=["nested", "hessian", "mixed", "through the cotangent", "torch"],
 )
-def test_a_second_derivative_is_an_error(second_derivative, device_vjp):
-    with pytest.raises(QuantumFunctionError, match="parameter-shift"):
-        second_derivative(node(two_cosines, diff_method="adjoint", device_vjp=device_vjp))
+def test_second_derivatives(second_derivative, device_vjp):
+    ours = node(two_cosines, diff_method="adjoint", device_vjp=device_vjp)
+    expected = second_derivative(qml.QNode(two_cosines, qml.device("default.qubit")))
+    assert_close(second_derivative(ours), expected)
+
+
+@pytest.mark.parametrize("diff_method", ["parameter-shift", "best", "adjoint", "backprop"])
+def test_a_max_diff_of_two(diff_method):
+    qnode = node(cosine, diff_method=diff_method, max_diff=2)
+    assert_close(qml.grad(qml.grad(qnode))(pnp.array(0.4)), -np.cos(0.4))
 
 
 @pytest.mark.parametrize("diff_method", ["parameter-shift", "best"])
-def test_the_advice_for_second_derivatives_works(diff_method):
-    with pytest.raises(QuantumFunctionError, match="parameter-shift"):
-        node(cosine, diff_method="adjoint", max_diff=2)(pnp.array(0.4))
-    qnode = node(cosine, diff_method=diff_method, max_diff=2)
-    assert_close(qml.grad(qml.grad(qnode))(pnp.array(0.4)), -np.cos(0.4))
+def test_the_advice_for_third_derivatives_works(diff_method):
+    third = autograd.grad(autograd.grad(autograd.grad(lambda x, qnode: qnode(x))))
+    with pytest.raises(QuantumFunctionError, match="'parameter-shift' and max_diff=3"):
+        third(0.4, node(cosine))
+    qnode = node(cosine, diff_method=diff_method, max_diff=3)
+    with pytest.raises(DeviceError, match="Use torch or JAX"):
+        third(0.4, qnode)
+    derivative = qnode(x := torch.tensor(0.4, dtype=torch.float64, requires_grad=True))
+    for _ in range(3):
+        (derivative,) = torch.autograd.grad(derivative, x, create_graph=True)
+    assert_close(derivative.detach(), np.sin(0.4))
 
 
 @pytest.fixture
@@ -276,19 +294,19 @@ def test_a_dropped_graph_frees_the_final_state():
     assert sum(type(each) is FinalStates for each in gc.get_objects()) < live
 
 
-def test_a_second_derivative_through_a_coefficient_is_an_error():
+def test_a_second_derivative_through_a_coefficient():
     qnode = node(
         lambda a, b: (qml.RY(a, 0), qml.expval(qml.s_prod(b, qml.Z(0))))[1], device_vjp=True
     )
-    with pytest.raises(QuantumFunctionError, match="parameter-shift"):
-        autograd.grad(autograd.grad(qnode, 0), 1)(0.3, 0.5)
+    assert_close(autograd.grad(autograd.grad(qnode, 0), 1)(0.3, 0.5), -np.sin(0.3))
 
 
-def test_forward_mode_is_an_error():
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(torch.tensor(0.4), torch.tensor(1.0))
-        with pytest.raises(QuantumFunctionError, match="forward-mode"):
-            node(cosine)(dual)
+def test_forward_mode():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.tensor(0.5), torch.tensor(2.0))
+        assert_close(forward_ad.unpack_dual(node(cosine)(dual)).tangent, -2 * np.sin(0.5))
+        with pytest.raises(DeviceError, match="forward-mode"):
+            node(cosine, diff_method="parameter-shift")(dual)
 
 
 def test_a_list_of_traced_angles():
@@ -318,3 +336,42 @@ def test_chosen_parameters_survive_decomposition():
     tape = QuantumScript(operations, [qml.expval(qml.Z(0))], trainable_params=[1])
     (native,), _ = device.preprocess_transforms()([tape])
     assert_close(device.compute_derivatives(native), -np.sin(0.4))
+
+
+def test_the_tapes_of_one_call_are_one_request_each_way(interface, monkeypatch):
+    def total(x, device):
+        tapes = [
+            QuantumScript([qml.RX(x[0], 0)], [qml.expval(qml.Z(0))]),
+            QuantumScript([qml.QubitUnitary(qml.RY.compute_matrix(x[1]), 0)], [qml.state()]),
+            QuantumScript([qml.RY(x, 0)], [qml.probs(0), qml.expval(qml.X(0))]),
+        ]
+        mean, state, (probabilities, means) = qml.execute(tapes, device, "best")
+        return mean * qml.math.real(state[1]) + probabilities[0, 1] * means[1]
+
+    sizes, run = [], Dispatcher.run
+    monkeypatch.setattr(Dispatcher, "run", lambda *a: (sizes.append(len(a[1].jobs)), run(*a))[1])
+    ours, expected = (
+        jacobian(partial(total, device=qml.device(name)), [0.3, 0.8], interface)
+        for name in ("inspan.qubit", "default.qubit")
+    )
+    assert_close(ours, expected)
+    assert sizes == [3, 3]
+
+
+def test_the_device_level_shows_the_tape_of_a_recorded_call():
+    qnode, weights = node(layered), torch.rand(2, 5, 3, dtype=torch.float64, requires_grad=True)
+    tapes, finish = qml.workflow.construct_batch(qnode, "device")(weights)
+    assert [op.name for op in tapes[0].operations] == ["StronglyEntanglingLayers"]
+    assert "StronglyEntanglingLayers" in qml.draw(qnode, level="device")(weights)
+    expected = torch.autograd.grad(qnode(weights)[2], weights)
+    for results in (qnode.device.execute(tapes), qml.execute(tapes, qnode.device, "adjoint")):
+        assert_close(torch.autograd.grad(finish(results)[0][2], weights)[0], expected[0])
+
+
+def test_a_later_tape_with_shots_has_no_adjoint_gradient():
+    x = torch.tensor(0.0, requires_grad=True)
+    tapes = [QuantumScript([qml.RX(x, 0)], [qml.expval(qml.Z(0))], shots) for shots in (None, 5)]
+    exact, sampled = qml.execute(tapes, qml.device("inspan.qubit", devices="cpu"), "adjoint")
+    assert exact == sampled == 1
+    with pytest.raises(DeviceError, match="parameter-shift"):
+        sampled.backward()

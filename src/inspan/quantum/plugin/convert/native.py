@@ -82,7 +82,7 @@ def native_wires(op: Operator) -> tuple[Hashable, ...]:
 def to_native(
     op: Operator, is_first: bool, keep_arrays: bool, expect: Expect = lambda _: None
 ) -> list[Operator]:
-    """`keep_arrays` is whether trainable arrays may stay, which only the VJP route can handle."""
+    """`keep_arrays` is whether trainable arrays may stay. A device Jacobian cannot take them."""
     if type(op) in ANGLE_GATES or type(op) in (MidMeasure, BasisStateProjector):
         return [op]
     if is_first and isinstance(op, qml.StatePrep) and _may_stay(op, keep_arrays):

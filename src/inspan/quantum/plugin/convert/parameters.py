@@ -10,10 +10,11 @@ import pennylane as qml
 import scipy.sparse
 import torch
 from autograd.tracer import getval, isbox
-from pennylane.exceptions import QuantumFunctionError
 from pennylane.operation import Operator
 from pennylane.ops import Conditional
 from pennylane.tape import QuantumScript
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from inspan.core.out_of_memory import require_host_memory
 from inspan.quantum.plugin.tracing.calls import is_discrete
@@ -92,16 +93,20 @@ def is_traced(value: Any) -> bool:
     if _may_be_trained(value):
         return True
     if isinstance(value, torch.Tensor):
-        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
-            raise QuantumFunctionError(
-                "inspan.qubit has no forward-mode derivatives under torch. Use backward()."
-            )
-        return value.requires_grad and torch.is_grad_enabled()
+        records = value.requires_grad and torch.is_grad_enabled()
+        return records or is_functorch_wrapped_tensor(value) or has_tangent(value)
     return not isinstance(value, np.ndarray) and is_trainable(value)
 
 
+def has_tangent(value: Any) -> bool:
+    """Whether it is a dual tensor of torch's forward mode."""
+    return isinstance(value, torch.Tensor) and unpack_dual(value).tangent is not None
+
+
 def is_tracer(value: Any) -> bool:
-    """Whether JAX stands in for it, so that it has no value yet."""
+    """Whether JAX or `torch.func` stands in for it, so that its value cannot be read."""
+    if isinstance(value, torch.Tensor):
+        return is_functorch_wrapped_tensor(value)
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
@@ -122,7 +127,8 @@ def to_array(value: Any) -> np.ndarray:
         )
         return np.asarray(value.toarray())
     if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        with torch._C._DisableFuncTorch():  # A transform would wrap even a constant's copy.
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(qml.math.to_numpy(value))
 
 

@@ -47,10 +47,7 @@ class ParsedTape:
     ) -> None:
         """Derivatives may be asked for the parameters in `trainable`."""
         if tape.shots:
-            raise DeviceError(
-                f"Adjoint differentiation gives no derivatives of a circuit with {tape.shots}. "
-                "Use diff_method='parameter-shift'."
-            )
+            raise shots_error(tape)
         positions = positions_of(tape, device_wires)
         reader = OperationReader(positions, trainable, read_value)
         for op in tape.operations:
@@ -81,7 +78,7 @@ class ParsedTape:
         if as_jacobian and self.is_trainable and not (scalars and reals):
             raise DeviceError(
                 "A device Jacobian needs real results and scalar parameters. For states, density "
-                "matrices or trainable arrays, pass device_vjp=True or call compute_vjp."
+                "matrices or trainable arrays, call compute_vjp, or pass device_vjp=True."
             )
 
     def results(self, results: Sequence[np.ndarray]) -> Any:
@@ -143,18 +140,16 @@ class ParsedTape:
         return with_values(zeros, self.slots, values)
 
     def vjp(self, gradients: Gradients) -> list[np.ndarray]:
-        """The gradient [copy, ...] of each trainable parameter, summed over a shared batch."""
-        angles, _, batch_size = gradients.angles.shape
-        grid = batch_size // self.job.inputs.batch_size, self.job.inputs.batch_size
-        totals = gradients.angles.reshape(angles, *grid).sum(axis=2)
-        products = []
-        for slot in self.slots:
-            if slot.shape or slot.batched:
-                by_element = slot.gradient(gradients).reshape(*grid, *slot.shape)
-                products.append(np.array(by_element) if slot.batched else by_element.sum(axis=1))
-            else:
-                products.append(totals[slot.at])
-        return products
+        """The gradient of each trainable parameter, summed over a batch that shares it."""
+        by_element = ((slot, slot.gradient(gradients)[0]) for slot in self.slots)
+        return [np.array(each) if slot.batched else each.sum(axis=0) for slot, each in by_element]
+
+
+def shots_error(tape: QuantumScript) -> DeviceError:
+    return DeviceError(
+        f"Adjoint differentiation gives no derivatives of a circuit with {tape.shots}. "
+        "Use diff_method='parameter-shift'."
+    )
 
 
 def _entries(given: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The device's derivatives of a batch of tapes, in the forms that PennyLane asks for."""
+"""The device's own methods for derivatives of tapes, in the forms that PennyLane specifies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,8 @@ from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
-from inspan.quantum.ir.circuit import Gradients
 from inspan.quantum.ir.measurements import shape_of
 from inspan.quantum.plugin.convert.tapes import ParsedTape
-from inspan.quantum.plugin.gradients.recording import Recording, recording_of
-from inspan.quantum.plugin.gradients.routes import vjp_for_interface
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.simulator import Simulator
 
@@ -22,12 +19,7 @@ class Derivatives:
         self, simulator: Simulator, circuits: Sequence[QuantumScript], device_wires: Wires | None
     ) -> None:
         self._simulator = simulator
-        self._recordings = [recording_of(circuit) or Recording() for circuit in circuits]
-        self._tapes: list[ParsedTape] = []
-        for circuit, recording in zip(circuits, self._recordings, strict=True):
-            if recording.tape is None:
-                recording.tape = ParsedTape(circuit, device_wires, set(circuit.trainable_params))
-            self._tapes.append(recording.tape)
+        self._tapes = [ParsedTape(c, device_wires, set(c.trainable_params)) for c in circuits]
 
     def results_and_jacobians(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Expectation values are differentiated by rows, and other results by columns."""
@@ -61,25 +53,14 @@ class Derivatives:
     def vjps(self, cotangents: Sequence[Any], interface: Interface) -> tuple[Any, ...]:
         self._check(as_jacobian=False)
         self._check_count("cotangents", cotangents)
-        shaped = {
-            index: tape.checked_cotangents(cotangents[index])
-            for index, tape in enumerate(self._tapes)
-            if tape.is_trainable
-        }
-        products = {}
-        for index, weights in shaped.items():
-            if jacobian := self._recorded_jacobian(index, weights):
-                products[index] = jacobian.weighted(np.array(weights))
-        if swept := [index for index in shaped if index not in products]:
-            jobs = [self._tapes[index].job for index in swept]
-            products |= zip(
-                swept, self._simulator.vjps(jobs, [shaped[i] for i in swept]), strict=True
-            )
+        trained = {i: tape for i, tape in enumerate(self._tapes) if tape.is_trainable}
+        weights = [tape.checked_cotangents(cotangents[index]) for index, tape in trained.items()]
+        products = iter(self._simulator.vjps([tape.job for tape in trained.values()], weights))
+        # torch's complex gradients are the conjugates of autograd's.
+        finish = np.conj if interface is Interface.TORCH else lambda gradient: gradient
         return tuple(
-            vjp_for_interface([vjp[0] for vjp in tape.vjp(products[index])], interface)
-            if index in products
-            else ()
-            for index, tape in enumerate(self._tapes)
+            tuple(map(finish, tape.vjp(next(products)))) if tape.is_trainable else ()
+            for tape in self._tapes
         )
 
     def _check(self, as_jacobian: bool) -> None:
@@ -100,19 +81,6 @@ class Derivatives:
         tangents = tape.tangents(list(np.eye(count)))
         (columns,) = self._simulator.jvps([tape.job._replace(inputs=inputs)], [tangents])
         return [column.reshape(count, -1, *column.shape[1:]) for column in columns]
-
-    def _recorded_jacobian(self, index: int, cotangents: Results) -> Gradients | None:
-        """A second request for a single row means that the caller is building the Jacobian.
-
-        Computing all rows together shares the circuit, and spreads them over the team.
-        """
-        recording, job = self._recordings[index], self._tapes[index].job
-        if not job.only_expectations:
-            return None
-        recording.single_rows += sum(map(np.count_nonzero, cotangents)) == 1
-        if recording.single_rows >= 2 and recording.jacobian is None:
-            ((_, recording.jacobian),) = self._simulator.jacobians([job])
-        return recording.jacobian
 
 
 def _zeros(tape: ParsedTape) -> Results:

@@ -1,23 +1,49 @@
-"""A circuit as one differentiable function from a vector of reals to a vector of reals."""
+"""Circuits as one function from a vector of reals to a vector of reals.
 
-from collections.abc import Sequence
-from typing import Any
+Each framework's binding flattens its operands into the first, and reads its results from the
+second. So what is to be computed, and how, is decided here once for all of them.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pennylane as qml
 
-from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.quantum.ir.circuit import Gradients, Job
+from inspan.quantum.ir.circuit import MATRIX, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
-from inspan.quantum.plugin.gradients.wiring import Wiring, flattened
+from inspan.quantum.plugin.gradients.wiring import Layout, Wiring, laid_out
 from inspan.quantum.simulator import Simulator
 
-# For each operand, how many reals it has, and whether it needs a gradient.
-Pattern = tuple[tuple[int, bool], ...]
+_MAX_PATTERNS = 64
+
+
+class Tracker(Protocol):
+    """What is needed of `qml.Tracker`."""
+
+    @property
+    def active(self) -> bool: ...
+
+    def update(self, **counts: int) -> None: ...
+
+    def record(self) -> None: ...
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    is_complex: bool
+    needs_gradient: bool
 
 
 class CircuitFunction:
+    """A job whose numbers come from operands: those that `gather` reads, and one for each slot."""
+
+    inputs: Sequence[Layout] = ()  # of the operands, which only `narrowed` knows
+    jacobian_at_once = False  # whether a forward pass computes the whole Jacobian too
+    known_results: np.ndarray | None = None  # what PennyLane's cache has answered, for one call
+
     def __init__(
         self,
         simulator: Simulator,
@@ -25,61 +51,66 @@ class CircuitFunction:
         gather: AngleGather,
         array_slots: Sequence[ParameterSlot],
         batched: bool,
-        tracker: qml.Tracker,
+        tracker: Tracker,
     ) -> None:
         self.simulator, self.tracker = simulator, tracker
-        self.wiring = Wiring(job, gather, array_slots, batched)
-        self.outputs = self.wiring.outputs
-        self.dtype = np.dtype(f"f{simulator.dtype.itemsize // 2}")
-        self._narrowed: dict[Pattern, Wiring] = {}
+        self.dtype = np.dtype(f"f{simulator.dtype.itemsize // 2}")  # of the results
+        self._wire([Wiring(job, gather, array_slots, batched)])
 
-    def narrowed(self, pattern: Pattern) -> Wiring:
-        if (wiring := self._narrowed.get(pattern)) is None:
-            sizes, flags = zip(*pattern, strict=True) if pattern else ((), ())
-            wanted = np.repeat(np.array(flags, bool), np.array(sizes, int))
-            if len(wanted) != self.wiring.value_count:
+    def joined(self, others: Sequence["CircuitFunction"]) -> "CircuitFunction":
+        """Takes the operands of each function in turn, and runs all their jobs as one request."""
+        return self._with([wiring for each in (self, *others) for wiring in each.wirings])
+
+    def narrowed(self, operands: tuple[Operand, ...]) -> "CircuitFunction":
+        """The function of such operands. Only gates that need a gradient stay trainable."""
+        if (function := self._narrowed.get(operands)) is None:
+            inputs = laid_out([operand[:2] for operand in operands])
+            flags = np.array([operand[2] for operand in operands], bool)
+            wanted = np.repeat(flags, [layout.size for layout in inputs])
+            if len(wanted) != self.value_count:
                 raise ValueError(
-                    f"Expected operands of {self.wiring.value_count} reals, but got {len(wanted)}."
+                    f"Expected operands with {self.value_count} reals, but got {len(wanted)}."
                 )
-            wiring = self._narrowed[pattern] = self.wiring.narrowed(wanted)
-        return wiring
+            function = self._with([w.narrowed(own) for w, own in self.by_values(wanted)])
+            function.inputs = inputs
+            if len(self._narrowed) == _MAX_PATTERNS:
+                self._narrowed.clear()
+            self._narrowed[operands] = function
+        return function
+
+    def by_values(self, vectors: np.ndarray) -> Iterator[tuple[Wiring, np.ndarray]]:
+        """Each wiring, with its own part of some values or tangents."""
+        return _parts(self.wirings, vectors, [wiring.value_count for wiring in self.wirings])
+
+    def by_results(self, vectors: np.ndarray) -> Iterator[tuple[Wiring, np.ndarray]]:
+        return _parts(self.wirings, vectors, [wiring.result_count for wiring in self.wirings])
+
+    @property
+    def has_one_gradient(self) -> bool:
+        """Whether it is one expectation, and sure to have an adjoint pass."""
+        counts = self.wirings[0].job.circuit.counts
+        return self.result_count == 1 and self.only_expectations and MATRIX not in counts
 
     def track(self, **counts: int) -> None:
         if self.tracker.active:
             self.tracker.update(**counts)
             self.tracker.record()
 
+    def _with(self, wirings: Sequence[Wiring]) -> "CircuitFunction":
+        function = copy.copy(self)
+        function._wire(wirings)
+        return function
 
-class Evaluation:
-    """A forward pass, with the numbers that its backward passes need."""
+    def _wire(self, wirings: Sequence[Wiring]) -> None:
+        self.wirings = wirings
+        self.outputs = laid_out([layout[1:] for wiring in wirings for layout in wiring.outputs])
+        self.value_count = sum(wiring.value_count for wiring in wirings)
+        self.result_count = sum(wiring.result_count for wiring in wirings)
+        self.is_trainable = any(wiring.is_trainable for wiring in wirings)
+        self.only_expectations = all(wiring.job.only_expectations for wiring in wirings)
+        self._narrowed: dict[tuple[Operand, ...], CircuitFunction] = {}
 
-    _job: Job | None = None
 
-    @reports_out_of_memory
-    def __init__(self, function: CircuitFunction, values: Any, pattern: Pattern) -> None:
-        self._function, self._wiring = function, function.narrowed(pattern)
-        self._job = job = self._wiring.job_at(values[None])
-        self._single_rows = 0
-        self._jacobian: Gradients | None = None
-        (results,) = function.simulator.evaluate([job], self._wiring.is_trainable)
-        function.track(batches=1, simulations=1, executions=job.inputs.batch_size)
-        self.results = flattened(results, 1)[0].astype(function.dtype, copy=False)
-
-    def __del__(self) -> None:
-        if self._job:
-            self._function.simulator.forget(self._job)
-
-    @reports_out_of_memory
-    def vjp(self, cotangents: Any) -> Any:
-        function, wiring, job = self._function, self._wiring, self._job
-        assert job
-        function.track(vjp_batches=1, vjps=1)
-        if not wiring.is_trainable:
-            return np.zeros(wiring.value_count)
-        weights = wiring.cotangents(cotangents[None])
-        self._single_rows += job.only_expectations and np.count_nonzero(cotangents) == 1
-        if self._single_rows >= 2 and self._jacobian is None:
-            ((_, self._jacobian),) = function.simulator.jacobians([job])
-        if self._jacobian:
-            return wiring.pull_back(self._jacobian.weighted(np.array(weights)))[0]
-        return wiring.pull_back(function.simulator.vjps([job], [weights])[0])[0]
+def _parts(wirings: Sequence[Wiring], vectors: Any, sizes: list[int]) -> Iterator[Any]:
+    for wiring, (start, stop) in zip(wirings, pairwise([0, *accumulate(sizes)]), strict=True):
+        yield wiring, vectors[..., start:stop]

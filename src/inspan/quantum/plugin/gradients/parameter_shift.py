@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pennylane as qml
+from autograd.tracer import isbox
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import (
     ExpectationMP,
@@ -37,7 +38,9 @@ from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import (
     are_same,
     has_complex_type,
+    has_tangent,
     is_differentiated,
+    is_tracer,
     is_trainable,
     numbers_of,
     to_array,
@@ -60,12 +63,17 @@ def guarded(method: Any, simulator: Simulator) -> Any:
         return method
 
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
+        _refuse_silent_zeros(tape.get_parameters(trainable_only=False))
         trainable = (op for op in tape.operations if any(map(is_trainable, op.data)))
         WidthGuard(tape, simulator).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
-        tapes, combine = method.expand_transform(tape, **options)
-        return tapes, lambda results: finish(combine(results))
+        steps = qml.CompilePipeline()
+        if _has_trainable_batch(tape):
+            steps.add_transform(_one_element_each)
+        steps.add_transform(qml.transform(method.expand_transform), **options)
+        tapes, combine = steps([tape])
+        return tapes, lambda results: finish(combine(results)[0])
 
     def gradient(tape: QuantumScript, **options: Any) -> Transformed:
         _check(tape, by_rule)  # only now is it certain that a gradient is wanted
@@ -74,6 +82,39 @@ def guarded(method: Any, simulator: Simulator) -> Any:
 
     gradient.__name__ = method.__name__
     return qml.transform(gradient, expand_transform=expand, final_transform=True)
+
+
+def _refuse_silent_zeros(parameters: Sequence[Any]) -> None:
+    if any(map(has_tangent, parameters)):
+        raise DeviceError(f"Shifts give no forward-mode derivatives under torch. {_ADVICE}")
+    boxes, traces = parameters, set()
+    while boxes := [box for box in boxes if isbox(box)]:
+        traces |= {box._trace for box in boxes}
+        boxes = [box._value for box in boxes]
+    if len(traces) > 2:
+        raise DeviceError(
+            "Under autograd, PennyLane's shifts lose every derivative after the second. Use torch "
+            "or JAX."
+        )
+
+
+def _has_trainable_batch(tape: QuantumScript) -> bool:
+    """A batch stays whole where no gradient is taken, and where `jax.jit` alone traces it."""
+    if tape.batch_size is None or not any(map(is_differentiated, tape.get_parameters(False))):
+        return False
+    return any(
+        is_differentiated(value) if is_tracer(value) else is_trainable(value)
+        for op in tape.operations
+        if op.batch_size is not None
+        for value in op.data
+    )
+
+
+@qml.transform
+def _one_element_each(tape: QuantumScript) -> Transformed:
+    """PennyLane shifts only scalars, and refuses an operation with a batch of them."""
+    expanded: Transformed = qml.transforms.broadcast_expand(tape)
+    return expanded
 
 
 class _ShiftedConditional(Conditional):

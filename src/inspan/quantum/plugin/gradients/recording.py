@@ -1,37 +1,181 @@
-"""What the device remembers between a recorded forward pass and its backward passes.
+"""A tape with traced numbers as a call of a `CircuitFunction`, which the user's framework records.
 
-PennyLane gives the backward pass a new copy of the tape, made from the live tensors. Had one of
-them changed in place, the gradient would be that of another circuit. The copies share their
-measurements, so the first of those carries a recording from one pass to the other.
+A transform sees one tape at a time, so the call is left to `device.execute`, which joins all tapes
+in one request. That returns plain numbers, which are what PennyLane's cache and tracker keep. The
+recorded results wait in the tape's `Recording` until the transform's postprocessing takes them.
 """
 
-import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from math import prod
+from typing import Any
 
+import numpy as np
+import pennylane as qml
+import torch
+from autograd.tracer import getval
+from pennylane.math import Interface
 from pennylane.tape import QuantumScript
+from pennylane.wires import Wires
 
-from inspan.quantum.ir.circuit import Gradients
-from inspan.quantum.plugin.convert.tapes import ParsedTape
+from inspan.quantum.ir.gather import AngleGather
+from inspan.quantum.plugin.convert.parameters import (
+    has_complex_type,
+    is_traced,
+    is_tracer,
+    to_array,
+)
+from inspan.quantum.plugin.convert.tapes import (
+    ParsedTape,
+    Transformed,
+    as_tuple,
+    bare_if_single,
+    shots_error,
+)
+from inspan.quantum.plugin.gradients.frameworks import call
+from inspan.quantum.plugin.gradients.frameworks.torch_products import is_transformed, refusing
+from inspan.quantum.plugin.gradients.function import CircuitFunction, Tracker
+from inspan.quantum.plugin.gradients.wiring import flattened
+from inspan.quantum.simulator import Simulator
 
-_ATTRIBUTE = "_inspan_recording"
+ATTRIBUTE = "_inspan_recording"
 
 
 @dataclass(eq=False)
 class Recording:
-    tape: ParsedTape | None = None  # as the forward pass read it
-    single_rows: int = 0  # how many backward passes have asked for one row of the Jacobian
-    jacobian: Gradients | None = None
-
-    def clear(self) -> None:
-        self.tape, self.single_rows, self.jacobian = None, 0, None
-
-
-def with_recording(tape: QuantumScript, recording: Recording) -> QuantumScript:
-    first = copy.copy(tape.measurements[0])
-    setattr(first, _ATTRIBUTE, recording)
-    measurements = [first, *tape.measurements[1:]]
-    return type(tape)(tape.operations, measurements, tape.shots, tape.trainable_params)
+    traced: dict[int, Any]  # by their positions among the tape's parameters
+    results: Any = None
 
 
 def recording_of(tape: QuantumScript) -> Recording | None:
-    return getattr(tape.measurements[0], _ATTRIBUTE, None) if tape.measurements else None
+    return getattr(tape, ATTRIBUTE, None)
+
+
+@qml.transform
+def record(
+    tape: QuantumScript,
+    framework: Interface,
+    device_wires: Wires | None,
+    simulator: Simulator,
+    tracker: Tracker,
+) -> Transformed:
+    values = [value for op in tape.operations for value in op.data]
+    traced = {index: value for index, value in enumerate(values) if is_traced(value)}
+    convert = partial(_in_framework, framework, values)
+    if not (traced and tape.measurements):
+        return [tape], lambda results: convert(results[0])
+    if tape.shots and framework is Interface.TORCH:  # where a backward pass may never come
+        error = shots_error(tape)
+        nothing: Any = sum(refusing(value, error).real.sum() * 0 for value in traced.values())
+        attach = partial(_each, lambda r: r + nothing.to(r) if r.is_floating_point() else r)
+        return [tape], lambda results: attach(convert(results[0]))
+    read = partial(_read, tape, traced, device_wires, simulator)
+    if framework in (Interface.JAX, Interface.JAX_JIT):  # The results may not exist for some time.
+        answer = bare_if_single(call(*read(tracker)))
+        return [], lambda _: answer
+    # The transforms before this one have made the tape the device's own.
+    setattr(tape, ATTRIBUTE, recording := Recording(traced))
+
+    def finish(results: Sequence[Any]) -> Any:
+        answer, recording.results = recording.results, None
+        if answer is not None:
+            return answer
+        plain = as_tuple(results[0], len(tape.measurements))
+        if any(map(is_traced, plain)):  # The tape has been through `qml.execute` again.
+            return results[0]
+        function, operands = read(qml.Tracker())  # PennyLane has answered from its cache.
+        function.known_results = np.array(flattened(list(map(to_array, plain)), 1, function.dtype))
+        return bare_if_single(call(function, operands))
+
+    return [tape], finish
+
+
+def run_recorded(
+    tapes: Sequence[QuantumScript],
+    device_wires: Wires | None,
+    simulator: Simulator,
+    tracker: Tracker,
+    jacobian_at_once: bool,
+) -> list[Any]:
+    """Fills the tapes' recordings, and returns their results as plain numbers."""
+    recordings: list[Recording] = [getattr(tape, ATTRIBUTE) for tape in tapes]
+    (first, *others), operands = zip(
+        *(
+            _read(tape, recording.traced, device_wires, simulator, tracker)
+            for tape, recording in zip(tapes, recordings, strict=True)
+        ),
+        strict=True,
+    )
+    function = first.joined(others) if others else first
+    # Under torch's transforms it is not known yet whether a backward pass will follow.
+    function.jacobian_at_once = jacobian_at_once and not is_transformed()
+    results, plain = iter(call(function, [each for own in operands for each in own])), []
+    for tape, recording in zip(tapes, recordings, strict=True):
+        own = list(islice(results, len(tape.measurements)))
+        recording.results = bare_if_single(own)
+        plain.append(bare_if_single([r if is_tracer(r) else to_array(r)[()] for r in own]))
+    return plain
+
+
+def _read(
+    tape: QuantumScript,
+    traced: dict[int, Any],
+    device_wires: Wires | None,
+    simulator: Simulator,
+    tracker: Tracker,
+) -> tuple[CircuitFunction, list[Any]]:
+    """The tape as a function of its traced parameters, and those in the function's order."""
+    identities = set(map(id, traced.values()))
+
+    def placeholder(value: Any) -> np.ndarray:
+        if id(value) not in identities:
+            return to_array(value)
+        return np.zeros(np.shape(getval(value)), complex if has_complex_type(value) else float)
+
+    parsed = ParsedTape(tape, device_wires, traced.keys(), placeholder)
+    parsed.check_derivatives(as_jacobian=False)
+    pairs = sorted(
+        zip(parsed.slots, traced.values(), strict=True), key=lambda p: p[0].kind != "angles"
+    )
+    arrays = [slot for slot, _ in pairs if slot.kind != "angles"]
+    function = CircuitFunction(
+        simulator, parsed.job, _gather(parsed), arrays, parsed.batched, tracker
+    )
+    return function, [value for _, value in pairs]
+
+
+def _gather(parsed: ParsedTape) -> AngleGather:
+    """The traced angles were read as 0, so the job's angles are the offsets."""
+    offsets = parsed.job.inputs.angles
+    sources, size = np.full(offsets.shape, -1), 0
+    for slot in parsed.slots:
+        if slot.kind != "angles":
+            continue
+        rows, columns = prod(slot.shape), offsets.shape[1] if slot.batched else 1
+        own = (
+            size + np.arange(rows * columns).reshape(columns, rows).T
+            if rows * columns > 1
+            else size
+        )
+        sources[slot.at : slot.at + rows] = own
+        size += rows * columns
+    return AngleGather(size, np.where(sources < 0, size, sources), np.ones(offsets.shape), offsets)
+
+
+def _in_framework(framework: Interface, parameters: Sequence[Any], result: Any) -> Any:
+    """Gives untraced results the type and the device that PennyLane would."""
+    if framework is Interface.TORCH:
+        trained = (p for p in parameters if isinstance(p, torch.Tensor) and p.requires_grad)
+        device = next((tensor.device for tensor in trained if tensor.is_cuda), None)
+        return _each(partial(torch.as_tensor, device=device), result)
+    if framework in (Interface.JAX, Interface.JAX_JIT):
+        return _each(partial(qml.math.asarray, like="jax"), result)
+    return _each(np.asarray, result)
+
+
+def _each(convert: Callable[[Any], Any], result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return type(result)(_each(convert, part) for part in result)
+    return result if isinstance(result, dict) else convert(result)

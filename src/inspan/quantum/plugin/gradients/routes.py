@@ -1,8 +1,8 @@
-"""PennyLane's two routes for device derivatives, and the workarounds that they need.
+"""Taking derivatives out of PennyLane's hands.
 
-On the Jacobian route the device returns all derivatives, and PennyLane contracts them. That takes
-the least host time, but is wrong for trainable arrays and for `state`. On the VJP route the device
-gets the cotangents, and one adjoint pass serves any number of measurements.
+PennyLane's routes for device derivatives give a silent zero for a second derivative, and know
+nothing of `torch.func`. So it is told that the interface is NumPy, and the device's own last
+transform brings in the user's framework (`recording.py`).
 """
 
 from collections.abc import Sequence
@@ -15,70 +15,57 @@ from pennylane.measurements import ExpectationMP
 from pennylane.tape import QuantumScript
 
 from inspan.quantum.plugin.convert.algebra import has_traced_factors
-from inspan.quantum.plugin.convert.native import ANGLE_GATES, core_of, has_complex_angles
+from inspan.quantum.plugin.convert.native import ANGLE_GATES, core_of
 from inspan.quantum.plugin.convert.parameters import (
     has_history,
     is_trainable,
     numbers_of,
     traced_numbers,
 )
-from inspan.quantum.plugin.gradients.second_order import second_derivative_error
 
-# From this size on, an adjoint pass for each observable costs more than the VJP route's overhead.
+# From this size on, an adjoint pass for each observable costs more than a second request.
 _MIN_WIRES_FOR_ONE_PASS = 12
-_JAX_OPTION = "jax_route"
+_FRAMEWORK = "framework"
 
-ADJOINT_METHODS = ("adjoint", "best", "device")
+ADJOINT_METHODS = ("adjoint", "best", "device", "backprop")
 
 
-def choose_route(
-    config: ExecutionConfig, tape: QuantumScript | None, takes_snapshots: bool
-) -> dict[str, Any]:
+def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[str, Any]:
     """The fields of `config` to change."""
-    decided = config.use_device_gradient and config.grad_on_execution is not None
-    if decided and config.gradient_method == "adjoint":
+    if _FRAMEWORK in config.device_options and config.gradient_method == "adjoint":
         return {}
-    if config.derivative_order > 1:
-        raise second_derivative_error()
-    vjp_route = bool(config.use_device_jacobian_product) or takes_snapshots
     interface, on_execution = config.interface, config.grad_on_execution
+    vjp_route = bool(config.use_device_jacobian_product)
     if tape is not None:
-        vjp_route = vjp_route or wants_vjp_route(tape)
-        traced = traced_numbers(tape)
-        on_execution = bool(traced) if on_execution is None else on_execution
-        if interface is Interface.NUMPY and traced and hides_gradients(tape):
-            interface = Interface(get_interface(*traced))
-    options = config.device_options
-    if interface in (Interface.JAX, Interface.JAX_JIT):  # See jax_primitive.py.
-        interface, vjp_route, options = Interface.NUMPY, True, {**options, _JAX_OPTION: True}
-    return {
-        "device_options": options,
-        "interface": interface,
+        vjp_route = vjp_route or _wants_vjp_route(tape)
+        on_execution = on_execution is not False
+        if interface is Interface.NUMPY and hides_gradients(tape):
+            interface = Interface(get_interface(*traced_numbers(tape)))
+    changes = {
         "gradient_method": "adjoint",
         "use_device_gradient": True,
         "use_device_jacobian_product": vjp_route,
         "grad_on_execution": bool(on_execution),
     }
+    if tape is None and interface is Interface.NUMPY:  # The caller will use the device's methods.
+        return changes
+    options = {**config.device_options, _FRAMEWORK: interface}
+    return changes | {"device_options": options, "interface": Interface.NUMPY}
 
 
-def uses_jax(config: ExecutionConfig) -> bool:
-    return _JAX_OPTION in config.device_options
+def wants_jacobian_at_once(config: ExecutionConfig) -> bool:
+    """Whether a recorded forward pass computes the Jacobian, which saves a second request."""
+    return bool(config.grad_on_execution and not config.use_device_jacobian_product)
 
 
-def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Casts to double precision, which is the type that PennyLane declares to `jax.jit`."""
-    return [r.astype(np.result_type(r, float)) if r.dtype.kind in "fc" else r for r in results]
-
-
-def wants_vjp_route(tape: QuantumScript) -> bool:
+def _wants_vjp_route(tape: QuantumScript) -> bool:
+    """A whole Jacobian is for a few expectation values of gates with scalar angles."""
     if not all(
         type(m) is ExpectationMP and m.obs and not has_traced_factors(m.obs)
         for m in tape.measurements
     ):
         return True
     if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_PASS:
-        return True
-    if any(map(has_complex_angles, tape.operations)):
         return True
     return any(
         getattr(value, "ndim", 0) > 0
@@ -89,25 +76,19 @@ def wants_vjp_route(tape: QuantumScript) -> bool:
     )
 
 
+def framework_of(config: ExecutionConfig) -> Interface | None:
+    """The user's interface, where the device has taken its derivatives over."""
+    return config.device_options.get(_FRAMEWORK)
+
+
+def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Casts to double precision, which is the type that PennyLane declares to `jax.jit`."""
+    return [r.astype(np.result_type(r, float)) if r.dtype.kind in "fc" else r for r in results]
+
+
 def hides_gradients(tape: QuantumScript) -> bool:
     """PennyLane differentiates only `op.data`, and picks the interface from that."""
     return any(
         sum(map(has_history, numbers_of(op))) > sum(map(has_history, op.data))
         for op in tape.operations
     )
-
-
-def vjp_for_interface(gradients: Sequence[np.ndarray], interface: Interface) -> tuple[Any, ...]:
-    if interface is not Interface.TORCH:
-        return tuple(gradients)
-    # torch's complex gradients are the conjugates of autograd's. PennyLane converts the cotangent
-    # on the way in, but nothing on the way out.
-    conjugates = (gradient.conj() for gradient in gradients)
-    return _MixedShapes(conjugates) if len(gradients) > 1 else tuple(conjugates)
-
-
-class _MixedShapes(tuple[Any, ...]):
-    """PennyLane squeezes the gradients as one array, just to see whether there are any."""
-
-    def squeeze(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        return np.empty(len(self))

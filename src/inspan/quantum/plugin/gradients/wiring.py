@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from inspan.core.lazy import cached_property
 from inspan.quantum.ir.circuit import MATRIX, PREPARE, Circuit, Gate, Gradients, Inputs, Job
@@ -26,11 +27,17 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     is_complex: bool
 
+    @property
+    def size(self) -> int:
+        return int(self.span.stop - self.span.start)
+
     def read(self, vectors: np.ndarray) -> np.ndarray:
         """[..., real] → [..., *shape], as a view where that is possible."""
         part = vectors[..., self.span]
         if self.is_complex:
-            part = np.ascontiguousarray(part).view(np.result_type(part, 1j))
+            # Torch needs complex numbers to be aligned.
+            part = part.copy() if self.span.start % 2 else np.ascontiguousarray(part)
+            part = part.view(np.result_type(part, 1j))
         return part.reshape(vectors.shape[:-1] + self.shape)
 
 
@@ -44,12 +51,15 @@ def laid_out(arrays: Sequence[tuple[tuple[int, ...], bool]], start: int = 0) -> 
     return layouts
 
 
-def flattened(arrays: Sequence[np.ndarray], copies: int) -> np.ndarray:
-    """The reverse of `Layout.read`, which always copies."""
+def flattened(arrays: Sequence[np.ndarray], copies: int, dtype: DTypeLike = float) -> np.ndarray:
+    """The reverse of `Layout.read`. It may be a view of a single array."""
     parts = [array.reshape(copies, -1) for array in arrays]
-    return np.concatenate(
-        [np.ascontiguousarray(p).view(p.real.dtype) if p.dtype.kind == "c" else p for p in parts], 1
-    )
+    parts = [
+        np.ascontiguousarray(p).view(p.real.dtype) if p.dtype.kind == "c" else p for p in parts
+    ]
+    if len(parts) == 1:
+        return parts[0].astype(dtype, copy=False)
+    return np.concatenate(parts or [np.zeros((copies, 0))], axis=1, dtype=dtype)
 
 
 class Wiring:
@@ -108,7 +118,7 @@ class Wiring:
                 by_element = slot.gradient(gradients).conj().reshape(*grid, *slot.shape)
                 parts.append(by_element if slot.batched else by_element.sum(axis=1))
             else:
-                parts.append(np.zeros((grid[0], layout.span.stop - layout.span.start)))
+                parts.append(np.zeros((grid[0], layout.size)))
         return flattened(parts, grid[0])
 
     def _slots(self) -> Iterator[tuple[ParameterSlot, Layout]]:

@@ -58,7 +58,7 @@ _ANCILLA = object()
 
 
 def traced_mean(terms: Sequence[LinearTerm], tape: QuantumScript, has_vjp: bool) -> Recipe:
-    """`has_vjp` is whether a state can be differentiated, which the Jacobian route cannot do."""
+    """`has_vjp` is whether a state can be differentiated, which a device Jacobian cannot do."""
     recipes, of_state = [], []
     for term in terms:
         count = count_multiplied_out([term])
@@ -131,7 +131,7 @@ def _words_for_rotations(
 ) -> list[tuple[Any, PauliWord]] | None:
     """The words for the method by rotations, or None if that method should not be used.
 
-    It gives up second derivatives. So it is used only where trained gates rule those out anyway,
+    It gives up third derivatives. So it is used only where trained gates rule those out anyway,
     or where both other methods would cost too much.
     """
     size = _framework_bytes(terms, tape)

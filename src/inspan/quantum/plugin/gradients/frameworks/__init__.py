@@ -1,5 +1,6 @@
 """Calling a `CircuitFunction` in the framework of its operands."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,4 +18,8 @@ def call(function: CircuitFunction, operands: Sequence[Any]) -> list[Any]:
     for operand in operands:
         if isinstance(operand, torch.Tensor):
             return torch_binding.call(function, operands)
+    if (jax := sys.modules.get("jax")) and any(isinstance(each, jax.Array) for each in operands):
+        from inspan.quantum.plugin.gradients.frameworks import jax_binding
+
+        return jax_binding.call(function, operands)
     return autograd_binding.call(function, operands)

@@ -1,52 +1,76 @@
 """A `CircuitFunction` under autograd, and on plain NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.extend import defvjp, primitive
+from autograd.extend import defvjp_argnum, defvjp_argnums, primitive
 from autograd.tracer import getval, isbox
+from pennylane.numpy import tensor
 
-from inspan.quantum.plugin.gradients.function import CircuitFunction, Evaluation
-from inspan.quantum.plugin.gradients.second_order import second_derivative_error
-from inspan.quantum.plugin.gradients.wiring import Layout
+from inspan.quantum.plugin.gradients.function import CircuitFunction, Operand
+from inspan.quantum.plugin.gradients.products import Kind, Products, transposed
+from inspan.quantum.plugin.gradients.wiring import Layout, flattened
 
 
 def call(function: CircuitFunction, operands: Sequence[Any]) -> list[Any]:
-    parts = list(map(_reals, operands))
-    pattern = tuple((part.size, isbox(part)) for part in parts)
-    values = anp.concatenate([np.zeros(0), *parts])
-    results = _results(values, Evaluation(function, getval(values), pattern))
-    return [_read(layout, results) for layout in function.outputs]
+    arrays = [np.asarray(getval(operand)) for operand in operands]
+    function = function.narrowed(
+        tuple(
+            Operand(array.shape, array.dtype.kind == "c", isbox(operand))
+            for array, operand in zip(arrays, operands, strict=True)
+        )
+    )
+    values = _values(function.inputs, arrays, *operands)
+    results = _product(Products(function), Kind.FORWARD, values)
+    outputs = [_read(layout, results) for layout in function.outputs]
+    if isbox(results) or any(isinstance(operand, tensor) for operand in operands):
+        return outputs
+    return [output[()] for output in outputs]  # PennyLane gives scalars only for plain NumPy.
 
 
-def _reals(operand: Any) -> Any:
-    flat = anp.ravel(operand if isbox(operand) else np.asarray(operand))
-    if flat.dtype.kind != "c":
-        return flat
-    return anp.ravel(anp.stack([anp.real(flat), anp.imag(flat)], axis=1))
-
-
-def _read(layout: Layout, results: Any) -> Any:
-    if not isbox(results):
-        return layout.read(results)
-    part = results[layout.span]
+def _read(layout: Layout, vector: Any) -> Any:
+    if not isbox(vector):
+        return layout.read(vector[0])
+    if not (layout.shape or layout.is_complex):
+        return vector[0, layout.span.start]
+    part = vector[0, layout.span]
     return anp.reshape(part[0::2] + 1j * part[1::2] if layout.is_complex else part, layout.shape)
 
 
 @primitive
-def _results(values: np.ndarray, evaluation: Evaluation) -> np.ndarray:
-    return evaluation.results
+def _values(layouts: Sequence[Layout], arrays: Sequence[np.ndarray], *operands: Any) -> np.ndarray:
+    """Autograd's own concatenation takes quadratic time in the number of operands."""
+    return flattened(arrays, 1)
 
 
-def _vjp(results: Any, values: Any, evaluation: Evaluation) -> Any:
-    def pull_back(cotangents: Any) -> Any:
-        if isbox(values) or isbox(cotangents):
-            raise second_derivative_error()
-        return evaluation.vjp(np.asarray(cotangents, float))
+def _values_vjp(argnums: Sequence[int], _: Any, arguments: Any, options: Any) -> Any:
+    layouts = [arguments[0][argnum - 2] for argnum in argnums]
+    # Autograd's gradient by a complex number is the conjugate of that by its two reals.
+    return lambda gradient: [
+        anp.conj(_read(layout, gradient)) if layout.is_complex else _read(layout, gradient)
+        for layout in layouts
+    ]
+
+
+@primitive
+def _product(products: Products, kind: Kind, values: np.ndarray, *vectors: Any) -> np.ndarray:
+    if vectors:
+        return products.compute(kind, values, *vectors)
+    return products.results(values, products.function.is_trainable)
+
+
+def _product_vjp(argnum: int, _: Any, arguments: Any, options: Any) -> Callable[[Any], Any]:
+    products, kind, values, *vectors = arguments
+
+    def pull_back(cotangent: Any) -> Any:
+        position = len(vectors) if argnum == 2 else argnum - 3
+        new_kind, new_vectors = transposed(kind, vectors, position, cotangent)
+        return _product(products, new_kind, values, *new_vectors)
 
     return pull_back
 
 
-defvjp(_results, _vjp)
+defvjp_argnums(_values, _values_vjp)
+defvjp_argnum(_product, _product_vjp)
