@@ -16,6 +16,7 @@ from inspan.compat._lightning import QubitDevice
 ROOT = Path(__file__).parents[1]
 MODULES = [
     "inspan",
+    "inspan.quantum",
     "inspan.linear",
     "inspan.fhe",
     "inspan.distributed",

@@ -17,7 +17,7 @@ FRONTS = {"cli", "compat"}
 LAYERS = {
     "quantum": "ir compiler backends statevector scheduling simulator plugin",
     "quantum/plugin": "tracing convert measure gradients compilers mcm_method options "
-    "result_cache preprocess traced_tapes device jit selfcheck",
+    "result_cache preprocess traced_tapes device jit metric selfcheck",
     "linear": "activations precisions epilogue validation backends snapshots operators autograd "
     "functional inspection parallel modules fusing selfcheck",
     "fhe": "errors parameters scheme io backends runtime circuits arrays keys evaluator loading "

@@ -6,5 +6,6 @@ require_extra("quantum", "pennylane", "numba", "scipy")
 
 from inspan.quantum.plugin.device import QubitDevice  # noqa: E402
 from inspan.quantum.plugin.jit import jit  # noqa: E402
+from inspan.quantum.plugin.metric import metric_tensor  # noqa: E402
 
-__all__ = ["QubitDevice", "jit"]
+__all__ = ["QubitDevice", "jit", "metric_tensor"]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from inspan.core.team import Team
@@ -12,6 +13,7 @@ from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.scheduling.cone_split import ConeSplit, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher, Options
 from inspan.quantum.scheduling.merging import Results, join_gradients, join_results
+from inspan.quantum.scheduling.metric import metric_of
 from inspan.quantum.scheduling.requests import Evaluation, Hvp, Jacobian, Jvp, KeptStates, Vjp
 from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.statevector.forward_mode import couple, uncoupled_gradients
@@ -121,6 +123,11 @@ class Simulator:
             uncoupled_gradients(job, each, join_gradients(each.job, 1, chunks))
             for job, each, chunks in zip(jobs, coupled, self._dispatcher.run(request), strict=True)
         ]
+
+    def metric(self, job: Job, tangents: Inputs) -> np.ndarray:
+        """The Fubini-Study metric of one state, between each pair of a batch of tangents."""
+        self._kept.clear()
+        return metric_of(self._dispatcher, job, tangents)
 
     def _split(self, jobs: Sequence[Job], derivative: Derivative) -> ConeSplit:
         """Callers still place the whole jobs, so that refusals do not depend on the cones."""

@@ -14,6 +14,7 @@ from inspan import fhe
 from inspan.fhe import backends
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.runtime.partition import Speed
+from inspan.quantum import metric_tensor
 from inspan.quantum.backends import select_backend
 from tests.failures import failing_member
 from tests.fhe.circuits.netlists import adder
@@ -66,6 +67,42 @@ def check_dealt_programs(world):
         ):
             programs.assert_as_on_one_device(program, devices=world)
         programs.assert_as_on_one_device(programs.samples, devices=world, seed=5 + world.rank)
+
+
+def check_a_metric_tensor(world):
+    def circuit(weights):
+        qml.StronglyEntanglingLayers(weights, range(4))
+        return qml.expval(qml.Z(0))
+
+    weights = qml.numpy.array(programs.random_angles((2, 4, 3)))
+    alone, dealt, with_shards = (
+        metric_tensor(qml.QNode(circuit, qml.device("inspan.qubit", **options)))
+        for options in ({"devices": world.device}, {"devices": world}, {"mpi": True})
+    )
+    with dealing_small_jobs():
+        programs.assert_close(dealt(weights), alone(weights))
+        programs.assert_close(with_shards(weights), alone(weights))
+    with pytest.raises(ValueError, match="Rank 1 has another circuit"):
+        dealt(weights + world.rank)
+
+
+def check_light_cones(world):
+    def circuit(weights):
+        for first in range(0, 12, 4):
+            qml.StronglyEntanglingLayers(weights, range(first, first + 4))
+        return [qml.expval(qml.Z(wire)) for wire in range(0, 12, 3)]
+
+    def jacobian(**options):
+        qnode = qml.QNode(circuit, qml.device("inspan.qubit", **options))
+        return qml.jacobian(lambda w: qml.math.stack(qnode(w)))(weights)
+
+    weights = qml.numpy.array(programs.random_angles((2, 4, 3)))
+    expected = jacobian(devices=world.device)
+    with dealing_small_jobs(), pytest.MonkeyPatch.context() as patch:
+        for kind in "CPU", "GPU":
+            patch.setattr(f"inspan.quantum.scheduling.dispatch.JOB_TIME_ON_{kind}", 0)
+        programs.assert_close(jacobian(devices=world), expected)
+        programs.assert_close(jacobian(mpi=True), expected)
 
 
 def check_sharded_programs(world):

@@ -63,6 +63,10 @@ class FinalStates:
         adjoints = 0 if self._adjoints is None else self._adjoints.nbytes
         return self.state.nbytes + adjoints + sum(step.saved_bytes for step in self._steps)
 
+    def seed(self, adjoints: torch.Tensor) -> None:
+        """Sets the λ [row, batch, index] that the caller has made."""
+        self._adjoints = adjoints
+
     def seed_jacobian(self, observables: Sequence[Expectation], share: Share) -> list[np.ndarray]:
         """Sets λ = Hψ for each observable, as one Jacobian row each. Returns their values."""
         if self._adjoints is None:

@@ -38,7 +38,7 @@ from inspan.quantum.statevector.states import empty_states, norms_of
 from inspan.quantum.statevector.worker import Worker
 
 # In single precision its square, times a small amplitude, is still far from underflowing.
-_STEP = 2.0**-30
+STEP = 2.0**-30
 
 
 class Coupled(NamedTuple):
@@ -49,7 +49,7 @@ class Coupled(NamedTuple):
 def couple(job: Job, tangents: Sequence[Inputs], trainable: bool = False) -> Coupled:
     """`trainable` is whether an adjoint pass will follow."""
     sizes = list(map(_sizes_of, tangents))
-    steps = [_STEP / size for size in sizes]
+    steps = [STEP / size for size in sizes]
     arrays = [*job.inputs.arrays, np.eye(1, 1 << len(tangents), dtype=complex)]
     for gate in filter(_has_coupled_array, job.circuit.gates):
         at = gate.inputs[0]
@@ -82,13 +82,13 @@ def measure_tangents(
         padded[:, : 1 << wire_count] = parts
         parts = padded
     for ancillas in range(1, 1 << order):
-        parts[ancillas :: 1 << order] /= _STEP ** ancillas.bit_count()
+        parts[ancillas :: 1 << order] /= STEP ** ancillas.bit_count()
     if order == 2:
         _swap(parts[1::4], parts[3::4])
     plus, minus = parts[0::2], parts[1::2]
     of_state, of_tangent = norms_of(parts).reshape(-1, 2).T
     scales = np.divide(of_state, of_tangent, np.ones(len(plus)), where=of_state * of_tangent > 0)
-    scales = np.minimum(scales, 1 / _STEP)
+    scales = np.minimum(scales, 1 / STEP)
     minus *= tensor_like(state, scales)[:, None]
     plus += minus
     minus.mul_(-2).add_(plus)
@@ -125,7 +125,7 @@ def pull_back_tangents(
 
 def uncoupled_gradients(job: Job, coupled: Coupled, gradients: Gradients) -> Gradients:
     """From `pull_back_tangents` to the gradient by the inputs of `job` itself."""
-    scales, arrays = coupled.scales / _STEP, {}
+    scales, arrays = coupled.scales / STEP, {}
     for gate in filter(_has_coupled_array, job.circuit.gates):
         if (array := gradients.arrays.get(gate.inputs[0])) is not None:
             size = array.shape[-1] // 2
