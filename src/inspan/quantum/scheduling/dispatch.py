@@ -11,7 +11,8 @@ import torch
 from inspan.core.errors import DeviceError, OutOfMemoryError
 from inspan.core.faults import map_with_failover
 from inspan.core.lazy import cached_property
-from inspan.core.out_of_memory import SMALL_BYTES
+from inspan.core.member import current_task
+from inspan.core.out_of_memory import SMALL_BYTES, is_out_of_memory
 from inspan.core.pool import Pool, device_types
 from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend
@@ -24,6 +25,7 @@ from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
 from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition
 from inspan.quantum.scheduling.rank_check import RankCheck
+from inspan.quantum.scheduling.repeats import Repeats
 from inspan.quantum.scheduling.requests import Request
 from inspan.quantum.scheduling.resident import ResidentJob, free_memory
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
@@ -58,11 +60,14 @@ class Dispatcher:
         self._team = team
         self._options = options
         self._rank_check = RankCheck(team)
+        self._repeats = Repeats()
 
     def run(self, request: Request) -> list[ChunkResults]:
         """For each job, the results of its chunks."""
         if not request.jobs:
             return []
+        if replayed := self._replayed(request):
+            return replayed
         request, whole, budgets, sharded, budget = self.place(request)
         done = self._run_whole(request, whole, budgets) if whole else []
         done += self._run_sharded(request, sharded, budget) if sharded else []
@@ -101,6 +106,20 @@ class Dispatcher:
         if nbytes > budgets[fastest[0]]:
             return None
         return ResidentJob(DeviceJob(job, gather), backend, nbytes)
+
+    def _replayed(self, request: Request) -> list[ChunkResults] | None:
+        """Replays run in the caller's thread, so several jobs for several members do not."""
+        is_shared_out = self._team.size > 1 and len(request.jobs) > 1
+        if not isinstance(self._team, Pool) or is_shared_out or current_task():
+            return None
+        try:
+            return self._repeats.run(request, partial(self.resident, gather=None))
+        except (RuntimeError, MemoryError) as error:
+            if self._team.size == 1 and not is_out_of_memory(error):
+                raise
+        # The usual path can make smaller chunks, or leave a failed member's work to the others.
+        self._repeats.clear()
+        return None
 
     def _place(self, request: Request) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options

@@ -94,6 +94,7 @@ class ResidentJob:
         _check_size("values", values, self._job.value_count)
         if self.device != HOST:
             refuse_inherited_cuda()
+        may_retry = True
         while True:
             try:
                 # A caller's graph must not use buffers that the cache may drop. A replay that is
@@ -108,9 +109,10 @@ class ResidentJob:
                 with torch._C.DisableTorchFunction():
                     return direct(kind, values, *others)
             except (MemoryError, RuntimeError) as error:
-                if not (is_out_of_memory(error) and free_memory()):
+                if not (may_retry and is_out_of_memory(error) and free_memory()):
                     raise_if_out_of_memory(error)
                     raise
+                may_retry = False
 
     def _replay(self, kind: Kind, on_host: bool) -> Replay:
         if replay := self._replays.get((kind, on_host)):
