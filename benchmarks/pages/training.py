@@ -13,12 +13,13 @@ METHOD = """\
 
 TensorCircuit-NG under `jax.jit` is the fastest peer that we know on these sizes. A step takes new
 NumPy angles and ends with a NumPy gradient, in complex128. The workloads are those of the
-[gradients](#quantum-gradients). Inspan runs them in three ways: under torch with [`jit`](jit.md), under
-torch as a plain QNode, and as a plain QNode inside `jax.jit`. All four take turns in one process, and
-the median step is shown, with its speed-up over the peer.
+[gradients](#quantum-gradients). Inspan runs them in three ways: under torch with [`jit`](jit.md),
+under torch as a plain QNode, and as a plain QNode inside `jax.jit`. All four take turns in one
+process, and the median step is shown, with its speed-up over the peer.
 
-A *first call* includes tracing and compiling, with Inspan's kernels already loaded. `jit` comes first,
-so it also pays for planning the circuit. *Difference* is the largest from the peer's gradient.
+A *first call* includes tracing and compiling, with Inspan's kernels already loaded. `jit` comes
+first, so it also pays for planning the circuit. *Difference* is the largest from the peer's
+gradient.
 """
 
 _OURS = {"jit": "`jit`", "qnode": "Plain QNode", "jax": "`jax.jit`"}
