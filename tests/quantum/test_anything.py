@@ -1,5 +1,7 @@
 """One property over everything that varies: gates, observables, wires, batches, what is trained."""
 
+from functools import partial
+
 import numpy as np
 import pennylane as qml
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.quantum.circuits import KINDS, apply_kind, entangle, hermitian, random_angles
-from tests.quantum.oracle import assert_close, value_and_gradients
+from tests.quantum.oracle import assert_close, hessian_product, value_and_gradients
 
 LABELS = [0, 1, 2, 7, "a", "b", (0,), (0, 1), ("a", (1, 2)), frozenset({1, 7})]
 
@@ -63,6 +65,32 @@ def cases(draw):
 @settings(max_examples=60)
 @given(case=cases())
 def test_any_circuit_matches_default_qubit(device, case):
+    ours, oracle, arguments = nodes_of(case, device)
+    expected, slopes = value_and_gradients(oracle, arguments, case["interface"])
+    assume(max(np.abs(slope).max() for slope in slopes) > 1e-6)
+    values, gradients = value_and_gradients(ours, arguments, case["interface"])
+    for pair in zip([values, *gradients], [expected, *slopes], strict=True):
+        assert_close(*pair, 1e-9)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("examples", [6, pytest.param(80, marks=pytest.mark.slow)])
+def test_any_second_derivative_matches_default_qubit(device, examples):
+    @settings(max_examples=examples)
+    @given(case=cases())
+    def check(case):
+        ours, oracle, arguments = nodes_of(case, device)
+        expected = hessian_product(oracle, arguments, case["interface"])
+        assume(max(np.abs(product).max() for product in expected) > 1e-6)
+        found = hessian_product(ours, arguments, case["interface"])
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair, 1e-8)
+
+    check()
+
+
+def nodes_of(case, device):
+    """Our QNode and its oracle, with their arguments."""
     seed = case["seed"]
     given = [random_angles(shape, seed) for shape in (10, case["batch"], 3)]
 
@@ -98,12 +126,4 @@ def test_any_circuit_matches_default_qubit(device, case):
     oracle_wires = case["device_wires"] and labels(case["device_wires"], is_oracle=True)
     oracle = qml.QNode(circuit, qml.device("default.qubit", wires=oracle_wires))
     arguments = [np.array(given[index]) for index in case["trained"]]
-    expected, slopes = value_and_gradients(
-        lambda *a: oracle(True, *a), arguments, case["interface"]
-    )
-    assume(max(np.abs(slope).max() for slope in slopes) > 1e-6)
-    values, gradients = value_and_gradients(
-        lambda *a: ours(False, *a), arguments, case["interface"]
-    )
-    for pair in zip([values, *gradients], [expected, *slopes], strict=True):
-        assert_close(*pair, 1e-9)
+    return partial(ours, False), partial(oracle, True), arguments

@@ -69,6 +69,10 @@ class Simulator:
             Vjp([job], []) if is_trainable else Evaluation([job]), gather
         )
 
+    def cuts_cones(self, job: Job, gradient: bool) -> bool:
+        """Whether `job` runs as the light cones of its measurements. A resident job never does."""
+        return self._split([job], Derivative.VJP if gradient else Derivative.NONE).is_cut
+
     def check_room(self, job: Job, gradient: bool = False) -> None:
         """Raises the error that running `job` would, if the team cannot hold it."""
         self._kept.clear()

@@ -144,11 +144,15 @@ class Jvp(Request):
 
 
 @dataclass
-class Hvp(Vjp):
+class Hvp(Request):
     """The gradient of Re Σ cotangent × tangent of each result, for jobs with one ancilla."""
 
+    cotangents: Sequence[Results]
     scales: Sequence[np.ndarray]
     why_unshardable = "second derivatives need it whole"
+
+    def jacobian_rows(self, job: Job) -> int:
+        return 1
 
     @property
     def vectors(self) -> object:

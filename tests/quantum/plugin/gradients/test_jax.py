@@ -175,15 +175,18 @@ def test_a_traced_key_gives_the_samples_of_its_value(make_key):
     assert_close([means, slopes], [[np.cos(0.8)] * 2, [-np.sin(0.8)] * 2], 0.08)
 
 
-def test_a_compiled_gradient_runs_the_circuit_once(monkeypatch):
+@pytest.mark.parametrize(("backend", "starts"), [("reference", 2), (None, 1)])
+def test_a_compiled_gradient_runs_the_circuit_once(backend, starts, monkeypatch):
+    """The tuned kernels record their first run, and replay it for the second."""
     runs, start = [], FinalStates.__init__
     monkeypatch.setattr(FinalStates, "__init__", lambda *given: runs.append(start(*given)))
-    qnode = node(cosine)
+    qnode = qml.QNode(cosine, qml.device("inspan.qubit", devices="cpu", backend=backend))
     step = jax.jit(jax.value_and_grad(lambda x: qnode(x) ** 2))
     with qml.Tracker(qnode.device) as tracker:
         for x in (0.3, 0.4):
             assert_close(step(x), (np.cos(x) ** 2, -np.sin(2 * x)))
-    assert (len(runs), tracker.totals["executions"], tracker.totals["vjps"]) == (2, 2, 2)
+    assert (len(runs), tracker.totals["executions"], tracker.totals["vjps"]) == (starts, 2, 2)
+    assert step.lower(0.3).as_text().count("custom_call") == 1
 
 
 def test_traced_bits_matrices_and_postselection():

@@ -10,11 +10,14 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
+from inspan.core.lazy import cached_property
 from inspan.quantum.ir.circuit import MATRIX, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
 from inspan.quantum.plugin.gradients.wiring import Layout, Wiring, laid_out
+from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.simulator import Simulator
 
 _MAX_PATTERNS = 64
@@ -41,6 +44,7 @@ class CircuitFunction:
     """A job whose numbers come from operands: those that `gather` reads, and one for each slot."""
 
     inputs: Sequence[Layout] = ()  # of the operands, which only `narrowed` knows
+    is_reused = True  # whether it is called often enough to gain from a resident job
     jacobian_at_once = False  # whether a forward pass computes the whole Jacobian too
     known_results: np.ndarray | None = None  # what PennyLane's cache has answered, for one call
 
@@ -91,6 +95,25 @@ class CircuitFunction:
         counts = self.wirings[0].job.circuit.counts
         return self.result_count == 1 and self.only_expectations and MATRIX not in counts
 
+    @property
+    def resident(self) -> ResidentJob | None:
+        return self._resident if self.is_reused else None
+
+    @cached_property
+    def _resident(self) -> ResidentJob | None:
+        wiring, *others = self.wirings
+        if others or wiring.array_slots:
+            return None
+        return self.simulator.resident(wiring.job, wiring.gather)
+
+    @cached_property
+    def has_cones(self) -> bool:
+        return self.simulator.cuts_cones(self.wirings[0].job, self.is_trainable)
+
+    def takes_tensors_on(self, device: torch.device) -> bool:
+        """Whether values on this accelerator can stay there."""
+        return self.resident is not None and self.resident.device == device
+
     def track(self, **counts: int) -> None:
         if self.tracker.active:
             self.tracker.update(**counts)
@@ -98,6 +121,8 @@ class CircuitFunction:
 
     def _with(self, wirings: Sequence[Wiring]) -> "CircuitFunction":
         function = copy.copy(self)
+        for name in ("_resident", "has_cones"):
+            vars(function).pop(name, None)
         function._wire(wirings)
         return function
 

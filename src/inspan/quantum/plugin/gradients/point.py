@@ -11,6 +11,19 @@ from inspan.quantum.ir.circuit import Gradients, Inputs, Job
 from inspan.quantum.plugin.gradients.function import CircuitFunction
 from inspan.quantum.plugin.gradients.wiring import flattened
 from inspan.quantum.scheduling.merging import Results
+from inspan.quantum.scheduling.resident import ResidentJob
+
+# Up to so many wires, a gradient costs less than a second call, in which to compute it if asked.
+_MAX_EAGER_WIRES = {"cpu": 10, "cuda": 18}
+
+
+def point_at(function: CircuitFunction, values: Any) -> "Point":
+    """`values` may be a tensor only if the function takes tensors on its device."""
+    if len(values) > 1 or (resident := function.resident) is None:
+        return Point(function, values)
+    if isinstance(values, np.ndarray) and function.has_cones:
+        return Point(function, values)
+    return _ResidentPoint(function, values, resident)
 
 
 class Point:
@@ -41,6 +54,11 @@ class Point:
         function.track(batches=1, simulations=self._count, executions=executions)
         return self._flat(results)
 
+    def result_and_gradient(self) -> tuple[Any, Any]:
+        """For a function with one result."""
+        result = self.results(gradient_follows=True)
+        return result, self.vjp(np.ones(result.shape))
+
     @reports_out_of_memory
     def vjp(self, cotangents: Any) -> Any:
         """Several copies of `cotangents` may share one copy of the values."""
@@ -51,10 +69,9 @@ class Point:
         if self._jacobians:
             parts = zip(self._jacobians, self._cotangents(cotangents), strict=True)
             return self._pulled_back([_weighted(*part) for part in parts])
-        point = self
         if len(cotangents) != len(self.values):
-            point = Point(function, np.repeat(self.values, len(cotangents), axis=0))
-        return self._pulled_back(function.simulator.vjps(point._jobs, self._cotangents(cotangents)))
+            return Point(function, self.values.repeat(len(cotangents), 0))._adjoint_pass(cotangents)
+        return self._adjoint_pass(cotangents)
 
     @reports_out_of_memory
     def jvp(self, *tangents: np.ndarray) -> np.ndarray:
@@ -68,6 +85,10 @@ class Point:
         vectors = self._cotangents(cotangents), self._tangents(tangents)
         return self._pulled_back(self.function.simulator.hvps(self._jobs, *vectors))
 
+    def _adjoint_pass(self, cotangents: Any) -> Any:
+        weights = self._cotangents(cotangents)
+        return self._pulled_back(self.function.simulator.vjps(self._jobs, weights))
+
     @cached_property
     def _jobs(self) -> list[Job]:
         """Always the same objects, so that a gradient finds the forward pass's states."""
@@ -77,14 +98,16 @@ class Point:
     def _count(self) -> int:
         return len(self.values) * len(self.function.wirings)
 
-    def _wants_jacobians(self, cotangents: np.ndarray) -> bool:
+    def _wants_jacobians(self, cotangents: Any) -> bool:
         """A second request for a single row means that the caller is building the Jacobian.
 
-        Computing all rows together shares the circuit, and spreads them over the team.
+        Computing all rows together shares the circuit, and spreads them over the team. Cotangents
+        on a GPU are not looked at, since that would make the host wait.
         """
         if self._jacobians or len(self.values) > 1 or not self.function.only_expectations:
             return False
-        self._single_rows += int(np.sum(np.count_nonzero(cotangents, axis=1) == 1))
+        if isinstance(cotangents, np.ndarray):
+            self._single_rows += sum(np.count_nonzero(row) == 1 for row in cotangents)
         return self._single_rows >= 2
 
     def _compute_jacobians(self) -> list[Results]:
@@ -105,6 +128,46 @@ class Point:
     def _pulled_back(self, gradients: Sequence[Gradients]) -> np.ndarray:
         parts = [w.pull_back(g) for w, g in zip(self.function.wirings, gradients, strict=True)]
         return flattened(parts, len(parts[0]))
+
+
+class _ResidentPoint(Point):
+    """Its results and first derivatives need no arithmetic on the host."""
+
+    _token: object = None
+    _gradient: Any = None
+
+    def __init__(self, function: CircuitFunction, values: Any, resident: ResidentJob) -> None:
+        super().__init__(function, values)
+        self._resident = resident
+
+    def results(self, gradient_follows: bool) -> Any:
+        resident, job = self._resident, self.function.wirings[0].job
+        is_small = job.circuit.wire_count <= _MAX_EAGER_WIRES.get(resident.device.type, 0)
+        if gradient_follows and is_small and resident.has_scalar_result:
+            results, self._gradient = resident.results_and_gradient(self.values[0])
+        else:
+            results, self._token = resident.results(self.values[0], gradient_follows)
+        self.function.track(batches=1, simulations=1, executions=job.inputs.batch_size)
+        return results[None]
+
+    def result_and_gradient(self) -> tuple[Any, Any]:
+        result, gradient = self._resident.results_and_gradient(self.values[0])
+        self.function.track(batches=1, simulations=1, executions=1, vjp_batches=1, vjps=1)
+        return result[None], gradient[None]
+
+    def vjp(self, cotangents: Any) -> Any:
+        if self._gradient is None:
+            return super().vjp(cotangents)
+        self.function.track(vjp_batches=1, vjps=len(cotangents))
+        return cotangents * self._gradient
+
+    def _adjoint_pass(self, cotangents: Any) -> Any:
+        (weights,) = cotangents
+        if pairs := [output.span for output in self.function.outputs if output.is_complex]:
+            weights = weights * 1  # A copy to conjugate, as in `Wiring.cotangents`.
+            for span in pairs:
+                weights[span][1::2] *= -1
+        return self._resident.vjp(self.values[0], weights, self._token)[None]
 
 
 def _weighted(jacobian: Gradients, cotangents: Results) -> Gradients:

@@ -18,7 +18,7 @@ import numpy as np
 from pennylane.exceptions import QuantumFunctionError
 
 from inspan.quantum.plugin.gradients.function import CircuitFunction
-from inspan.quantum.plugin.gradients.point import Point
+from inspan.quantum.plugin.gradients.point import Point, point_at
 
 _Vector = TypeVar("_Vector")
 
@@ -57,7 +57,9 @@ class Products:
         self.function, self._latest = function, latest
 
     def results(self, values: np.ndarray, gradient_follows: bool) -> np.ndarray:
-        self._latest = point = Point(self.function, np.array(values, float))
+        if not len(values):
+            return np.zeros((0, self.function.result_count))
+        self._latest = point = point_at(self.function, np.array(values, float))
         return np.asarray(point.results(gradient_follows))
 
     def compute(self, kind: Kind, values: np.ndarray, *given: np.ndarray) -> np.ndarray:
@@ -77,4 +79,4 @@ class Products:
     def _at(self, values: np.ndarray) -> Point:
         if (latest := self._latest) and np.array_equal(values, latest.values):
             return latest
-        return Point(self.function, np.array(values, float))
+        return point_at(self.function, np.array(values, float))

@@ -143,6 +143,7 @@ def _read(
     function = CircuitFunction(
         simulator, parsed.job, _gather(parsed), arrays, parsed.batched, tracker
     )
+    function.is_reused = False
     return function, [value for _, value in pairs]
 
 

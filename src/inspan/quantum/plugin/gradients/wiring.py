@@ -53,6 +53,8 @@ def laid_out(arrays: Sequence[tuple[tuple[int, ...], bool]], start: int = 0) -> 
 
 def flattened(arrays: Sequence[np.ndarray], copies: int, dtype: DTypeLike = float) -> np.ndarray:
     """The reverse of `Layout.read`. It may be a view of a single array."""
+    if len(arrays) == 1 and arrays[0].dtype.kind != "c":
+        return arrays[0].reshape(copies, -1).astype(dtype, copy=False)
     parts = [array.reshape(copies, -1) for array in arrays]
     parts = [
         np.ascontiguousarray(p).view(p.real.dtype) if p.dtype.kind == "c" else p for p in parts

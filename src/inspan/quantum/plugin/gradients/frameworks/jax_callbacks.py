@@ -1,13 +1,19 @@
 """Running the JAX primitive: on arrays, or from compiled code on XLA's own buffers."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
 
 from inspan.core.out_of_memory import SMALL_BYTES
+from inspan.quantum.plugin.convert.parameters import to_array
+from inspan.quantum.plugin.gradients.point import point_at
 from inspan.quantum.plugin.gradients.products import Kind, Products
 
 try:
@@ -36,26 +42,65 @@ def run(products: Products, task: Task | Kind, dtype: np.dtype, *operands: Any) 
     values, *vectors = map(np.asarray, operands)
     if isinstance(task, Kind):
         result = products.compute(task, values, *vectors)
+    elif task is Task.RESULT_AND_GRADIENT:
+        point = point_at(products.function, values.astype(float, copy=False))
+        result = np.concatenate(point.result_and_gradient(), axis=1)
     else:
-        result = products.results(values, gradient_follows=task is not Task.RESULTS)
-    if task is Task.RESULT_AND_GRADIENT:
-        gradient = products.compute(Kind.REVERSE, values, np.ones_like(result))
-        result = np.concatenate([result, gradient], axis=1)
+        result = products.results(values, gradient_follows=task is Task.RESULTS_FOR_DERIVATIVE)
     return result.astype(dtype, copy=False)
 
 
 def compiled(*operands: Any, products: Products, task: Task | Kind, platform: str | None) -> Any:
     """`platform` is None if the program runs on several devices, and would call back on each."""
-    _check_room(products, task, len(operands[0]))
     shape = shape_of(products, task, operands[0])
+    if not shape.size:
+        return jnp.zeros(shape.shape, shape.dtype)
+    _check_room(products, task, len(operands[0]))
+    products.function.is_reused = True
     if buffer_callback is not None and platform == "cpu":
         return buffer_callback(partial(_on_host, products, task), shape)(*operands)
+    if buffer_callback is not None and platform == "cuda" and _stays(products, task, operands):
+        return buffer_callback(partial(_on_gpu, products, task), shape)(*operands)
     return jax.pure_callback(partial(run, products, task, shape.dtype), shape, *operands)
+
+
+def _stays(products: Products, task: Task | Kind, operands: Sequence[Any]) -> bool:
+    """Whether a GPU's buffers should go straight to a resident job.
+
+    Only the host can tell that a backward pass has the values of the latest forward pass. So on
+    this path it runs forward again, which for a large state would cost more than the copies.
+    """
+    function, copies = products.function, len(operands[0])
+    if copies > 1 or function.has_cones or not (resident := function.resident):
+        return False
+    is_two_step = task is Task.RESULTS_FOR_DERIVATIVE or (
+        task is Kind.REVERSE and len(operands) == 2
+    )
+    is_one_step = task in (Task.RESULTS, Task.RESULT_AND_GRADIENT)
+    return resident.device.type == "cuda" and (
+        is_one_step or (is_two_step and resident.is_replayed)
+    )
 
 
 def _on_host(products: Products, task: Task | Kind, _: Any, output: Any, *operands: Any) -> None:
     result = np.asarray(output)
     result[...] = run(products, task, result.dtype, *operands)
+
+
+def _on_gpu(products: Products, task: Task | Kind, context: Any, *buffers: Any) -> None:
+    function, device = products.function, torch.device("cuda", buffers[0].__dlpack_device__()[1])
+    with torch.cuda.stream(torch.cuda.ExternalStream(context.stream, device)):
+        output, values, *vectors = (from_dlpack(each.__dlpack__()) for each in buffers)
+        if not function.takes_tensors_on(device):  # JAX and the simulator use different GPUs.
+            arrays = map(to_array, (values, *vectors))
+            output.copy_(torch.from_numpy(run(products, task, np.dtype(float), *arrays)))
+        elif task is Task.RESULT_AND_GRADIENT:
+            parts = point_at(function, values).result_and_gradient()
+            torch.cat([part.to(output.dtype) for part in parts], 1, out=output)
+        elif vectors:
+            output.copy_(point_at(function, values).vjp(*vectors))
+        else:
+            output.copy_(point_at(function, values).results(gradient_follows=False))
 
 
 def _check_room(products: Products, task: Task | Kind, copies: int) -> None:

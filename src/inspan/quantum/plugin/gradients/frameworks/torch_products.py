@@ -29,17 +29,22 @@ def is_transformed(*tensors: torch.Tensor) -> bool:
 
 
 def flat(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """As `wiring.flattened`, for one copy."""
-    reals = (torch.stack([t.real, t.imag], -1) if t.is_complex() else t for t in tensors)
-    rows = [each.reshape(1, each.numel()) for each in reals]
-    return torch.cat([row.to(device, torch.float64, device.type == "cuda") for row in rows], 1)
+    """As `wiring.flattened`, for one copy. It is never a view."""
+    reals = [torch.stack([t.real, t.imag], -1) if t.is_complex() else t for t in tensors]
+    waits = device.type != "cuda"
+    rows = [
+        t.reshape(1, t.numel()).to(device, torch.float64, not waits, len(reals) == 1) for t in reals
+    ]
+    return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
 
 def read(layout: Layout, vector: torch.Tensor) -> torch.Tensor:
     """As `Layout.read`, for one copy."""
-    part = vector[0, layout.span]
-    part = torch.complex(part[0::2], part[1::2]) if layout.is_complex else part
-    return part.reshape(layout.shape)
+    if layout.is_complex:
+        part = vector[0, layout.span]
+        return torch.complex(part[0::2], part[1::2]).reshape(layout.shape)
+    is_whole = layout.size == vector.shape[1]
+    return (vector if is_whole else vector[0, layout.span]).reshape(layout.shape)
 
 
 def product(products: Products, kind: Kind, values: torch.Tensor, *vectors: Any) -> torch.Tensor:
