@@ -207,7 +207,8 @@ class _Lowering:
         for rotation, factor in _factors(gate):
             conditions = [frame.read(map(wire_at, wires), value) for wires, value in rotation.when]
             masks = (frame.read(map(wire_at, rotation.select)), *sorted(controls + conditions))
-            self._fuser.add(frame.flip(map(wire_at, rotation.flip)), masks, factor, gate.trainable)
+            trainable = gate.trainable and not rotation.is_tangent
+            self._fuser.add(frame.flip(map(wire_at, rotation.flip)), masks, factor, trainable)
 
     def _close_sweep(self, next_flips: Sequence[int] = ()) -> None:
         self._steps += self._router.steps(self._fuser.runs, next_flips)

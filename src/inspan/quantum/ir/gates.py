@@ -25,6 +25,7 @@ class Rotation(NamedTuple):
     flip: Wires = (0,)  # the two states of a pair differ on these wires
     select: Wires = (0,)  # and the first state has even parity on these
     when: tuple[tuple[Wires, int], ...] = ()  # only pairs with these parities rotate
+    is_tangent: bool = False  # Forward mode's tiny rotations need no gradient of their own.
 
 
 def rotations_of(gate: Gate) -> Sequence[Rotation]:
@@ -48,7 +49,7 @@ def _coupling(rotation: Rotation, wire: int, angles: int) -> list[Rotation]:
     """For forward mode: rotates by the angle's tangent, about the same axis ⊗ X on `wire`."""
     if rotation.angle is None:
         return []
-    rotation = rotation._replace(angle=angles + rotation.angle)
+    rotation = rotation._replace(angle=angles + rotation.angle, is_tangent=True)
     if rotation.axis in "XY":
         return [rotation._replace(flip=(*rotation.flip, wire))]
     flipped = rotation._replace(axis="X", flip=(wire,), select=(wire,))

@@ -33,6 +33,13 @@ from inspan.quantum.ir.composites import with_a_wire
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import Amplitudes, Measurement
 from inspan.quantum.statevector.adjoint import FinalStates
+from inspan.quantum.statevector.euler_tangents import (
+    euler_rows,
+    has_velocity,
+    pull_back_velocities,
+    velocities,
+    with_velocity,
+)
 from inspan.quantum.statevector.readout import Readout
 from inspan.quantum.statevector.states import empty_states, norms_of
 from inspan.quantum.statevector.worker import Worker
@@ -55,7 +62,9 @@ def couple(job: Job, tangents: Sequence[Inputs], trainable: bool = False) -> Cou
         at = gate.inputs[0]
         changes = [(each.arrays[at].T * step).T for each, step in zip(tangents, steps, strict=True)]
         arrays[at] = _coupled_array(gate, *np.broadcast_arrays(arrays[at], *changes))
-    rows = (each.angles * step for each, step in zip(tangents, steps, strict=True))
+    rows = [each.angles * step for each, step in zip(tangents, steps, strict=True)]
+    if len(rows) == 1:
+        rows.append(velocities(euler_rows(job.circuit), job.inputs.angles, rows[0]))
     inputs = Inputs(np.vstack([job.inputs.angles, *rows]), tuple(arrays))
     circuit = _coupled_circuit(job.circuit, len(arrays) - 1, len(tangents), trainable)
     return Coupled(Job(circuit, inputs, job.measurements), np.prod(sizes, axis=0))
@@ -134,6 +143,7 @@ def uncoupled_gradients(job: Job, coupled: Coupled, gradients: Gradients) -> Gra
             else:
                 own = (array[..., :size, :size] + array[..., size:, size:]) * scales[:, None, None]
             arrays[gate.inputs[0]] = own.conj().mT if gate.inverse else own
+    pull_back_velocities(euler_rows(job.circuit), coupled.job.inputs.angles, gradients.angles[:, 0])
     return Gradients(gradients.angles[: job.circuit.angle_count] * scales, arrays)
 
 
@@ -162,14 +172,21 @@ def _coupled_circuit(circuit: Circuit, ground_state: int, order: int, trainable:
     """The new wires are prepared first, which makes them the top bits of the index."""
     new = tuple(range(circuit.wire_count, circuit.wire_count + order))
     gates = [] if PREPARE in circuit.counts else [Gate(PREPARE, new, (ground_state,))]
+    angle_count = (order + 1) * circuit.angle_count
     for gate in map(with_a_wire, circuit.gates):
         if _has_coupled_array(gate):
-            gate = gate._replace(wires=(*new, *gate.wires), inverse=False)
+            gates.append(gate._replace(wires=(*new, *gate.wires), inverse=False))
+        elif has_velocity(gate) and order == 1:
+            gates += with_velocity(gate, new[0], angle_count)
+            angle_count += 3
         elif gate.trainable or gate.name == POSTSELECT:
             rows = (k * circuit.angle_count + row for k in range(order + 1) for row in gate.inputs)
-            gate = gate._replace(wires=(*gate.wires, *new), inputs=tuple(rows), coupled=order)
-        gates.append(gate._replace(trainable=trainable and gate.trainable))
-    return Circuit(circuit.wire_count + order, (order + 1) * circuit.angle_count, tuple(gates))
+            wires = (*gate.wires, *new)
+            gates.append(gate._replace(wires=wires, inputs=tuple(rows), coupled=order))
+        else:
+            gates.append(gate)
+    flagged = tuple(gate._replace(trainable=trainable and gate.trainable) for gate in gates)
+    return Circuit(circuit.wire_count + order, angle_count, flagged)
 
 
 def _coupled_array(gate: Gate, value: np.ndarray, *tangents: np.ndarray) -> np.ndarray:
