@@ -15,6 +15,7 @@ from inspan.quantum.statevector.device_job import DeviceJob, copy
 
 MAX_CACHED_BYTES = 384 << 20
 MAX_CACHED_REPLAYS = 64
+_MAX_FAR_RESULTS = 1 << 10
 
 Flat = np.ndarray | torch.Tensor
 
@@ -46,15 +47,21 @@ class Replay:
             results = buffer(recorder.reals, job.result_count)
             cotangents = buffer(recorder.reals, job.result_count if kind is Kind.VJP else 0)
             gradient = buffer(recorder.numbers, rows * job.value_count)
+            # Scattered reads and writes of the host's memory are slow, unless they are few.
+            is_far = results.device != recorder.device and job.result_count > _MAX_FAR_RESULTS
+            near = recorder.reals((job.result_count,)) if is_far else results
             if kind is Kind.JACOBIAN:
-                job.jacobian(recorder, values, results, gradient)
+                job.jacobian(recorder, values, near, gradient)
             else:
-                states = job.forward(recorder, values, results, reversible=kind is Kind.VJP)
+                states = job.forward(recorder, values, near, reversible=kind is Kind.VJP)
+            if is_far:
+                copy(recorder, near, results)
             self._forward = recorder.replay()
             if kind is Kind.VJP:
                 near = cotangents
                 if cotangents.device != recorder.device and not job.is_energy:
-                    copy(recorder, cotangents, near := recorder.reals((job.result_count,)))
+                    near = recorder.reals((job.result_count,))  # Many threads read each of these.
+                    copy(recorder, cotangents, near)
                 job.backward(states, near, gradient)
                 self._backward = recorder.replay()
         buffers = [b.numpy() if on_host else b for b in (values, results, cotangents, gradient)]

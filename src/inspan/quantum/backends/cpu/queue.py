@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
-import numba
 import numpy as np
 import torch
 
@@ -82,11 +81,9 @@ class CpuQueue:
     def _run(self, kernel: Any, units: int, amplitudes: int, *arguments: Any) -> None:
         """Calls `kernel(*arguments, first, end)` for all units. `amplitudes` measures the work."""
         if amplitudes >= MIN_THREADED_AMPLITUDES and units > 1:
-            return self._call(spread, partial(kernel, *arguments), units)
-        arguments = *arguments, 0, units
-        if self._recorded is not None:  # A replay need not look at the arguments' types again.
-            kernel = kernel.compile(tuple(map(numba.typeof, arguments)))
-        return self._call(kernel, *arguments)
+            self._call(spread, partial(kernel, *arguments), units)
+        else:
+            self._call(kernel, *arguments, 0, units)
 
     def _add_up(self, parts: np.ndarray, axis: int, total: np.ndarray) -> None:
         self._call(np.add.reduce, parts, axis, parts.dtype, total)
