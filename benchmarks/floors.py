@@ -61,6 +61,7 @@ def of_gates(count: int, parameters: Any, ceilings: Ceilings) -> float:
 def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ceilings) -> float:
     """Each of the back end's primitives must touch its states once, and apply its blocks."""
     from inspan.quantum.backends import select_backend
+    from inspan.quantum.scheduling.repeats import Repeats
 
     floors = []
 
@@ -71,7 +72,8 @@ def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ce
     def apply(sweep: Any, _: Any, state: torch.Tensor) -> tuple[float, float]:
         return 2 * state.nbytes, flops_per_amplitude(sweep) * state.numel()
 
-    def undo(sweep: Any, _: Any, *states: torch.Tensor) -> tuple[float, float]:
+    def undo(sweep: Any, _: Any, *tensors: torch.Tensor) -> tuple[float, float]:
+        states = tensors[:-1]
         return 2 * sum(s.nbytes for s in states), flops_per_amplitude(sweep) * sum(
             s.numel() for s in states
         )
@@ -81,7 +83,7 @@ def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ce
     ) -> tuple[float, float]:
         return state.nbytes * (1 + (image is not None)), 4 * len(set(terms.flips)) * state.numel()
 
-    def touch(upper: Any, lower: Any, states: torch.Tensor) -> tuple[float, float]:
+    def touch(halves: Any, states: torch.Tensor) -> tuple[float, float]:
         return states.nbytes, 6 * states.numel()
 
     def counted(original: Callable[..., Any], count: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +95,10 @@ def of_simulation(call: Callable[[], object], device: torch.device, ceilings: Ce
 
     backend = select_backend(device, torch.complex128, None)
     counts = {"apply": apply, "undo": undo, "observe": observe, "expand": touch, "contract": touch}
+    counts["observe_terms"] = lambda *arguments: observe(*arguments, None)
     with ExitStack() as patches:
+        # A replay would not call the primitives.
+        patches.enter_context(mock.patch.object(Repeats, "run", return_value=None))
         for name, count in counts.items():
             patches.enter_context(
                 mock.patch.object(backend, name, counted(getattr(backend, name), count))

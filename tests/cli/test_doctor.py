@@ -35,8 +35,11 @@ def test_a_healthy_pool(devices):
 
 
 def test_wrong_gradients_fail_the_check(monkeypatch):
-    undo = CpuBackend.undo
-    monkeypatch.setattr(CpuBackend, "undo", lambda *arguments: 1.01 * undo(*arguments))
+    def undo_wrongly(*arguments, undo=CpuBackend.undo):
+        undo(*arguments)
+        arguments[-1].mul_(1.01)
+
+    monkeypatch.setattr(CpuBackend, "undo", undo_wrongly)
     result = doctor("--devices", "cpu")
     assert result.exit_code == 1
     assert "wrong by" in result.stdout

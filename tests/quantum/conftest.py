@@ -3,6 +3,7 @@ import uuid
 import pytest
 
 from inspan.core.memory import Memory
+from inspan.quantum.statevector.adjoint import FinalStates
 
 
 @pytest.fixture(
@@ -62,3 +63,11 @@ def limit_memory(monkeypatch):
         return free
 
     return limit
+
+
+@pytest.fixture
+def forward_passes(monkeypatch):
+    """One entry for each time that the engine runs a circuit, or records it for a replay."""
+    runs, start = [], FinalStates.__init__
+    monkeypatch.setattr(FinalStates, "__init__", lambda *given: runs.append(start(*given)))
+    return runs

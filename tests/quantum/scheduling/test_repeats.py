@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from inspan.quantum.scheduling.replays import Replay
-from inspan.quantum.statevector.adjoint import FinalStates
 from tests.quantum.circuits import entangle, random_amplitudes, random_angles
 from tests.quantum.oracle import assert_close, assert_same_derivatives
 
@@ -21,13 +20,6 @@ MEASUREMENTS = {
 }
 
 
-@pytest.fixture
-def engine_runs(monkeypatch):
-    runs, start = [], FinalStates.__init__
-    monkeypatch.setattr(FinalStates, "__init__", lambda *given: runs.append(start(*given)))
-    return runs
-
-
 def both(circuit, device, **options):
     ours = qml.QNode(circuit, qml.device("inspan.qubit", wires=3, devices=device), **options)
     return ours, qml.QNode(circuit, qml.device("default.qubit", wires=3))
@@ -37,7 +29,7 @@ def both(circuit, device, **options):
     ("name", "device_vjp"),
     [*((name, True) for name in MEASUREMENTS), ("energy", False), ("expectations", False)],
 )
-def test_later_steps_are_right_without_the_engine(name, device_vjp, device, engine_runs):
+def test_later_steps_are_right_without_the_engine(name, device_vjp, device, forward_passes):
     def circuit(angles):
         qml.RX(np.array([0.1, 0.7]), 1)
         entangle(angles, range(3))
@@ -46,9 +38,9 @@ def test_later_steps_are_right_without_the_engine(name, device_vjp, device, engi
 
     nodes = both(circuit, device, diff_method="adjoint", device_vjp=device_vjp)
     for seed in range(3):
-        engine_runs.clear()
+        forward_passes.clear()
         assert_same_derivatives(*nodes, [random_angles(6, seed)], "torch")
-    assert not engine_runs
+    assert not forward_passes
 
 
 def test_numbers_that_change_in_place_are_read_again(device):
@@ -90,15 +82,15 @@ def test_gradients_of_earlier_calls(device):
         assert_close(results[index].detach(), angles[index].detach().cos())
 
 
-@pytest.mark.parametrize("error", [RuntimeError("it broke"), MemoryError()], ids=repr)
+@pytest.mark.parametrize("error", [RuntimeError, MemoryError])
 def test_a_replay_that_fails_leaves_the_work_to_the_team(error, device, monkeypatch):
     def fail(*arguments):
-        raise error
+        raise error("it broke")
 
     ours, _ = both(lambda x: (qml.RX(x, 0), qml.expval(qml.Z(0)))[1], device)
     monkeypatch.setattr(Replay, "results", fail)
     ours(0.1)
-    if isinstance(error, RuntimeError) and "," not in device:
+    if error is RuntimeError and "," not in device:
         with pytest.raises(RuntimeError, match="it broke"):
             ours(0.2)
     else:

@@ -1,8 +1,8 @@
 """Jobs that stay on one member, as functions of a vector of values."""
 
-import gc
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +16,6 @@ from inspan.quantum.ir.measurements import Square
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.scheduling import replays, resident
 from inspan.quantum.simulator import Simulator
-from inspan.quantum.statevector.adjoint import FinalStates
 from tests.quantum.circuits import random_amplitudes, random_angles, random_hamiltonian
 from tests.quantum.oracle import assert_close
 
@@ -116,14 +115,6 @@ def route(request, monkeypatch):
     if request.param == "direct":
         monkeypatch.setattr(resident, "MAX_REPLAYED_BYTES", 0)
     return request.param
-
-
-@pytest.fixture
-def forward_passes(monkeypatch):
-    """One entry for each time that the engine ran or recorded a circuit."""
-    runs, start = [], FinalStates.__init__
-    monkeypatch.setattr(FinalStates, "__init__", lambda *given: runs.append(start(*given)))
-    return runs
 
 
 CASES = {
@@ -230,6 +221,30 @@ def test_nan_stays_in_its_batch_element(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_shares_the_parameters_that_do_not_vary(device, monkeypatch):
+    job, rows = Case(3, energy, 5).resident(device), []
+    apply = type(job._backend).apply
+
+    def spy(backend, sweep, parameters, state):
+        rows.append((len(parameters), len(state)))
+        apply(backend, sweep, parameters, state)
+
+    monkeypatch.setattr(type(job._backend), "apply", spy)
+    job.results(np.ones(VALUES), False)
+    assert rows == [(1, 5)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_repeats_exactly(device, route):
+    job, values = Case(13, words, 2).resident(device), random_angles(VALUES)
+    steps = set()
+    for _ in range(5):
+        results, token = job.results(values, True)
+        steps.add((results.tobytes(), job.vjp(values, results, token).tobytes()))
+    assert len(steps) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_buffers_from_inference_mode_serve_later_calls(device):
     case = Case(2, words)
     job = case.resident(device)
@@ -238,26 +253,20 @@ def test_buffers_from_inference_mode_serve_later_calls(device):
     assert_right(case, job, convert=lambda array: torch.tensor(array, device=device))
 
 
-def live_replays():
-    gc.collect()
-    return [each for each in gc.get_objects() if type(each) is replays.Replay]
-
-
 @pytest.mark.parametrize("limit", ["MAX_CACHED_REPLAYS", "MAX_CACHED_BYTES"])
 def test_the_cache_is_bounded(limit, monkeypatch):
-    replays.drop_replays()
-    case, values = Case(3, energy), np.ones(VALUES)
-    jobs = [case.resident() for _ in range(6)]
-    _, token = jobs[0].results(values, True)
-    (first,) = [replay.nbytes for replay in live_replays()]
-    monkeypatch.setattr(replays, limit, 2 * first if "BYTES" in limit else 2)
-    for job in jobs[1:]:
-        job.results(values, True)
-    assert len(live_replays()) == 2
+    case, values, made = Case(3, energy), np.ones(VALUES), weakref.WeakSet()
+    jobs, tokens = [case.resident() for _ in range(6)], []
+    for job in jobs:
+        tokens.append(job.results(values, True)[1])
+        made.update(job._replays.values())
+        monkeypatch.setattr(replays, limit, 2 * next(iter(made)).nbytes if "BYTES" in limit else 2)
+    assert len(made) == 2
+    assert [len(job._replays) for job in jobs] == [0, 0, 0, 0, 1, 1]
     _, cotangents, gradient = case.expected(values)
-    assert_close(jobs[0].vjp(values, cotangents, token), gradient)
+    assert_close(jobs[0].vjp(values, cotangents, tokens[0]), gradient)
     del jobs, job
-    assert not live_replays()
+    assert not made
 
 
 def test_replays_are_dropped_when_memory_runs_out(monkeypatch):

@@ -68,3 +68,13 @@ def map_of(gather: AngleGather) -> SparseMap:
     fed = np.flatnonzero(sources < gather.size)
     scales, offsets = gather.scales.ravel(), gather.offsets.ravel()
     return SparseMap.of(len(sources), fed, sources[fed], scales[fed], offsets)
+
+
+def value_sums(gather: AngleGather, of_angles: SparseMap) -> SparseMap:
+    """The transpose of `gather` and then `of_angles`: from the flat [row, batch] to the values."""
+    angles, batch_size = of_angles.entries["row"], gather.sources.shape[1]
+    rows = of_angles.outputs["row"][of_angles.owners, None] * batch_size + np.arange(batch_size)
+    weights = of_angles.entries["weight"][:, None] * gather.scales[angles]
+    values = gather.sources[angles]
+    fed = values < gather.size
+    return SparseMap.of(gather.size, values[fed], rows[fed], weights[fed])

@@ -98,8 +98,8 @@ class Dispatcher:
         if sharded or needs_host(job):
             return None
         fastest, task_lists = self._tasks_for(costs, budgets)
-        backend = self._backend_for(self._team.devices[fastest[0]]).without_waits()
-        if backend is None or sum(map(len, task_lists)) > 1:
+        backend = self._backend_for(self._team.devices[fastest[0]])
+        if not backend.without_waits() or sum(map(len, task_lists)) > 1:
             return None
         # The results and their cotangents are on the device too.
         nbytes = costs[0].uncut_bytes + 2 * result_bytes(job, self._options.dtype.itemsize)

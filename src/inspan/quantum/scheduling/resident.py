@@ -53,11 +53,12 @@ class ResidentJob:
     Values and gradients are flat float64. Results and cotangents are flat reals of the states'
     precision: the measurements' one after another, each [batch, ...], with a complex number as two
     reals. For NumPy values the methods return new NumPy arrays. For tensors they return new tensors
-    on `device`, work in the current stream, and neither copy to the host nor wait.
+    on `device`, work in the current stream, and neither copy to the host nor wait. Such a call can
+    be captured into a graph after one warm call, and that graph is valid while this object lives.
     """
 
     def __init__(self, job: DeviceJob, backend: Backend, nbytes: int) -> None:
-        """`backend` never waits, and `nbytes` is the memory that a call needs."""
+        """`backend` can work without waits, and `nbytes` is the memory that a call needs."""
         self.device = backend.device
         self.has_scalar_result = job.is_energy and job.result_count == 1
         self._job, self._backend, self._nbytes = job, backend, nbytes
@@ -139,18 +140,24 @@ class ResidentJob:
     def _jacobian(self, kind: Kind, values: Flat) -> list[Flat]:
         numbers, results = self._begin(values)
         gradient = self._backend.numbers((self._job.rows * self._job.value_count,))
-        self._job.jacobian(self._backend, numbers, results, gradient)
+        self._job.jacobian(self._backend_for(values), numbers, results, gradient)
         return self._finished(values, results, gradient)
 
     def _forward(self, values: Flat, reversible: bool) -> tuple[torch.Tensor, FinalStates]:
         numbers, results = self._begin(values)
-        return results, self._job.forward(self._backend, numbers, results, reversible)
+        return results, self._job.forward(self._backend_for(values), numbers, results, reversible)
 
     def _begin(self, values: Flat) -> tuple[torch.Tensor, torch.Tensor]:
         _release(self.device)
         self._require(self._nbytes)
         numbers = _filled(self._backend.numbers((self._job.value_count,)), values)
         return numbers, self._backend.reals((self._job.result_count,))
+
+    def _backend_for(self, values: Flat) -> Backend:
+        """A caller on the host waits anyway, and waits between long passes let Ctrl-C through."""
+        backend = self._backend if isinstance(values, np.ndarray) else self._backend.without_waits()
+        assert backend
+        return backend
 
     def _require(self, nbytes: int) -> None:
         if self.device == HOST:  # A GPU's allocator reports when it is full.

@@ -85,9 +85,11 @@ class FinalStates:
 
     def backward(self) -> Gradients:
         """The adjoint pass, which gives the Jacobian rows that were seeded."""
-        assert self._adjoints is not None
-        angles = self.worker.backend.numbers((len(self._angles), *self._adjoints.shape[:2]))
-        arrays = {key: self.worker.total(array) for key, array in self.pull_back(angles).items()}
+        derivatives, of_arrays = self.pull_back()
+        backend = self.worker.backend
+        angles = backend.numbers((len(self._angles), *derivatives.shape[1:]))
+        backend.combine(self._program.angle_sums, derivatives.flatten(1), angles.flatten(1))
+        arrays = {key: self.worker.total(array) for key, array in of_arrays.items()}
         return Gradients(self.worker.total(to_host(angles)), arrays)
 
     def seed_rows(
@@ -103,11 +105,12 @@ class FinalStates:
         self.readout.write_flat_adjoint(measurements, cotangents, self._new_adjoints(1)[0])
 
     def pull_back(
-        self, gradient: torch.Tensor, weights: torch.Tensor | None = None
-    ) -> dict[int, np.ndarray]:
-        """The adjoint pass. It writes the gradient [angle, row, batch], times weights[batch].
+        self, weights: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, dict[int, np.ndarray]]:
+        """The adjoint pass. On a shard, it gives partial sums.
 
-        Returns the gradients of trainable arrays. On a shard, all are partial sums.
+        Returns the derivatives [θ, row, batch] by the program's `undone_rotations`, times
+        weights[batch], and the gradients of trainable arrays.
         """
         adjoints, backend, program = self._adjoints, self.worker.backend, self._program
         assert adjoints is not None
@@ -119,9 +122,7 @@ class FinalStates:
             step.backward(run)
         if program.initial.trainable:
             run.arrays |= self._product.pull_back(adjoints, run.overlaps)
-        derivatives = backend.differentiate(rotations, self._angles, overlaps, weights)
-        backend.combine(program.angle_sums, derivatives.flatten(1), gradient.flatten(1))
-        return run.arrays
+        return backend.differentiate(rotations, self._angles, overlaps, weights), run.arrays
 
     def _new_adjoints(self, rows: int) -> torch.Tensor:
         self._adjoints = self.worker.backend.empty((rows, *self.state.shape))

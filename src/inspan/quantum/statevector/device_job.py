@@ -8,7 +8,7 @@ import torch
 
 from inspan.quantum.backends import Backend
 from inspan.quantum.compiler.lowering import program_of
-from inspan.quantum.compiler.sparse import COPY, map_of
+from inspan.quantum.compiler.sparse import COPY, SparseMap, map_of, value_sums
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gather import AngleGather
@@ -44,17 +44,17 @@ class DeviceJob:
         self._program, self._measurements = program_of(job), job.measurements
         self._shape, self._arrays = job.inputs.angles.shape, job.inputs.arrays
         self._constants: dict[Hashable, Any] = {}
-        self._gather = map_of(gather) if gather else None
-        if gather and self._gather is not None:
+        self._gather: SparseMap | None = None
+        tables: Sequence[np.ndarray] = [job.inputs.angles]
+        if gather:
             if gather.sources.shape != self._shape:
                 raise ValueError(
                     f"The job has angles of shape {self._shape}, but the gather makes "
                     f"{gather.sources.shape}."
                 )
-            self._scatter = self._gather.transposed(gather.size)
-            tables: Sequence[np.ndarray] = gather.sources, gather.scales, gather.offsets
-        else:
-            tables = [job.inputs.angles]
+            self._gather = map_of(gather)
+            self._value_sums = value_sums(gather, self._program.undone_rotations.thetas)
+            tables = gather.sources, gather.scales, gather.offsets
         self._varying = np.any([varying_rows(table) for table in tables], axis=0)
         self.value_count = gather.size if gather else job.inputs.angles.size
         self.result_count = result_starts(job.measurements)[-1] * job.inputs.batch_size
@@ -79,7 +79,7 @@ class DeviceJob:
         """Uses up the states of a reversible `forward`."""
         if not self.is_energy:
             states.seed_flat(self._measurements, cotangents)
-        self._pull_back(states, 1, cotangents if self.is_energy else None, gradient)
+        self._pull_back(states, cotangents if self.is_energy else None, gradient)
 
     def jacobian(
         self, backend: Backend, values: torch.Tensor, results: torch.Tensor, gradient: torch.Tensor
@@ -87,7 +87,7 @@ class DeviceJob:
         """For expectations. With a gather there is one row, and else it is [angle, row, batch]."""
         states = self._run(backend, values, reversible=True)
         self._seed_rows(states, results)
-        self._pull_back(states, self.rows, None, gradient)
+        self._pull_back(states, None, gradient)
 
     def _run(self, backend: Backend, values: torch.Tensor, reversible: bool) -> FinalStates:
         angles = backend.numbers(self._shape)
@@ -105,13 +105,14 @@ class DeviceJob:
         states.seed_rows(observables, results.view(self.rows, -1))
 
     def _pull_back(
-        self, states: FinalStates, rows: int, weights: torch.Tensor | None, gradient: torch.Tensor
+        self, states: FinalStates, weights: torch.Tensor | None, gradient: torch.Tensor
     ) -> None:
-        backend, shape = states.worker.backend, (self._shape[0], rows, self._shape[1])
-        of_angles = gradient.view(shape) if self._gather is None else backend.numbers(shape)
-        states.pull_back(of_angles, weights)
-        if self._gather is not None:
-            backend.combine(self._scatter, of_angles.view(of_angles.numel(), 1), gradient[:, None])
+        derivatives, _ = states.pull_back(weights)
+        if self._gather is None:
+            sums, source = self._program.angle_sums, derivatives.flatten(1)
+        else:
+            sums, source = self._value_sums, derivatives.view(derivatives.numel(), 1)
+        states.worker.backend.combine(sums, source, gradient.view(len(sums), source.shape[1]))
 
 
 def copy(backend: Backend, source: torch.Tensor, target: torch.Tensor) -> None:
