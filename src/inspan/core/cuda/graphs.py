@@ -27,7 +27,7 @@ class Graph:
             try:
                 last: list[Any] = []
                 for launch in launches:
-                    last = call("cuGraphAddKernelNode", graph, last, len(last), _node_of(launch))
+                    last = [_add_node(graph, launch, last)]
                 (self._handle,) = call("cuGraphInstantiate", graph, 0)
             finally:
                 call("cuGraphDestroy", graph)
@@ -80,6 +80,19 @@ def _node_of(launch: Launch) -> Any:
     node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
     node.sharedMemBytes = launch.shared_bytes
+    return node
+
+
+def _add_node(graph: Any, launch: Launch, after: list[Any]) -> Any:
+    if not (after and launch.kernel.starts_early):
+        return call("cuGraphAddKernelNode", graph, after, len(after), _node_of(launch))[0]
+    cuda = bindings()
+    edge = cuda.CUgraphEdgeData()
+    edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    (node,) = call("cuGraphAddKernelNode", graph, [], 0, _node_of(launch))
+    suffix = "_v2" * hasattr(cuda, "cuGraphAddDependencies_v2")  # CUDA 13 dropped it
+    call("cuGraphAddDependencies" + suffix, graph, after, [node], [edge], 1)
     return node
 
 

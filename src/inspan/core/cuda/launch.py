@@ -59,7 +59,7 @@ class Kernel:
         self.name = name
         self.device = device
         self._context = context_of(device)
-        self._starts_early = (
+        self.starts_early = (
             starts_early
             and self._context.architecture >= _FIRST_ARCHITECTURE_WITH_PDL
             and driver_version() >= _FIRST_DRIVER_WITH_PDL_IN_GRAPHS
@@ -101,7 +101,7 @@ class Kernel:
 
     def _queue(self, parameters: int, blocks: int, threads: int, shared_bytes: int) -> None:
         run, function, stream = self._context.run, self.function, self._context.stream()
-        if self._starts_early:
+        if self.starts_early:
             launch = _pdl_config(blocks, threads, shared_bytes, stream)
             (status,) = run(bindings().cuLaunchKernelEx, launch, function, parameters, 0)
         else:
