@@ -4,7 +4,7 @@ import numpy as np
 import pennylane as qml
 
 from inspan.quantum.backends import cuda
-from inspan.quantum.backends.cuda import arithmetic
+from inspan.quantum.backends.cuda import arithmetic, layouts
 from tests.quantum.circuits import random_hamiltonian
 
 
@@ -13,6 +13,7 @@ def exercise(width, c_dtype):
         qml.RX(np.array([0.1, 0.2]), 0),
         qml.StronglyEntanglingLayers(np.ones((2, width, 3)), range(width)),
         *(qml.IsingZZ(0.3, [0, wire]) for wire in range(1, width)),
+        *(qml.RX(2.0, wire) for wire in range(4)),
         qml.DoubleExcitation(0.4, [4, 0, 2, 1]),
         qml.ctrl(qml.RY(0.5, 0), range(1, width)),
     ]
@@ -34,6 +35,7 @@ def exercise(width, c_dtype):
 if __name__ == "__main__":
     # So that a block goes through several tiles.
     cuda.resident_blocks = arithmetic.resident_blocks = lambda *shape: 2
+    layouts.FILLING_AMPLITUDES = 1 << 13  # so that the wider circuit takes the larger tiles
     for width in (5, 13):
         for c_dtype in (np.complex64, np.complex128):
             exercise(width, c_dtype)

@@ -9,10 +9,12 @@ from numba.core import event
 from inspan.core.cuda import launch
 from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
 from inspan.quantum.backends.cuda import sources
+from inspan.quantum.backends.cuda.layouts import FEW_AXES, MANY_AXES
 from tests import sanitizer
 from tests.quantum.circuits import random_angles, random_gates
 
 FILES = sorted(path.name for path in Path(sources.__file__).parent.glob("*.cu"))
+PASSES = {kernel.file: kernel for kernel in (sources.APPLY, sources.UNDO, sources.OBSERVE)}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -20,7 +22,11 @@ FILES = sorted(path.name for path in Path(sources.__file__).parent.glob("*.cu"))
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.slow
 def test_every_kernel_compiles(name, dtype, architecture):
-    assert compile_source(sources.source_of(name, dtype), architecture).startswith(b"\x7fELF")
+    forms = [sources.source_of(name, dtype)]
+    if name in PASSES:
+        forms = [sources.pass_source(PASSES[name], dtype, axes) for axes in (FEW_AXES, MANY_AXES)]
+    for source in forms:
+        assert compile_source(source, architecture).startswith(b"\x7fELF")
 
 
 def test_new_shapes_compile_nothing(backend, monkeypatch):

@@ -104,7 +104,7 @@ class Backend(Protocol):
     # Sweeps
 
     def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
-        """`parameters` is [batch or 1, parameter]."""
+        """`parameters` is [batch or 1, parameter]. Each matrix is unitary or diagonal."""
 
     def undo(
         self,
@@ -114,7 +114,10 @@ class Backend(Protocol):
         adjoints: torch.Tensor,
         overlaps: torch.Tensor,
     ) -> None:
-        """Undoes the sweep on all states. Writes [overlap, row, batch], 0 where not trainable."""
+        """Undoes the sweep on all states. Writes [overlap, row, batch], 0 where not trainable.
+
+        Overlaps that no derivative depends on may be 0 too (see `PairBlock.axis`).
+        """
 
     # Readout
 

@@ -42,6 +42,11 @@ class Run:
         diagonal = all(factor.axis in "IZ" for factor in self.factors)
         return diagonal and len(self.masks) - 1 <= _MAX_PHASE_CONDITIONS
 
+    @property
+    def axis(self) -> str | None:
+        axes = {factor.axis for factor in self.factors}
+        return axes.pop() if len(axes) == 1 else None
+
 
 def commute(flip: int, masks: Sequence[int], other_flip: int, other_masks: Sequence[int]) -> bool:
     """True if neither block changes what the other reads."""
@@ -95,7 +100,7 @@ def sweep_of(runs: Sequence[Run], bits: int) -> Sweep:
     for group in groups:
         if isinstance(group, Run):
             at = PARAMETERS_PER_PAIR * pairs_placed, OVERLAPS_PER_RUN * pairs_placed
-            blocks.append(PairBlock(group.flip, group.masks, group.trainable, *at))
+            blocks.append(PairBlock(group.flip, group.masks, group.trainable, *at, group.axis))
             pairs_placed += 1
             continue
         expansion = _expand(group)

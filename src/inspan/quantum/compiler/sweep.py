@@ -24,6 +24,8 @@ class PairBlock(NamedTuple):
     trainable: bool
     parameter: int  # where its matrix begins
     overlap: int  # where its overlaps begin
+    # The axis of all its rotations, if they share one. For X and Y, just one overlap matters.
+    axis: str | None = None
 
 
 class PhaseBlock(NamedTuple):

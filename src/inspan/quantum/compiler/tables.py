@@ -1,6 +1,6 @@
 """The tables that the CPU and CUDA kernels interpret, so that a new circuit compiles nothing.
 
-A sweep is a list of passes, and a pass a list of stages. tile.cuh mirrors the records below.
+A sweep is a list of passes, and a pass a list of stages.
 
 A stage of pair blocks visits the positions origin ^ (any combination of its `free` vectors): just
 those that meet its conditions, so kernels test nothing per amplitude. The origin depends on the
@@ -16,14 +16,14 @@ import numpy as np
 
 from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.compiler.paulis import PauliSum
-from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN
+from inspan.quantum.compiler.rotations import AXIS_X, AXIS_Y, OVERLAPS_PER_RUN
 from inspan.quantum.compiler.sweep import Block, PairBlock, PhaseBlock, Sweep
 from inspan.quantum.compiler.tiling import Tile, TileShape, tile_blocks, tile_flips
 from inspan.quantum.ir.circuit import Circuit
 from inspan.quantum.ir.gf2 import Span, parity
 
 MAX_TILE_BITS = 12
-MAX_AXES = 3
+MAX_AXES = 4
 _TABLE_BYTES = 128  # for each gate and each angle
 
 # The kinds of stage.
@@ -33,6 +33,7 @@ PHASE = 2  # one phase block
 
 SKIP = -1  # as the offset of a shift: where its mask reads 1, no pair of the tile takes part
 UNMEASURED = -1  # as the overlap of a block that is not trainable
+ANY_AXIS = -1  # as the axis of a stage, unless all its rotations are about X or all about Y
 
 PASS = np.dtype(
     [
@@ -49,13 +50,13 @@ STAGE = np.dtype(
         ("free", "u2", (MAX_TILE_BITS,)),
         ("kind", "i2"),
         ("free_bits", "i2"),
-        ("blocks", "i4"),
+        ("blocks", "i2"),
+        ("axis", "i2"),
         ("first", "i4"),  # its shifts, or its terms
         ("end", "i4"),
         ("flips", "i4", (MAX_AXES,)),
         ("parameters", "i4", (MAX_AXES,)),
         ("overlaps", "i4", (MAX_AXES,)),  # counted from the pass's first
-        ("padding", "i4", ((MAX_AXES - 2) % 4,)),  # to a multiple of 16 bytes
     ]
 )
 # A shift, with its offset; or a term, with its local mask.
@@ -66,7 +67,7 @@ GROUP = np.dtype([("flip", "i4"), ("imaginary", "i4"), ("first", "i4"), ("end", 
 
 class KernelShape(NamedTuple):
     tile: TileShape
-    axes: int = 1  # pair blocks per stage: 1 or MAX_AXES
+    axes: int = 1  # pair blocks per stage, up to MAX_AXES
     bank_bits: int = 0  # 2^this neighbouring amplitudes span the banks of shared memory
     stride: int = 1  # of the stored amplitudes: 1 to count slots, or their size to count bytes
 
@@ -113,6 +114,7 @@ def sweep_tables(sweep: Sweep, shape: KernelShape) -> SweepTables:
                 free=free,
                 free_bits=len(free),
                 blocks=len(group),
+                axis=_shared_axis(group),
                 first=len(masks),
                 end=len(masks) + len(stage_masks),
                 flips=flips,
@@ -148,19 +150,29 @@ def pauli_tables(terms: PauliSum, shape: TileShape) -> PauliTables:
 
 
 def _stage_groups(blocks: Sequence[Block], axes: int) -> Iterator[list[Block]]:
-    group: list[Block] = []
-    for block in blocks:
-        joins = len(group) < axes and all(
-            _is_plain(block)
-            and _is_plain(other)
-            and commute(block.flip, block.masks, other.flip, other.masks)
-            for other in group
-        )
-        if not joins:
-            yield group
-            group = []
-        group.append(block)
-    yield group
+    """List scheduling: of the blocks that are ready, those with the longest chains after them."""
+    if axes == 1 or sum(map(_is_plain, blocks)) < 2:
+        yield from ([block] for block in blocks)
+        return
+    needs = [
+        {i for i, a in enumerate(blocks[:j]) if not commute(a.flip, a.masks, b.flip, b.masks)}
+        for j, b in enumerate(blocks)
+    ]
+    chains = [0] * len(blocks)
+    for later in reversed(range(len(blocks))):
+        for earlier in needs[later]:
+            chains[earlier] = max(chains[earlier], chains[later] + 1)
+    waiting = sorted(range(len(blocks)), key=lambda i: (_is_plain(blocks[i]), -chains[i]))
+    while waiting:
+        ready = [i for i in waiting if needs[i].isdisjoint(waiting)]
+        group = ready[: axes if _is_plain(blocks[ready[0]]) else 1]
+        waiting = [i for i in waiting if i not in group]
+        yield [blocks[i] for i in group]
+
+
+def _shared_axis(group: Sequence[Block]) -> int:
+    axes = {block.axis if isinstance(block, PairBlock) else None for block in group}
+    return AXIS_X if axes == {"X"} else AXIS_Y if axes == {"Y"} else ANY_AXIS
 
 
 def _is_plain(block: Block) -> bool:
@@ -186,7 +198,7 @@ def _lay_out(
     flips = list(map(stored, flips))
     free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
     kind = AXES if shape.axes > 1 and _is_plain(group[0]) else PAIR
-    while kind == AXES and len(flips) < MAX_AXES:  # Unused axes just load more amplitudes.
+    while kind == AXES and len(flips) < shape.axes:  # Unused axes just load more amplitudes.
         flips.append(free.pop())
     return kind, flips, free, [(mask, stored(offset)) for mask, offset in solution.shifts]
 

@@ -15,58 +15,72 @@ from inspan.quantum.backends.cuda.arithmetic import (
     overlap_sources,
     resident_blocks,
 )
-from inspan.quantum.backends.cuda.passes import kernel_passes
-from inspan.quantum.backends.cuda.sources import WARP, layout_of
+from inspan.quantum.backends.cuda.layouts import (
+    FEW_AXES,
+    FILLING_AMPLITUDES,
+    MANY_AXES,
+    MIN_STATE_BITS,
+    WARP,
+    Layout,
+    layout_of,
+)
+from inspan.quantum.backends.cuda.passes import pack_grid, pack_passes, pack_sweep
+from inspan.quantum.backends.cuda.sources import APPLY, OBSERVE, UNDO, PassKernel, pass_source
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
-from inspan.quantum.compiler.tables import MAX_AXES, KernelShape, pauli_tables, sweep_tables
-from inspan.quantum.compiler.tiling import TileShape
+from inspan.quantum.compiler.tables import pauli_tables, sweep_tables
+from inspan.quantum.compiler.tiling import tile_blocks, tile_flips
 from inspan.quantum.ir.gf2 import bits_of
 
-# Passes share one launch to add up their overlaps, while their partial sums are this few.
+# Passes share one launch to add up their overlaps, while their partial sums are this few, or are
+# few beside the amplitudes.
 _MAX_PARTIAL_SUMS = 1 << 20
+_AMPLITUDES_PER_PARTIAL_SUM = 16
+# Blocks that run for long drift apart, and then their reads no longer share the DRAM's pages. So a
+# large state takes several waves of blocks, each with enough tiles to pay for its table and sums.
+_MAX_WAVES = 8
+_MIN_TILES_PER_BLOCK = 8
 # A pass over this many amplitudes is long enough to wait for, which lets Ctrl-C stop the next one.
 _AWAITED_AMPLITUDES = 1 << 27
 
 
 class _Plan(NamedTuple):
     passes: np.ndarray
-    records: torch.Tensor  # the stages, or the groups
-    masks: torch.Tensor
+    records: list[torch.Tensor]  # the stages, shifts and terms; or the groups and terms
     overlap_sources: torch.Tensor | None = None
 
 
-class _Grid(NamedTuple):
-    batch_size: int
+class _Setup(NamedTuple):
+    """How one kernel goes through some work on a batch."""
+
+    kernel: Kernel
+    layout: Layout
+    plan: _Plan
     chunks: int  # blocks for each batch element
-    threads: int
     shared_bytes: int
 
     @property
     def warps(self) -> int:
         """The warps that work on one batch element."""
-        return self.chunks * self.threads // WARP
+        return self.chunks * self.layout.threads // WARP
 
 
 class CudaBackend(CudaArithmetic):
     footprint = 1
-    min_bits = MAX_AXES + 5  # one warp's amplitudes
+    min_bits = MIN_STATE_BITS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._layout = layout_of(dtype)
-        self._plans: WeakKeyDictionary[Sweep | PauliSum, _Plan] = WeakKeyDictionary()
-        self._apply = self._kernel("sweep.cu", "apply_pass")
-        self._undo = self._kernel("sweep.cu", "undo_pass")
-        self._observe = self._kernel("observe.cu", "observe_pass")
-        self._tile_bits = self._layout.max_tile_bits
-        while 2 * dtype.itemsize << self._tile_bits > self._undo.max_shared_bytes:
-            self._tile_bits -= 1
+        self._plans: WeakKeyDictionary[Sweep | PauliSum, dict[Layout, _Plan]] = WeakKeyDictionary()
+        self._forms: dict[str, dict[int, Kernel]] = {}
+        self._forms_of(APPLY)  # A GPU that cannot run the kernels fails here.
 
     def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
-        plan, grid = self._plan(sweep, state), self._grid(self._apply, state, tiles=1)
-        for tile in plan.passes:
-            self._launch(self._apply, grid, tile, plan, parameters, state)
+        # Rounding depends on the layout. A seed must give the same samples however a batch is
+        # partitioned, so this layout ignores the batch's size.
+        setup = self._set_up(APPLY, sweep, state, FILLING_AMPLITUDES, _MAX_WAVES)
+        for at in range(len(setup.plan.passes)):
+            self._launch(setup, at, parameters, state, int(at > 0))
 
     def undo(
         self,
@@ -76,21 +90,23 @@ class CudaBackend(CudaArithmetic):
         adjoints: torch.Tensor,
         overlaps: torch.Tensor,
     ) -> None:
-        plan, grid = self._plan(sweep, state), self._grid(self._undo, state, tiles=2)
-        assert plan.overlap_sources is not None
-        rows, counts = len(adjoints), plan.passes["overlaps"].tolist()
-        each = grid.batch_size * grid.warps * rows  # the partial sums of one overlap
+        setup = self._set_up(UNDO, sweep, state, state.numel(), _MAX_WAVES)
+        sources, counts = setup.plan.overlap_sources, setup.plan.passes["overlaps"].tolist()
+        assert sources is not None
+        each = len(state) * setup.warps * len(adjoints)  # the partial sums of one overlap
+        limit = max(_MAX_PARTIAL_SUMS, adjoints.numel() // _AMPLITUDES_PER_PARTIAL_SUM)
         starts = list(accumulate(counts, initial=0))
-        groups = list(_groups_of(counts, _MAX_PARTIAL_SUMS // each))
+        groups = list(_groups_of(counts, limit // each))
         sums = self.numbers((each * max(starts[g.stop] - starts[g.start] for g in groups),))
         for group in reversed(groups):
             first = starts[group.start]
             for at in reversed(group):
-                outputs = adjoints, rows, sums[each * (starts[at] - first) :]
-                self._launch(self._undo, grid, plan.passes[at], plan, parameters, state, *outputs)
+                own = sums[each * (starts[at] - first) :]
+                outputs = adjoints, state.numel(), len(adjoints), own
+                self._launch(setup, at, parameters, state, int(at < len(counts) - 1), *outputs)
             # The last group also clears the overlaps that are not measured.
             end = starts[group.stop] if group.stop < len(counts) else len(overlaps)
-            self._collect(plan.overlap_sources, range(first, end), sums, grid.warps, overlaps)
+            self._collect(sources, range(first, end), sums, setup.warps, overlaps)
 
     def observe(
         self,
@@ -101,57 +117,71 @@ class CudaBackend(CudaArithmetic):
         adds: bool,
         value: torch.Tensor | None,
     ) -> None:
-        plan, grid = self._plan(terms, state), self._grid(self._observe, state, tiles=2)
-        sums = self.numbers((len(state), grid.warps))
-        for tile in plan.passes:
-            outputs = adjoint, int(adds), sums
-            self._launch(self._observe, grid, tile, plan, coefficients, state, *outputs)
+        setup = self._set_up(OBSERVE, terms, state, state.numel(), max_waves=1)
+        sums = self.numbers((len(state), setup.warps))
+        for at in range(len(setup.plan.passes)):
+            self._launch(setup, at, coefficients, state, int(at > 0), adjoint, int(adds), sums)
         if value is not None:
-            self._add_up(sums, grid.warps, 1, value)
+            self._add_up(sums, setup.warps, 1, value)
 
-    def _plan(self, work: Sweep | PauliSum, state: torch.Tensor) -> _Plan:
-        if work not in self._plans:
-            shape = self._shape(state)
-            if isinstance(work, Sweep):
-                kernel_shape = KernelShape(shape, MAX_AXES, self._layout.bank_bits, state.itemsize)
-                passes, records, masks, places = sweep_tables(work, kernel_shape)
-                tables = [records, masks, overlap_sources(passes, places, work.overlap_count)]
-            else:
-                passes, *tables = pauli_tables(work, shape)
-            passes = kernel_passes(passes, shape.bits, self._layout)
-            plan = _Plan(passes, *self._upload(*tables))
-            self._plans.setdefault(work, plan)  # Another thread's may be in use already.
-        return self._plans[work]
+    def _set_up(
+        self,
+        kind: PassKernel,
+        work: Sweep | PauliSum,
+        state: torch.Tensor,
+        amplitudes: int,
+        max_waves: int,
+    ) -> _Setup:
+        forms, bits = self._forms_of(kind), bits_of(state.shape[1])
+        room = forms[MANY_AXES].max_shared_bytes
+        layout = layout_of(bits, amplitudes, state.itemsize, kind.planned_tiles, room)
+        plans = self._plans.setdefault(work, {})
+        if layout not in plans:  # Another thread's may be in use already.
+            plans.setdefault(layout, self._plan(work, layout))
 
-    def _shape(self, state: torch.Tensor) -> TileShape:
-        bits = bits_of(state.shape[-1])
-        return TileShape(bits, min(bits, self._tile_bits), self._layout.contiguous_bits)
+        kernel, shared_bytes = forms[layout.axes], kind.tiles * state.itemsize << layout.tile_bits
+        wave = resident_blocks(kernel, layout.threads, shared_bytes)
+        tiles = state.numel() >> layout.tile_bits
+        blocks = min(max(tiles // _MIN_TILES_PER_BLOCK, wave), max_waves * wave)
+        if tiles <= 2 * wave:
+            blocks = tiles  # The GPU then gives those of a second wave to whichever is free first.
+        chunks = min(max(blocks // len(state), 1), tiles // len(state))
+        return _Setup(kernel, layout, plans[layout], chunks, shared_bytes)
 
-    def _grid(self, kernel: Kernel, state: torch.Tensor, tiles: int) -> _Grid:
-        """One wave of thread blocks, or one for each batch element if that is more."""
-        shape = self._shape(state)
-        threads, shared_bytes = 1 << shape.bits - MAX_AXES, tiles * state.itemsize << shape.bits
-        resident = resident_blocks(kernel, threads, shared_bytes)
-        chunks = min(max(resident // len(state), 1), 1 << shape.state_bits - shape.bits)
-        return _Grid(len(state), chunks, threads, shared_bytes)
+    def _forms_of(self, kind: PassKernel) -> dict[int, Kernel]:
+        """A kernel for each number of axes. Both load at once, so that no new shape compiles."""
+        if kind.name not in self._forms:
+            sources = {axes: pass_source(kind, self._dtype, axes) for axes in (FEW_AXES, MANY_AXES)}
+            self._forms[kind.name] = {
+                axes: Kernel(source, kind.name, self.device, starts_early=True)
+                for axes, source in sources.items()
+            }
+        return self._forms[kind.name]
+
+    def _plan(self, work: Sweep | PauliSum, layout: Layout) -> _Plan:
+        if isinstance(work, PauliSum):
+            flips = np.unique(work.flips)
+            shape = layout.shape(lambda tile: len(list(tile_flips(flips, tile))))
+            passes, *records = pauli_tables(work, shape.tile)
+            return _Plan(pack_passes(passes, shape), self._upload(*records))
+        shape = layout.shape(lambda tile: len(list(tile_blocks(work.blocks, tile))))
+        tables = sweep_tables(work, shape)
+        passes, stages, terms = pack_sweep(tables, shape)
+        sources = overlap_sources(passes, tables.overlap_order, work.overlap_count)
+        *uploaded, of_overlaps = self._upload(stages, tables.masks, terms, sources)
+        return _Plan(passes, uploaded, of_overlaps)
 
     def _launch(
-        self,
-        kernel: Kernel,
-        grid: _Grid,
-        tile: np.void,
-        plan: _Plan,
-        table: torch.Tensor,
-        state: torch.Tensor,
-        *outputs: Argument,
+        self, setup: _Setup, at: int, table: torch.Tensor, state: torch.Tensor, *others: Argument
     ) -> None:
-        inputs = tile, plan.records, plan.masks, table, batch_stride(table)
+        tile = setup.plan.passes[at]
+        grid = pack_grid(tile, setup.layout.state_bits, setup.chunks)
         self._queue(
-            kernel,
-            *(*inputs, state, state.shape[1], grid.chunks, *outputs),
-            blocks=grid.batch_size * grid.chunks,
-            threads=grid.threads,
-            shared_bytes=grid.shared_bytes,
+            setup.kernel,
+            *(tile, grid, *setup.plan.records, table, batch_stride(table), state, *others),
+            blocks=len(state) * setup.chunks,
+            threads=setup.layout.threads,
+            shared_bytes=setup.shared_bytes,
         )
         if self._may_wait and state.numel() >= _AWAITED_AMPLITUDES:
             torch.cuda.current_stream(self.device).synchronize()

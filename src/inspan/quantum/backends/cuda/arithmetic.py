@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from inspan.core.cuda.launch import Argument, Kernel
+from inspan.quantum.backends.cuda.layouts import WARP
 from inspan.quantum.backends.cuda.queue import CudaQueue
-from inspan.quantum.backends.cuda.sources import PATCH_WIDTH, WARP
+from inspan.quantum.backends.cuda.sources import PATCH_WIDTH
 from inspan.quantum.backends.protocol import Halves
 from inspan.quantum.backends.shard_grid import Grid
 from inspan.quantum.compiler.paulis import PauliSum
@@ -38,8 +39,10 @@ _TERM_GROUP = np.dtype(
 _OVERLAP_SOURCE = np.dtype([(n, "i4") for n in ("place", "pass_first", "pass_overlaps", "within")])
 
 _THREADS = 128
-_MAX_BANDS = 256
-_MIN_BAND_LINES = 32
+_MAX_BANDS = 128
+_BAND_LINES = 32
+_MIN_BAND_LINES = 4
+_CONTRACTING_WARPS = 1 << 11
 _LINE_BITS = 8  # of the amplitudes that a warp of `observe_terms` transforms
 _FILLING_WARPS = 1 << 13  # enough for any GPU
 _MIN_PART_BITS = 9  # of the amplitudes that a warp adds to a probability
@@ -129,8 +132,9 @@ class CudaArithmetic(CudaQueue):
     def contract(self, halves: Halves, adjoints: torch.Tensor) -> Halves:
         (rows, batch_size, amplitudes), (upper, lower) = adjoints.shape, halves
         height, width = upper.shape[1], lower.shape[1]
-        lines = min(max(height // _MAX_BANDS, _MIN_BAND_LINES), height)
-        strips, bands = -(-width // PATCH_WIDTH), height // lines
+        strips = -(-width // PATCH_WIDTH)
+        lines = _band_lines(height, rows * batch_size * strips)
+        bands = height // lines
         of_upper = self._allocate((rows, batch_size, strips, height), self._dtype)
         of_lower = self._allocate((rows, batch_size, bands, width), self._dtype)
         inputs = _record_of(halves), adjoints, bits_of(amplitudes), batch_size, rows, lines
@@ -254,6 +258,12 @@ def overlap_sources(passes: np.ndarray, places: np.ndarray, count: int) -> np.nd
     measured["pass_overlaps"] = np.repeat(lengths, lengths)
     measured["within"] = np.arange(len(places)) - measured["pass_first"]
     return sources
+
+
+def _band_lines(height: int, strips: int) -> int:
+    """A warp waits for each line in turn, so bands are thinner while the warps are few."""
+    filling = 1 << bits_of(max(strips * height // _CONTRACTING_WARPS, _MIN_BAND_LINES))
+    return min(max(min(filling, _BAND_LINES), height // _MAX_BANDS), height)
 
 
 def _lanes(addends: int) -> int:

@@ -23,12 +23,14 @@ __device__ inline void combine(const Output *outputs, const Entry *entries, Inde
 extern "C" __global__ void combine_numbers(const Output *outputs, const Entry *entries, Index count,
                                            const double *source, double *target, Index columns,
                                            Index lanes) {
+  await_predecessor();
   combine(outputs, entries, count, source, target, columns, lanes);
 }
 
 extern "C" __global__ void combine_reals(const Output *outputs, const Entry *entries, Index count,
                                          const Real *source, Real *target, Index columns,
                                          Index lanes) {
+  await_predecessor();
   combine(outputs, entries, count, source, target, columns, lanes);
 }
 
@@ -41,7 +43,7 @@ __device__ inline void add_up(const Number *parts, Index part_count, Index inner
   parts += own.item / inner * part_count * inner + own.item % inner;
   double sum = 0;
   if (own.item < count)
-#pragma unroll 4
+#pragma unroll 16
     for (Index part = own.lane; part < part_count; part += lanes) sum += parts[part * inner];
   sum = own.total(sum);
   if (own.item < count && own.lane == 0) totals[own.item] = sum;
@@ -49,11 +51,13 @@ __device__ inline void add_up(const Number *parts, Index part_count, Index inner
 
 extern "C" __global__ void add_up_numbers(const double *parts, Index part_count, Index inner,
                                           Real *totals, Index count, Index lanes) {
+  await_predecessor();
   add_up(parts, part_count, inner, totals, count, lanes);
 }
 
 extern "C" __global__ void add_up_reals(const Real *parts, Index part_count, Index inner,
                                         Real *totals, Index count, Index lanes) {
+  await_predecessor();
   add_up(parts, part_count, inner, totals, count, lanes);
 }
 
@@ -62,6 +66,7 @@ extern "C" __global__ void add_up_reals(const Real *parts, Index part_count, Ind
 // parameters  [element][parameter]
 extern "C" __global__ void bind_rotations(Rotations tables, const double *angles, Index batch_size,
                                           Real *parameters, Index parameter_count, Index elements) {
+  await_predecessor();
   const Index item = thread_in_grid(), element = item % elements;
   if (item >= tables.run_count * elements) return;
   const BoundRotations rotations{tables, angles + element, batch_size};
@@ -94,6 +99,7 @@ __device__ inline void turn_back(double &u, double &v, double c, double s) {
 extern "C" __global__ void differentiate(Rotations tables, const double *angles, Index batch_size,
                                          const double *overlaps, Index rows, const Real *weights,
                                          double *derivatives) {
+  await_predecessor();
   const Index columns = rows * batch_size, item = thread_in_grid();
   if (item >= tables.run_count * columns) return;
   const Index column = item % columns, element = column % batch_size;
@@ -134,13 +140,14 @@ struct alignas(16) OverlapSource {
 extern "C" __global__ void collect_overlaps(const OverlapSource *sources, Index first, Index count,
                                             const double *sums, Index batch_size, Index warps,
                                             Index rows, double *overlaps, Index lanes) {
+  await_predecessor();
   const Sharing own(lanes);
   const Index row = own.item / count % rows, element = own.item / count / rows;
   const OverlapSource source = sources[first + own.item % count];
   double sum = 0;
   if (element < batch_size && source.pass_overlaps) {
     sums += (source.pass_first - first) * batch_size * warps * rows + source.within;
-#pragma unroll 4
+#pragma unroll 16
     for (Index warp = own.lane; warp < warps; warp += lanes)
       sum += sums[((element * warps + warp) * rows + row) * source.pass_overlaps];
   }
@@ -153,11 +160,13 @@ extern "C" __global__ void collect_overlaps(const OverlapSource *sources, Index 
 // weighted  [batch][term]
 extern "C" __global__ void weigh_terms(const Real *coefficients, const Index *rows, Index terms,
                                        const Real *weights, Index batch_size, Real *weighted) {
+  await_predecessor();
   const Index item = thread_in_grid(), term = item % terms, element = item / terms;
   if (element < batch_size)
     weighted[item] = coefficients[term] * weights[rows[term] * batch_size + element];
 }
 
 extern "C" __global__ void clear_states(Complex *states, Index count) {
+  await_predecessor();
   if (thread_in_grid() < count) states[thread_in_grid()] = {};
 }

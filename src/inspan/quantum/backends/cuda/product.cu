@@ -13,6 +13,7 @@ struct Halves {
 
 extern "C" __global__ void expand_product(Halves halves, Complex *state, Index state_bits,
                                           Index batch_size) {
+  await_predecessor();
   const Index threads = Index(gridDim.x) * blockDim.x;
   for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < batch_size << state_bits;
        at += threads) {
@@ -29,9 +30,10 @@ extern "C" __global__ void expand_product(Halves halves, Complex *state, Index s
 // adjoints  [row][batch][amplitude]
 // of_upper  [row][batch][strip of columns][i]: the sum of conj(λ) lower over the strip
 // of_lower  [row][batch][band of lines][j]: the sum of conj(λ) upper over the band
-extern "C" __global__ void contract_product(Halves halves, const Complex *__restrict__ adjoints,
+extern "C" __global__ void contract_product(Halves halves, const Complex *adjoints,
                                             Index state_bits, Index batch_size, Index rows,
                                             Index lines, Complex *of_upper, Complex *of_lower) {
+  await_predecessor();
   constexpr int COLUMNS = PATCH_WIDTH / WARP;
   const Index width = 1ll << halves.width_bits;
   const Index strips = (width + PATCH_WIDTH - 1) / PATCH_WIDTH, bands = halves.height / lines;
@@ -80,6 +82,7 @@ constexpr int MAX_RUNS = 64;
 extern "C" __global__ void build_halves(Rotations tables, const double *angles, Index batch_size,
                                         const Complex *head, Index head_stride, Index split,
                                         Complex *upper, Index height, Complex *lower, Index chunks) {
+  await_predecessor();
   __shared__ Wide factors[MAX_RUNS][2];
   const Index element = blockIdx.x / chunks, width = 1ll << (tables.run_count - split);
   if (threadIdx.x < tables.run_count) {
@@ -112,6 +115,7 @@ extern "C" __global__ void factor_overlaps(Halves halves, const Complex *of_uppe
                                            const Complex *of_lower, Index split, Index runs,
                                            Index batch_size, Index columns, double *overlaps,
                                            Index lanes) {
+  await_predecessor();
   const Sharing own(lanes);
   const Index run = own.item / columns, column = own.item % columns, element = column % batch_size;
   double sums[OVERLAPS_PER_RUN] = {};

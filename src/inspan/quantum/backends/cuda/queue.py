@@ -77,7 +77,8 @@ class CudaQueue:
 
     def _kernel(self, file: str, name: str) -> Kernel:
         if name not in self._kernels:
-            self._kernels[name] = Kernel(source_of(file, self._dtype), name, self.device)
+            source = source_of(file, self._dtype)
+            self._kernels[name] = Kernel(source, name, self.device, starts_early=True)
         return self._kernels[name]
 
     def _queue(

@@ -21,8 +21,9 @@ constexpr Index CONSTANT_BIT = 1ll << 62;
 // sums  [term][batch][chunk]
 extern "C" __global__ void __launch_bounds__(MAX_WARPS * WARP)
     observe_terms(const TermGroup *groups, Index group_count, const Index *masks,
-                  const Real *coefficients, const Complex *__restrict__ state, Index state_bits,
+                  const Real *coefficients, const Complex *state, Index state_bits,
                   Index batch_size, Index chunks, Real *sums) {
+  await_predecessor();
   __shared__ Real spectra[MAX_WARPS][LINE];
   const Index warp = thread_in_grid() / WARP;
   const Index chunk = warp / group_count % chunks, element = warp / group_count / chunks;
@@ -87,8 +88,9 @@ struct Grid {
 
 // sums  [batch][outcome][part], where a part is 2^part_bits positions
 extern "C" __global__ void add_probabilities(const __grid_constant__ Grid grid,
-                                             const Complex *__restrict__ state, Index part_bits,
+                                             const Complex *state, Index part_bits,
                                              Real *sums, Index lanes) {
+  await_predecessor();
   const Sharing own(lanes);
   const Index first = own.item << part_bits;
   double sum = 0;
@@ -105,6 +107,7 @@ extern "C" __global__ void add_probabilities(const __grid_constant__ Grid grid,
 extern "C" __global__ void add_probabilities_adjoint(const __grid_constant__ Grid grid,
                                                      const Complex *state, const Real *cotangents,
                                                      Complex *adjoint) {
+  await_predecessor();
   const Index position = thread_in_grid();
   if (!grid.has(position)) return;
   const Index index = grid.index(position);
@@ -115,6 +118,7 @@ extern "C" __global__ void add_probabilities_adjoint(const __grid_constant__ Gri
 
 extern "C" __global__ void read_amplitudes(const __grid_constant__ Grid grid, const Complex *state,
                                            Real *results) {
+  await_predecessor();
   const Index position = thread_in_grid();
   if (!grid.has(position)) return;
   const Complex x = state[grid.index(position)];
@@ -123,6 +127,7 @@ extern "C" __global__ void read_amplitudes(const __grid_constant__ Grid grid, co
 
 extern "C" __global__ void add_amplitudes_adjoint(const __grid_constant__ Grid grid,
                                                   const Real *cotangents, Complex *adjoint) {
+  await_predecessor();
   const Index position = thread_in_grid();
   if (!grid.has(position)) return;
   const Index index = grid.index(position);

@@ -1,45 +1,37 @@
-// Tiles in shared memory, and the records of tables.py.
+// Tiles in shared memory, and their way there and back.
 //
 // A block works through the tiles chunk, chunk + chunks, ... of one batch element. With n threads,
-// thread t moves the positions t, t + n, ..., t + 7n between global and shared memory. The tile's
+// thread t moves the positions t, t + n, t + 2n, ... between global and shared memory. The tile's
 // first basis vectors are the lowest bits, so neighbouring threads touch neighbouring amplitudes.
-// Position p is stored in slot swizzle(p); the flips, free vectors and offsets in a Stage are
-// already Slots.
+// Position p is stored in slot swizzle(p).
 #pragma once
 #include "complex.cuh"
 
-constexpr int PER_THREAD = 1 << MAX_AXES;
-constexpr int MAX_THREAD_BITS = MAX_TILE_BITS - MAX_AXES;
+constexpr int PER_THREAD = 1 << REGISTER_BITS;
+constexpr int MAX_THREAD_BITS = MAX_TILE_BITS - REGISTER_BITS;
 constexpr Index ONE = 1ll << 62;
 
 // A pass of tables.py, with all that does not depend on the thread worked out (see passes.py).
 struct Pass {
-  Index thread_basis[MAX_THREAD_BITS];
-  Index strides[PER_THREAD];  // from a thread's first amplitude to each of its others
+  Index basis[MAX_TILE_BITS];
+  Index strides[1 << MAX_AXES];  // from a thread's first amplitude to each of its others, in bytes
   Index pivots;
-  int slots[PER_THREAD];  // the same steps in shared memory
-  int first, end;
-  int overlaps, thread_bits;
-};
-
-struct alignas(16) Stage {
-  unsigned free[MAX_TILE_BITS / 2];  // two in each word
-  short kind, free_bits;
-  int blocks;
-  int first, end;
-  int flips[MAX_AXES], parameters[MAX_AXES], overlaps[MAX_AXES];
+  int slots[1 << MAX_AXES];  // the same steps in shared memory
+  int thread_bits;
+  int first, end;  // its stages, or its groups
+  int overlaps;
+  int first_term, terms;
+  int terms_at, padding;
 };
 
 struct alignas(16) Mask {
   Index mask, local;
 };
 
-struct alignas(16) Group {
-  int flip, imaginary;
-  int first, end;
-};
-
-__device__ inline int reads_one(Index mask, Index index) { return __popcll(mask & (index | ONE)) & 1; }
+__device__ inline int reads_one(Index mask, Index index) {
+  const Index common = mask & (index | ONE);
+  return __popc(int(common) ^ int(common >> 32)) & 1;
+}
 
 // The thread's number, read afresh. Otherwise the compiler works out every address that depends on
 // it before the loop over tiles, and spills them all.
@@ -69,8 +61,8 @@ class Tile {
   __device__ explicit Tile(int number) : start_(number * PER_THREAD * sizeof(Complex) * blockDim.x) {}
 
   __device__ Complex &operator[](Slot slot) const {
-    extern __shared__ __align__(16) char shared[];
-    return *reinterpret_cast<Complex *>(shared + start_ + slot.bytes);
+    extern __shared__ __align__(128) char shared[];
+    return *reinterpret_cast<Complex *>(shared + (start_ ^ slot.bytes));
   }
 
  private:
@@ -105,44 +97,60 @@ __device__ inline void await_copies() {
 #endif
 }
 
-// Where a thread's amplitude k is, in the state and in shared memory.
+// Where a thread's amplitude k is, in the batch of states and in shared memory.
 struct Places {
   const Pass &pass;
   Index first_index;
   Slot first_slot;
 
-  __device__ Index index(int k) const { return k ? first_index ^ pass.strides[k] : first_index; }
-  __device__ Slot slot(int k) const { return k ? first_slot ^ Slot{pass.slots[k]} : first_slot; }
-};
-
-// One thread's view of its block's current tile.
-class TileWalk {
- public:
-  __device__ TileWalk(const Pass &pass, Index amplitudes, int chunks)
-      : pass_(pass),
-        amplitudes_(amplitudes),
-        base_(spread(blockIdx.x % chunks)),
-        step_(spread(chunks)),
-        offset_(combine<MAX_THREAD_BITS>(0ll, pass.thread_basis, threadIdx.x)) {}
-
-  __device__ bool done() const { return base_ >= amplitudes_; }
-  // Setting the pivots lets carries pass through them.
-  __device__ void advance() { base_ = ((base_ | pass_.pivots) + step_) & ~pass_.pivots; }
-  __device__ Index base() const { return base_; }
-
-  __device__ Places places() const { return {pass_, base_ ^ offset_, Slot::at(swizzle(thread()))}; }
-
-  __device__ void load(Tile tile, const Complex *state) const {
-    const Places own = places();
-#pragma unroll
-    for (int k = 0; k < PER_THREAD; k++) copy_to_shared(&tile[own.slot(k)], state + own.index(k));
+  template <typename Amplitude>
+  __device__ Amplitude &in(Amplitude *states, int k) const {
+    const Index bytes = first_index * sizeof(Complex) ^ (k ? pass.strides[k] : 0);
+    return *(Amplitude *)((const char *)states + bytes);
   }
 
-  __device__ void store(Complex *state, Tile tile) const {
-    Places own = places();
-    asm volatile("" : "+l"(own.first_index));  // as in thread(): do not keep the load's addresses
+  __device__ Slot slot(int k) const { return k ? first_slot ^ Slot{pass.slots[k]} : first_slot; }
+
+  __device__ void load(Tile tile, const Complex *states) const {
 #pragma unroll
-    for (int k = 0; k < PER_THREAD; k++) state[own.index(k)] = tile[own.slot(k)];
+    for (int k = 0; k < PER_THREAD; k++) copy_to_shared(&tile[slot(k)], &in(states, k));
+  }
+
+  __device__ void store(Complex *states, Tile tile) const {
+#pragma unroll
+    for (int k = 0; k < PER_THREAD; k++) in(states, k) = tile[slot(k)];
+  }
+};
+
+// Block b works for batch element b / chunks.
+struct Grid {
+  int state_bits, chunks;
+  Index step;  // the base of tile number `chunks`
+};
+
+// A block's current tile. Its base counts from the start of the batch, since no mask reads the
+// bits that number the elements. So little has to stay in registers while the stages run.
+class TileWalk {
+ public:
+  __device__ TileWalk(const Pass &pass, const Grid &grid)
+      : pass_(pass),
+        grid_(grid),
+        base_(Index(blockIdx.x / grid.chunks) << grid.state_bits |
+              spread(blockIdx.x % grid.chunks)) {}
+
+  __device__ Index base() const { return base_; }
+  __device__ Index element() const { return base_ >> grid_.state_bits; }
+
+  // False after the last tile. Setting the pivots lets carries pass through them.
+  __device__ bool advance() {
+    const Index before = element();
+    base_ = ((base_ | pass_.pivots) + grid_.step) & ~pass_.pivots;
+    return element() == before;
+  }
+
+  __device__ Places places() const {
+    const int own = thread();
+    return {pass_, combine<MAX_THREAD_BITS>(base_, pass_.basis, own), Slot::at(swizzle(own))};
   }
 
  private:
@@ -156,34 +164,16 @@ class TileWalk {
   }
 
   const Pass &pass_;
-  Index amplitudes_, base_, step_, offset_;
+  const Grid &grid_;
+  Index base_;
 };
 
-struct Signs {
-  Real of[PER_THREAD][PER_THREAD];  // of[a][b] is -1 where a & b has odd parity
-
-  __host__ __device__ constexpr Signs() : of{} {
-    for (int a = 0; a < PER_THREAD; a++)
-      for (int b = 0; b < PER_THREAD; b++) {
-        of[a][b] = 1;
-        for (int common = a & b; common; common &= common - 1) of[a][b] = -of[a][b];
-      }
-  }
-};
-
-static __constant__ constexpr Signs SIGNS{};
-
-// The sum of ±coefficient over some terms, for each of this thread's amplitudes.
-__device__ inline void signed_sums(const Places &own, const Mask *terms, const Real *coefficients,
-                                   int count, Real (&sums)[PER_THREAD]) {
+// A term's pattern is the part of its mask that tells a thread's amplitudes apart. This is the sign
+// that it gives amplitude k: the product of those for k % 4 and for the rest of k.
+__device__ inline Real sign_of(int pattern, int k) {
+  int odd = 0;
 #pragma unroll
-  for (int k = 0; k < PER_THREAD; k++) sums[k] = 0;
-#pragma unroll 2
-  for (int t = 0; t < count; t++) {
-    const Mask term = terms[t];
-    const Real value = reads_one(term.mask, own.first_index) ? -coefficients[t] : coefficients[t];
-    const Real *signs = SIGNS.of[int(term.local) >> own.pass.thread_bits];
-#pragma unroll
-    for (int k = 0; k < PER_THREAD; k++) sums[k] = fma(signs[k], value, sums[k]);
-  }
+  for (int bit = 0; bit < REGISTER_BITS; bit++)
+    if (k >> bit & 1) odd ^= pattern >> bit;
+  return negated_if(odd, Real(1));
 }
