@@ -31,8 +31,9 @@ from inspan.quantum.plugin.gradients.wiring import Wiring, flattened
 from inspan.quantum.plugin.measure.shots import SampledTape
 from inspan.quantum.plugin.tracing.affine import NO_SOURCE, AffineFolder
 from inspan.quantum.plugin.tracing.calls import shape_of
+from inspan.quantum.plugin.tracing.errors import UnreplayableError
 from inspan.quantum.plugin.tracing.graph import Origin, Variable, mapped
-from inspan.quantum.plugin.tracing.trace import Trace, UnreplayableError, active_trace
+from inspan.quantum.plugin.tracing.trace import Trace, active_trace
 from inspan.quantum.simulator import Simulator
 
 _OPTION = "traced"

@@ -75,6 +75,7 @@ def closed_over_arrays(weights):
 def stacked_scalars(first, second):
     qml.AngleEmbedding(math.stack([first, second, first - second]), WIRES, rotation="Y")
     qml.RX(math.stack([first, 2 * second]), 1)
+    qml.RY(-math.sin(math.stack([first, second])[0] / 2) * 3, 2)
     return qml.expval(ENERGY)
 
 

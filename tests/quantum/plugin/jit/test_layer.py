@@ -6,6 +6,7 @@ import pickle
 import pennylane as qml
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from inspan.quantum import jit
 from tests.quantum.jitting import pennylane_calls
@@ -94,12 +95,14 @@ def test_functional_call_replaces_the_weights():
 
 
 class Dressed(qml.qnn.TorchLayer):
+    scale = 2
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.before = torch.nn.Linear(3, 3)
 
     def forward(self, inputs):
-        return super().forward(self.before(inputs)) * (1 if self.training else 2)
+        return super().forward(self.before(inputs)) * (1 if self.training else self.scale)
 
 
 def test_a_subclass_keeps_its_forward_and_its_children():
@@ -107,6 +110,16 @@ def test_a_subclass_keeps_its_forward_and_its_children():
     assert ours.state_dict().keys() == oracle.state_dict().keys()
     for training in (True, False):
         assert_same(ours.train(training), oracle.train(training), inputs_of(2))
+    ours.scale = oracle.scale = 3
+    assert_same(ours, oracle, inputs_of(2))
+
+
+def test_hooks_and_pruning_carry_over():
+    layers = layer_on("inspan.qubit"), layer_on("default.qubit")
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
+        prune.l1_unstructured(layer, "weights", 0.5)
+    assert_same(jit(layers[0]), layers[1], inputs_of(2))
 
 
 def test_a_layer_takes_a_jitted_qnode():

@@ -1,7 +1,9 @@
 """Whatever changes between two calls is followed, or is an error."""
 
+import collections
 import dataclasses
 import math
+import numbers
 import random
 import types
 import warnings
@@ -206,6 +208,7 @@ def closed_over_cases():
     items, table, values = [0.3], {"a": {"b": 0.3}}, tensor([0.3])
     space, model, slotted = types.SimpleNamespace(angle=0.3), Model(), Slotted(0.3)
     subclass, gate = type("Subclass", (Model,), {})(), qml.RY(0.3, 0)
+    mapping, polynomial = collections.UserDict(a=0.3), np.poly1d([0.3])
 
     def rebind():
         nonlocal number
@@ -224,6 +227,8 @@ def closed_over_cases():
         "class": (lambda: subclass.scaled, lambda: setattr(subclass, "scale", 7 / 3)),
         "slot": (lambda: slotted.angle, lambda: setattr(slotted, "angle", 0.7)),
         "operator": (lambda: gate.data[0], lambda: setattr(gate, "data", (0.7,))),
+        "mapping": (lambda: mapping["a"], lambda: mapping.update(a=0.7)),
+        "polynomial": (lambda: polynomial(1.0), lambda: polynomial.coeffs.fill(0.7)),
         "read tensor": (lambda: float(values[0]), lambda: values.fill_(0.7)),
         "resized tensor": (
             lambda: 0.4 * len(values) - 0.1,
@@ -336,12 +341,12 @@ def test_what_a_trace_cannot_see_runs_plain(angle_of, reason):
 
 @pytest.mark.parametrize("source", ["numpy", "generator", "python", "iterator"])
 def test_random_numbers_are_not_frozen(source, convert):
-    rng, numbers = np.random.default_rng(0), iter(random_angles(20))
+    rng, stream = np.random.default_rng(0), iter(random_angles(20))
     draw = {
         "numpy": lambda: np.random.random(),  # noqa: NPY002
         "generator": lambda: rng.random(),
         "python": lambda: random.random(),
-        "iterator": lambda: next(numbers),
+        "iterator": lambda: next(stream),
     }[source]
     ours = rotation_by(lambda x: x + draw()).ours
     results = assert_runs_plain(ours, "(random|iterator)", lambda node: float(node(convert(0.1))))
@@ -403,3 +408,129 @@ def test_a_detached_value_has_no_gradient_whichever_call_came_first():
     ours = jit(scaled)
     ours(np.array(0.3))
     assert_close(qml.grad(ours)(qml.numpy.array(0.4)), -np.sin(0.8) * np.cos(0.8))
+
+
+def test_jax_differentiates_what_is_closed_over_beside_numpy_data(jax):
+    state = {}
+    ours = rotation_by(lambda x: x * state["weight"]).ours
+
+    def loss(weight):
+        state["weight"] = weight
+        return ours(np.array(2.0))
+
+    for weight in (0.3, 0.4):
+        assert_close(jax.grad(loss)(weight), -2 * np.sin(2 * weight))
+
+
+def test_numpy_writes_in_place_reach_every_view():
+    def angle_of(x):
+        rows = x.copy()
+        for row in rows:
+            row /= np.linalg.norm(row)
+        rows[0, 1] = x[1, 1]
+        return rows.sum()
+
+    jitted = rotation_by(angle_of)
+    for seed in range(2):
+        assert_close(*(node(random_angles((2, 2), seed)) for node in (jitted.ours, jitted.oracle)))
+    assert jitted.traces == 1
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: isinstance(x, float),
+        lambda x: isinstance(x, np.ndarray),
+        lambda x: isinstance(x, numbers.Real),
+        lambda x: np.isscalar(x),
+        lambda x: hasattr(x, "__len__") and np.ndim(x) > 0,
+    ],
+)
+def test_a_test_of_the_type_takes_the_right_branch(test):
+    jitted = rotation_by(lambda x: np.sum(x) * (2 if test(x) else 1))
+    for x in (0.3, np.array(0.3), np.array([0.3]), 0.4):
+        assert_close(jitted.ours(x), jitted.oracle(x))
+
+
+def test_a_branch_on_requires_grad_is_followed():
+    weight = tensor(0.3, requires_grad=True)
+    ours = rotation_by(lambda x: x if weight.requires_grad else 2 * x).ours
+    assert_close(ours(tensor(0.3)), np.cos(0.3))
+    weight.requires_grad_(False)
+    assert_close(ours(tensor(0.3)), np.cos(0.6))
+
+
+def test_what_the_function_sets_or_counts_hides_no_later_change():
+    settings = {"calls": 0, "scale": None}
+
+    def angle_of(x):
+        settings["calls"] += 1
+        if settings["scale"] is None:
+            settings["scale"] = 1.0
+        return x * settings["scale"]
+
+    ours = rotation_by(angle_of).ours
+    for _ in range(2):
+        assert_close(ours(0.5), np.cos(0.5))
+    settings["scale"] = 3.0
+    assert_close(ours(0.5), np.cos(1.5))
+    assert settings["calls"] == 2
+
+
+@pytest.mark.parametrize("start", [0.0, None])
+def test_state_that_the_function_carries_along_runs_plain(start):
+    state = types.SimpleNamespace(total=start)
+
+    def angle_of(x):
+        state.total = x if state.total is None else state.total + x
+        return state.total
+
+    results = assert_runs_plain(rotation_by(angle_of).ours, "'total'", lambda f: f(tensor(0.1)))
+    assert_close(results, np.cos(0.1 * np.arange(1, 13)))
+
+
+def test_a_trace_that_fails_leaves_no_write_behind():
+    norm, twin = (torch.nn.BatchNorm1d(1).double() for _ in range(2))
+    inputs = tensor([[0.1], [0.5]])
+    ours = rotation_by(lambda x: Reversal.apply(norm(x).sum() + x.sum())).ours
+    assert_runs_plain(ours, "autograd.Function", lambda node: (node(inputs), twin(inputs)))
+    assert_close(norm.running_mean, twin.running_mean)
+    assert norm.num_batches_tracked == 12
+
+
+def test_a_scratch_array_starts_afresh():
+    ours = rotation_by(lambda x: torch.from_numpy(np.zeros(())).add_(x)).ours
+    results = assert_runs_plain(ours, "NumPy array", lambda node: node(tensor(0.5)))
+    assert_close(results, [np.cos(0.5)] * 12)
+
+
+def test_a_hook_on_a_closed_over_module_is_followed():
+    module = torch.nn.Identity()
+    ours = rotation_by(module).ours
+    assert_close(ours(tensor(0.5)), np.cos(0.5))
+    module.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_close(ours(tensor(0.5)), np.cos(1.0))
+
+
+def test_integers_and_observables_that_pennylane_reads_are_traced_for_each_value():
+    def circuit(weights, occupied, label):
+        qml.UCCSD(weights, range(2), s_wires=[[0, 1]], init_state=occupied)
+        return qml.expval(qml.Hermitian(label, 0))
+
+    jitted = Jitted(circuit)
+    for weight, bit in [(0.3, 0), (0.4, 1), (0.5, 0), (0.6, 1)]:
+        arguments = np.array([bit, 1 - bit]), np.diag([1.0, bit + 2])
+        slopes = (
+            qml.grad(node, argnums=0)(np.array([weight]), *arguments)
+            for node in (jitted.ours, jitted.oracle)
+        )
+        assert_close(*slopes)
+    assert jitted.traces == 2
+
+
+def test_new_operators_are_one_argument_if_they_are_words_and_else_end_the_tracing():
+    jitted = Jitted(lambda observable: qml.expval(observable))
+    assert [jitted.ours(word(0)) for word in (qml.Z, qml.X, qml.Z)] == [1, 0, 1]
+    assert jitted.traces == 2
+    with pytest.warns(UserWarning, match="a new object"):
+        assert [jitted.ours(k * qml.Z(0)) for k in range(70)] == list(range(70))

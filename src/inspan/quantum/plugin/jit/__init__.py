@@ -7,7 +7,7 @@ import torch
 from pennylane.qnn import TorchLayer
 
 from inspan.quantum.plugin.jit.function import JitFunction
-from inspan.quantum.plugin.jit.layer import JitLayer
+from inspan.quantum.plugin.jit.layer import jitted_layer
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -69,11 +69,11 @@ def jit(
         if not callable(node):
             raise TypeError(f"Expected a QNode or a TorchLayer, but got {type(node).__name__}.")
         return JitFunction(node, static_argnums, static_argnames)
-    if not isinstance(node, TorchLayer | JitLayer):
+    if not isinstance(node, TorchLayer):
         raise TypeError(
             f"Expected a QNode or a TorchLayer, but got a {type(node).__name__} module. Apply jit "
-            "to the QNodes or the TorchLayers in it."
+            "to the QNodes or the TorchLayers in it, or to its forward method."
         )
     if static_argnums != () or static_argnames != ():
         raise ValueError("A TorchLayer has no static arguments.")
-    return JitLayer(node) if isinstance(node, TorchLayer) else node
+    return jitted_layer(node)

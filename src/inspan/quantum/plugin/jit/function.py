@@ -11,20 +11,20 @@ from typing import Any
 
 import pennylane as qml
 import torch
-from pennylane.math import Interface
 
 from inspan.core.forks import ProcessLock
 from inspan.core.plan_cache import PlanCache
-from inspan.quantum.plugin.jit.replays import GraphReplay, JaxReplay, Replay, gradient_pattern
+from inspan.quantum.plugin.jit.replays import Replay, gradient_pattern, traced_call
 from inspan.quantum.plugin.jit.signature import Arguments, Signature
-from inspan.quantum.plugin.tracing.graph import GuardError
-from inspan.quantum.plugin.tracing.trace import TracedValueError, UnreplayableError, active_trace
+from inspan.quantum.plugin.tracing.errors import GuardError, TracedValueError, UnreplayableError
+from inspan.quantum.plugin.tracing.trace import active_trace
 
 # The cache holds between 7 and 64 kinds of call, by the size of their traces.
 _CACHE_BYTES, _MIN_BYTES, _MAX_BYTES = 64 << 20, 1 << 20, 8 << 20
 _MAX_REPLAYS = 4  # for one kind of call, as with a model in training mode and in evaluation mode
 _MAX_MISSES = 8  # in a row, after which tracing has cost more than it can save
 
+_NO_RESULT = object()
 _tracing = ProcessLock(reentrant=True)  # PennyLane records the gates of all threads in one queue.
 
 
@@ -53,8 +53,6 @@ class JitFunction:
     ) -> None:
         update_wrapper(self, function, updated=())
         self._signature = Signature(function, static_argnums, static_argnames)
-        interface = function.interface if isinstance(function, qml.QNode) else None
-        self._always_uses_jax = Interface(interface) in (Interface.JAX, Interface.JAX_JIT)
         self._forget_traces()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,14 +65,15 @@ class JitFunction:
         plain, miss = partial(self.__wrapped__, *args, **kwargs), None
         for replay in known.replays:
             try:
-                result = replay(arguments.values)
+                replay.watches.check()
+                result = replay.run(arguments.values)
             except GuardError as error:
                 miss = miss or str(error)
             except Exception as error:
                 obstacle = _reason_of(error)
                 break
             else:
-                known.misses = 0
+                known.misses = self._new_objects = 0
                 return result
         else:
             with _tracing():
@@ -103,6 +102,7 @@ class JitFunction:
     def _forget_traces(self) -> None:
         self._cache = PlanCache(_CACHE_BYTES, _Specialisation.weight)
         self._warned: set[str] = set()
+        self._new_objects = 0  # calls in a row with an object that no trace knows
 
     def _run_anew(
         self,
@@ -116,41 +116,48 @@ class JitFunction:
         if pattern in known.plain or qml.QueuingManager.recording():
             return plain()
         known.misses += 1
-        if known.misses > _MAX_MISSES:
-            reason = f"it needed a new trace {_MAX_MISSES} times in a row, the last since {miss}"
+        self._new_objects += arguments.has_identities
+        if arguments.has_identities and self._new_objects > _CACHE_BYTES // _MIN_BYTES:
+            return self._run_plain(plain, "each call passes it a new object, such as an operator")
+        outcome: Replay | Exception
+        try:
+            if known.misses > _MAX_MISSES:
+                count = f"{_MAX_MISSES} times in a row"
+                raise UnreplayableError(f"it needed a new trace {count}, the last since {miss}")
+            result, outcome = traced_call(self.__wrapped__, arguments)
+        except TracedValueError:
+            raise
+        except Exception as error:
+            result, outcome = _NO_RESULT, error
+        if result is _NO_RESULT:
+            result = plain()  # If the fault was the caller's, this raises it again.
+        if isinstance(outcome, Replay):
+            known.replays = (outcome, *known.replays[: _MAX_REPLAYS - 1])
         else:
-            kind = JaxReplay if arguments.uses_jax or self._always_uses_jax else GraphReplay
-            try:
-                replay: Replay = kind(self.__wrapped__, arguments)
-            except TracedValueError:
-                raise
-            except Exception as error:
-                reason = _reason_of(error)
-            else:
-                result, replay.first_result = replay.first_result, None
-                known.replays = (replay, *known.replays[: _MAX_REPLAYS - 1])
-                self._cache.add(arguments.key, known)
-                return result
-        result = self._run_plain(plain, reason)
-        known.plain.add(pattern)
+            known.plain.add(pattern)
+            self._warn(_reason_of(outcome))
         self._cache.add(arguments.key, known)
         return result
 
     def _run_plain(self, plain: Callable[[], Any], reason: str) -> Any:
-        result = plain()  # If the fault was the caller's, this raises it again.
+        result = plain()
+        self._warn(reason)
+        return result
+
+    def _warn(self, reason: str) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
             name = getattr(self, "__name__", "the function")
             warnings.warn(
                 f"jit runs {name} as a plain QNode, since {reason}.", stacklevel=_caller_level()
             )
-        return result
 
 
 def _reason_of(error: Exception) -> str:
     if isinstance(error, UnreplayableError):
         return str(error)
-    return f"its trace raised {type(error).__name__}: {textwrap.shorten(str(error), 160)}"
+    message = textwrap.shorten(str(error), 160).rstrip(".")
+    return f"its trace raised {type(error).__name__}: {message}"
 
 
 def _caller_level() -> int:

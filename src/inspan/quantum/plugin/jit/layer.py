@@ -1,7 +1,7 @@
 """A `TorchLayer` under `jit`."""
 
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, SupportsIndex
 
 import torch
 from pennylane.qnn import TorchLayer
@@ -9,44 +9,50 @@ from pennylane.qnn import TorchLayer
 from inspan.quantum.plugin.jit.function import JitFunction
 
 
-class JitLayer(torch.nn.Module):
-    """Shares the layer's parameters, buffers and children, under the same names."""
+def jitted_layer(layer: TorchLayer) -> torch.nn.Module:
+    """The same layer with another `forward`. The two share all their attributes and hooks."""
+    if isinstance(layer, _JittedForward):
+        return layer
+    kind: type = type(layer)
+    jitted: torch.nn.Module = _sharing(vars(layer), _jitted_class(kind))
+    return jitted
 
-    def __init__(self, layer: TorchLayer) -> None:
-        super().__init__()
-        self.qnode, self.training = layer.qnode, layer.training
-        self._parameters.update(layer._parameters)
-        self._buffers, self._modules = layer._buffers, layer._modules
-        self._non_persistent_buffers_set = layer._non_persistent_buffers_set
-        self._names, self._weight_names = tuple(layer._parameters), tuple(layer.qnode_weights)
-        # The parameters are arguments, so that `functional_call` and pruning can replace them.
-        bare = _copy_of(layer, _parameters={}, qnode_weights={})
-        self._function = JitFunction(partial(_forward, bare, self._weight_names), static_argnums=0)
-        self._function.__name__ = getattr(layer.qnode, "__name__", "the layer")
 
-    @property
-    def qnode_weights(self) -> dict[str, torch.Tensor]:
-        return {name: getattr(self, name) for name in self._weight_names}
+class _JittedForward(torch.nn.Module):
+    __slots__ = ("_function",)  # A slot is the one attribute that is not shared.
+    _plain_class: type
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        parameters = {name: getattr(self, name) for name in self._names}
-        return self._function(self.training, parameters, *args, **kwargs)
+        try:
+            function = object.__getattribute__(self, "_function")
+        except AttributeError:
+            function = JitFunction(partial(_forward, _sharing(vars(self), self._plain_class)))
+            function.__name__ = type(self).__name__
+            object.__setattr__(self, "_function", function)
+        # The weights are arguments, so that `functional_call` and sharding can replace them.
+        stored: dict[str, Any] = vars(self)["qnode_weights"]
+        weights = {name: self._parameters.get(name, each) for name, each in stored.items()}
+        return function(weights, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return jitted_layer, (_sharing(vars(self), self._plain_class),)
 
 
-def _forward(
-    bare: TorchLayer,
-    weight_names: tuple[str, ...],
-    training: bool,
-    parameters: dict[str, torch.Tensor],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    weights = {name: parameters[name] for name in weight_names}
-    layer = _copy_of(bare, training=training, _parameters=parameters, qnode_weights=weights)
-    return layer.forward(*args, **kwargs)
+@cache
+def _jitted_class(kind: type) -> type:
+    return type(f"Jitted{kind.__name__}", (_JittedForward, kind), {"_plain_class": kind})
 
 
-def _copy_of(layer: TorchLayer, **changes: Any) -> TorchLayer:
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), **changes)
+def _forward(layer: TorchLayer, weights: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    stored = layer.qnode_weights
+    layer.qnode_weights = weights
+    try:
+        return layer.forward(*args, **kwargs)
+    finally:
+        layer.qnode_weights = stored
+
+
+def _sharing(attributes: dict[str, Any], kind: type) -> Any:
+    twin: Any = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", attributes)
     return twin

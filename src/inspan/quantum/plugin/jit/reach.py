@@ -7,15 +7,14 @@ attributes that any of that code names.
 import dis
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import pennylane as qml
-import scipy.sparse
 import torch
 from pennylane.transforms.core import BoundTransform, Transform
 
@@ -23,11 +22,12 @@ from inspan.quantum.plugin.convert.algebra import is_word
 from inspan.quantum.plugin.tracing.calls import names_in
 
 ATOMS = (bool, int, float, complex, str, bytes, range, type(None), np.generic)
-CONTAINERS = (list, dict, set, deque)
+MISSING = object()  # what a place holds before it is set
 
 _FRAMEWORKS = names_in("inspan pennylane torch numpy scipy jax jaxlib autograd autoray")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _IMPLICIT_NAMES = names_in("__call__ __getitem__ __getattr__ __iter__ __len__ forward")
+_HOOKS = names_in("_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
 _MODULE_TABLES = "_parameters", "_buffers", "_modules"
 # The attributes through which a framework's objects hold what is the user's.
 _ATTRIBUTES: dict[type, Iterable[str]] = {
@@ -40,10 +40,10 @@ _ATTRIBUTES: dict[type, Iterable[str]] = {
     qml.tape.QuantumScript: ["_ops", "_measurements"],
     qml.measurements.MeasurementProcess: ["obs", "_eigvals"],
     qml.qnn.TorchLayer: ["qnode", "qnode_weights"],
-    scipy.sparse.sparray: ["data", "indices", "indptr", "coords"],
-    scipy.sparse.spmatrix: ["data", "indices", "indptr", "coords"],
+    UserDict: ["data"],
+    UserList: ["data"],
+    ChainMap: ["maps"],
 }
-_MISSING = object()
 _NO_ATTRIBUTES: Mapping[str, Any] = {}
 
 
@@ -52,11 +52,14 @@ class Place(NamedTuple):
 
     name: str
     read: Callable[[], Any]
+    key: Hashable  # the same in every search
+    is_size: bool = False  # whether it counts the entries of a namespace
 
 
 class _Names(NamedTuple):
     of_globals: frozenset[str]
     of_attributes: frozenset[str]
+    of_modules: frozenset[str]
 
 
 class Reach:
@@ -65,7 +68,7 @@ class Reach:
         self.objects: dict[int, tuple[str, Any]] = {}  # by id, each with a name that leads to it
         self._waiting = [("an argument", root) for root in roots]
         self.attributes = set(_IMPLICIT_NAMES)  # the names in all the code that was reached
-        self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []  # with the names followed
+        self._namespaces: list[tuple[Any, Mapping[str, Any], set[str]]] = []  # see `_add_names`
         self._package: str | None = None  # of the first function that is the user's
         self._search(self.attributes.__contains__)
         self.named = list(self.objects.values())
@@ -74,24 +77,35 @@ class Reach:
 
     def _search(self, is_wanted: Callable[[str], bool]) -> None:
         while True:
-            for namespace, followed in self._namespaces:
+            for owner, namespace, followed in self._namespaces:
                 names = set(filter(is_wanted, namespace.keys() - followed))
                 followed |= names
-                self._follow(namespace, names)
+                self._follow(namespace, names, owner)
             if not self._waiting:
                 return
             while self._waiting:
                 self._visit(*self._waiting.pop())
 
-    def _add_namespace(self, owner: str, namespace: Mapping[str, Any]) -> None:
-        self._namespaces.append((namespace, set()))
-        # A new attribute may hide one of a class.
-        self.places.append(Place(f"an attribute of {owner}", partial(len, namespace)))
+    def _add_names(self, namespace: Mapping[str, Any], owner: Any = None) -> None:
+        """Follows those of its entries that the code names, now or once more code is found."""
+        self._namespaces.append((owner, namespace, set()))
 
-    def _follow(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
-        for name in names:
-            if name in namespace:
-                self._add(Place(name, partial(namespace.get, name, _MISSING)))
+    def _add_attributes(self, owner: Any) -> None:
+        self._add_names(vars(owner), owner)
+        self._add_size("an attribute", vars(owner), owner)  # A new one may hide one of a class.
+
+    def _add_size(self, name: str, namespace: Mapping[Any, Any], owner: Any) -> None:
+        self.places.append(Place(name, partial(len, namespace), id(owner), is_size=True))
+
+    def _follow(
+        self, namespace: Mapping[Any, Any], keys: Iterable[Any], owner: Any = None, name: str = ""
+    ) -> None:
+        """`owner` is needed for a class, whose namespace is a new object at each look."""
+        identity = id(namespace if owner is None else owner)
+        for key in keys:
+            if key in namespace:
+                read = partial(namespace.get, key, MISSING)
+                self._add(Place(name or key, read, (identity, key)))
 
     def _add(self, place: Place) -> None:
         self.places.append(place)
@@ -107,10 +121,13 @@ class Reach:
             self._visit_operator(name, value)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__, getattr(value, "__file__", None)):
-                self._namespaces.append((vars(value), set()))
+                self._add_names(vars(value))
         elif isinstance(value, type):
             self._visit_class(value)
         else:
+            if isinstance(value, dict):
+                self._follow(value, list(value), name=name)
+                self._add_size(name, value, value)
             self._waiting += ((name, part) for part in _parts_of(value))
             if not isinstance(value, np.ndarray | torch.Tensor):
                 self._visit_instance(value)
@@ -119,7 +136,7 @@ class Reach:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if _is_filled(cell):
-                self._add(Place(name, partial(getattr, cell, "cell_contents")))
+                self._add(Place(name, partial(getattr, cell, "cell_contents"), id(cell)))
         module = str(function.__globals__.get("__name__"))
         if _is_frameworks(module):
             return
@@ -127,8 +144,9 @@ class Reach:
         self.attributes |= names.of_attributes
         if self._is_users(module, code.co_filename, is_function=True):
             self._follow(function.__globals__, names.of_globals)
+            self._waiting += ((name, sys.modules.get(name)) for name in names.of_modules)
             self._waiting += [("a default", (function.__defaults__, function.__kwdefaults__))]
-            self._namespaces.append((vars(function), set()))
+            self._add_names(vars(function))
 
     def _visit_operator(self, name: str, op: qml.operation.Operator) -> None:
         """Its numbers may change, but its structure cannot."""
@@ -142,7 +160,7 @@ class Reach:
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if not _is_frameworks(str(base.__module__)):
-                self._add_namespace(base.__name__, vars(base))
+                self._add_attributes(base)
 
     def _visit_instance(self, value: Any) -> None:
         own, kind = getattr(value, "__dict__", _NO_ATTRIBUTES), type(value)
@@ -152,26 +170,26 @@ class Reach:
             for slot in (
                 vars(base).get("__slots__", ()) if not _is_frameworks(base.__module__) else ()
             ):
-                self._add(Place(slot, partial(getattr, value, slot, _MISSING)))
+                self._add(Place(slot, partial(getattr, value, slot, MISSING), (id(value), slot)))
         if isinstance(value, torch.nn.Module):
             self._visit_module(value)
+        elif kind.__module__.startswith(("numpy", "scipy")):  # Their code is not read.
+            self._follow(own, list(own))
         elif not kind.__module__.startswith(("pennylane", "inspan")) and own is not _NO_ATTRIBUTES:
-            self._add_namespace(kind.__name__, own)
+            self._add_attributes(value)
         self._follow(own, ["__wrapped__"])
 
     def _visit_module(self, module: torch.nn.Module) -> None:
         """Torch's own code is not read, so all that one of its modules holds counts."""
         own = vars(module)
-        self._follow(own, ["training"])
-        if any(
-            _is_frameworks(base.__module__)
-            for base in type(module).__mro__
-            if base not in (torch.nn.Module, object)
-        ):
+        self._follow(own, ["training", *_HOOKS])
+        bases = set(type(module).__mro__) - {torch.nn.Module}
+        if any(base.__module__.startswith("torch.") for base in bases):
             self._follow(own, [*_MODULE_TABLES, *(n for n in own if not n.startswith("_"))])
         else:
-            self._namespaces += ((own[table], set()) for table in _MODULE_TABLES)
-        self._add_namespace(type(module).__name__, own)
+            for table in _MODULE_TABLES:
+                self._add_names(own[table])
+        self._add_attributes(module)
 
     def _is_users(self, module: str, file: str | None, is_function: bool = False) -> bool:
         """Installed packages' globals are taken as fixed, but for those of the QNode's own."""
@@ -198,8 +216,6 @@ def _is_filled(cell: Any) -> bool:
 
 def _parts_of(value: Any) -> Iterator[Any]:
     match value:
-        case dict():
-            yield from value.values()
         case tuple() | list() | set() | frozenset() | deque():
             yield from value
         case np.ndarray() if value.dtype == object:
@@ -218,11 +234,13 @@ def _parts_of(value: Any) -> Iterator[Any]:
 
 @lru_cache(maxsize=1024)
 def _names_of(code: CodeType) -> _Names:
-    of_globals = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
-    of_attributes = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = _names_of(constant)
-            of_globals |= inner.of_globals
-            of_attributes |= inner.of_attributes
-    return _Names(frozenset(of_globals), frozenset(of_attributes))
+    instructions = list(dis.get_instructions(code))
+    of_globals, of_modules = (
+        {each.argval for each in instructions if each.opname == opname}
+        for opname in ("LOAD_GLOBAL", "IMPORT_NAME")
+    )
+    if "globals" in of_globals:
+        of_globals |= {constant for constant in code.co_consts if isinstance(constant, str)}
+    inner = [_names_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    kinds = zip((of_globals, code.co_names, of_modules), *inner, strict=True)
+    return _Names(*(frozenset().union(*names) for names in kinds))

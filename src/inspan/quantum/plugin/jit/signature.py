@@ -14,6 +14,7 @@ from autograd.tracer import getval
 from pennylane.measurements import MeasurementProcess
 from pennylane.operation import Operator
 
+from inspan.quantum.plugin.convert.algebra import is_word
 from inspan.quantum.plugin.tracing.graph import parts_of
 
 _JAX = object()
@@ -25,13 +26,12 @@ _KEYED_BY_IDENTITY = (Operator, MeasurementProcess, torch.Tensor)
 class Arguments:
     """One call's arguments. Containers are opened, and what is no number or array is static."""
 
-    __slots__ = ("_args", "_kwargs", "_signature", "key", "statics", "uses_jax", "values")
-
     def __init__(self, signature: "Signature", args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._signature, self._args, self._kwargs = signature, args, kwargs
         self.values: list[Any] = []
         self.statics: list[Any] = []
         self.uses_jax = False
+        self.has_identities = False  # whether an argument is known only as an object
         static = signature.static
         self.key: Hashable = tuple(
             [
@@ -86,6 +86,9 @@ class Arguments:
             with suppress(TypeError):
                 hash(value)
                 return type(value), value
+        if is_word(value):  # It has no numbers.
+            return type(value), value.wires.labels, *value.pauli_rep.items()
+        self.has_identities = True
         return type(value), id(value)
 
 

@@ -62,7 +62,7 @@ class AffineFolder:
     def _folded(self, variable: Variable, depth: int) -> AffineForm | None:
         if self._is_constant(variable):
             return AffineForm.constant(_array(variable.sample))
-        if (node := variable.node) is None or self._trace.may_be_overwritten(variable):
+        if (node := variable.node) is None or self._trace.writes.may_reach(variable):
             return None
         if node.name == "getitem" and _is_sequence(node.args[0]):
             whole, index = node.args

@@ -4,55 +4,77 @@ The stand-in is no subclass of `ndarray`, since NumPy would then read its values
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from importlib import import_module
+from functools import partial
 from typing import Any
 
-import autograd.numpy
-import autograd.scipy.special
 import autoray
 import numpy as np
 import pennylane as qml
-from autograd.tracer import getval, isbox
+from autograd.tracer import getval
 
-from inspan.quantum.plugin.tracing.calls import METADATA, names_in
-from inspan.quantum.plugin.tracing.graph import Origin, Variable, mapped
-from inspan.quantum.plugin.tracing.guards import Reader, current_reader
-from inspan.quantum.plugin.tracing.tensors import record_torch_call
-from inspan.quantum.plugin.tracing.trace import (
-    Proxy,
-    Trace,
-    UnreplayableError,
-    active_trace,
-    sample_of,
+from inspan.quantum.plugin.tracing.array_calls import (
+    astype,
+    converter_to,
+    differentiable,
+    getitem,
+    item,
+    plain_array,
+    tolist,
 )
+from inspan.quantum.plugin.tracing.calls import METADATA, is_discrete, names_in, needs_gradient
+from inspan.quantum.plugin.tracing.errors import UnreplayableError
+from inspan.quantum.plugin.tracing.graph import Origin, Variable, mapped
+from inspan.quantum.plugin.tracing.guards import Reader, current_reader, is_users
+from inspan.quantum.plugin.tracing.tensors import record_torch_call
+from inspan.quantum.plugin.tracing.trace import Proxy, Trace, active_trace, sample_of
 
 _MAX_OBJECTS = 1 << 12  # Each entry of an array of objects is a call of its own.
 _METHODS = names_in(
     "all any argmax argmin argsort clip conj conjugate copy cumprod cumsum diagonal dot max mean "
     "min nonzero prod ravel repeat round squeeze std sum swapaxes take trace var"
 )
+_OBSERVABLES = "Hermitian.__init__", "StateVectorProjector.__init__"
+_TYPE_TESTS = names_in("isinstance isscalar __class__")
 _OPERATORS = names_in("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 _COMPARISONS = names_in("lt le gt ge eq ne")
 
 
-def proxy_for(results_too: bool, trace: Trace, variable: Variable) -> Proxy:
-    """PennyLane's functions for NumPy trace better, so they get all but the trained angles.
+def proxy_for(trace: Trace, variable: Variable, may_detach: bool) -> Proxy:
+    """PennyLane's functions for NumPy trace better than those for autograd, so results get them.
 
-    With `results_too`, a simulation's trained results count as autograd's as well.
+    But `qml.math.detach` does nothing to NumPy's arrays. `may_detach` is whether it may be called.
     """
-    is_trained = isbox(variable.sample) or getattr(variable.sample, "requires_grad", False)
-    is_autograd = is_trained and (results_too or variable.origin is not Origin.SIMULATION)
+    is_result = variable.origin is Origin.SIMULATION and not may_detach
+    is_autograd = needs_gradient(variable.sample) and not is_result
     return (TracedAutogradArray if is_autograd else TracedArray)(trace, variable)
 
 
-def plain_array(value: Any) -> np.ndarray:
-    return np.asarray(getval(value))
+class _NoSequenceError(AttributeError, TypeError):
+    """It fits both `hasattr(x, "__len__")` and `len(x)`."""
+
+
+def _if_it_is_an_array(method: Callable[..., Any]) -> Any:
+    def bound(self: "TracedArray") -> Any:
+        if not self.ndim:
+            raise _NoSequenceError("A traced scalar has no length.")
+        return partial(method, self)
+
+    return property(bound)
 
 
 class TracedArray(Proxy):
     __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The user's `isinstance` sees the real type. Libraries would then read the value."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name in ("isscalar", "__instancecheck__"):
+            frame = frame.f_back
+        is_asked = is_users(frame) and not _TYPE_TESTS.isdisjoint(frame.f_code.co_names)
+        return self.trace.type_of(self) if is_asked and active_trace() is self.trace else type(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,25 +127,30 @@ class TracedArray(Proxy):
         return np.asarray(self)
 
     def item(self) -> Any:
-        return self._read(lambda value: plain_array(value).item())
+        return self._read(item)
 
     def tolist(self) -> Any:
-        return self._read(lambda value: plain_array(value).tolist())
+        return self._read(tolist)
 
     def __getattr__(self, name: str) -> Any:
         # NumPy applies a ufunc to an array of objects by calling their methods of its name.
         if name in _METHODS or isinstance(vars(np).get(name), np.ufunc):
-            return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
-        raise AttributeError(f"A traced array has no attribute {name!r}.")
+            return partial(_call, differentiable(getattr(np, name)), self)
+        raise AttributeError(f"A traced array has no attribute {name!r}")
 
+    @_if_it_is_an_array
     def __len__(self) -> int:
         return len(plain_array(self.variable.sample))
 
+    @_if_it_is_an_array
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         return _call(operator.getitem, self, index) if self.ndim else _call(getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _call(operator.setitem, self, index, value)
 
     def __neg__(self) -> Any:
         return _call(operator.neg, self)
@@ -138,16 +165,16 @@ class TracedArray(Proxy):
         return np.invert(self)
 
     def __bool__(self) -> bool:
-        return bool(self._read(lambda value: bool(getval(value))))
+        return bool(self._read(converter_to(bool)))
 
     def __float__(self) -> float:
-        return float(self._read(lambda value: float(getval(value))))
+        return float(self._read(converter_to(float)))
 
     def __complex__(self) -> complex:
-        return complex(self._read(lambda value: complex(getval(value))))
+        return complex(self._read(converter_to(complex)))
 
     def __int__(self) -> int:
-        return int(self._read(lambda value: int(getval(value))))
+        return int(self._read(converter_to(int)))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iub":  # NumPy asks, to tell an index from a value.
@@ -173,25 +200,20 @@ class TracedArray(Proxy):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """An array of traced scalars, which is how `np.array([x, y])` stays traced."""
         trace = active_trace()
-        if (
-            trace is not self.trace
-            or dtype not in (None, object)
-            or trace.origin_of(self.variable) < Origin.ARGUMENT
-            or current_reader()[0] is Reader.BASIS_STATE
-        ):
+        if trace is not self.trace or dtype not in (None, object) or self._is_better_read():
             return np.array(self._read(plain_array), dtype)
         if self.size > _MAX_OBJECTS or self.dtype.kind not in "fi":
             trace.fail(UnreplayableError(f"it makes a NumPy array of {self!r}"))
         trace.has_object_arrays = True
         entries = np.empty(self.shape, object)
         for index in np.ndindex(self.shape):
-            entries[index] = self[index] if index else self
+            entries[index] = _as_entry(self[index] if index else self)
         return entries
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if (trace := active_trace()) and (method == "at" or "out" in kwargs):
             trace.fail(UnreplayableError("it writes traced values into a NumPy array"))
-        function = _differentiable(ufunc) if method == "__call__" else getattr(ufunc, method)
+        function = differentiable(ufunc) if method == "__call__" else getattr(ufunc, method)
         return _call(function, *args, **kwargs)
 
     def __array_function__(
@@ -202,7 +224,7 @@ class TracedArray(Proxy):
         trace = active_trace()
         if trace and ("out" in kwargs or function in (np.copyto, np.put, np.place, np.putmask)):
             trace.fail(UnreplayableError("it writes traced values into a NumPy array"))
-        return _call(_differentiable(function), *args, **kwargs)
+        return _call(differentiable(function), *args, **kwargs)
 
     @classmethod
     def __torch_function__(
@@ -211,6 +233,14 @@ class TracedArray(Proxy):
         if trace := active_trace():
             return record_torch_call(trace, function, args, kwargs or {})
         return _call(function, *args, **kwargs or {})
+
+    def _is_better_read(self) -> bool:
+        """Whether a guard on its value serves better. Bits and observables take few values."""
+        if self.trace.origin_of(self.variable) < Origin.ARGUMENT:
+            return True
+        (reader, name), sample = current_reader(), self.variable.sample
+        is_structure = is_discrete(sample) or (name in _OBSERVABLES and not needs_gradient(sample))
+        return reader is Reader.BASIS_STATE or (reader is Reader.LIBRARY and is_structure)
 
     def _read(self, function: Callable[[Any], Any]) -> Any:
         trace = active_trace()
@@ -229,34 +259,33 @@ class TracedAutogradArray(TracedArray):
         return _call(plain_array, self)
 
 
-def astype(value: Any, dtype: Any) -> Any:
-    return (value if isbox(value) else np.asanyarray(value)).astype(dtype)
+class _Entry(TracedArray):
+    """A scalar in an array of objects. PennyLane's arrays fail on entries that override ufuncs."""
+
+    __slots__ = ()
+    __array_ufunc__ = np.ndarray.__array_ufunc__  # type: ignore[assignment]
 
 
-def getitem(value: Any, index: Any) -> Any:
-    """A Python number shares its trace with arrays of no dimensions, but takes no index."""
-    return autograd.numpy.array(value)[index]
+class _AutogradEntry(_Entry, TracedAutogradArray):
+    __slots__ = ()
+
+
+def _as_entry(value: Any) -> Any:
+    if not isinstance(value, TracedArray) or value.ndim:
+        return value
+    kind = _AutogradEntry if isinstance(value, TracedAutogradArray) else _Entry
+    return kind(value.trace, value.variable)
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if trace := active_trace():
-        return trace.call(function, args, kwargs, keeps_numbers=True)
+        result = trace.call(function, args, kwargs, keeps_numbers=True)
+        return _as_entry(result) if any(isinstance(each, _Entry) for each in args) else result
     return function(*mapped(sample_of, args), **mapped(sample_of, kwargs))
 
 
 def _plain(leaf: Any) -> Any:
     return getval(sample_of(leaf))
-
-
-@cache
-def _differentiable(function: Any) -> Any:
-    """Autograd's version of a NumPy function, which takes boxes as well as arrays."""
-    if (name := function.__name__) == "eigvalsh":
-        return lambda matrix: autograd.numpy.linalg.eigh(matrix)[0]
-    for module in ("numpy", "numpy.linalg", "numpy.fft", "scipy.special"):
-        if vars(import_module(module)).get(name) is function:
-            return getattr(import_module(f"autograd.{module}"), name, function)
-    return function
 
 
 def _add_operators() -> None:
@@ -266,10 +295,15 @@ def _add_operators() -> None:
     def reflected(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda self, other: _operate(function, other, self)
 
+    def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a scalar, Python falls back to the plain operator."""
+        return lambda self, other: _operate(function, self, other) if self.ndim else NotImplemented
+
     for name in (*_OPERATORS, *_COMPARISONS):
         setattr(TracedArray, f"__{name}__", forward(getattr(operator, f"__{name}__")))
     for name in _OPERATORS:
         setattr(TracedArray, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+        setattr(TracedArray, f"__i{name}__", in_place(getattr(operator, f"__i{name}__")))
 
 
 def _operate(function: Callable[..., Any], left: Any, right: Any) -> Any:
@@ -288,4 +322,6 @@ def _operate(function: Callable[..., Any], left: Any, right: Any) -> Any:
 
 _add_operators()
 autoray.register_backend(TracedArray, "numpy")
+autoray.register_backend(_Entry, "numpy")
 autoray.register_backend(TracedAutogradArray, "autograd")
+autoray.register_backend(_AutogradEntry, "autograd")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from autograd.tracer import getval
+from autograd.tracer import getval, isbox
 
 from inspan.quantum.plugin.tracing.graph import Node, leaves_of
 
@@ -37,12 +37,10 @@ ARITHMETIC = names_in(
 _FACTORIES = names_in("tensor zeros ones eye full arange linspace")
 _EXITS = names_in("detach cpu numpy plain_array")
 _PURE = REARRANGEMENTS | CONVERSIONS | ARITHMETIC | _FACTORIES | _EXITS
-_IN_PLACE_OPERATORS = frozenset(
-    f"__{name}__"
-    for name in names_in(
-        "setitem set iadd isub imul itruediv idiv ifloordiv imod ipow imatmul iand ior ixor "
-        "ilshift irshift"
-    )
+_VIEWS = (REARRANGEMENTS | CONVERSIONS | _EXITS | names_in("data diagonal")) - {"clone", "copy"}
+_IN_PLACE_OPERATORS = names_in(
+    "setitem set iadd isub imul itruediv idiv ifloordiv imod ipow imatmul iand ior ixor ilshift "
+    "irshift"
 )
 # The length of their result depends on the values of floats.
 _SIZED_BY_VALUES = ("unique", "arange", "range", "trim", "setdiff", "setxor", "union", "intersect")
@@ -57,10 +55,14 @@ def writes_in_place(node: Node) -> bool:
     name = getattr(node.function, "__name__", "")
     return (
         (name.endswith("_") and not name.endswith("__"))
-        or name in _IN_PLACE_OPERATORS
+        or node.name in _IN_PLACE_OPERATORS
         or node.kwargs.get("out") is not None
         or bool(node.kwargs.get("inplace"))
     )
+
+
+def may_give_a_view(node: Node) -> bool:
+    return node.name in _VIEWS or writes_in_place(node)
 
 
 def may_vary_in_shape(node: Node, result: Any) -> bool:
@@ -74,6 +76,10 @@ def may_vary_in_shape(node: Node, result: Any) -> bool:
 
 def _reads_only_data(node: Node) -> bool:
     return node.name in ARITHMETIC or not Node(node.function, node.args[1:], node.kwargs).inputs
+
+
+def needs_gradient(value: Any) -> bool:
+    return bool(isbox(value) or getattr(value, "requires_grad", False))
 
 
 def is_discrete(value: Any) -> bool:

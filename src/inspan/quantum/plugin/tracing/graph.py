@@ -47,10 +47,6 @@ class Variable:
     node: Node | None = None  # None for an argument or a closed-over tensor
 
 
-class GuardError(Exception):
-    """A replay met a value or a shape other than the one that the trace was made for."""
-
-
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `function` to the leaves of nested tuples, lists, dictionaries and slices."""
     if (parts := parts_of(tree)) is None:
@@ -116,9 +112,6 @@ class Graph:
                 self._places[variable] = self._add_register(variable.sample)
         self._output = self._add_tree(output, is_fresh=True)
         self._places.clear()  # The samples may hold a whole backward graph.
-
-    def __len__(self) -> int:
-        return len(self._instructions)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         registers = self._registers.copy()

@@ -13,7 +13,8 @@ import torch
 from autograd.tracer import getval
 
 from inspan.quantum.plugin.tracing.calls import shape_of
-from inspan.quantum.plugin.tracing.graph import GuardError, leaves_of
+from inspan.quantum.plugin.tracing.errors import GuardError
+from inspan.quantum.plugin.tracing.graph import leaves_of
 
 # A read inside one of these modules is made for its caller.
 _GO_BETWEENS = (
@@ -51,6 +52,10 @@ def reader_among(frames: Iterable[FrameType]) -> tuple[Reader, str]:
     return Reader.BASIS_STATE if name == "BasisState.__init__" else Reader.LIBRARY, name
 
 
+def is_users(frame: FrameType) -> bool:
+    return not _module_of(frame).startswith(_GO_BETWEENS + _LIBRARIES)
+
+
 def _module_of(frame: FrameType) -> str:
     return f"{frame.f_globals.get('__name__')}."
 
@@ -61,7 +66,7 @@ def same_reading(read: Callable[..., Any], expected: Any) -> Callable[..., None]
     def guard(*args: Any, **kwargs: Any) -> None:
         found = read(*args, **kwargs)
         if not (np.array_equal(found, expected) or repr(found) == repr(expected) == "nan"):
-            raise GuardError("a value that decides the circuit's structure changed")
+            raise GuardError("a value that PennyLane or the function reads changed")
 
     return guard
 

@@ -7,9 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from inspan.quantum.plugin.tracing.calls import METADATA, writes_in_place
+from inspan.quantum.plugin.tracing.errors import UnreplayableError
 from inspan.quantum.plugin.tracing.graph import Node
 from inspan.quantum.plugin.tracing.guards import Reader, current_reader
-from inspan.quantum.plugin.tracing.trace import Trace, UnreplayableError, active_trace
+from inspan.quantum.plugin.tracing.trace import Trace, active_trace
 
 # These reach into torch's backward graph, of which a replay builds its own.
 _REFUSED = frozenset({"backward", "grad", "register_hook", "retain_grad", "set_grad_enabled"})
@@ -39,7 +40,7 @@ def record_torch_call(
     if name in ("repr", "format"):
         return trace.describe(args[0])
     if name in _REFUSED:
-        trace.fail(UnreplayableError(f"it calls torch's {name}"))
+        trace.fail(UnreplayableError(f"it uses torch's {name}"))
     if not torch.is_grad_enabled():
         trace.fail(UnreplayableError("it calls a torch.autograd.Function, or turns gradients off"))
     if name == "array" or (name == "numpy" and current_reader()[0] is Reader.BASIS_STATE):

@@ -13,23 +13,10 @@ import torch
 from autograd.tracer import getval, isbox
 
 from inspan.quantum.plugin.tracing import calls, guards
+from inspan.quantum.plugin.tracing.errors import TracedValueError, UnreplayableError
 from inspan.quantum.plugin.tracing.graph import Graph, Node, Origin, Variable, mapped
 from inspan.quantum.plugin.tracing.guards import Reader
-
-
-class TracedValueError(TypeError):
-    """The user's code needs the value of an argument that is traced."""
-
-    def __init__(self, function: str) -> None:
-        super().__init__(
-            f"{function} needs the value of a traced argument, as a branch, a loop bound, an index "
-            "into a list or float() does. jit runs the function once for all values. Name that "
-            "argument in static_argnums or static_argnames, or compute with it in its framework."
-        )
-
-
-class UnreplayableError(Exception):
-    """The call must run as the plain QNode. The message says why."""
+from inspan.quantum.plugin.tracing.writes import Writes, owner_of, targets_of
 
 
 class Proxy:
@@ -63,10 +50,10 @@ class Trace:
         is_closed_over: Callable[[torch.Tensor], bool],
     ) -> None:
         self.failure: Exception | None = None  # Libraries may swallow or translate exceptions.
-        self.has_guards_on_values = False
+        # PennyLane may drop a gate by its value, but only if that needs no gradient.
+        self.depends_on_gradient_flags = False
         self.has_object_arrays = False
         self.nbytes = 0  # of the tables that its calls hold
-        self.closed_over: list[torch.Tensor] = []
         self._proxy_for, self._is_closed_over = proxy_for, is_closed_over
         self._is_grad_enabled = torch.is_grad_enabled()
         self._numbers = count()
@@ -75,8 +62,7 @@ class Trace:
         self._tensors: dict[int, Variable] = {}
         self._object_arrays: dict[int, tuple[list[Any], Variable, np.ndarray]] = {}
         self._guarded: set[int] = set()
-        # A write may reach any earlier value, through a view. This is the latest one.
-        self._write = Variable(-1, None, Origin.CONSTANT)
+        self.writes = Writes()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -111,6 +97,7 @@ class Trace:
         graph = Graph(self._arguments, template, self._effects)
         # The QNode keeps its last tape, whose proxies keep this object.
         self._arguments, self._effects, self._tensors, self._object_arrays = [], [], {}, {}
+        self.writes = Writes()
         return graph, _samples(template)
 
     def fail(self, error: Exception) -> NoReturn:
@@ -125,13 +112,13 @@ class Trace:
             return self._tensors.get(id(value)) or self._close_over(value)
         return self._gathered(value) if _holds_proxies(value) else None
 
-    def origin_of(self, variable: Variable) -> Origin:
-        if self.may_be_overwritten(variable):
-            return max(variable.origin, self._write.origin)
-        return variable.origin
+    def tensors_from_arguments(self) -> dict[int, Variable]:
+        """By their ids."""
+        tensors = self._tensors.items()
+        return {key: each for key, each in tensors if self.origin_of(each) >= Origin.ARGUMENT}
 
-    def may_be_overwritten(self, variable: Variable) -> bool:
-        return variable.number <= self._write.number
+    def origin_of(self, variable: Variable) -> Origin:
+        return self.writes.origin_of(variable)
 
     def call(
         self,
@@ -145,6 +132,8 @@ class Trace:
         A result that is no array leaves the trace, as that of `item` does, unless `keeps_numbers`.
         """
         node = self._node(function, args, kwargs)
+        for target in targets_of(node):
+            self._before_writing(target)
         result = self._run(node)
         if result is NotImplemented:
             return result
@@ -153,8 +142,7 @@ class Trace:
             return self._guard_reading(node, result)
         variable = self._record(node, result)
         if writes:
-            origin = max(variable.origin, self._write.origin, Origin.OUTSIDE)
-            self._write = Variable(variable.number, None, origin)
+            self.writes.add(variable)
             self._effects.append(variable)
         elif calls.may_vary_in_shape(node, result):
             self._guard(guards.same_shapes(result), variable)
@@ -169,6 +157,11 @@ class Trace:
         """Makes a call that depends on shapes and types alone, so it needs no record."""
         with self.suspended():
             return function(*mapped(sample_of, args), **mapped(sample_of, kwargs))
+
+    def type_of(self, proxy: Proxy) -> type:
+        """For a test of its type by the user. Numbers and arrays of no dimensions share a key."""
+        self._guard(guards.same_reading(type, type(proxy.variable.sample)), proxy.variable)
+        return type(proxy.variable.sample)
 
     def describe(self, value: Any) -> str:
         """PennyLane hashes gates by printed numbers, so those that just happen to agree differ."""
@@ -191,25 +184,36 @@ class Trace:
         if origin >= Origin.ARGUMENT:
             reader, name = guards.current_reader()
             if reader is Reader.USER:
-                self.fail(TracedValueError(name))
+                self.fail(TracedValueError(name, node.name))
             if reader is Reader.BASIS_STATE and isinstance(result, np.ndarray):
-                self._guard(guards.only_bits, node.inputs[0])
+                self._guard(guards.only_bits, *node.inputs)
                 return result
-            # Any other value would differ at every call.
-            if origin is Origin.SIMULATION or not isinstance(result, bool | int):
-                self.fail(UnreplayableError(f"{name} reads the value of a traced array"))
-        self.has_guards_on_values = True
+            # A test of a value loses no gradient, but the value itself would.
+            is_trained = any(calls.needs_gradient(each.sample) for each in node.inputs)
+            if origin is Origin.SIMULATION or (is_trained and not isinstance(result, bool)):
+                self.fail(UnreplayableError(f"PennyLane reads a traced value, in {name}"))
+        self.depends_on_gradient_flags = True
         if tensor := self._viewed_tensor(node):
             self._guard_entries(tensor)
         else:
             self._guard(guards.same_reading(node.function, result), *node.args, **node.kwargs)
         return result
 
+    def _before_writing(self, target: Variable) -> None:
+        if (owner := owner_of(target)) is None:
+            return
+        if isinstance(owner, np.ndarray) or not (
+            owner in self._arguments or self._is_closed_over(owner.sample)
+        ):
+            self.fail(UnreplayableError("it writes traced values into a NumPy array"))
+        with self.suspended():
+            self.writes.save(target.sample)
+
     def _viewed_tensor(self, node: Node | None) -> Variable | None:
         """The closed-over tensor that a call reads a part of, if it reads nothing else."""
         while node is not None and len(inputs := node.inputs) == 1:
             (variable,) = inputs
-            if self.may_be_overwritten(variable) or variable.origin is not Origin.OUTSIDE:
+            if self.writes.may_reach(variable) or variable.origin is not Origin.OUTSIDE:
                 break
             if variable.node is None:
                 return variable
@@ -225,6 +229,8 @@ class Trace:
                 self._guard(guards.same_entries(tensor), self._variable(tensor, Origin.OUTSIDE))
 
     def _guard(self, guard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.writes.reach_the_caller:  # If the guard failed, a new trace would write again.
+            self.fail(UnreplayableError("it writes to an input, and then depends on a value"))
         self._effects.append(self._variable(None, Origin.CONSTANT, Node(guard, args, kwargs)))
 
     def _node(
@@ -269,8 +275,8 @@ class Trace:
         if variable := self.variable_of(leaf):
             return variable
         leaf = sample_of(leaf)  # A proxy may outlive its own trace.
-        if isbox(leaf):
-            self.fail(UnreplayableError("it closes over a value that autograd is tracing"))
+        if isbox(leaf) or type(leaf).__module__.startswith("jax"):
+            self.fail(UnreplayableError("it closes over a value of autograd's or JAX's"))
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf  # It may be written later.
 
     def _output_leaf(self, leaf: Any) -> Any:
@@ -299,10 +305,9 @@ class Trace:
                 self.fail(
                     UnreplayableError(
                         "it uses a tensor that neither its arguments, its variables nor torch's "
-                        "own functions gave it"
+                        "own functions gave it (write torch.tensor for torch.Tensor)"
                     )
                 )
-        self.closed_over.append(tensor)
         self._tensors[id(tensor)] = self._variable(tensor, Origin.OUTSIDE)
         return self._tensors[id(tensor)]
 
