@@ -96,7 +96,7 @@ def test_no_imports_form_a_cycle(part):
 def test_only_back_ends_know_numba_or_cuda():
     compilers = "numba", "llvmlite", "cuda", "torch.cuda"
     wrappers = "inspan.core.cuda", "inspan.core.cpu.jit", "inspan.core.cpu.simd"
-    wrappers += ("inspan.core.cpu.complex_vectors",)
+    wrappers += "inspan.core.cpu.complex_vectors", "inspan.core.cpu.gathers"
     users = {m.parts[:2] for m in importers_of(*compilers, *wrappers) if m.parts[0] in ENGINES}
     assert users == {(engine, "backends") for engine in ENGINES}
 

@@ -18,6 +18,7 @@ KERNELS = [
 SUBSET = [
     "tests/core/cpu/test_simd.py",
     "tests/quantum/ir/test_gates.py",
+    "tests/quantum/backends/test_stages.py",
     "tests/quantum/plugin/convert/test_observables.py",
     "tests/quantum/statevector/test_batches.py",
     "tests/fhe/backends/test_exactness.py",

@@ -5,7 +5,7 @@ import numba
 import numpy as np
 import pytest
 
-from inspan.core.cpu import simd
+from inspan.core.cpu import gathers, simd
 
 
 @numba.njit
@@ -19,13 +19,13 @@ def arithmetic(x, y, out):
 @numba.njit
 def conjugate(numbers, index, offsets):
     simd.prefetch(numbers, 1 << 40)
-    real, imaginary = simd.gather_complex(numbers, index, offsets)
-    simd.scatter_complex(numbers, index, offsets, (real, simd.splat(real, 0) - imaginary))
+    real, imaginary = gathers.gather_complex(numbers, index, offsets)
+    gathers.scatter_complex(numbers, index, offsets, (real, simd.splat(real, 0) - imaginary))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_arithmetic(dtype):
-    lanes = simd.VECTOR_BYTES // dtype().itemsize
+    lanes = simd.FLOAT_VECTOR_BYTES // dtype().itemsize
     x, y = np.random.default_rng(0).normal(size=(2, 2, lanes)).astype(dtype)
     out = simd.aligned_empty((2, lanes), np.dtype(dtype))
     assert arithmetic(x, y, out) == (pytest.approx(x[1].sum(), abs=1e-5), lanes)
@@ -50,10 +50,39 @@ def test_integers_wrap_around():
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 def test_gather_and_scatter(dtype):
     numbers = (np.arange(64) * (1 + 2j)).astype(dtype)
-    offsets = np.random.default_rng(0).permutation(64)[: 2 * simd.VECTOR_BYTES // numbers.itemsize]
+    offsets = np.random.default_rng(0).permutation(64)[
+        : 2 * simd.FLOAT_VECTOR_BYTES // numbers.itemsize
+    ]
     expected = np.where(np.isin(np.arange(64), offsets ^ 21), numbers.conj(), numbers)
     conjugate(numbers.view(numbers.real.dtype), 21, offsets)
     np.testing.assert_array_equal(numbers, expected)
+
+
+@numba.njit
+def move_lines(source, target, index, other, parts):
+    real, imaginary = gathers.gather_lines(source, index, other)
+    simd.store(parts, 0, real)
+    simd.store(parts, 1, imaginary)
+    gathers.scatter_lines(target, index, other, (real, imaginary))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_whole_lines(dtype):
+    lanes = simd.FLOAT_VECTOR_BYTES // dtype().itemsize
+    source, parts = np.arange(1, 129, dtype=dtype).reshape(64, 2), np.empty((2, lanes), dtype)
+    for index in range(64):
+        target, places = np.zeros_like(source), index ^ np.r_[: lanes // 2, 32 : 32 + lanes // 2]
+        move_lines(source, target, index, 32, parts)
+        np.testing.assert_array_equal(parts.T, source[places])
+        np.testing.assert_array_equal(target, source * np.isin(range(64), places)[:, None])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_polynomial(dtype):
+    x = np.arange(simd.FLOAT_VECTOR_BYTES // dtype().itemsize, dtype=dtype)
+    expected = np.polyval([2, -3, 0.5], x)
+    numba.njit(lambda x: simd.store(x, 0, simd.polynomial(simd.load(x, 0), (2.0, -3.0, 0.5))))(x)
+    np.testing.assert_array_equal(x, expected)
 
 
 def test_bit_counts():

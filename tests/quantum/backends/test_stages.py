@@ -59,11 +59,20 @@ def long_chain(angles, width):
         qml.CNOT([step % 2, 1 - step % 2])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("gates", [layers_about_each_axis, half_turns, dense_phases, long_chain])
-@pytest.mark.parametrize(("width", "fills"), [(7, False), (9, True), (13, False), (13, True)])
+@pytest.mark.parametrize(
+    ("device", "width", "fills"),
+    [
+        ("cpu", 7, False),
+        pytest.param("cpu", 13, False, marks=pytest.mark.slow),
+        *(
+            pytest.param("cuda:0", width, fills, marks=pytest.mark.gpu)
+            for width, fills in [(7, False), (9, True), (13, False), (13, True)]
+        ),
+    ],
+)
 @pytest.mark.parametrize(("c_dtype", "tolerance"), [(np.complex128, 1e-10), (np.complex64, 2e-4)])
-def test_stages_match_the_oracle(gates, width, fills, c_dtype, tolerance, monkeypatch):
+def test_stages_match_the_oracle(gates, device, width, fills, c_dtype, tolerance, monkeypatch):
     if fills:
         monkeypatch.setattr(layouts, "FILLING_AMPLITUDES", 1)
 
@@ -74,7 +83,7 @@ def test_stages_match_the_oracle(gates, width, fills, c_dtype, tolerance, monkey
         return qml.expval(qml.sum(*words)), qml.expval(qml.Z(0))
 
     angles = np.random.default_rng(width).uniform(-7, 7, width + 3)
-    assert_matches_oracle(circuit, angles, devices="cuda:0", c_dtype=c_dtype, tolerance=tolerance)
+    assert_matches_oracle(circuit, angles, devices=device, c_dtype=c_dtype, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)

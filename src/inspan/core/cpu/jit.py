@@ -22,7 +22,12 @@ from inspan.core.progress import working
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ROUTINE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_ROUTINE = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,  # Counting references to arrays is atomic, and threads share those arrays.
+}
 _PACKAGE = Path(__file__).parents[2]
 _IMPORT = re.compile(rb"^from inspan\.([\w.]+) import ", re.MULTILINE)
 
@@ -44,7 +49,7 @@ def kernel(function: Function) -> Function:
 
 
 def routine(function: Function) -> Function:
-    """A function that only kernels call."""
+    """A function that only kernels call. It borrows arrays, and may not make or return one."""
     return cast(Function, numba.njit(**_ROUTINE)(function))
 
 

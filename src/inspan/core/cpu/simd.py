@@ -1,22 +1,30 @@
 """Explicit SIMD for Numba kernels.
 
-A vector is 64 bytes of float32, float64 or int32, with `+`, `-` and `*`. Products and sums of
-floats may fuse, and integers wrap around. LLVM maps it to one AVX-512 register, or to several
-narrower ones. `load` and `store` count in whole vectors, and check no bounds.
+A vector holds float32, float64 or int32, and has `+`, `-` and `*`. Products and sums of floats may
+fuse, and integers wrap around. With AVX-512 it is one register of 64 bytes. Without, a vector of
+floats has 32 bytes, since twice as many would spill. `load` and `store` count in whole vectors,
+and check no bounds.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
-from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic, models, overload, register_model
 
+
+def has_wide_registers() -> bool:
+    """Whether the processor that Numba compiles for holds a vector in one register."""
+    *_, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+avx512f" in features
+
+
 VECTOR_BYTES = 64
+FLOAT_VECTOR_BYTES = VECTOR_BYTES if has_wide_registers() else VECTOR_BYTES // 2
 
 Vector = Any  # for annotating kernels: the type exists only in compiled code
 
@@ -29,12 +37,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     raw = np.empty(size + VECTOR_BYTES, np.uint8)
     start = -raw.ctypes.data % VECTOR_BYTES
     return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def has_wide_registers() -> bool:
-    """Whether the processor that Numba compiles for holds a vector in one register."""
-    *_, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+avx512f" in features
 
 
 class VectorType(types.Type):
@@ -51,19 +53,25 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _vector_of(array: Any) -> VectorType:
+def vector_of(array: Any) -> VectorType:
     if not (array.layout == "C" and array.dtype in (types.float32, types.float64, types.int32)):
         raise TypeError(f"Expected a contiguous array of floats or int32, but got {array}.")
-    return VectorType(array.dtype)
+    return VectorType(
+        array.dtype, VECTOR_BYTES if array.dtype == types.int32 else FLOAT_VECTOR_BYTES
+    )
 
 
-def vector_address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def vector_address(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int | None = None
+) -> Any:
+    """`size` is the bytes of a vector, if not the usual ones."""
     data = context.make_array(array_type)(context, builder, array).data
-    vector = context.get_value_type(_vector_of(array_type))
+    own = vector_of(array_type)
+    vector = context.get_value_type(VectorType(own.element, size) if size else own)
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [index])
 
 
-def _call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -73,12 +81,17 @@ def shuffle(builder: Any, vector: Any, lanes: list[int], second: Any = None) -> 
     return builder.shuffle_vector(vector, second or vector, order)
 
 
+def in_every_lane(builder: Any, lanes: int, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    return shuffle(builder, builder.insert_element(empty, value, _I32(0)), [0] * lanes)
+
+
 @intrinsic
 def lanes_of(typing: Any, array: Any) -> Any:
     """How many of the array's elements make a vector: a compile-time constant."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.get_constant(types.intp, _vector_of(array).lanes)
+        return context.get_constant(types.intp, vector_of(array).lanes)
 
     return types.intp(array), build
 
@@ -88,7 +101,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(vector_address(context, builder, array, *arguments), align=4)
 
-    return _vector_of(array)(array, types.intp), build
+    return vector_of(array)(array, types.intp), build
 
 
 @intrinsic
@@ -99,66 +112,16 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
         )
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, _vector_of(array)), build
-
-
-def _lane_addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> Iterator[Any]:
-    array_type, _, offsets_type = signature.args[:3]
-    array, index, offsets = arguments[:3]
-    data = context.make_array(array_type)(context, builder, array).data
-    numbers = builder.bitcast(data, ir.VectorType(data.type.pointee, 2).as_pointer())
-    table = context.make_array(offsets_type)(context, builder, offsets).data
-    for lane in range(_vector_of(array_type).lanes):
-        offset = builder.load(builder.gep(table, [_I32(lane)]))
-        yield builder.gep(numbers, [builder.xor(index, offset)])
-
-
-@intrinsic
-def gather_complex(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
-    """The real and the imaginary parts of the complex numbers index ^ offsets[lane].
-
-    `array` holds real and imaginary parts in turn, and `offsets` is an array of int64.
-    """
-    vector = _vector_of(array)
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        addresses = _lane_addresses(context, builder, signature, arguments)
-        parts = [builder.load(address, align=4) for address in addresses]
-        while len(parts) > 1:
-            both = list(range(2 * parts[0].type.count))
-            parts = [
-                shuffle(builder, a, both, b) for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        halves = [shuffle(builder, parts[0], list(range(k, 2 * vector.lanes, 2))) for k in (0, 1)]
-        return context.make_tuple(builder, signature.return_type, halves)
-
-    return UniTuple(vector, 2)(array, types.int64, offsets), build
-
-
-@intrinsic
-def scatter_complex(typing: Any, array: Any, index: Any, offsets: Any, parts: Any) -> Any:
-    """The reverse of `gather_complex`."""
-    vector = _vector_of(array)
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        real, imaginary = cgutils.unpack_tuple(builder, arguments[3])
-        for lane, address in enumerate(_lane_addresses(context, builder, signature, arguments)):
-            number = shuffle(builder, real, [lane, vector.lanes + lane], imaginary)
-            builder.store(number, address, align=4)
-        return context.get_dummy_value()
-
-    return types.none(array, types.int64, offsets, UniTuple(vector, 2)), build
+    return types.none(array, types.intp, vector_of(array)), build
 
 
 @intrinsic
 def splat(typing: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the precision of the array or vector `like`."""
-    vector = like if isinstance(like, VectorType) else _vector_of(like)
+    vector = like if isinstance(like, VectorType) else vector_of(like)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-        first = builder.insert_element(empty, arguments[1], _I32(0))
-        return shuffle(builder, first, [0] * vector.lanes)
+        return in_every_lane(builder, vector.lanes, arguments[1])
 
     return vector(like, vector.element), build
 
@@ -193,9 +156,25 @@ def total(typing: Any, vector: Any) -> Any:
 def nearest_integer(typing: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name = f"llvm.rint.v{vector.lanes}f{vector.element.bitwidth}"
-        return _call_llvm(builder, name, arguments[0].type, *arguments)
+        return call_llvm(builder, name, arguments[0].type, *arguments)
 
     return vector(vector), build
+
+
+@intrinsic
+def polynomial(typing: Any, x: Any, coefficients: Any) -> Any:
+    """Horner's rule, unrolled, for a tuple of coefficients with the highest power first."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, arguments[1])
+        scalars = (context.cast(builder, each, coefficients.dtype, x.element) for each in given)
+        value, *others = (in_every_lane(builder, x.lanes, scalar) for scalar in scalars)
+        for other in others:
+            product = builder.fmul(value, arguments[0], flags=["contract"])
+            value = builder.fadd(product, other, flags=["contract"])
+        return value
+
+    return x(x, coefficients), build
 
 
 @intrinsic
@@ -224,7 +203,7 @@ def _prefetch_into(level: int) -> Any:
             address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
             for_reading, locality, as_data = _I32(0), _I32(4 - level), _I32(1)
             hints = (for_reading, locality, as_data)
-            _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
             return context.get_dummy_value()
 
         return types.none(array, types.intp), build

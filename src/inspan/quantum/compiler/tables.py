@@ -70,6 +70,7 @@ class KernelShape(NamedTuple):
     axes: int = 1  # pair blocks per stage, up to MAX_AXES
     bank_bits: int = 0  # 2^this neighbouring amplitudes span the banks of shared memory
     stride: int = 1  # of the stored amplitudes: 1 to count slots, or their size to count bytes
+    pads: bool = True  # whether a lone block without conditions makes a stage of AXES too
 
 
 class SweepTables(NamedTuple):
@@ -197,7 +198,8 @@ def _lay_out(
 
     flips = list(map(stored, flips))
     free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
-    kind = AXES if shape.axes > 1 and _is_plain(group[0]) else PAIR
+    is_padded = shape.pads and shape.axes > 1 and _is_plain(group[0])
+    kind = AXES if len(group) > 1 or is_padded else PAIR
     while kind == AXES and len(flips) < shape.axes:  # Unused axes just load more amplitudes.
         flips.append(free.pop())
     return kind, flips, free, [(mask, stored(offset)) for mask, offset in solution.shifts]

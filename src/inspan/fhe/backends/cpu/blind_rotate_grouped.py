@@ -99,7 +99,9 @@ def _multiply_by_ggsw(
     """The pointwise stage of the external product. Its k + 1 outputs replace the first rows."""
     rows, outputs = key.shape[:2]
     for pair in range(rows * outputs):
-        store(sums, pair, load(key, 2 * pair) + load(key, 2 * pair + 1))
+        for register in range(REGISTERS):
+            at = 2 * pair * REGISTERS + register
+            store(sums, pair * REGISTERS + register, load(key, at) + load(key, at + REGISTERS))
     zero = splat(load_from(key, 0), 0.0)
     for number in range(RADIX * REGISTERS):
         entry, register = divmod(number, REGISTERS)

@@ -7,7 +7,7 @@ from numba.core import types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from inspan.core.cpu.simd import shuffle, vector_address
+from inspan.core.cpu.simd import VECTOR_BYTES, shuffle, vector_address
 from inspan.fhe.backends.cpu.intrinsics import LANES
 
 
@@ -36,7 +36,10 @@ def _regrouping(regroup: Callable[[Any, list[Any]], list[Any]]) -> Any:
                 first, stride = (builder.extract_value(place, part) for part in (0, 1))
                 steps = (builder.mul(stride, stride.type(row)) for row in range(LANES))
                 indices = [builder.add(first, step) for step in steps]
-                return [vector_address(context, builder, array_type, array, at) for at in indices]
+                return [
+                    vector_address(context, builder, array_type, array, at, VECTOR_BYTES)
+                    for at in indices
+                ]
 
             rows = [builder.load(at, align=4) for at in addresses(source, *arguments[2:])]
             for _ in range(LANES.bit_length() - 1):

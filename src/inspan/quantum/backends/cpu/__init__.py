@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from inspan.core.cpu.simd import VECTOR_BYTES, aligned_empty
+from inspan.core.cpu.simd import FLOAT_VECTOR_BYTES, aligned_empty
 from inspan.quantum.backends.cpu import kernels
 from inspan.quantum.backends.cpu.arithmetic import CpuArithmetic
+from inspan.quantum.backends.cpu.axes import AXES_PER_STAGE
 from inspan.quantum.backends.cpu.number_kernels import collect_overlaps
 from inspan.quantum.backends.cpu.queue import MIN_THREADED_AMPLITUDES
 from inspan.quantum.compiler.paulis import PauliSum
@@ -25,7 +26,7 @@ from inspan.quantum.compiler.tables import (
 from inspan.quantum.compiler.tiling import TileShape
 from inspan.quantum.ir.gf2 import bits_of
 
-# The lanes' tiles of ψ and λ take 512 KiB at this size, and stay in the level-2 cache.
+# The lanes' tiles of ψ and λ take up to 512 KiB at this size, and stay in the level-2 cache.
 MAX_TILE_BITS = 11
 # Medium-sized states get smaller tiles, down to this size, so that every core can have some.
 _SHARED_TILE_BITS = 9
@@ -33,6 +34,9 @@ _MIN_TILE_BITS = 3
 _MAX_CHUNK_BITS = 7
 # Amplitudes × passes between two checks for Ctrl-C.
 _MAX_CALL_AMPLITUDES = 1 << 22
+# Reals between the buffers. Else a position has the same cache set in each, and its loads from one
+# wait for its stores to another.
+_BUFFER_GAP = 176
 
 
 class CpuBackend(CpuArithmetic):
@@ -40,7 +44,7 @@ class CpuBackend(CpuArithmetic):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self._lane_bits = bits_of(VECTOR_BYTES // self._real.itemsize)
+        self._lane_bits = bits_of(FLOAT_VECTOR_BYTES // self._real.itemsize)
         self.min_bits = self._lane_bits + _MIN_TILE_BITS
         self._sweeps: WeakKeyDictionary[Sweep, SweepTables] = WeakKeyDictionary()
         self._sums: WeakKeyDictionary[PauliSum, PauliTables] = WeakKeyDictionary()
@@ -114,7 +118,8 @@ class CpuBackend(CpuArithmetic):
 
     def _sweep_tables(self, sweep: Sweep, state: torch.Tensor) -> SweepTables:
         if sweep not in self._sweeps:
-            self._sweeps[sweep] = sweep_tables(sweep, KernelShape(self._shape(state)))
+            shape = KernelShape(self._shape(state), AXES_PER_STAGE, pads=False)
+            self._sweeps[sweep] = sweep_tables(sweep, shape)
         return self._sweeps[sweep]
 
     def _shape(self, state: torch.Tensor) -> TileShape:
@@ -137,8 +142,7 @@ class CpuBackend(CpuArithmetic):
         units, amplitudes = len(state) * chunks, state.numel()
         if self._recorded is not None and (units == 1 or amplitudes < MIN_THREADED_AMPLITUDES):
             if self._replay_vectors is None:  # A replay's states all have one size.
-                vectors = aligned_empty((5 << bits + self._lane_bits,), self._real)
-                self._replay_vectors = self._hold(vectors).numpy()
+                self._replay_vectors = self._hold(self._new_vectors(bits)).numpy()
             scratch = self._scratch(bits, self._replay_vectors)
             return self._run(kernel, units, amplitudes, *arguments, chunks, scratch)
 
@@ -149,13 +153,16 @@ class CpuBackend(CpuArithmetic):
 
     def _own_vectors(self) -> np.ndarray:
         if not hasattr(self._thread, "vectors"):
-            size = 5 << MAX_TILE_BITS + self._lane_bits
-            self._thread.vectors = aligned_empty((size,), self._real)
+            self._thread.vectors = self._new_vectors(MAX_TILE_BITS)
         return np.asarray(self._thread.vectors)
+
+    def _new_vectors(self, bits: int) -> np.ndarray:
+        return aligned_empty(((5 << bits + self._lane_bits) + 2 * _BUFFER_GAP,), self._real)
 
     def _scratch(self, bits: int, vectors: np.ndarray) -> kernels.Scratch:
         size = 1 << bits + self._lane_bits
-        buffers = vectors[: 2 * size], vectors[2 * size : 4 * size], vectors[4 * size : 5 * size]
+        apart = 2 * size + _BUFFER_GAP
+        buffers = vectors[: 2 * size], vectors[apart:][: 2 * size], vectors[2 * apart :][:size]
         return *buffers, np.empty(1 << bits, np.int64)
 
     def _reals(self, states: torch.Tensor) -> np.ndarray:

@@ -9,34 +9,32 @@ import numpy as np
 
 from inspan.core.cpu.jit import kernel, routine
 from inspan.core.cpu.simd import (
-    gather_complex,
     lanes_of,
     load,
-    scatter_complex,
     splat,
     store,
     total,
 )
+from inspan.quantum.backends.cpu.axes import apply_axes, undo_axes
 from inspan.quantum.backends.cpu.pairs import apply_pairs, are_idle, undo_pairs
+from inspan.quantum.backends.cpu.pauli_groups import GROUPS_PER_TRIP, add_groups
 from inspan.quantum.backends.cpu.phases import (
     apply_phases,
-    signed_sums,
+    period_of,
     undo_phases,
     walsh_hadamard,
 )
 from inspan.quantum.backends.cpu.tile import (
     Record,
-    fetch_ahead,
     get,
     lanes_reading_one,
     load_tile,
     map_tile,
     negate_lanes,
-    put,
     store_tile,
     tile_base,
 )
-from inspan.quantum.compiler.tables import PHASE
+from inspan.quantum.compiler.tables import AXES, PHASE
 from inspan.quantum.ir.gf2 import ONE
 
 # Buffers for the tiles of ψ and λ, a table of one vector per position, and `map_tile`'s positions.
@@ -77,9 +75,11 @@ def apply_passes(
                 for stage in stages[tile.first : tile.end]:
                     if stage.kind == PHASE:
                         apply_phases(stage, masks, own, base | ONE, lanes, buffer, table)
+                    elif stage.kind == AXES:
+                        apply_axes(stage, masks, own, base | ONE, lanes, buffer)
                     else:
                         apply_pairs(stage, masks, own, base | ONE, lanes, buffer)
-                store_tile(state, base, positions, lanes, buffer)
+                store_tile(state, base, positions, lanes, buffer, adds=False)
 
 
 @kernel
@@ -115,10 +115,12 @@ def undo_passes(
                     for stage in stages[tile.first : tile.end][::-1]:
                         if stage.kind == PHASE:
                             undo_phases(stage, masks, own, base | ONE, lanes, psi, lam, table, sums)
+                        elif stage.kind == AXES:
+                            undo_axes(stage, masks, own, base | ONE, lanes, psi, lam, sums)
                         else:
                             undo_pairs(stage, masks, own, base | ONE, lanes, psi, lam, sums)
-                    store_tile(adjoints[row, element], base, positions, lanes, lam)
-                store_tile(state, base, positions, lanes, psi)
+                    store_tile(adjoints[row, element], base, positions, lanes, lam, adds=False)
+                store_tile(state, base, positions, lanes, psi, adds=False)
 
 
 @kernel
@@ -137,6 +139,7 @@ def observe_passes(
     end_unit: int,
 ) -> None:
     psi, image, table, positions = scratch
+    starts = np.empty(GROUPS_PER_TRIP + 1, np.int64)
     lanes = np.empty(lanes_of(states), np.int64)
     for tile in passes:
         map_tile(tile, positions, lanes)
@@ -147,15 +150,12 @@ def observe_passes(
                 base = tile_base(tile.pivots, number)
                 load_tile(state, base, positions, lanes, psi)
                 image[:] = 0
-                for group in groups[tile.first : tile.end]:
-                    terms = masks[group.first : group.end]
-                    wrap = signed_sums(terms, own[group.first :], base | ONE, lanes, table)
-                    _add_group(group, table, wrap, psi, image)
+                in_tile = groups[tile.first : tile.end]
+                add_groups(in_tile, masks, own, base | ONE, lanes, psi, image, table, starts)
                 values[unit] += _real_overlap(psi, image)
-                if len(adjoints) and tile.first == 0 and not adds:
-                    store_tile(adjoints[element], base, positions, lanes, image)
-                elif len(adjoints):
-                    _add_tile(adjoints[element], base, positions, lanes, image)
+                if len(adjoints):
+                    is_started = adds or tile.first > 0
+                    store_tile(adjoints[element], base, positions, lanes, image, is_started)
 
 
 @kernel
@@ -194,10 +194,7 @@ def _transform_products(
     group: Record, masks: np.ndarray, state: np.ndarray, table: np.ndarray
 ) -> None:
     """Bits of a position that no term reads are summed over before the transform."""
-    period = 1
-    for term in masks[group.first : group.end]:
-        while period <= term.local:
-            period *= 2
+    period = period_of(masks[group.first : group.end])
     for first in range(period):
         product = splat(table, 0)
         for position in range(first, len(table) // lanes_of(table), period):
@@ -211,34 +208,9 @@ def _transform_products(
 
 
 @routine
-def _add_group(
-    group: Record, table: np.ndarray, wrap: int, state: np.ndarray, image: np.ndarray
-) -> None:
-    flip, imaginary = group.flip, group.imaginary
-    for position in range(len(table) // lanes_of(table)):
-        weight = load(table, position & wrap)
-        x, old = get(state, position ^ flip), get(image, position)
-        if imaginary:
-            put(image, position, (old[0] - weight * x[1], old[1] + weight * x[0]))
-        else:
-            put(image, position, (old[0] + weight * x[0], old[1] + weight * x[1]))
-
-
-@routine
 def _real_overlap(left: np.ndarray, right: np.ndarray) -> float:
     overlap = splat(left, 0)
     for position in range(len(left) // lanes_of(left) // 2):
         x, y = get(left, position), get(right, position)
         overlap = overlap + (x[0] * y[0] + x[1] * y[1])
     return np.float64(total(overlap))
-
-
-@routine
-def _add_tile(
-    state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, buffer: np.ndarray
-) -> None:
-    for position in range(len(positions)):
-        fetch_ahead(state, base, positions, lanes, position)
-        index = base ^ positions[position]
-        old, new = gather_complex(state, index, lanes), get(buffer, position)
-        scatter_complex(state, index, lanes, (old[0] + new[0], old[1] + new[1]))

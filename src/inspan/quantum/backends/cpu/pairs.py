@@ -7,19 +7,20 @@ which the other lanes get the identity.
 
 import numpy as np
 
-from inspan.core.cpu.complex_vectors import Complex, plus_times, times
+from inspan.core.cpu.complex_vectors import Complex
 from inspan.core.cpu.jit import routine
-from inspan.core.cpu.simd import Vector, parity, select, splat, total, trailing_zeros
-from inspan.quantum.backends.cpu.tile import (
-    Record,
-    get,
-    lanes_reading_one,
-    negate_lanes,
-    put,
+from inspan.core.cpu.simd import parity, splat, trailing_zeros
+from inspan.quantum.backends.cpu.matrices import (
+    Matrix,
+    add_overlaps,
+    dagger,
+    matrix_at,
+    multiplied,
+    plus_crossings,
+    plus_imaginary,
 )
-from inspan.quantum.compiler.tables import PAIR, SKIP, UNMEASURED
-
-Matrix = tuple[Complex, Complex, Complex, Complex]  # by rows
+from inspan.quantum.backends.cpu.tile import Record, get, lanes_reading_one, put
+from inspan.quantum.compiler.tables import PAIR, SKIP
 
 
 @routine
@@ -39,7 +40,7 @@ def apply_pairs(
         waiting &= ~active
         if position == SKIP:
             continue
-        matrix = _matrix(parameters, stage.parameters[0], mirrored, active)
+        matrix = matrix_at(parameters, stage.parameters[0], mirrored, active)
         for step in range(1, (1 << stage.free_bits) + 1):
             _apply_matrix(
                 matrix, state, position, flip, get(state, position), get(state, position ^ flip)
@@ -66,24 +67,18 @@ def undo_pairs(
         waiting &= ~active
         if position == SKIP:
             continue
-        matrix = _dagger(_matrix(parameters, stage.parameters[0], mirrored, active))
-        zero = upper = lower = across = twist = splat(state, 0)
+        matrix = dagger(matrix_at(parameters, stage.parameters[0], mirrored, active))
+        upper = lower = splat(state, 0)
+        crossings = upper, lower
         for step in range(1, (1 << stage.free_bits) + 1):
             x0, x1 = get(state, position), get(state, position ^ flip)
             l0, l1 = get(adjoint, position), get(adjoint, position ^ flip)
-            upper = upper + _imaginary_overlap(l0, x0)
-            lower = lower + _imaginary_overlap(l1, x1)
-            across = across + (_imaginary_overlap(l0, x1) + l1[0] * x0[1] - l1[1] * x0[0])
-            twist = twist + (l1[0] * x0[0] + l1[1] * x0[1] - l0[0] * x1[0] - l0[1] * x1[1])
+            upper, lower = plus_imaginary(upper, l0, x0), plus_imaginary(lower, l1, x1)
+            crossings = plus_crossings(crossings, l0, l1, x0, x1)
             _apply_matrix(matrix, state, position, flip, x0, x1)
             _apply_matrix(matrix, adjoint, position, flip, l0, l1)
             position ^= free[trailing_zeros(step)]
-        at = stage.overlaps[0]
-        if at != UNMEASURED:
-            overlaps[at] += total(select(active, select(mirrored, lower, upper), zero))
-            overlaps[at + 1] += total(select(active, select(mirrored, upper, lower), zero))
-            overlaps[at + 2] += total(select(active, across, zero))
-            overlaps[at + 3] += total(select(active, negate_lanes(mirrored, twist), zero))
+        add_overlaps(overlaps, stage.overlaps[0], mirrored, active, upper, lower, crossings)
 
 
 @routine
@@ -102,16 +97,12 @@ def are_idle(stages: np.ndarray, masks: np.ndarray, base: int, lanes: np.ndarray
 
 
 @routine
-def _imaginary_overlap(adjoint: Complex, state: Complex) -> Vector:
-    return adjoint[0] * state[1] - adjoint[1] * state[0]
-
-
-@routine
 def _apply_matrix(
     matrix: Matrix, buffer: np.ndarray, position: int, flip: int, x0: Complex, x1: Complex
 ) -> None:
-    put(buffer, position, plus_times(times(matrix[0], x0), matrix[1], x1))
-    put(buffer, position ^ flip, plus_times(times(matrix[2], x0), matrix[3], x1))
+    x0, x1 = multiplied(matrix, x0, x1)
+    put(buffer, position, x0)
+    put(buffer, position ^ flip, x1)
 
 
 @routine
@@ -131,34 +122,3 @@ def _next_origin(
             waiting &= ones
             origin ^= shift.local
     return origin, waiting
-
-
-@routine
-def _matrix(parameters: np.ndarray, at: int, mirrored: int, active: int) -> Matrix:
-    return (
-        _entry(parameters, at, at + 6, mirrored, active, 1.0),
-        _entry(parameters, at + 2, at + 4, mirrored, active, 0.0),
-        _entry(parameters, at + 4, at + 2, mirrored, active, 0.0),
-        _entry(parameters, at + 6, at, mirrored, active, 1.0),
-    )
-
-
-@routine
-def _entry(
-    parameters: np.ndarray, at: int, mirror: int, mirrored: int, active: int, idle: float
-) -> Complex:
-    p = parameters
-    real = select(mirrored, splat(p, p[mirror]), splat(p, p[at]))
-    imaginary = select(mirrored, splat(p, p[mirror + 1]), splat(p, p[at + 1]))
-    return select(active, real, splat(p, idle)), select(active, imaginary, splat(p, 0))
-
-
-@routine
-def _dagger(m: Matrix) -> Matrix:
-    zero = splat(m[0][0], 0)
-    return (
-        (m[0][0], zero - m[0][1]),
-        (m[2][0], zero - m[2][1]),
-        (m[1][0], zero - m[1][1]),
-        (m[3][0], zero - m[3][1]),
-    )

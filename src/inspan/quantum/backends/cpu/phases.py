@@ -10,7 +10,7 @@ import numpy as np
 
 from inspan.core.cpu.complex_vectors import Complex, times
 from inspan.core.cpu.jit import routine
-from inspan.core.cpu.simd import Vector, load, nearest_integer, splat, store, total
+from inspan.core.cpu.simd import Vector, load, nearest_integer, polynomial, splat, store, total
 from inspan.quantum.backends.cpu.tile import (
     Record,
     get,
@@ -26,14 +26,21 @@ _SINE = tuple((-1) ** k * (pi / 2) ** (2 * k + 1) / factorial(2 * k + 1) for k i
 
 
 @routine
-def signed_sums(
-    terms: np.ndarray, coefficients: np.ndarray, base: int, lanes: np.ndarray, table: np.ndarray
-) -> int:
-    """The sums are periodic. Returns `wrap`, and leaves that of position p in table[p & wrap]."""
+def period_of(terms: np.ndarray) -> int:
+    """No term reads a bit of a position from this one up."""
     period = 1
     for term in terms:
         while period <= term.local:
             period *= 2
+    return period
+
+
+@routine
+def signed_sums(
+    terms: np.ndarray, coefficients: np.ndarray, base: int, lanes: np.ndarray, table: np.ndarray
+) -> int:
+    """The sums are periodic. Returns `wrap`, and leaves that of position p in table[p & wrap]."""
+    period = period_of(terms)
     for position in range(period):
         store(table, position, splat(table, 0))
     for index, term in enumerate(terms):
@@ -100,11 +107,7 @@ def _phasor(phase: Vector) -> Complex:
     whole = nearest_integer(phase * splat(phase, 0.5))
     x = phase - (whole + whole)
     square = x * x
-    cosine = sine = splat(x, 0)
-    for power in range(len(_COSINE)):
-        cosine = cosine * square + splat(x, _COSINE[power])
-        sine = sine * square + splat(x, _SINE[power])
-    sine = sine * x
+    cosine, sine = polynomial(square, _COSINE), polynomial(square, _SINE) * x
     return cosine * cosine - sine * sine, (sine + sine) * cosine
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from inspan.core.cpu.complex_vectors import Complex
-from inspan.core.cpu.jit import routine
+from inspan.core.cpu.gathers import gather_complex, gather_lines, scatter_complex, scatter_lines
+from inspan.core.cpu.jit import inlined, routine
 from inspan.core.cpu.simd import (
     Vector,
-    gather_complex,
+    has_wide_registers,
     lanes_of,
     load,
     parity,
     prefetch,
-    scatter_complex,
     select,
     splat,
     store,
@@ -26,8 +26,9 @@ from inspan.core.cpu.simd import (
 
 Record = Any  # a row of one of the tables; compiled code reads its fields as attributes
 
-_PREFETCH_DISTANCE = 24  # positions
+_PREFETCH_DISTANCE = 64  # positions
 _LANES_PER_PREFETCH = 4
+_MOVES_LINES = has_wide_registers()
 
 
 @routine
@@ -78,30 +79,72 @@ def negate_lanes(lanes: int, vector: Vector) -> Vector:
 
 
 @routine
-def fetch_ahead(
-    state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, position: int
-) -> None:
-    """Prefetches in software, since a tile's addresses are too irregular for the hardware.
-
-    Neighbouring lanes share a cache line, or else neighbouring positions do, so lanes take turns.
-    """
-    ahead = base ^ positions[(position + _PREFETCH_DISTANCE) & (len(positions) - 1)]
-    for lane in range(0, lanes_of(state), _LANES_PER_PREFETCH):
-        prefetch(state, 2 * (ahead ^ lanes[lane + position % _LANES_PER_PREFETCH]))
-
-
-@routine
 def load_tile(
     state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, buffer: np.ndarray
 ) -> None:
+    other = _other_line(state, lanes)
     for position in range(len(positions)):
-        fetch_ahead(state, base, positions, lanes, position)
-        put(buffer, position, gather_complex(state, base ^ positions[position], lanes))
+        index = _fetching_ahead(state, base, positions, lanes, other, position)
+        put(buffer, position, _read(state, index, lanes, other))
 
 
 @routine
 def store_tile(
-    state: np.ndarray, base: int, positions: np.ndarray, lanes: np.ndarray, buffer: np.ndarray
+    state: np.ndarray,
+    base: int,
+    positions: np.ndarray,
+    lanes: np.ndarray,
+    buffer: np.ndarray,
+    adds: bool,
 ) -> None:
+    """It prefetches too, since lines that are a power of two apart have evicted each other."""
+    other = _other_line(state, lanes)
     for position in range(len(positions)):
-        scatter_complex(state, base ^ positions[position], lanes, get(buffer, position))
+        index = _fetching_ahead(state, base, positions, lanes, other, position)
+        value = get(buffer, position)
+        if adds:
+            old = _read(state, index, lanes, other)
+            value = old[0] + value[0], old[1] + value[1]
+        if _MOVES_LINES and other:
+            scatter_lines(state, index, other, value)
+        else:
+            scatter_complex(state, index, lanes, value)
+
+
+@routine
+def _other_line(state: np.ndarray, lanes: np.ndarray) -> int:
+    """If the lanes of a position fill two cache lines, the offset of the second. Otherwise 0."""
+    half = lanes_of(state) // 2
+    return int(lanes[half]) if lanes[half - 1] == half - 1 else 0
+
+
+@inlined
+def _read(state: np.ndarray, index: int, lanes: np.ndarray, other: int) -> Complex:
+    if _MOVES_LINES and other:
+        real, imaginary = gather_lines(state, index, other)
+    else:
+        real, imaginary = gather_complex(state, index, lanes)
+    return real, imaginary
+
+
+@inlined
+def _fetching_ahead(
+    state: np.ndarray,
+    base: int,
+    positions: np.ndarray,
+    lanes: np.ndarray,
+    other: int,
+    position: int,
+) -> int:
+    """The index of a position. A later one is prefetched, since hardware cannot foresee it.
+
+    Neighbouring lanes share a cache line, or else neighbouring positions do, so lanes take turns.
+    """
+    ahead = base ^ positions[(position + _PREFETCH_DISTANCE) & (len(positions) - 1)]
+    if _MOVES_LINES and other:
+        prefetch(state, 2 * ahead)
+        prefetch(state, 2 * (ahead ^ other))
+    else:
+        for lane in range(0, lanes_of(state), _LANES_PER_PREFETCH):
+            prefetch(state, 2 * (ahead ^ lanes[lane + position % _LANES_PER_PREFETCH]))
+    return base ^ int(positions[position])
