@@ -139,6 +139,11 @@ def test_a_third_derivative_is_an_error(third):
             jax.jit(third(jax.hessian(function)))(x)
 
 
+def test_shifts_of_a_trainable_batch(compile):
+    qnode, x = node(cosine, diff_method="parameter-shift"), random_angles(3)
+    assert_close(compile(jax.grad(lambda x: qnode(x).sum()))(x), -np.sin(x))
+
+
 def test_a_jax_without_buffer_callbacks(monkeypatch):
     monkeypatch.setattr(f"{FRAMEWORKS}.jax_callbacks.buffer_callback", None)
     assert_close(jax.jit(jax.value_and_grad(node(cosine)))(0.4), (np.cos(0.4), -np.sin(0.4)))

@@ -375,3 +375,18 @@ def test_a_later_tape_with_shots_has_no_adjoint_gradient():
     assert exact == sampled == 1
     with pytest.raises(DeviceError, match="parameter-shift"):
         sampled.backward()
+
+
+def test_a_change_in_place_does_not_reach_an_autograd_gradient():
+    angles = np.array([0.25])
+    pull_back, _ = autograd.make_vjp(node(cosine))(angles)
+    angles += 1
+    assert_close(pull_back(np.ones(1)), [-np.sin(0.25)])
+
+
+def test_a_cached_result_still_has_a_gradient_which_is_counted(interface):
+    qnode = node(probabilities, cache={})
+    with qml.Tracker(qnode.device) as tracker:
+        for _ in range(2):
+            assert_close(jacobian(lambda x: qnode(x)[1], 0.4, interface), np.sin(0.4) / 2)
+    assert (tracker.totals["simulations"], tracker.totals["vjps"]) == (1, 2)

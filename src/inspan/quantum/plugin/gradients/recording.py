@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 import torch
-from autograd.tracer import getval
+from autograd.tracer import getval, isbox
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
@@ -61,8 +61,10 @@ def record(
     simulator: Simulator,
     tracker: Tracker,
 ) -> Transformed:
+    """`tracker` counts the work that does not pass through `device.execute`."""
     values = [value for op in tape.operations for value in op.data]
-    traced = {index: value for index, value in enumerate(values) if is_traced(value)}
+    is_recorded = isbox if framework is Interface.AUTOGRAD else is_traced
+    traced = {index: value for index, value in enumerate(values) if is_recorded(value)}
     convert = partial(_in_framework, framework, values)
     if not (traced and tape.measurements):
         return [tape], lambda results: convert(results[0])
@@ -85,7 +87,7 @@ def record(
         plain = as_tuple(results[0], len(tape.measurements))
         if any(map(is_traced, plain)):  # The tape has been through `qml.execute` again.
             return results[0]
-        function, operands = read(qml.Tracker())  # PennyLane has answered from its cache.
+        function, operands = read(tracker)  # PennyLane has answered from its cache.
         function.known_results = np.array(flattened(list(map(to_array, plain)), 1, function.dtype))
         return bare_if_single(call(function, operands))
 

@@ -42,7 +42,7 @@ def _read(layout: Layout, vector: Any) -> Any:
 @primitive
 def _values(layouts: Sequence[Layout], arrays: Sequence[np.ndarray], *operands: Any) -> np.ndarray:
     """Autograd's own concatenation takes quadratic time in the number of operands."""
-    return flattened(arrays, 1)
+    return flattened(arrays, 1).copy()  # The caller may change its array before the backward pass.
 
 
 def _values_vjp(argnums: Sequence[int], _: Any, arguments: Any, options: Any) -> Any:

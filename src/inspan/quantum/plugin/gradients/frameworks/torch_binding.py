@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from inspan.quantum.plugin.convert.parameters import is_traced, to_array
+from inspan.quantum.plugin.convert.parameters import is_traced
 from inspan.quantum.plugin.gradients.frameworks import torch_products
 from inspan.quantum.plugin.gradients.frameworks.torch_products import flat, read
 from inspan.quantum.plugin.gradients.function import CircuitFunction, Operand
@@ -21,7 +21,9 @@ def call(function: CircuitFunction, operands: Sequence[Any]) -> list[Any]:
     is_transformed, records = torch_products.is_transformed(), torch.is_grad_enabled()
     device, tensors, pattern = _HOST, [], []
     for operand in operands:
-        tensor = operand if isinstance(operand, torch.Tensor) else torch.tensor(to_array(operand))
+        tensor = (
+            operand if isinstance(operand, torch.Tensor) else torch.from_numpy(np.array(operand))
+        )
         if device is _HOST and not tensor.is_cpu:
             device = tensor.device
         needs_gradient = is_traced(tensor) if is_transformed else records and tensor.requires_grad
