@@ -35,7 +35,7 @@ _METHODS = names_in(
     "all any argmax argmin argsort clip conj conjugate copy cumprod cumsum diagonal dot max mean "
     "min nonzero prod ravel repeat round squeeze std sum swapaxes take trace var"
 )
-_OBSERVABLES = "Hermitian.__init__", "StateVectorProjector.__init__"
+_OBSERVABLES = "Hermitian.", "StateVectorProjector."
 _TYPE_TESTS = names_in("isinstance isscalar __class__")
 _OPERATORS = names_in("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 _COMPARISONS = names_in("lt le gt ge eq ne")
@@ -239,7 +239,8 @@ class TracedArray(Proxy):
         if self.trace.origin_of(self.variable) < Origin.ARGUMENT:
             return True
         (reader, name), sample = current_reader(), self.variable.sample
-        is_structure = is_discrete(sample) or (name in _OBSERVABLES and not needs_gradient(sample))
+        is_observable = name.startswith(_OBSERVABLES) and not needs_gradient(sample)
+        is_structure = is_observable or is_discrete(sample)
         return reader is Reader.BASIS_STATE or (reader is Reader.LIBRARY and is_structure)
 
     def _read(self, function: Callable[[Any], Any]) -> Any:
