@@ -124,7 +124,7 @@ def _measurement_key(measurement: Measurement) -> Hashable:
         return Square, _measurement_key(measurement.observable)
     if isinstance(measurement, Expectation):
         return measurement.words, _array_key(measurement.coefficients)
-    return type(measurement), measurement
+    return type(measurement).__name__, measurement
 
 
 def _array_key(array: np.ndarray) -> Hashable:
