@@ -149,7 +149,7 @@ class CudaArithmetic(CudaQueue):
     ) -> None:
         count, rows, batch_size = overlaps.shape
         runs, columns = count // OVERLAPS_PER_RUN, rows * batch_size
-        lanes = _lanes(1 << runs - split)
+        lanes = _lanes_or_block(1 << runs - split)
         inputs = _record_of(halves), *contracted, split, runs, batch_size, columns
         threads = runs * columns * lanes
         self._each("product.cu", "factor_overlaps", threads, *inputs, overlaps, lanes, reads=halves)
@@ -200,14 +200,14 @@ class CudaArithmetic(CudaQueue):
         overlaps: torch.Tensor,
     ) -> None:
         """Adds up `some` of the `overlap_sources`, whose passes' sums follow one another."""
-        (_, rows, batch_size), lanes = overlaps.shape, _lanes(warps)
+        (_, rows, batch_size), lanes = overlaps.shape, _lanes_or_block(warps)
         arguments = sources, some.start, len(some), sums, batch_size, warps, rows, overlaps, lanes
         threads = len(some) * rows * batch_size * lanes
         self._each("numbers.cu", "collect_overlaps", threads, *arguments)
 
     def _add_up(self, parts: torch.Tensor, count: int, inner: int, totals: torch.Tensor) -> None:
         """Sums [outer, count, inner] over its middle axis."""
-        lanes = 1 if inner >= WARP else _lanes(count)
+        lanes = 1 if inner >= WARP else _lanes_or_block(count)
         name = "add_up_numbers" if parts.dtype == torch.float64 else "add_up_reals"
         arguments = parts, count, inner, totals, totals.numel(), lanes
         self._each("numbers.cu", name, totals.numel() * lanes, *arguments)
@@ -269,6 +269,11 @@ def _band_lines(height: int, strips: int) -> int:
 def _lanes(addends: int) -> int:
     """How many threads share a sum. Each takes at least two addends."""
     return min(1 << bits_of(max(addends // 2, 1)), WARP)
+
+
+def _lanes_or_block(addends: int) -> int:
+    """As `_lanes`, for kernels with so few sums that a long one would hold up the rest."""
+    return _THREADS if addends >= 4 * _THREADS else _lanes(addends)
 
 
 def _record_of(halves: Halves) -> np.void:

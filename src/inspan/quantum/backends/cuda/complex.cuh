@@ -78,12 +78,16 @@ __device__ inline Real sum_and_scatter(Real (&values)[COUNT], int distance = WAR
   return values[0];
 }
 
+constexpr int MAX_SPARSE_BLOCKS = 128;  // at most about one to a multiprocessor
+
 // On Hopper and later, a kernel may start while its predecessor in the stream still runs. This
 // waits for that one's results, and then lets the next kernel start in the same way. Every
 // kernel calls it before it touches what an earlier one may write or read.
 __device__ inline void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  // After a grid that fills the GPU, early blocks would crowd where it happens to finish first.
+  if (gridDim.x <= MAX_SPARSE_BLOCKS)
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -13,8 +13,8 @@ struct alignas(16) Entry {
   double weight;
 };
 
-// Each sum is made by `lanes` neighbouring threads, a power of two up to a warp. Threads past the
-// last sum must not return early, since all of a warp take part in its shuffles.
+// Each sum is made by `lanes` neighbouring threads, a power of two up to a warp, or else by a whole
+// block. Threads past the last sum must not return early, since all of a warp shuffle together.
 struct Sharing {
   Index item;
   int lane, lanes;
@@ -25,8 +25,15 @@ struct Sharing {
         lanes(lanes) {}
 
   __device__ double total(double value) const {
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
+    for (int distance = min(lanes, WARP) / 2; distance > 0; distance /= 2)
       value += __shfl_xor_sync(ALL_LANES, value, distance);
+    if (lanes <= WARP) return value;
+    __shared__ double of_warps[WARP];
+    if (lane % WARP == 0) of_warps[lane / WARP] = value;
+    __syncthreads();
+    value = 0;
+    for (int warp = 0; warp < lanes / WARP; warp++) value += of_warps[warp];
+    __syncthreads();
     return value;
   }
 };
