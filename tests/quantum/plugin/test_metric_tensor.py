@@ -263,7 +263,7 @@ def test_tangent_states_are_cut_to_fit(limit_memory, monkeypatch):
     assert_close(tensor_of(weights), expected)
     assert (sum(sizes), max(sizes)) == (27, 2)
     limit_memory(3 * 16 << 9)
-    with pytest.raises(inspan.OutOfMemoryError):
+    with pytest.raises(inspan.OutOfMemoryError, match="metric tensor of 9 qubits"):
         tensor_of(weights)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inspan.core.errors import OutOfMemoryError
 from inspan.quantum.ir.circuit import MATRIX, PREPARE, Circuit, Gradients, Inputs, Job
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.scheduling.dispatch import Dispatcher
@@ -56,7 +57,11 @@ def _metric(dispatcher: Dispatcher, job: Job, tangents: Inputs) -> np.ndarray:
     coupling_time = _BLOCKS_PER_COUPLING << job.circuit.wire_count + 1
     groups = list(_groups(tangents, _JOBS_PER_GROUP * dispatcher.job_time // coupling_time))
     coupled = [_coupled(job, tangents.select(group)) for group in groups]
-    done = dispatcher.run(_MetricRows([each for each, _ in coupled], job, tangents))
+    try:
+        done = dispatcher.run(_MetricRows([each for each, _ in coupled], job, tangents))
+    except OutOfMemoryError as error:
+        subject = f"The metric tensor of {job.circuit.wire_count} qubits"
+        raise OutOfMemoryError(f"{subject} takes a gradient's room on one more. {error}") from None
     tensor = np.zeros((tangents.batch_size,) * 2)
     for group, (_, scales), chunks in zip(groups, coupled, done, strict=True):
         for chunk, ((rows,), _) in chunks:
