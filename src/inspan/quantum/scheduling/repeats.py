@@ -121,7 +121,7 @@ class Repeats:
 
 def _measurement_key(measurement: Measurement) -> Hashable:
     if isinstance(measurement, Square):
-        return Square, _measurement_key(measurement.observable)
+        return "Square", _measurement_key(measurement.observable)
     if isinstance(measurement, Expectation):
         return measurement.words, _array_key(measurement.coefficients)
     return type(measurement).__name__, measurement

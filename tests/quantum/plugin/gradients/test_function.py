@@ -10,6 +10,7 @@ from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.gradients.frameworks import call
 from inspan.quantum.plugin.gradients.function import CircuitFunction
+from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.simulator import Simulator
 from tests.quantum.circuits import random_angles
 from tests.quantum.oracle import assert_close, assert_same_derivatives, hessian_product
@@ -126,3 +127,19 @@ def test_a_second_row_brings_the_whole_jacobian(interface, monkeypatch):
 def test_operands_of_the_wrong_size_are_refused():
     with pytest.raises(ValueError, match="4 reals, but got 3"):
         pair("scalar")[0](np.zeros(2), 0.0)
+
+
+def test_only_a_training_loop_computes_a_large_gradient_with_its_result(monkeypatch):
+    monkeypatch.setattr("inspan.quantum.plugin.gradients.point._MAX_EAGER_WIRES", {})
+    calls, both = [], ResidentJob.results_and_gradient
+    monkeypatch.setattr(
+        ResidentJob, "results_and_gradient", lambda *a: (calls.append(1), both(*a))[1]
+    )
+    (ours, oracle), seen = pair("scalar"), []
+    for seed, goes_back in enumerate([True, True, True, False, True, False]):
+        weights = torch.tensor(random_angles(3, seed), requires_grad=True)
+        losses = [f(weights, 0.3)[0] for f in (ours, oracle)]
+        seen.append(len(calls))
+        if goes_back:
+            assert_close(*(torch.autograd.grad(loss, weights)[0] for loss in losses))
+    assert seen == [0, 0, 1, 2, 2, 2]

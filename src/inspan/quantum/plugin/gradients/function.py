@@ -45,6 +45,7 @@ class CircuitFunction:
 
     inputs: Sequence[Layout] = ()  # of the operands, which only `narrowed` knows
     is_reused = True  # whether it is called often enough to gain from a resident job
+    backward_passes = 0  # a bit for each of its latest forward passes, set if one followed
     jacobian_at_once = False  # whether a forward pass computes the whole Jacobian too
     known_results: np.ndarray | None = None  # what PennyLane's cache has answered, for one call
 

@@ -15,6 +15,7 @@ from inspan.quantum.scheduling.resident import ResidentJob
 
 # Up to so many wires, a gradient costs less than a second call, in which to compute it if asked.
 _MAX_EAGER_WIRES = {"cpu": 10, "cuda": 18}
+_TRAINING = 0b11  # Each of the last two forward passes had a backward pass.
 
 
 def point_at(function: CircuitFunction, values: Any) -> "Point":
@@ -142,8 +143,7 @@ class _ResidentPoint(Point):
 
     def results(self, gradient_follows: bool) -> Any:
         resident, job = self._resident, self.function.wirings[0].job
-        is_small = job.circuit.wire_count <= _MAX_EAGER_WIRES.get(resident.device.type, 0)
-        if gradient_follows and is_small and resident.has_scalar_result:
+        if gradient_follows and resident.has_scalar_result and self._expects_backward_pass():
             results, self._gradient = resident.results_and_gradient(self.values[0])
         else:
             results, self._token = resident.results(self.values[0], gradient_follows)
@@ -156,10 +156,18 @@ class _ResidentPoint(Point):
         return result[None], gradient[None]
 
     def vjp(self, cotangents: Any) -> Any:
+        self.function.backward_passes |= 1
         if self._gradient is None:
             return super().vjp(cotangents)
         self.function.track(vjp_batches=1, vjps=len(cotangents))
         return cotangents * self._gradient
+
+    def _expects_backward_pass(self) -> bool:
+        """In a training loop, the gradient is queued at once, so the device does not idle."""
+        function, wires = self.function, self.function.wirings[0].job.circuit.wire_count
+        is_training = function.backward_passes == _TRAINING
+        function.backward_passes = function.backward_passes << 1 & _TRAINING
+        return is_training or wires <= _MAX_EAGER_WIRES.get(self._resident.device.type, 0)
 
     def _adjoint_pass(self, cotangents: Any) -> Any:
         (weights,) = cotangents
