@@ -44,16 +44,29 @@ _ATTRIBUTES: dict[type, Iterable[str]] = {
     UserList: ["data"],
     ChainMap: ["maps"],
 }
-_NO_ATTRIBUTES: Mapping[str, Any] = {}
+_NO_ATTRIBUTES: dict[str, Any] = {}
+
+_Namespace = dict[Any, Any] | type
 
 
 class Place(NamedTuple):
-    """A variable or an attribute, which could be bound to another object."""
+    """A variable, an attribute or an entry, which could be bound to another object."""
 
     name: str
-    read: Callable[[], Any]
-    key: Hashable  # the same in every search
-    is_size: bool = False  # whether it counts the entries of a namespace
+    get: Callable[[Any, Any, Any], Any]  # as `getattr` or `dict.get`
+    owner: Any
+    key: Any
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.owner), self.key
+
+    @property
+    def is_size(self) -> bool:
+        return self.get is _size_of
+
+    def read(self) -> Any:
+        return self.get(self.owner, self.key, MISSING)
 
 
 class _Names(NamedTuple):
@@ -68,7 +81,7 @@ class Reach:
         self.objects: dict[int, tuple[str, Any]] = {}  # by id, each with a name that leads to it
         self._waiting = [("an argument", root) for root in roots]
         self.attributes = set(_IMPLICIT_NAMES)  # the names in all the code that was reached
-        self._namespaces: list[tuple[Any, Mapping[str, Any], set[str]]] = []  # see `_add_names`
+        self._namespaces: list[tuple[_Namespace, set[str]]] = []  # with the names followed
         self._package: str | None = None  # of the first function that is the user's
         self._search(self.attributes.__contains__)
         self.named = list(self.objects.values())
@@ -77,35 +90,29 @@ class Reach:
 
     def _search(self, is_wanted: Callable[[str], bool]) -> None:
         while True:
-            for owner, namespace, followed in self._namespaces:
-                names = set(filter(is_wanted, namespace.keys() - followed))
+            for namespace, followed in self._namespaces:
+                names = set(filter(is_wanted, _entries_of(namespace).keys() - followed))
                 followed |= names
-                self._follow(namespace, names, owner)
+                self._follow(namespace, names)
             if not self._waiting:
                 return
             while self._waiting:
                 self._visit(*self._waiting.pop())
 
-    def _add_names(self, namespace: Mapping[str, Any], owner: Any = None) -> None:
+    def _add_names(self, namespace: _Namespace) -> None:
         """Follows those of its entries that the code names, now or once more code is found."""
-        self._namespaces.append((owner, namespace, set()))
+        self._namespaces.append((namespace, set()))
 
-    def _add_attributes(self, owner: Any) -> None:
-        self._add_names(vars(owner), owner)
-        self._add_size("an attribute", vars(owner), owner)  # A new one may hide one of a class.
+    def _add_attributes(self, namespace: _Namespace) -> None:
+        self._add_names(namespace)
+        # A new attribute may hide one of a class.
+        self.places.append(Place("an attribute", _size_of, namespace, _size_of))
 
-    def _add_size(self, name: str, namespace: Mapping[Any, Any], owner: Any) -> None:
-        self.places.append(Place(name, partial(len, namespace), id(owner), is_size=True))
-
-    def _follow(
-        self, namespace: Mapping[Any, Any], keys: Iterable[Any], owner: Any = None, name: str = ""
-    ) -> None:
-        """`owner` is needed for a class, whose namespace is a new object at each look."""
-        identity = id(namespace if owner is None else owner)
+    def _follow(self, namespace: _Namespace, keys: Iterable[Any], name: str = "") -> None:
+        get = _class_entry if isinstance(namespace, type) else dict.get
         for key in keys:
-            if key in namespace:
-                read = partial(namespace.get, key, MISSING)
-                self._add(Place(name or key, read, (identity, key)))
+            if key in _entries_of(namespace):
+                self._add(Place(name or key, get, namespace, key))
 
     def _add(self, place: Place) -> None:
         self.places.append(place)
@@ -127,7 +134,7 @@ class Reach:
         else:
             if isinstance(value, dict):
                 self._follow(value, list(value), name=name)
-                self._add_size(name, value, value)
+                self.places.append(Place(name, _size_of, value, _size_of))
             self._waiting += ((name, part) for part in _parts_of(value))
             if not isinstance(value, np.ndarray | torch.Tensor):
                 self._visit_instance(value)
@@ -136,7 +143,7 @@ class Reach:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if _is_filled(cell):
-                self._add(Place(name, partial(getattr, cell, "cell_contents"), id(cell)))
+                self._add(Place(name, getattr, cell, "cell_contents"))
         module = str(function.__globals__.get("__name__"))
         if _is_frameworks(module):
             return
@@ -163,20 +170,21 @@ class Reach:
                 self._add_attributes(base)
 
     def _visit_instance(self, value: Any) -> None:
-        own, kind = getattr(value, "__dict__", _NO_ATTRIBUTES), type(value)
+        own, kind = getattr(value, "__dict__", None), type(value)
+        own = own if isinstance(own, dict) else _NO_ATTRIBUTES
         self._waiting.append((kind.__name__, kind))
         for base in kind.__mro__:
             self._follow(own, _ATTRIBUTES.get(base, ()))
             for slot in (
                 vars(base).get("__slots__", ()) if not _is_frameworks(base.__module__) else ()
             ):
-                self._add(Place(slot, partial(getattr, value, slot, MISSING), (id(value), slot)))
+                self._add(Place(slot, getattr, value, slot))
         if isinstance(value, torch.nn.Module):
             self._visit_module(value)
         elif kind.__module__.startswith(("numpy", "scipy")):  # Their code is not read.
             self._follow(own, list(own))
         elif not kind.__module__.startswith(("pennylane", "inspan")) and own is not _NO_ATTRIBUTES:
-            self._add_attributes(value)
+            self._add_attributes(own)
         self._follow(own, ["__wrapped__"])
 
     def _visit_module(self, module: torch.nn.Module) -> None:
@@ -189,7 +197,7 @@ class Reach:
         else:
             for table in _MODULE_TABLES:
                 self._add_names(own[table])
-        self._add_attributes(module)
+        self._add_attributes(own)
 
     def _is_users(self, module: str, file: str | None, is_function: bool = False) -> bool:
         """Installed packages' globals are taken as fixed, but for those of the QNode's own."""
@@ -199,6 +207,18 @@ class Reach:
         if is_function and self._package is None:
             self._package = package
         return package == self._package or not (file or "").startswith(_INSTALLED)
+
+
+def _entries_of(namespace: _Namespace) -> Mapping[Any, Any]:
+    return vars(namespace) if isinstance(namespace, type) else namespace
+
+
+def _class_entry(kind: Any, name: str, default: Any) -> Any:
+    return vars(kind).get(name, default)
+
+
+def _size_of(namespace: _Namespace, *_: Any) -> int:
+    return len(_entries_of(namespace))
 
 
 def _is_frameworks(module: str) -> bool:

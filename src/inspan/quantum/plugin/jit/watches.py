@@ -4,6 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Set
 from functools import partial
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,40 @@ import torch
 from inspan.quantum.plugin.jit.reach import ATOMS, MISSING, Reach
 from inspan.quantum.plugin.tracing.errors import GuardError, UnreplayableError
 
+_CONTAINERS = list, set, deque
 _MAX_COMPARED_BYTES = 1 << 12  # Up to here, comparing bytes is quicker than calling NumPy.
 
 
 class Watches:
-    """The present state of all that a search has reached, but for the `ignored` keys and ids."""
+    """The present state of all that a search has reached, but for the `ignored` places and ids."""
 
     def __init__(self, reach: Reach, ignored: Set[Hashable] = frozenset()) -> None:
-        self._places = [place for place in reach.places if place.key not in ignored]
-        self._reads = [place.read for place in self._places]
-        self._bound = list(map(operator.call, self._reads))
-        self._contents = [
-            (name, value, is_same)
-            for key, (name, value) in reach.objects.items()
-            if key not in ignored and (is_same := _watch(value))
+        places = (place for place in reach.places if place.identity not in ignored)
+        self._places = sorted(places, key=lambda place: id(place.get))
+        self._bound = [place.read() for place in self._places]
+        objects = [each for key, each in reach.objects.items() if key not in ignored]
+        self._contents = [(name, v, is_same) for name, v in objects if (is_same := _watch(v))]
+        # A Hamiltonian has thousands of numbers, so a check first compares identities in bulk.
+        self._columns = [
+            (get, *list(zip(*group, strict=True))[2:])
+            for get, group in groupby(self._places, operator.attrgetter("get"))
         ]
+        self._containers = [value for _, value in objects if isinstance(value, _CONTAINERS)]
+        self._lengths = list(map(len, self._containers))
+        self._identities = [*self._bound, *chain.from_iterable(self._containers)]
+        self._others = [each[2] for each in self._contents if not isinstance(each[1], _CONTAINERS)]
 
     def check(self) -> None:
-        if not all(map(operator.is_, map(operator.call, self._reads), self._bound)):
-            for place, bound in zip(self._places, self._bound, strict=True):
-                if not _is_equal(place.read(), bound):
-                    raise GuardError(f"{place.name!r} changed")
+        reads = [map(get, owners, keys, repeat(MISSING)) for get, owners, keys in self._columns]
+        if (
+            list(map(len, self._containers)) == self._lengths
+            and all(map(operator.is_, chain(*reads, *self._containers), self._identities))
+            and all(map(operator.call, self._others))
+        ):
+            return
+        for place, bound in zip(self._places, self._bound, strict=True):
+            if not _is_equal(place.read(), bound):
+                raise GuardError(f"{place.name!r} changed")
         for name, _, is_same in self._contents:
             if not is_same():
                 raise GuardError(f"{name!r} changed")
@@ -42,20 +56,22 @@ class Watches:
 
         It may also have set what was unset. Any other change would have to happen in each replay.
         """
-        before = {place.key: bound for place, bound in zip(self._places, self._bound, strict=True)}
+        before = {
+            place.identity: bound for place, bound in zip(self._places, self._bound, strict=True)
+        }
         logs: set[Hashable] = set()
         for place, new in zip(later._places, later._bound, strict=True):
-            old = before.get(place.key, MISSING)
+            old = before.get(place.identity, MISSING)
             if place.is_size or _is_equal(new, old):
                 continue
             if isinstance(new, int) and isinstance(old, int) and new > old:
-                logs.add(place.key)
+                logs.add(place.identity)
             elif old is not MISSING and old is not None:
                 raise UnreplayableError(f"it changes {place.name!r}, which a replay would not do")
         for name, value, is_same in self._contents:
             if is_same():
                 continue
-            if not isinstance(value, list | set | deque):
+            if not isinstance(value, _CONTAINERS):
                 raise UnreplayableError(f"it changes {name!r}, which a replay would not do")
             logs.add(id(value))
         return logs
@@ -79,11 +95,8 @@ def _watch(value: Any) -> Callable[[], bool] | None:
             return lambda: array.tobytes() == entries
         copy = array.copy()
         return lambda: np.array_equal(array, copy) or array.tobytes() == copy.tobytes()  # for NaN
-    is_container = isinstance(value, list | set | deque)
-    return partial(_has_items, value, list(value)) if is_container else None
+    return partial(_has_items, value, list(value)) if isinstance(value, _CONTAINERS) else None
 
 
 def _has_items(container: Any, items: list[Any]) -> bool:
-    return len(container) == len(items) and (
-        all(map(operator.is_, container, items)) or all(map(_is_equal, container, items))
-    )
+    return len(container) == len(items) and all(map(_is_equal, container, items))
