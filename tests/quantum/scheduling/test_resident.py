@@ -369,3 +369,23 @@ def test_a_step_inside_the_callers_graph():
     graph.replay()
     assert_close(results.cpu().numpy(), expected)
     assert_close(found.cpu().numpy(), gradient)
+
+
+@pytest.mark.gpu
+def test_a_large_gradient_replays_in_memory_that_it_gives_back(monkeypatch, forward_passes):
+    monkeypatch.setattr(resident, "MAX_REPLAYED_BYTES", 0)
+    case, state_bytes, others = Case(17, energy), 16 << 17, []
+    job, values = case.resident("cuda:0"), random_angles(VALUES)
+    expected, cotangent, weighted = case.expected(values)
+    for step in range(8):
+        if step == 4:  # This may take the place of the states.
+            others = [torch.ones(state_bytes // 4, device="cuda:0") for _ in range(4)]
+        job.results_and_gradient(values + step)
+        before, passes = torch.cuda.memory_allocated(), len(forward_passes)
+        result, gradient = job.results_and_gradient(values)
+        assert_close(result, expected)
+        assert_close(gradient * cotangent, weighted)
+    assert (len(forward_passes), torch.cuda.memory_allocated()) == (passes, before)
+    assert all(bool((other == 1).all()) for other in others)
+    (replay,) = job._replays.values()
+    assert [storage.nbytes() for storage, _, _ in replay._states] == [0, 0]

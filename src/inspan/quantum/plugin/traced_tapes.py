@@ -83,7 +83,7 @@ def run_under_trace(tape: QuantumScript, target: Target, config: ExecutionConfig
     else:
         parsed = ParsedTape(tape, target.wires, variables.keys(), read_value)
     slots = list(zip(parsed.slots, variables.values(), strict=True))
-    with trace.suspended():
+    with trace.suspended(), torch._C._DisableFuncTorch():  # It would wrap the folder's tensors.
         gather, operands = _gather(trace, parsed.job, slots)
     operands += [variable for slot, variable in slots if slot.kind != "angles"]
     arrays = [slot for slot in parsed.slots if slot.kind != "angles"]

@@ -90,9 +90,9 @@ class Repeats:
             if not repeat.is_placed:
                 own = [_snapshot(job)]
                 resident = place(Jacobian(own) if count > 1 else Vjp(own, []))
-                repeat.resident = resident if resident and resident.is_replayed else None
+                repeat.resident = resident if resident and resident.replays_jacobians else None
                 repeat.is_placed = True
-            if not repeat.resident:
+            if not (repeat.resident and (repeat.resident.is_replayed or type(request) is Jacobian)):
                 return None
         chunks = (
             Chunk(slice(0, job.inputs.batch_size), slice(0, count), WHOLE)

@@ -67,6 +67,7 @@ class Replay:
         buffers = [b.numpy() if on_host else b for b in (values, results, cotangents, gradient)]
         self._values, self._results, self._cotangents, self._gradient = buffers
         self.nbytes = sum(tensor.nbytes for tensor in recorder.held)
+        self._held = recorder.held
         self._fence = recorder.fence((recorder.held, self._forward, job))
         self._fence.leave()  # The buffers' last owners may still be at work on this stream.
 
@@ -114,6 +115,37 @@ class Replay:
         return copies
 
 
+class BorrowingReplay(Replay):
+    """A Jacobian of states that are too large to keep. They return to torch's cache between calls.
+
+    In a training loop, torch hands out the same memory again, so the recorded addresses still hold.
+    """
+
+    def __init__(self, job: DeviceJob, recorder: Recorder, on_host: bool) -> None:
+        super().__init__(job, recorder, Kind.JACOBIAN, on_host)
+        complexes = [tensor for tensor in self._held if tensor.is_complex()]
+        amplitudes = max(tensor.shape[-1] for tensor in complexes)
+        states = [each.untyped_storage() for each in complexes if each.shape[-1] == amplitudes]
+        self._states = [(storage, storage.nbytes(), storage.data_ptr()) for storage in states]
+        self.nbytes -= sum(storage.nbytes() for storage in states)
+
+    def borrow(self) -> bool:
+        """False if the states' memory is no longer where it was. The replay is then of no use."""
+        is_in_place = False
+        try:
+            for storage, nbytes, _ in self._states:
+                storage.resize_(nbytes)
+            is_in_place = all(storage.data_ptr() == address for storage, _, address in self._states)
+        finally:
+            if not is_in_place:
+                self.give_back()
+        return is_in_place
+
+    def give_back(self) -> None:
+        for storage, _, _ in self._states:
+            storage.resize_(0)
+
+
 class Shelf(dict[Hashable, Replay]):
     """The replays of one job. They die with it, or sooner if the cache needs their room."""
 
@@ -123,6 +155,10 @@ class Shelf(dict[Hashable, Replay]):
             replay = self.setdefault(key, replay)
             _evicted = _evict(MAX_CACHED_REPLAYS, MAX_CACHED_BYTES)  # freed outside the lock
         return replay
+
+    def take(self, key: Hashable) -> Replay | None:
+        with _lock():
+            return self.pop(key, None)
 
 
 _clock = count()

@@ -18,12 +18,21 @@ from inspan.core.out_of_memory import (
     require_host_memory,
 )
 from inspan.quantum.backends import Backend
-from inspan.quantum.scheduling.replays import Flat, Kind, Replay, Shelf, drop_replays
+from inspan.quantum.scheduling.replays import (
+    BorrowingReplay,
+    Flat,
+    Kind,
+    Replay,
+    Shelf,
+    drop_replays,
+)
 from inspan.quantum.statevector.adjoint import FinalStates
 from inspan.quantum.statevector.device_job import DeviceJob
 
-# Larger states take long enough to hide their launches, and their memory is not held between calls.
+# The memory of larger states is not held between calls.
 MAX_REPLAYED_BYTES = SMALL_BYTES
+# Beyond this, launches take under 2% of a step, and waits between them let Ctrl-C through.
+_MAX_BORROWED_BYTES = 3 << 30
 
 _Result = TypeVar("_Result")
 
@@ -63,6 +72,8 @@ class ResidentJob:
         self.has_scalar_result = job.is_energy and job.result_count == 1
         self._job, self._backend, self._nbytes = job, backend, nbytes
         self.is_replayed = nbytes <= MAX_REPLAYED_BYTES and backend.recorder() is not None
+        may_borrow = self.device.type == "cuda" and nbytes <= _MAX_BORROWED_BYTES
+        self.replays_jacobians = self.is_replayed or (may_borrow and backend.recorder() is not None)
         self._replays = Shelf()
         self._fence, self._fence_lock = backend.fence(job), ProcessLock()
 
@@ -138,10 +149,26 @@ class ResidentJob:
         return self._finished(values, gradient)[0]
 
     def _jacobian(self, kind: Kind, values: Flat) -> list[Flat]:
+        if self.replays_jacobians and not self.is_replayed and self._backend.stream() is not None:
+            return self._jacobian_in_borrowed_memory(values)
         numbers, results = self._begin(values)
         gradient = self._backend.numbers((self._job.rows * self._job.value_count,))
         self._job.jacobian(self._backend_for(values), numbers, results, gradient)
         return self._finished(values, results, gradient)
+
+    def _jacobian_in_borrowed_memory(self, values: Flat) -> list[Flat]:
+        _release(self.device)
+        key = Kind.JACOBIAN, (on_host := isinstance(values, np.ndarray))
+        replay = self._replays.take(key)  # No other thread can use it meanwhile.
+        if not (isinstance(replay, BorrowingReplay) and replay.borrow()):
+            recorder = self._backend.recorder()
+            assert recorder
+            replay = BorrowingReplay(self._job, recorder, on_host)
+        try:
+            return replay.jacobian(values)
+        finally:
+            replay.give_back()
+            self._replays.add(key, replay)
 
     def _forward(self, values: Flat, reversible: bool) -> tuple[torch.Tensor, FinalStates]:
         numbers, results = self._begin(values)

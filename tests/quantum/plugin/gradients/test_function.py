@@ -143,3 +143,14 @@ def test_only_a_training_loop_computes_a_large_gradient_with_its_result(monkeypa
         if goes_back:
             assert_close(*(torch.autograd.grad(loss, weights)[0] for loss in losses))
     assert seen == [0, 0, 1, 2, 2, 2]
+
+
+def test_a_loop_of_jacobians_computes_each_with_its_results(monkeypatch):
+    calls, results = [], ResidentJob.results
+    monkeypatch.setattr(ResidentJob, "results", lambda *a: (calls.append(1), results(*a))[1])
+    functions = [lambda w, f=f: qml.math.stack(f(w, 0.3)) for f in pair("expectations")]
+    for seed in range(4):
+        weights = qml.numpy.array(random_angles(3, seed))
+        assert_close(*(qml.jacobian(f)(weights) for f in functions))
+    assert len(calls) == 2
+    assert_close(*(qml.grad(lambda w, f=f: f(w) @ f(w))(weights) for f in functions))

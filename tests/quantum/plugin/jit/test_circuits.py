@@ -380,3 +380,13 @@ def test_jax_traces_once(name, jax):
         assert_close(jitted.ours(*arguments), jitted.oracle(*arguments))
         assert_close(gradient(jitted.ours, arguments), gradient(jitted.oracle, arguments))
     assert jitted.traces == 1
+
+
+def test_the_first_call_may_be_under_torch_func():
+    circuit, (shape,) = CIRCUITS["qaoa"]
+    jitted, angles = Jitted(circuit), torch.tensor(random_angles((3, *shape)))
+    nodes = jitted.ours, jitted.oracle
+    slopes = [torch.func.grad(jitted.oracle)(each) for each in angles]
+    assert_close(torch.vmap(torch.func.grad(jitted.ours))(angles), torch.stack(slopes))
+    assert_close(*(torch.autograd.functional.hessian(node, angles[0]) for node in nodes), 1e-8)
+    assert jitted.traces == 1

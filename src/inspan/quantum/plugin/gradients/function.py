@@ -16,6 +16,7 @@ from inspan.core.lazy import cached_property
 from inspan.quantum.ir.circuit import MATRIX, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
+from inspan.quantum.plugin.gradients.habit import Habit
 from inspan.quantum.plugin.gradients.wiring import Layout, Wiring, laid_out
 from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.simulator import Simulator
@@ -45,7 +46,6 @@ class CircuitFunction:
 
     inputs: Sequence[Layout] = ()  # of the operands, which only `narrowed` knows
     is_reused = True  # whether it is called often enough to gain from a resident job
-    backward_passes = 0  # a bit for each of its latest forward passes, set if one followed
     jacobian_at_once = False  # whether a forward pass computes the whole Jacobian too
     known_results: np.ndarray | None = None  # what PennyLane's cache has answered, for one call
 
@@ -134,6 +134,7 @@ class CircuitFunction:
         self.result_count = sum(wiring.result_count for wiring in wirings)
         self.is_trainable = any(wiring.is_trainable for wiring in wirings)
         self.only_expectations = all(wiring.job.only_expectations for wiring in wirings)
+        self.habit = Habit()
         self._narrowed: dict[tuple[Operand, ...], CircuitFunction] = {}
 
 

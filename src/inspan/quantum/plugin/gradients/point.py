@@ -9,13 +9,14 @@ from inspan.core.lazy import cached_property
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.ir.circuit import Gradients, Inputs, Job
 from inspan.quantum.plugin.gradients.function import CircuitFunction
+from inspan.quantum.plugin.gradients.habit import Sequel
 from inspan.quantum.plugin.gradients.wiring import flattened
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.scheduling.resident import ResidentJob
 
 # Up to so many wires, a gradient costs less than a second call, in which to compute it if asked.
 _MAX_EAGER_WIRES = {"cpu": 10, "cuda": 18}
-_TRAINING = 0b11  # Each of the last two forward passes had a backward pass.
+_MAX_MATRIX_SIZE = 1 << 18
 
 
 def point_at(function: CircuitFunction, values: Any) -> "Point":
@@ -42,12 +43,19 @@ class Point:
         for job in vars(self).get("_jobs", ()):
             self.function.simulator.forget(job)
 
-    @reports_out_of_memory
     def results(self, gradient_follows: bool) -> Any:
+        expected = self.function.habit.begin() if gradient_follows else Sequel.NOTHING
+        if expected is Sequel.JACOBIAN and (len(self.values) > 1 or not self._is_on_host):
+            expected = Sequel.GRADIENT
+        return self._results(gradient_follows, expected)
+
+    @reports_out_of_memory
+    def _results(self, gradient_follows: bool, expected: Sequel) -> Any:
         function = self.function
         if function.known_results is not None:
             return function.known_results
-        if gradient_follows and function.jacobian_at_once and function.only_expectations:
+        at_once = function.jacobian_at_once or expected is Sequel.JACOBIAN
+        if gradient_follows and at_once and function.only_expectations:
             results = self._compute_jacobians()
         else:
             results = function.simulator.evaluate(self._jobs, gradient_follows)
@@ -66,7 +74,11 @@ class Point:
         function = self.function
         function.track(vjp_batches=1, vjps=len(cotangents) * len(function.wirings))
         if self._wants_jacobians(cotangents):
-            self._compute_jacobians()
+            function.habit.note(Sequel.JACOBIAN)
+            if not self._jacobians:
+                self._compute_jacobians()
+            if (matrix := self._matrix) is not None:
+                return cotangents @ matrix
         if self._jacobians:
             parts = zip(self._jacobians, self._cotangents(cotangents), strict=True)
             return self._pulled_back([_weighted(*part) for part in parts])
@@ -105,11 +117,26 @@ class Point:
         Computing all rows together shares the circuit, and spreads them over the team. Cotangents
         on a GPU are not looked at, since that would make the host wait.
         """
-        if self._jacobians or len(self.values) > 1 or not self.function.only_expectations:
+        if len(self.values) > 1 or not (self._is_on_host and self.function.only_expectations):
             return False
-        if isinstance(cotangents, np.ndarray):
+        if self._single_rows < 2:
             self._single_rows += sum(np.count_nonzero(row) == 1 for row in cotangents)
         return self._single_rows >= 2
+
+    @property
+    def _is_on_host(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
+    @cached_property
+    def _matrix(self) -> np.ndarray | None:
+        """The Jacobian [result, value], if it is small."""
+        assert self._jacobians
+        count = self.function.result_count
+        angles = sum(jacobian.angles[:, 0].size for jacobian in self._jacobians)
+        if count * max(count, angles, self.function.value_count) > _MAX_MATRIX_SIZE:
+            return None
+        parts = zip(self._jacobians, self._cotangents(np.eye(count)), strict=True)
+        return self._pulled_back([_weighted(*part) for part in parts])
 
     def _compute_jacobians(self) -> list[Results]:
         pairs = self.function.simulator.jacobians(self._jobs)
@@ -141,9 +168,13 @@ class _ResidentPoint(Point):
         super().__init__(function, values)
         self._resident = resident
 
-    def results(self, gradient_follows: bool) -> Any:
+    def _results(self, gradient_follows: bool, expected: Sequel) -> Any:
         resident, job = self._resident, self.function.wirings[0].job
-        if gradient_follows and resident.has_scalar_result and self._expects_backward_pass():
+        if expected is Sequel.JACOBIAN:
+            return super()._results(gradient_follows, expected)
+        is_small = job.circuit.wire_count <= _MAX_EAGER_WIRES.get(resident.device.type, 0)
+        # With the gradient queued at once, the device does not idle while the host catches up.
+        if gradient_follows and resident.has_scalar_result and (is_small or expected):
             results, self._gradient = resident.results_and_gradient(self.values[0])
         else:
             results, self._token = resident.results(self.values[0], gradient_follows)
@@ -156,18 +187,11 @@ class _ResidentPoint(Point):
         return result[None], gradient[None]
 
     def vjp(self, cotangents: Any) -> Any:
-        self.function.backward_passes |= 1
+        self.function.habit.note(Sequel.GRADIENT)
         if self._gradient is None:
             return super().vjp(cotangents)
         self.function.track(vjp_batches=1, vjps=len(cotangents))
         return cotangents * self._gradient
-
-    def _expects_backward_pass(self) -> bool:
-        """In a training loop, the gradient is queued at once, so the device does not idle."""
-        function, wires = self.function, self.function.wirings[0].job.circuit.wire_count
-        is_training = function.backward_passes == _TRAINING
-        function.backward_passes = function.backward_passes << 1 & _TRAINING
-        return is_training or wires <= _MAX_EAGER_WIRES.get(self._resident.device.type, 0)
 
     def _adjoint_pass(self, cotangents: Any) -> Any:
         (weights,) = cotangents
