@@ -269,11 +269,16 @@ def test_tangent_states_are_cut_to_fit(limit_memory, monkeypatch):
 
 class TestJax:
     @pytest.mark.parametrize("compiled", [False, True])
+    @pytest.mark.parametrize("backend", [None, "reference"])
     def test_arguments_and_traced_data(self, jax, backend, compiled):
+        """On the CPU alone, since JAX's CUDA back end would break other tests' graph captures."""
         arrays = random_angles(2), np.array([0.3]), random_angles((1, 2), 1)
         expected = metric_tensor(node_of(two_arguments), argnums=[0, 2])(*arrays)
         wrap = jax.jit if compiled else lambda function: function
-        node, arguments = node_of(two_arguments, **backend), list(map(jax.numpy.array, arrays))
+        node, arguments = (
+            node_of(two_arguments, devices="cpu", backend=backend),
+            list(map(jax.numpy.array, arrays)),
+        )
         first = wrap(metric_tensor(node))(*arguments)
         assert isinstance(first, jax.Array)
         assert_close(first, expected[0])
