@@ -37,6 +37,7 @@ from inspan.quantum.plugin.tracing.trace import Trace, active_trace
 from inspan.quantum.simulator import Simulator
 
 _OPTION = "traced"
+_BYTES_PER_ANGLE = 128  # of each batch element, in the gather and in a resident job's maps
 _ARRAY_GATES = (qml.QubitUnitary, qml.DiagonalQubitUnitary, qml.StatePrep)
 
 
@@ -87,7 +88,7 @@ def run_under_trace(tape: QuantumScript, target: Target, config: ExecutionConfig
         gather, operands = _gather(trace, parsed.job, slots)
     operands += [variable for slot, variable in slots if slot.kind != "angles"]
     arrays = [slot for slot in parsed.slots if slot.kind != "angles"]
-    trace.nbytes += 3 * gather.offsets.nbytes
+    trace.nbytes += _BYTES_PER_ANGLE * gather.offsets.size
     run: Callable[..., Any]
     if obstacle := _gradient_obstacle(asked, parsed.job):
         wiring = Wiring(parsed.job, gather, arrays, parsed.batched)

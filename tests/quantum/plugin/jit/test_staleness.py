@@ -533,4 +533,4 @@ def test_new_operators_are_one_argument_if_they_are_words_and_else_end_the_traci
     assert [jitted.ours(word(0)) for word in (qml.Z, qml.X, qml.Z)] == [1, 0, 1]
     assert jitted.traces == 2
     with pytest.warns(UserWarning, match="a new object"):
-        assert [jitted.ours(k * qml.Z(0)) for k in range(70)] == list(range(70))
+        assert [jitted.ours(k * qml.Z(0)) for k in range(135)] == list(range(135))

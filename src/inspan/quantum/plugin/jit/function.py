@@ -19,8 +19,8 @@ from inspan.quantum.plugin.jit.signature import Arguments, Signature
 from inspan.quantum.plugin.tracing.errors import GuardError, TracedValueError, UnreplayableError
 from inspan.quantum.plugin.tracing.trace import active_trace
 
-# The cache holds between 7 and 64 kinds of call, by the size of their traces.
-_CACHE_BYTES, _MIN_BYTES, _MAX_BYTES = 64 << 20, 1 << 20, 8 << 20
+# The cache holds between 5 and 128 kinds of call, by the size of their traces.
+_CACHE_BYTES, _MIN_BYTES, _MAX_BYTES = 32 << 20, 256 << 10, 5 << 20
 _MAX_REPLAYS = 4  # for one kind of call, as with a model in training mode and in evaluation mode
 _MAX_MISSES = 8  # in a row, after which tracing has cost more than it can save
 
