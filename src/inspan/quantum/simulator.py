@@ -14,9 +14,18 @@ from inspan.quantum.scheduling.cone_split import ConeSplit, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher, Options
 from inspan.quantum.scheduling.merging import Results, join_gradients, join_results
 from inspan.quantum.scheduling.metric import metric_of
-from inspan.quantum.scheduling.requests import Evaluation, Hvp, Jacobian, Jvp, KeptStates, Vjp
+from inspan.quantum.scheduling.requests import (
+    Evaluation,
+    Hvp,
+    Jacobian,
+    Jvp,
+    KeptStates,
+    PauliHvp,
+    Request,
+    Vjp,
+)
 from inspan.quantum.scheduling.resident import ResidentJob
-from inspan.quantum.statevector.forward_mode import couple, uncoupled_gradients
+from inspan.quantum.statevector.forward_mode import couple, tangent_observables, uncoupled_gradients
 
 
 class _Kept(NamedTuple):
@@ -122,7 +131,13 @@ class Simulator:
         """For each job, how the gradient that `vjps` gives changes along a tangent."""
         coupled = [couple(job, [t], trainable=True) for job, t in zip(jobs, tangents, strict=True)]
         self._kept.clear()
-        request = Hvp([job for job, _ in coupled], cotangents, [scales for _, scales in coupled])
+        scales = [each.scales for each in coupled]
+        of_sums = [job for each in coupled if (job := tangent_observables(each.job))]
+        request: Request = (
+            PauliHvp(of_sums, cotangents, scales)
+            if len(of_sums) == len(jobs)
+            else Hvp([each.job for each in coupled], cotangents, scales)
+        )
         return [
             uncoupled_gradients(job, each, join_gradients(each.job, 1, chunks))
             for job, each, chunks in zip(jobs, coupled, self._dispatcher.run(request), strict=True)

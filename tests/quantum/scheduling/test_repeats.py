@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from inspan.quantum.scheduling.replays import Replay
+from inspan.quantum.scheduling.requests import PauliHvp
 from tests.quantum.circuits import entangle, random_amplitudes, random_angles
-from tests.quantum.oracle import assert_close, assert_same_derivatives
+from tests.quantum.oracle import assert_close, assert_same_derivatives, hessian_product
 
 pytestmark = pytest.mark.parametrize(
     "device", ["cpu", "cpu,cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -41,6 +42,20 @@ def test_later_steps_are_right_without_the_engine(name, device_vjp, device, forw
         forward_passes.clear()
         assert_same_derivatives(*nodes, [random_angles(6, seed)], "torch")
     assert not forward_passes
+
+
+def test_later_hessian_products_are_replays(device, monkeypatch):
+    def circuit(angles):
+        entangle(angles, range(3))
+        qml.Rot(*angles[:3], 1)
+        return MEASUREMENTS["energy"]()
+
+    nodes, asked = both(circuit, device), []
+    run = PauliHvp.run
+    monkeypatch.setattr(PauliHvp, "run", lambda *given: asked.append(1) or run(*given))
+    for seed in range(3):
+        assert_close(*(hessian_product(n, [random_angles(6, seed)], "torch")[0] for n in nodes))
+    assert len(asked) == 1
 
 
 def test_numbers_that_change_in_place_are_read_again(device):

@@ -16,6 +16,7 @@ from inspan.quantum.compiler.sweep import (
     PairBlock,
     PhaseBlock,
     Sweep,
+    reads_of,
 )
 from inspan.quantum.ir.gf2 import ONE, Span, parity
 
@@ -36,6 +37,11 @@ class Run:
     masks: tuple[int, ...]  # the first orders a pair, and the rest are conditions
     factors: list[AxisRotation] = field(default_factory=list)
     trainable: bool = False
+    ancilla: int = 0  # as for a pair block
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return reads_of(self.flip, self.masks, self.ancilla)
 
     @property
     def is_phase(self) -> bool:
@@ -75,17 +81,25 @@ class Fuser:
     def __len__(self) -> int:
         return len(self.runs)
 
-    def add(self, flip: int, masks: tuple[int, ...], factor: AxisRotation, trainable: bool) -> None:
+    def add(
+        self,
+        flip: int,
+        masks: tuple[int, ...],
+        factor: AxisRotation,
+        trainable: bool,
+        ancilla: int = 0,
+    ) -> None:
         run = self._open.get((flip, masks))
         if run is None or len(run.factors) == MAX_RUN_LENGTH:
             recent = list(self._open.items())[-_MAX_OPEN_RUNS:]
+            reads = reads_of(flip, masks, ancilla)
             self._open = {
                 key: other
                 for key, other in recent
-                if commute(flip, masks, *key)
+                if commute(flip, reads, other.flip, other.reads)
                 or (flip == other.flip and _are_disjoint(masks, other.masks))
             }
-            run = self._open[flip, masks] = Run(flip, masks)
+            run = self._open[flip, masks] = Run(flip, masks, ancilla=ancilla)
             self.runs.append(run)
         run.factors.append(factor)
         run.trainable |= trainable
@@ -100,7 +114,9 @@ def sweep_of(runs: Sequence[Run], bits: int) -> Sweep:
     for group in groups:
         if isinstance(group, Run):
             at = PARAMETERS_PER_PAIR * pairs_placed, OVERLAPS_PER_RUN * pairs_placed
-            blocks.append(PairBlock(group.flip, group.masks, group.trainable, *at, group.axis))
+            blocks.append(
+                PairBlock(group.flip, group.masks, group.trainable, *at, group.axis, group.ancilla)
+            )
             pairs_placed += 1
             continue
         expansion = _expand(group)

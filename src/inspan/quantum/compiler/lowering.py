@@ -207,8 +207,11 @@ class _Lowering:
         for rotation, factor in _factors(gate):
             conditions = [frame.read(map(wire_at, wires), value) for wires, value in rotation.when]
             masks = (frame.read(map(wire_at, rotation.select)), *sorted(controls + conditions))
-            trainable = gate.trainable and not rotation.is_tangent
-            self._fuser.add(frame.flip(map(wire_at, rotation.flip)), masks, factor, trainable)
+            flip = frame.flip(map(wire_at, rotation.flip))
+            ancilla = 0 if rotation.ancilla is None else frame.flips[wire_at(rotation.ancilla)]
+            # The tangents of a gate's own angles need no gradient.
+            trainable = gate.trainable and not (gate.coupled and ancilla)
+            self._fuser.add(flip, masks, factor, trainable, ancilla)
 
     def _close_sweep(self, next_flips: Sequence[int] = ()) -> None:
         self._steps += self._router.steps(self._fuser.runs, next_flips)

@@ -13,6 +13,11 @@ from inspan.quantum.compiler.rotations import Rotations
 MAX_TERMS_PER_BLOCK = 256
 
 
+def reads_of(flip: int, masks: tuple[int, ...], ancilla: int) -> tuple[int, ...]:
+    """The masks that decide what a block commutes with. X on an ancilla needs no order of pairs."""
+    return masks[1:] if flip == ancilla != 0 else masks
+
+
 class PairBlock(NamedTuple):
     """A 2 × 2 matrix on amplitudes i and i ^ flip, for each index i that all masks read as 0.
 
@@ -26,6 +31,15 @@ class PairBlock(NamedTuple):
     overlap: int  # where its overlaps begin
     # The axis of all its rotations, if they share one. For X and Y, just one overlap matters.
     axis: str | None = None
+    ancilla: int = 0  # for forward mode's tiny rotations, the bit of their ancilla
+
+    @property
+    def flips_only_ancilla(self) -> bool:
+        return self.flip == self.ancilla != 0
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return reads_of(self.flip, self.masks, self.ancilla)
 
 
 class PhaseBlock(NamedTuple):
@@ -42,6 +56,10 @@ class PhaseBlock(NamedTuple):
     @property
     def flip(self) -> int:
         return 0
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.masks
 
 
 Block = PairBlock | PhaseBlock

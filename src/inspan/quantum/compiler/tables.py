@@ -8,12 +8,13 @@ tile, through the stage's shifts. A shift is a mask and an offset. Each shift wh
 from the tile's base XORs its offset into the origin.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from inspan.quantum.compiler.couplings import Bundle, DiagonalCoupling, WireCoupling, bundled
 from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import AXIS_X, AXIS_Y, OVERLAPS_PER_RUN
@@ -30,9 +31,14 @@ _TABLE_BYTES = 128  # for each gate and each angle
 PAIR = 0  # one pair block
 AXES = 1  # up to MAX_AXES commuting pair blocks without conditions, on amplitudes in registers
 PHASE = 2  # one phase block
+# Stages of couplings.py. The last of their flips is the ancilla's.
+WIRE_COUPLING = 3  # one `WireCoupling`, whose blocks may be ABSENT
+AXES_COUPLING = 4  # two of them about the same axis: both blocks before, and then both tiny ones
+DIAGONAL_COUPLING = 5  # Its masks are each block's condition, and then where each matrix begins.
 
 SKIP = -1  # as the offset of a shift: where its mask reads 1, no pair of the tile takes part
 UNMEASURED = -1  # as the overlap of a block that is not trainable
+ABSENT = -1  # as the parameter of a block
 ANY_AXIS = -1  # as the axis of a stage, unless all its rotations are about X or all about Y
 
 PASS = np.dtype(
@@ -71,6 +77,7 @@ class KernelShape(NamedTuple):
     bank_bits: int = 0  # 2^this neighbouring amplitudes span the banks of shared memory
     stride: int = 1  # of the stored amplitudes: 1 to count slots, or their size to count bytes
     pads: bool = True  # whether a lone block without conditions makes a stage of AXES too
+    couples: bool = False  # whether the kernels have the kinds of stage for couplings
 
 
 class SweepTables(NamedTuple):
@@ -104,23 +111,25 @@ def sweep_tables(sweep: Sweep, shape: KernelShape) -> SweepTables:
     stages: list[tuple[object, ...]] = []
     masks: list[tuple[int, int]] = []
     overlap_order: list[int] = []
-    for tile, blocks in tile_blocks(sweep.blocks, shape.tile):
+    bundles = bundled(sweep.blocks) if shape.couples else sweep.blocks
+    for tile, taken in tile_blocks(bundles, shape.tile):
         first_stage = len(stages)
         measured: list[int] = []
-        for group in _stage_groups(blocks, shape.axes):
+        for group in _stage_groups(taken, shape.axes):
             kind, flips, free, stage_masks = _lay_out(group, tile, shape)
+            blocks = _listed_blocks(group)
             stage = _record(
                 STAGE,
                 kind=kind,
                 free=free,
                 free_bits=len(free),
-                blocks=len(group),
+                blocks=len(blocks),
                 axis=_shared_axis(group),
                 first=len(masks),
                 end=len(masks) + len(stage_masks),
                 flips=flips,
-                parameters=[block.parameter for block in group],
-                overlaps=[_reserve_overlaps(block, measured) for block in group],
+                parameters=[block.parameter if block else ABSENT for block in blocks],
+                overlaps=[_reserve_overlaps(block, measured) for block in blocks],
             )
             stages.append(stage)
             masks += stage_masks
@@ -150,47 +159,78 @@ def pauli_tables(terms: PauliSum, shape: TileShape) -> PauliTables:
     return PauliTables(np.array(passes, PASS), np.array(groups, GROUP), masks)
 
 
-def _stage_groups(blocks: Sequence[Block], axes: int) -> Iterator[list[Block]]:
+def _stage_groups(blocks: Sequence[Bundle], axes: int) -> Iterator[list[Bundle]]:
     """List scheduling: of the blocks that are ready, those with the longest chains after them."""
-    if axes == 1 or sum(map(_is_plain, blocks)) < 2:
+    families = list(map(_family, blocks))
+    if axes == 1 or sum(map(bool, families)) < 2:
         yield from ([block] for block in blocks)
         return
-    needs = [
-        {i for i, a in enumerate(blocks[:j]) if not commute(a.flip, a.masks, b.flip, b.masks)}
-        for j, b in enumerate(blocks)
-    ]
+    keys = [(block.flip, block.reads) for block in blocks]
+    needs = [{i for i, a in enumerate(keys[:j]) if not commute(*a, *b)} for j, b in enumerate(keys)]
     chains = [0] * len(blocks)
     for later in reversed(range(len(blocks))):
         for earlier in needs[later]:
             chains[earlier] = max(chains[earlier], chains[later] + 1)
-    waiting = sorted(range(len(blocks)), key=lambda i: (_is_plain(blocks[i]), -chains[i]))
+    waiting = sorted(range(len(blocks)), key=lambda i: (bool(families[i]), -chains[i]))
     while waiting:
         ready = [i for i in waiting if needs[i].isdisjoint(waiting)]
-        group = ready[: axes if _is_plain(blocks[ready[0]]) else 1]
+        family = families[ready[0]]
+        group = [i for i in ready if families[i] == family][: axes if family else 1]
         waiting = [i for i in waiting if i not in group]
         yield [blocks[i] for i in group]
 
 
-def _shared_axis(group: Sequence[Block]) -> int:
-    axes = {block.axis if isinstance(block, PairBlock) else None for block in group}
+def _family(bundle: Bundle) -> Hashable:
+    """Commuting bundles can share a stage if they have the same family, other than None."""
+    if isinstance(bundle, WireCoupling):
+        return bundle.axis and (bundle.axis, bundle.ancilla)
+    # A stage's flips must leave each other's first masks alone, and many flips have the ancilla.
+    return AXES if _is_plain(bundle) and bundle.reads else None
+
+
+def _listed_blocks(group: Sequence[Bundle]) -> Sequence[Block | None]:
+    """Those whose parameters and overlaps the stage itself points to."""
+    match group:
+        case [DiagonalCoupling()]:
+            return ()
+        case [WireCoupling() as coupling]:
+            return coupling
+        case [WireCoupling() as first, WireCoupling() as second]:
+            return first.before, second.before, first.in_plane, second.in_plane
+    return cast(Sequence[Block], group)
+
+
+def _shared_axis(group: Sequence[Bundle]) -> int:
+    axes = {block.axis if isinstance(block, PairBlock | WireCoupling) else None for block in group}
     return AXIS_X if axes == {"X"} else AXIS_Y if axes == {"Y"} else ANY_AXIS
 
 
-def _is_plain(block: Block) -> bool:
+def _is_plain(block: Bundle) -> bool:
     return isinstance(block, PairBlock) and len(block.masks) == 1
 
 
 def _lay_out(
-    group: Sequence[Block], tile: Tile, shape: KernelShape
+    group: Sequence[Bundle], tile: Tile, shape: KernelShape
 ) -> tuple[int, list[int], list[int], list[tuple[int, int]]]:
     """A stage's kind, flips, free vectors and masks."""
-    if isinstance(group[0], PhaseBlock):
-        return PHASE, [], [], [(mask, tile.local_mask(mask)) for mask in group[0].masks]
-    solution = _Solution(tile)
+    first, solution = group[0], _Solution(tile)
+    if isinstance(first, PhaseBlock | DiagonalCoupling):
+        terms = [(mask, tile.local_mask(mask)) for mask in first.reads]
+        if isinstance(first, PhaseBlock):
+            return PHASE, [], [], terms
+        places = [(0, block.parameter) for block in first.blocks]
+        return DIAGONAL_COUPLING, [tile.local_flip(first.flip)], [], terms + places
     flips = [tile.local_flip(block.flip) for block in group]
     for block, flip in zip(group, flips, strict=True):
-        solution.require(block.masks[0], flip)
-    for condition in group[0].masks[1:]:
+        solution.require(block.masks[0] if isinstance(block, PairBlock) else block.reads[0], flip)
+    if isinstance(first, WireCoupling):
+        flips.append(tile.local_flip(first.ancilla))
+        solution.require(first.ancilla, flips[-1])
+        for condition in first.reads[1:]:
+            solution.require(condition)
+        kind = WIRE_COUPLING if len(group) == 1 else AXES_COUPLING
+        return kind, flips, solution.free, solution.shifts
+    for condition in first.masks[1:]:
         solution.require(condition)
 
     def stored(position: int) -> int:
@@ -198,7 +238,7 @@ def _lay_out(
 
     flips = list(map(stored, flips))
     free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
-    is_padded = shape.pads and shape.axes > 1 and _is_plain(group[0])
+    is_padded = shape.pads and shape.axes > 1 and _is_plain(first)
     kind = AXES if len(group) > 1 or is_padded else PAIR
     while kind == AXES and len(flips) < shape.axes:  # Unused axes just load more amplitudes.
         flips.append(free.pop())
@@ -236,9 +276,9 @@ def _across_banks_first(vectors: list[int], bank_bits: int) -> list[int]:
     return leading + [vector for vector in vectors if vector not in leading]
 
 
-def _reserve_overlaps(block: Block, measured: list[int]) -> int:
+def _reserve_overlaps(block: Block | None, measured: list[int]) -> int:
     """Appends the block's overlaps to those of its pass, and returns where they begin."""
-    if not block.trainable:
+    if not (block and block.trainable):
         return UNMEASURED
     count = len(block.masks) if isinstance(block, PhaseBlock) else OVERLAPS_PER_RUN
     measured += range(block.overlap, block.overlap + count)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inspan.quantum.compiler.couplings import Bundle, WireCoupling
 from inspan.quantum.compiler.fusion import commute
-from inspan.quantum.compiler.sweep import Block
 from inspan.quantum.ir.gf2 import Span, parity, top_bit
 
 MAX_BLOCKS_PER_PASS = 64
@@ -51,22 +51,28 @@ class Tile:
         return sum(parity(mask & vector) << bit for bit, vector in enumerate(self.basis))
 
 
-def tile_blocks(blocks: Sequence[Block], shape: TileShape) -> Iterator[tuple[Tile, list[Block]]]:
+def tile_blocks(blocks: Sequence[Bundle], shape: TileShape) -> Iterator[tuple[Tile, list[Bundle]]]:
     """Each pass takes the earliest blocks that fit, and later ones that commute past the rest."""
     waiting = deque(blocks)
+    ancillas = {block.ancilla for block in blocks if isinstance(block, WireCoupling)}
     while waiting:
         span = _lowest_bits(shape)
-        taken: list[Block] = []
-        skipped: list[Block] = []
+        for ancilla in ancillas:
+            span.add(ancilla)
+        taken: list[Bundle] = []
+        skipped: list[Bundle] = []
+        obstacles: list[tuple[int, tuple[int, ...]]] = []
         while waiting and len(skipped) < _LOOKAHEAD and len(taken) < MAX_BLOCKS_PER_PASS:
             block = waiting.popleft()
-            if (len(span) < shape.bits or block.flip in span) and all(
-                commute(block.flip, block.masks, other.flip, other.masks) for other in skipped
+            flip, reads = block.flip, block.reads
+            if (len(span) < shape.bits or flip in span) and all(
+                commute(flip, reads, *other) for other in obstacles
             ):
-                span.add(block.flip)
+                span.add(flip)
                 taken.append(block)
             else:
                 skipped.append(block)
+                obstacles.append((flip, reads))
         waiting.extendleft(reversed(skipped))
         yield Tile(span, shape), taken
 

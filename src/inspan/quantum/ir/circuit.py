@@ -21,6 +21,8 @@ PREPARE = "Prepare"  # amplitudes; only as the first gate
 POSTSELECT = "Postselect"  # keeps the part in which the controls have their values, and normalises
 MEASURE = "Measure"  # one wire, in mid-circuit; a word of "0" or "1" discards the other outcome
 DRAW = "Draw"  # samples all wires, and leaves the state as it is
+# For forward mode: tiny rotations about each letter of the word on one wire, ⊗ X on an ancilla.
+TANGENT = "Tangent"
 
 
 class Gate(NamedTuple):

@@ -11,7 +11,7 @@ from functools import lru_cache
 from math import pi
 from typing import NamedTuple
 
-from inspan.quantum.ir.circuit import Gate
+from inspan.quantum.ir.circuit import TANGENT, Gate
 from inspan.quantum.ir.measurements import Wires
 from inspan.quantum.ir.unitaries import level_pairs
 
@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
     flip: Wires = (0,)  # the two states of a pair differ on these wires
     select: Wires = (0,)  # and the first state has even parity on these
     when: tuple[tuple[Wires, int], ...] = ()  # only pairs with these parities rotate
-    is_tangent: bool = False  # Forward mode's tiny rotations need no gradient of their own.
+    ancilla: int | None = None  # the wire on which one of forward mode's tiny rotations has X
 
 
 def rotations_of(gate: Gate) -> Sequence[Rotation]:
@@ -49,18 +49,15 @@ def _coupling(rotation: Rotation, wire: int, angles: int) -> list[Rotation]:
     """For forward mode: rotates by the angle's tangent, about the same axis ⊗ X on `wire`."""
     if rotation.angle is None:
         return []
-    rotation = rotation._replace(angle=angles + rotation.angle, is_tangent=True)
+    rotation = rotation._replace(angle=angles + rotation.angle, ancilla=wire)
     if rotation.axis in "XY":
         return [rotation._replace(flip=(*rotation.flip, wire))]
     flipped = rotation._replace(axis="X", flip=(wire,), select=(wire,))
     if rotation.axis == "I":
         return [flipped]
-    return [
-        flipped._replace(
-            scale=rotation.scale * (-1) ** odd, when=(*rotation.when, (rotation.select, odd))
-        )
-        for odd in (0, 1)
-    ]
+    # Z is 1 - 2 |1><1|. The 1 is the same for many gates, so it fuses.
+    odd = (*rotation.when, (rotation.select, 1))
+    return [flipped._replace(scale=-2 * rotation.scale, when=odd), flipped]
 
 
 def _phase(scale: float, angle: int | None = None) -> list[Rotation]:
@@ -211,6 +208,8 @@ _OTHERS: dict[str, Callable[[int], list[Rotation]]] = {
 def _definition(name: str, width: int, word: str) -> list[Rotation]:
     if name == "PauliRot":
         return _pauli_rotation(word)
+    if name == TANGENT:
+        return [t for k, axis in enumerate(word) for t in _coupling(Rotation(axis, 1, k), 1, 0)]
     if name == "Bond":
         return _bond(word)
     return FIXED_WIDTH[name] if name in FIXED_WIDTH else _OTHERS[name](width)

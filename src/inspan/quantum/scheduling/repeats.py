@@ -19,7 +19,7 @@ from inspan.quantum.ir.measurements import (
 )
 from inspan.quantum.scheduling.merging import ChunkResult, ChunkResults, Results
 from inspan.quantum.scheduling.partition import Chunk
-from inspan.quantum.scheduling.requests import Evaluation, Jacobian, Request, Vjp
+from inspan.quantum.scheduling.requests import Evaluation, Jacobian, PauliHvp, Request, Vjp
 from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.statevector.inputs import varying_rows
 from inspan.quantum.statevector.readout import result_starts
@@ -79,7 +79,7 @@ class Repeats:
         self, request: Request, place: Callable[[Request], ResidentJob | None]
     ) -> list[ChunkResults] | None:
         """It is None unless all the request's jobs can replay."""
-        if type(request) not in (Evaluation, Jacobian, Vjp) or request.reusable:
+        if type(request) not in (Evaluation, Jacobian, Vjp, PauliHvp) or request.reusable:
             return None
         rows = [max(request.jacobian_rows(job), 1) for job in request.jobs]
         found = list(map(self._seen_before, request.jobs, rows))

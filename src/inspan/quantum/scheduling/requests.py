@@ -166,6 +166,18 @@ class Hvp(Request):
         return ChunkResult([], gradients)
 
 
+@dataclass
+class PauliHvp(Vjp):
+    """The same for jobs from `forward_mode.tangent_observables`."""
+
+    scales: Sequence[np.ndarray]
+    why_unshardable = Hvp.why_unshardable
+
+    @property
+    def vectors(self) -> object:
+        return self.cotangents, self.scales
+
+
 def _place_of(worker: Worker) -> tuple[torch.device, Shard]:
     return worker.backend.device, worker.shard
 

@@ -7,7 +7,7 @@ blocks. The change of RZ(ω) RY(θ) RZ(φ) is a rotation by its angular velocity
 
 import numpy as np
 
-from inspan.quantum.ir.circuit import Circuit, Gate
+from inspan.quantum.ir.circuit import TANGENT, Circuit, Gate
 from inspan.quantum.ir.interning import interned
 
 
@@ -22,9 +22,9 @@ def euler_rows(circuit: Circuit) -> np.ndarray:
 
 
 def with_velocity(gate: Gate, ancilla: int, first_row: int) -> list[Gate]:
-    tiny = gate._replace(name="PauliRot", wires=(*gate.wires, ancilla))
-    parts = [tiny._replace(inputs=(first_row + k,), word=f"{p}X") for k, p in enumerate("XYZ")]
-    return [*parts, gate] if gate.inverse else [gate, *parts]
+    rows = tuple(range(first_row, first_row + 3))
+    tiny = gate._replace(name=TANGENT, wires=(*gate.wires, ancilla), inputs=rows, word="XYZ")
+    return [tiny, gate] if gate.inverse else [gate, tiny]
 
 
 def velocities(rows: np.ndarray, angles: np.ndarray, tangents: np.ndarray) -> np.ndarray:

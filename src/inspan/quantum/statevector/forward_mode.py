@@ -23,6 +23,7 @@ from inspan.quantum.ir.circuit import (
     MATRIX,
     POSTSELECT,
     PREPARE,
+    TANGENT,
     Circuit,
     Gate,
     Gradients,
@@ -31,7 +32,7 @@ from inspan.quantum.ir.circuit import (
 )
 from inspan.quantum.ir.composites import with_a_wire
 from inspan.quantum.ir.interning import interned
-from inspan.quantum.ir.measurements import Amplitudes, Measurement
+from inspan.quantum.ir.measurements import Amplitudes, Expectation, Measurement, PauliWords
 from inspan.quantum.statevector.adjoint import FinalStates
 from inspan.quantum.statevector.euler_tangents import (
     euler_rows,
@@ -46,6 +47,7 @@ from inspan.quantum.statevector.worker import Worker
 
 # In single precision its square, times a small amplitude, is still far from underflowing.
 STEP = 2.0**-30
+_AXES = {"RX": "X", "RY": "Y", "RZ": "Z"}
 
 
 class Coupled(NamedTuple):
@@ -132,6 +134,20 @@ def pull_back_tangents(
     return states.backward()
 
 
+def tangent_observables(job: Job) -> Job | None:
+    """The coupled `job`, measuring X ⊗ A for each of its observables A, if all are Pauli sums.
+
+    Its plain gradient is then what `pull_back_tangents` gives, and can be replayed.
+    """
+    sums = [m for m in job.measurements if isinstance(m, Expectation) and m.only_words]
+    if len(sums) < len(job.measurements):
+        return None
+    ancilla = job.circuit.wire_count - 1
+    return job._replace(
+        measurements=tuple(m._replace(words=_times_x(m.words, ancilla)) for m in sums)
+    )
+
+
 def uncoupled_gradients(job: Job, coupled: Coupled, gradients: Gradients) -> Gradients:
     """From `pull_back_tangents` to the gradient by the inputs of `job` itself."""
     scales, arrays = coupled.scales / STEP, {}
@@ -163,6 +179,11 @@ def _swap(first: torch.Tensor, second: torch.Tensor) -> None:
         right.copy_(saved)
 
 
+@interned()
+def _times_x(words: PauliWords, wire: int) -> PauliWords:
+    return PauliWords(words.x | 1 << wire, words.z)
+
+
 def _has_coupled_array(gate: Gate) -> bool:
     return gate.name == PREPARE or (gate.name == MATRIX and gate.trainable)
 
@@ -179,6 +200,13 @@ def _coupled_circuit(circuit: Circuit, ground_state: int, order: int, trainable:
         elif has_velocity(gate) and order == 1:
             gates += with_velocity(gate, new[0], angle_count)
             angle_count += 3
+        elif gate.trainable and gate.name in _AXES:
+            # Apart from its tangents, the gate can still join the initial product state.
+            gates.append(gate)
+            tiny = gate._replace(name=TANGENT, word=_AXES[gate.name], trainable=False)
+            for k, wire in enumerate(new, 1):
+                row = k * circuit.angle_count + gate.inputs[0]
+                gates.append(tiny._replace(wires=(*gate.wires, wire), inputs=(row,)))
         elif gate.trainable or gate.name == POSTSELECT:
             rows = (k * circuit.angle_count + row for k in range(order + 1) for row in gate.inputs)
             wires = (*gate.wires, *new)

@@ -118,7 +118,7 @@ class CpuBackend(CpuArithmetic):
 
     def _sweep_tables(self, sweep: Sweep, state: torch.Tensor) -> SweepTables:
         if sweep not in self._sweeps:
-            shape = KernelShape(self._shape(state), AXES_PER_STAGE, pads=False)
+            shape = KernelShape(self._shape(state), AXES_PER_STAGE, pads=False, couples=True)
             self._sweeps[sweep] = sweep_tables(sweep, shape)
         return self._sweeps[sweep]
 

@@ -26,6 +26,7 @@ AXES_PER_STAGE = 2
 
 # A cosine, the sine for a pair whose first vector is a real part, and that for an imaginary part.
 Turn = tuple[Vector, Vector, Vector]
+Four = tuple[Vector, Vector, Vector, Vector]
 
 
 @routine
@@ -51,8 +52,8 @@ def apply_axes(
             p ^= free[trailing_zeros(step)]  # a Gray code
         return
     is_x = int(stage.axis == AXIS_X)
-    turn_u = _turn_at(parameters, at_u, is_x, mirrored_u)
-    turn_v = _turn_at(parameters, at_v, is_x, mirrored_v)
+    turn_u = turn_at(parameters, at_u, is_x, mirrored_u)
+    turn_v = turn_at(parameters, at_v, is_x, mirrored_v)
     for step in steps:
         _rotate(turn_u, turn_v, state, 2 * p, 2 * u + is_x, 2 * v + is_x)
         p ^= free[trailing_zeros(step)]
@@ -96,23 +97,32 @@ def undo_axes(
         add_overlaps(overlaps, stage.overlaps[1], mirrored_v, every, d0 + d1, d2 + d3, of_v)
         return
     is_x = int(stage.axis == AXIS_X)
-    turn_u = _inverse(_turn_at(parameters, at_u, is_x, mirrored_u))
-    turn_v = _inverse(_turn_at(parameters, at_v, is_x, mirrored_v))
+    turn_u = inverse(turn_at(parameters, at_u, is_x, mirrored_u))
+    turn_v = inverse(turn_at(parameters, at_v, is_x, mirrored_v))
     u, v = 2 * u + is_x, 2 * v + is_x
     for step in steps:
-        for at in range(2 * p, 2 * p + 2):
-            a0, a1 = load(state, at), load(state, at ^ u)
-            b0, b1 = load(adjoint, at), load(adjoint, at ^ u)
-            a2, a3 = load(state, at ^ v), load(state, at ^ u ^ v)
-            b2, b3 = load(adjoint, at ^ v), load(adjoint, at ^ u ^ v)
-            # The sums change places, since the real and the imaginary part have each other's sine.
-            d1, d0 = d0 + b0 * a1 - b1 * a0, d1 + b2 * a3 - b3 * a2
-            d3, d2 = d2 + b0 * a2 - b2 * a0, d3 + b1 * a3 - b3 * a1
+        d0, d1, d2, d3 = plus_turn_overlaps((d0, d1, d2, d3), state, adjoint, 2 * p, u, v)
         _rotate(turn_u, turn_v, state, 2 * p, u, v)
         _rotate(turn_u, turn_v, adjoint, 2 * p, u, v)
         p ^= free[trailing_zeros(step)]
-    _add_turn_overlap(overlaps, stage.overlaps[0], is_x, mirrored_u, d0, d1)
-    _add_turn_overlap(overlaps, stage.overlaps[1], is_x, mirrored_v, d2, d3)
+    add_turn_overlap(overlaps, stage.overlaps[0], is_x, mirrored_u, d0, d1)
+    add_turn_overlap(overlaps, stage.overlaps[1], is_x, mirrored_v, d2, d3)
+
+
+@inlined
+def plus_turn_overlaps(
+    sums: Four, state: np.ndarray, adjoint: np.ndarray, first: int, u: int, v: int
+) -> Four:
+    d0, d1, d2, d3 = sums
+    for at in range(first, first + 2):
+        a0, a1 = load(state, at), load(state, at ^ u)
+        b0, b1 = load(adjoint, at), load(adjoint, at ^ u)
+        a2, a3 = load(state, at ^ v), load(state, at ^ u ^ v)
+        b2, b3 = load(adjoint, at ^ v), load(adjoint, at ^ u ^ v)
+        # The sums change places, since the real and the imaginary part have each other's sine.
+        d1, d0 = d0 + b0 * a1 - b1 * a0, d1 + b2 * a3 - b3 * a2
+        d3, d2 = d2 + b0 * a2 - b2 * a0, d3 + b1 * a3 - b3 * a1
+    return d0, d1, d2, d3
 
 
 @inlined
@@ -134,17 +144,26 @@ def _rotate(turn_u: Turn, turn_v: Turn, buffer: np.ndarray, first: int, u: int, 
     for at in range(first, first + 2):
         a0, a1 = load(buffer, at), load(buffer, at ^ u)
         a2, a3 = load(buffer, at ^ v), load(buffer, at ^ u ^ v)
-        a0, a1 = cos_u * a0 - sin_u * a1, cos_u * a1 + sin_u * a0
-        a2, a3 = cos_u * a2 - other_u * a3, cos_u * a3 + other_u * a2
-        store(buffer, at, cos_v * a0 - sin_v * a2)
-        store(buffer, at ^ v, cos_v * a2 + sin_v * a0)
-        store(buffer, at ^ u, cos_v * a1 - other_v * a3)
-        store(buffer, at ^ u ^ v, cos_v * a3 + other_v * a1)
+        turns = (cos_u, sin_u, other_u), (cos_v, sin_v, other_v)
+        store_turned(turns, buffer, at, u, v, (a0, a1, a2, a3))
         sin_u, other_u, sin_v, other_v = other_u, sin_u, other_v, sin_v
 
 
 @routine
-def _turn_at(parameters: np.ndarray, at: int, is_x: int, mirrored: int) -> Turn:
+def store_turned(
+    turns: tuple[Turn, Turn], buffer: np.ndarray, at: int, u: int, v: int, vectors: Four
+) -> None:
+    ((cos_u, sin_u, other_u), (cos_v, sin_v, other_v)), (a0, a1, a2, a3) = turns, vectors
+    a0, a1 = cos_u * a0 - sin_u * a1, cos_u * a1 + sin_u * a0
+    a2, a3 = cos_u * a2 - other_u * a3, cos_u * a3 + other_u * a2
+    store(buffer, at, cos_v * a0 - sin_v * a2)
+    store(buffer, at ^ v, cos_v * a2 + sin_v * a0)
+    store(buffer, at ^ u, cos_v * a1 - other_v * a3)
+    store(buffer, at ^ u ^ v, cos_v * a3 + other_v * a1)
+
+
+@routine
+def turn_at(parameters: np.ndarray, at: int, is_x: int, mirrored: int) -> Turn:
     cosine, sine = splat(parameters, parameters[at]), splat(parameters, parameters[at + 4 + is_x])
     if is_x:
         return cosine, sine, splat(sine, 0) - sine
@@ -153,13 +172,13 @@ def _turn_at(parameters: np.ndarray, at: int, is_x: int, mirrored: int) -> Turn:
 
 
 @routine
-def _inverse(turn: Turn) -> Turn:
+def inverse(turn: Turn) -> Turn:
     zero = splat(turn[0], 0)
     return turn[0], zero - turn[1], zero - turn[2]
 
 
 @routine
-def _add_turn_overlap(
+def add_turn_overlap(
     overlaps: np.ndarray, at: int, is_x: int, mirrored: int, of_real: Vector, of_imaginary: Vector
 ) -> None:
     """The derivative of a rotation about one axis needs only the overlap along that axis."""

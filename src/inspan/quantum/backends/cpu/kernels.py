@@ -16,6 +16,12 @@ from inspan.core.cpu.simd import (
     total,
 )
 from inspan.quantum.backends.cpu.axes import apply_axes, undo_axes
+from inspan.quantum.backends.cpu.couplings import (
+    apply_wire_coupling,
+    couple_axes,
+    couple_diagonals,
+    undo_wire_coupling,
+)
 from inspan.quantum.backends.cpu.pairs import apply_pairs, are_idle, undo_pairs
 from inspan.quantum.backends.cpu.pauli_groups import GROUPS_PER_TRIP, add_groups
 from inspan.quantum.backends.cpu.phases import (
@@ -34,7 +40,13 @@ from inspan.quantum.backends.cpu.tile import (
     store_tile,
     tile_base,
 )
-from inspan.quantum.compiler.tables import AXES, PHASE
+from inspan.quantum.compiler.tables import (
+    AXES,
+    AXES_COUPLING,
+    DIAGONAL_COUPLING,
+    PHASE,
+    WIRE_COUPLING,
+)
 from inspan.quantum.ir.gf2 import ONE
 
 # Buffers for the tiles of ψ and λ, a table of one vector per position, and `map_tile`'s positions.
@@ -61,6 +73,7 @@ def apply_passes(
     end_unit: int,
 ) -> None:
     buffer, _, table, positions = scratch
+    none, no_sums = buffer[:0], np.empty(0)
     lanes = np.empty(lanes_of(states), np.int64)
     for tile in passes:
         map_tile(tile, positions, lanes)
@@ -77,6 +90,12 @@ def apply_passes(
                         apply_phases(stage, masks, own, base | ONE, lanes, buffer, table)
                     elif stage.kind == AXES:
                         apply_axes(stage, masks, own, base | ONE, lanes, buffer)
+                    elif stage.kind == WIRE_COUPLING:
+                        apply_wire_coupling(stage, masks, own, base | ONE, lanes, buffer)
+                    elif stage.kind == AXES_COUPLING:
+                        couple_axes(stage, masks, own, base | ONE, lanes, buffer, none, no_sums)
+                    elif stage.kind == DIAGONAL_COUPLING:
+                        couple_diagonals(stage, masks, own, base | ONE, lanes, buffer, table, none)
                     else:
                         apply_pairs(stage, masks, own, base | ONE, lanes, buffer)
                 store_tile(state, base, positions, lanes, buffer, adds=False)
@@ -117,6 +136,12 @@ def undo_passes(
                             undo_phases(stage, masks, own, base | ONE, lanes, psi, lam, table, sums)
                         elif stage.kind == AXES:
                             undo_axes(stage, masks, own, base | ONE, lanes, psi, lam, sums)
+                        elif stage.kind == WIRE_COUPLING:
+                            undo_wire_coupling(stage, masks, own, base | ONE, lanes, psi, lam, sums)
+                        elif stage.kind == AXES_COUPLING:
+                            couple_axes(stage, masks, own, base | ONE, lanes, psi, lam, sums)
+                        elif stage.kind == DIAGONAL_COUPLING:
+                            couple_diagonals(stage, masks, own, base | ONE, lanes, psi, table, lam)
                         else:
                             undo_pairs(stage, masks, own, base | ONE, lanes, psi, lam, sums)
                     store_tile(adjoints[row, element], base, positions, lanes, lam, adds=False)

@@ -20,7 +20,7 @@ from inspan.quantum.backends.cpu.matrices import (
     plus_imaginary,
 )
 from inspan.quantum.backends.cpu.tile import Record, get, lanes_reading_one, put
-from inspan.quantum.compiler.tables import PAIR, SKIP
+from inspan.quantum.compiler.tables import PAIR, SKIP, WIRE_COUPLING
 
 
 @routine
@@ -36,7 +36,7 @@ def apply_pairs(
     flip, free = stage.flips[0], stage.free
     waiting = (1 << len(lanes)) - 1
     while waiting:
-        position, active = _next_origin(stage, masks, base, lanes, waiting)
+        position, active = next_origin(stage, masks, base, lanes, waiting)
         waiting &= ~active
         if position == SKIP:
             continue
@@ -63,7 +63,7 @@ def undo_pairs(
     flip, free = stage.flips[0], stage.free
     waiting = (1 << len(lanes)) - 1
     while waiting:
-        position, active = _next_origin(stage, masks, base, lanes, waiting)
+        position, active = next_origin(stage, masks, base, lanes, waiting)
         waiting &= ~active
         if position == SKIP:
             continue
@@ -85,11 +85,11 @@ def undo_pairs(
 def are_idle(stages: np.ndarray, masks: np.ndarray, base: int, lanes: np.ndarray) -> bool:
     """Whether no lane's tile meets any stage's conditions, as is usual with many controls."""
     for stage in stages:
-        if stage.kind != PAIR:
+        if stage.kind != PAIR and stage.kind != WIRE_COUPLING:
             return False
         waiting = (1 << len(lanes)) - 1
         while waiting:
-            position, active = _next_origin(stage, masks, base, lanes, waiting)
+            position, active = next_origin(stage, masks, base, lanes, waiting)
             if position != SKIP:
                 return False
             waiting &= ~active
@@ -106,7 +106,7 @@ def _apply_matrix(
 
 
 @routine
-def _next_origin(
+def next_origin(
     stage: Record, masks: np.ndarray, base: int, lanes: np.ndarray, waiting: int
 ) -> tuple[int, int]:
     """The origin of the first waiting lane, or SKIP; and the waiting lanes that share it."""
