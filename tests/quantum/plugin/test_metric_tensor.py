@@ -1,5 +1,7 @@
 """`metric_tensor` against PennyLane's own, and against the Jacobian of `default.qubit`'s state."""
 
+from functools import wraps
+
 import numpy as np
 import pennylane as qml
 import pytest
@@ -323,6 +325,11 @@ class TestRefusals:
     def test_what_is_no_qnode_of_ours(self):
         with pytest.raises(TypeError, match="Expected a QNode, but got function"):
             metric_tensor(layers)
+        node = node_of(layers)
+        doubled = wraps(node)(lambda weights: node(2 * weights))
+        for wrapper in (doubled, jit(doubled)):
+            with pytest.raises(TypeError, match="Expected a QNode, but got function"):
+                metric_tensor(wrapper)
         with pytest.raises(TypeError, match=r"its device is default\.qubit"):
             metric_tensor(node_of(layers, "default.qubit"))
 

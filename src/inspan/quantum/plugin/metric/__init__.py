@@ -1,6 +1,5 @@
 """`inspan.quantum.metric_tensor`."""
 
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -14,6 +13,7 @@ from pennylane.exceptions import QuantumFunctionError
 
 from inspan.quantum.plugin.convert.parameters import has_complex_type, is_trainable
 from inspan.quantum.plugin.device import QubitDevice
+from inspan.quantum.plugin.jit.function import JitFunction
 from inspan.quantum.plugin.metric.frameworks import under_autograd, under_torch
 from inspan.quantum.plugin.metric.geometry import Geometry
 
@@ -47,9 +47,14 @@ def metric_tensor(
         >>> print(optimizer.step(circuit, angles, metric_tensor_fn=metric_tensor(circuit)).round(4))
         [0.1646 0.5466]
     """
-    qnode = inspect.unwrap(node, stop=lambda each: isinstance(each, qml.QNode))
+    qnode = node
+    while isinstance(qnode, JitFunction):  # Any other wrapper may change the arguments.
+        qnode = qnode.__wrapped__
     if not isinstance(qnode, qml.QNode):
-        raise TypeError(f"Expected a QNode, but got {type(node).__name__}.")
+        raise TypeError(
+            f"Expected a QNode, but got {type(qnode).__name__}. Move any classical preprocessing "
+            "into the quantum function."
+        )
     if not isinstance(qnode.device, QubitDevice):
         raise TypeError(
             f"Expected a QNode on inspan.qubit, but its device is {qnode.device.name}. For other "
