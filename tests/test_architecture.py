@@ -16,8 +16,8 @@ FRONTS = {"cli", "compat"}
 # Within each of these packages, an entry may import only those before it.
 LAYERS = {
     "quantum": "ir compiler backends statevector scheduling simulator plugin",
-    "quantum/plugin": "tracing convert measure gradients compilers mcm_method options "
-    "result_cache preprocess traced_tapes device jit metric selfcheck",
+    "quantum/plugin": "torch_capture tracing convert measure gradients compilers "
+    "mcm_method options result_cache preprocess traced_tapes device jit metric selfcheck",
     "linear": "activations precisions epilogue validation backends snapshots operators autograd "
     "functional inspection parallel modules fusing selfcheck",
     "fhe": "errors parameters scheme io backends runtime circuits arrays keys evaluator loading "

@@ -31,6 +31,7 @@ from inspan.quantum.plugin.gradients.products import MAX_ORDER
 from inspan.quantum.plugin.gradients.recording import record, recording_of, run_recorded
 from inspan.quantum.plugin.gradients.tracking import DerivativeTracker, tracked
 from inspan.quantum.plugin.measure.shots import SampledTape
+from inspan.quantum.plugin.torch_capture import refuse_capture, uncompiled
 from inspan.quantum.plugin.tracing.trace import active_trace
 from inspan.quantum.simulator import Simulator
 
@@ -136,15 +137,15 @@ class QubitDevice(Device):
         if circuit is None and qml.capture.enabled():
             raise compilers.qjit_error() if qml.compiler.active() else compilers.capture_error()
         config = config or ExecutionConfig()
+        if config.interface is not Interface.NUMPY:
+            refuse_capture()
         if active_trace():
             mcm_config = mcm_method.resolve_method(config, circuit)
             return traced_tapes.traced_config(replace(config, mcm_config=mcm_config))
         if config.gradient_method in routes.ADJOINT_METHODS:
             changes = routes.choose_route(config, circuit)
         else:
-            changes = {
-                "gradient_method": parameter_shift.guarded(config.gradient_method, self._simulator)
-            }
+            changes = parameter_shift.guarded(config, circuit, self, self._simulator)
             if not isinstance(self._rng, np.random.Generator):
                 changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
         if (mcm_config := mcm_method.resolve_method(config, circuit)) is not config.mcm_config:
@@ -163,6 +164,7 @@ class QubitDevice(Device):
             transforms.add_transform(record, framework, self.wires, self._simulator, self.tracker)
         return transforms
 
+    @uncompiled
     @reports_out_of_memory
     def execute(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
@@ -181,18 +183,21 @@ class QubitDevice(Device):
         recorded = iter(run_recorded(traced, self.wires, self._simulator, tracker, at_once))
         return tuple(next(recorded if recording_of(c) else plain) for c in circuits)
 
+    @uncompiled
     @reports_out_of_memory
     def execute_and_compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()
 
+    @uncompiled
     @reports_out_of_memory
     def compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
         return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()[1]
 
+    @uncompiled
     @reports_out_of_memory
     def compute_jvp(
         self,
@@ -202,6 +207,7 @@ class QubitDevice(Device):
     ) -> tuple[Any, ...]:
         return Derivatives(self._simulator, circuits, self.wires).jvps(tangents)
 
+    @uncompiled
     @reports_out_of_memory
     def compute_vjp(
         self,

@@ -22,13 +22,20 @@ from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.native import core_of
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
-from inspan.quantum.plugin.convert.parameters import has_complex_type, is_traced, to_array
+from inspan.quantum.plugin.convert.parameters import (
+    has_complex_type,
+    is_traced,
+    is_tracer,
+    to_array,
+)
 from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, bare_if_single
 from inspan.quantum.plugin.gradients.frameworks import call
 from inspan.quantum.plugin.gradients.function import CircuitFunction
+from inspan.quantum.plugin.gradients.products import MAX_ORDER
 from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 from inspan.quantum.plugin.gradients.wiring import Wiring, flattened
 from inspan.quantum.plugin.measure.shots import SampledTape
+from inspan.quantum.plugin.torch_capture import refuse_capture
 from inspan.quantum.plugin.tracing.affine import NO_SOURCE, AffineFolder
 from inspan.quantum.plugin.tracing.calls import shape_of
 from inspan.quantum.plugin.tracing.errors import UnreplayableError
@@ -140,6 +147,8 @@ def _gradient_obstacle(config: ExecutionConfig, job: Job) -> str | None:
     if job.branches:
         kind = "shots" if job.draws else "tree traversal"
         return f"gradients with {kind} take PennyLane's shifted circuits"
+    if method == "param_shift" and config.derivative_order > MAX_ORDER:
+        return f"its max_diff is {config.derivative_order}, which takes shifted circuits"
     if method in (*ADJOINT_METHODS, "param_shift"):
         return None
     return f"its diff_method is {method}, and a gradient is needed"
@@ -158,7 +167,8 @@ def _without_gradient(
     *operands: Any,
 ) -> Any:
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    if any(map(isbox, operands)) or any(map(is_traced, tensors)):
+    refuse_capture()
+    if any(isbox(each) or is_tracer(each) for each in operands) or any(map(is_traced, tensors)):
         raise UnreplayableError(obstacle)
     values = flattened(list(map(to_array, operands)), 1)
     job = wiring.job_at(values)

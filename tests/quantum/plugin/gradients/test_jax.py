@@ -4,7 +4,7 @@ import numpy as np
 import pennylane as qml
 import pytest
 import torch
-from pennylane.exceptions import QuantumFunctionError
+from pennylane.exceptions import DeviceError, QuantumFunctionError
 
 from inspan.quantum.statevector.adjoint import FinalStates
 from tests.quantum.circuits import entangle, random_amplitudes, random_angles, random_unitary
@@ -239,3 +239,33 @@ def test_discarded_shots_are_padded_as_pennylane_asks():
 
     bits, mean = jax.jit(node(circuit, shots=50, mcm_method="one-shot", diff_method=None))(1.5)
     assert (set(bits.ravel().tolist()), mean) == ({1, np.iinfo(np.int32).min}, -1)
+
+
+def branching(x):
+    qml.RX(x[0], 0)
+    qml.cond(qml.measure(0), qml.RY)(x[1], 1)
+    return qml.expval(qml.Z(1))
+
+
+def test_a_hessian_by_shifts_needs_no_option(compile):
+    ours = node(branching, mcm_method="tree-traversal")
+    oracle, x = qml.QNode(branching, qml.device("default.qubit")), random_angles(2)
+    found, expected = (compile(jax.hessian(lambda x, f=f: f(x) ** 2))(x) for f in (ours, oracle))
+    assert_close(found, expected)
+    assert_close(compile(jax.grad(ours))(x), jax.grad(oracle)(x), 1e-12)
+
+
+def test_a_third_derivative_by_shifts():
+    qnode = node(cosine, diff_method="parameter-shift")
+    assert_close(jax.grad(jax.grad(jax.grad(qnode)))(0.4), np.sin(0.4))
+
+
+def test_a_hessian_by_finite_differences_names_its_option():
+    with pytest.raises(DeviceError, match="needs max_diff=2"):
+        jax.hessian(node(cosine, diff_method="finite-diff"))(0.4)
+
+
+def test_a_trained_tensor_is_a_constant():
+    result = node(cosine, interface="jax")(torch.tensor(0.5, requires_grad=True))
+    assert isinstance(result, jax.Array)
+    assert_close(result, np.cos(0.5))

@@ -10,6 +10,7 @@ import pennylane as qml
 import pytest
 import torch
 from pennylane import numpy as pnp
+from pennylane.devices import ExecutionConfig
 from pennylane.exceptions import DeviceError, QuantumFunctionError
 from pennylane.tape import QuantumScript
 from torch.autograd import forward_ad
@@ -390,3 +391,22 @@ def test_a_cached_result_still_has_a_gradient_which_is_counted(interface):
         for _ in range(2):
             assert_close(jacobian(lambda x: qnode(x)[1], 0.4, interface), np.sin(0.4) / 2)
     assert (tracker.totals["simulations"], tracker.totals["vjps"]) == (1, 2)
+
+
+def test_an_optimizer_reports_its_cost_as_an_array():
+    _, cost = qml.AdamOptimizer().step_and_cost(node(cosine), pnp.array(0.3))
+    assert type(cost) is np.ndarray
+    assert_close(cost, np.cos(0.3))
+
+
+@pytest.mark.parametrize("framework", ["torch", "autograd"])
+def test_preprocessing_by_hand_leaves_derivatives_to_the_caller(framework):
+    device = qml.device("inspan.qubit")
+    asked = ExecutionConfig(gradient_method="adjoint", interface=framework)
+    program, config = device.preprocess(asked)
+    assert (config.interface, config.device_options) == (asked.interface, {})
+    angle = qml.math.asarray(0.5, like=framework, requires_grad=True)
+    tapes, finish = program([QuantumScript([qml.RX(angle, 0)], [qml.expval(qml.Z(0))])])
+    (result,) = finish(device.execute(tapes, config))
+    assert type(result) is np.float64
+    assert_close([result, *device.compute_derivatives(tapes, config)], [np.cos(0.5), -np.sin(0.5)])

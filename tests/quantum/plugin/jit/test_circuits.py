@@ -390,3 +390,18 @@ def test_the_first_call_may_be_under_torch_func():
     assert_close(torch.vmap(torch.func.grad(jitted.ours))(angles), torch.stack(slopes))
     assert_close(*(torch.autograd.functional.hessian(node, angles[0]) for node in nodes), 1e-8)
     assert jitted.traces == 1
+
+
+def test_a_third_derivative_runs_as_the_plain_qnode():
+    @jit
+    @qml.qnode(qml.device("inspan.qubit"), diff_method="parameter-shift", max_diff=3)
+    def cosine(x):
+        qml.RX(x, 0)
+        return qml.expval(qml.Z(0))
+
+    x = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    with pytest.warns(UserWarning, match="its max_diff is 3"):
+        y = cosine(x)
+    for _ in range(3):
+        (y,) = torch.autograd.grad(y, x, create_graph=True)
+    assert_close(y.item(), np.sin(0.3))

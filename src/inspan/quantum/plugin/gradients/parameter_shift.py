@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 from autograd.tracer import isbox
+from pennylane.devices import Device, ExecutionConfig
 from pennylane.exceptions import DeviceError
+from pennylane.math import Interface
 from pennylane.measurements import (
     ExpectationMP,
     MeasurementProcess,
@@ -24,7 +26,9 @@ from pennylane.measurements import (
 )
 from pennylane.operation import Operator
 from pennylane.ops import Conditional, Exp
+from pennylane.ops.functions import bind_new_parameters
 from pennylane.tape import QuantumScript
+from torch._C import _are_functorch_transforms_active
 
 from inspan.quantum.plugin.convert.algebra import (
     has_traced_entries,
@@ -48,6 +52,7 @@ from inspan.quantum.plugin.convert.parameters import (
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, check_length, least_gates
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
+from inspan.quantum.plugin.gradients.nested_shifts import Shifts, jax_order, nest
 from inspan.quantum.plugin.measure.recipes import Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import termwise_mean, termwise_variance
 from inspan.quantum.simulator import Simulator
@@ -56,14 +61,24 @@ _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
 _ADVICE = "Use diff_method='adjoint', without shots."
 
 
-def guarded(method: Any, simulator: Simulator) -> Any:
-    """The gradient method to use in place of `method`."""
+def guarded(
+    config: ExecutionConfig, circuit: QuantumScript | None, device: Device, simulator: Simulator
+) -> dict[str, Any]:
+    """The fields of `config` to change, for a gradient method other than the adjoint one."""
+    if config.interface is Interface.TORCH and _are_functorch_transforms_active():
+        raise DeviceError(
+            "torch.func and torch.vmap need the adjoint method, but the QNode has shots, tree "
+            f"traversal or another diff_method. {_ADVICE} Or pass a batch, and use torch.autograd."
+        )
+    method, order = config.gradient_method, config.derivative_order
     by_rule = method is qml.gradients.param_shift
     if not by_rule and method is not qml.gradients.finite_diff:
-        return method
+        return {}
+    if by_rule and circuit is not None:
+        order = max(order, jax_order(circuit.get_parameters(trainable_only=False)))
 
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
-        _refuse_silent_zeros(tape.get_parameters(trainable_only=False))
+        _refuse_silent_zeros(tape.get_parameters(trainable_only=False), order)
         trainable = (op for op in tape.operations if any(map(is_trainable, op.data)))
         WidthGuard(tape, simulator).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
@@ -72,6 +87,8 @@ def guarded(method: Any, simulator: Simulator) -> Any:
         if _has_trainable_batch(tape):
             steps.add_transform(_one_element_each)
         steps.add_transform(qml.transform(method.expand_transform), **options)
+        if by_rule or order == 1:
+            steps.add_transform(nest, Shifts(device, config, gradient, by_rule))
         tapes, combine = steps([tape])
         return tapes, lambda results: finish(combine(results)[0])
 
@@ -81,10 +98,13 @@ def guarded(method: Any, simulator: Simulator) -> Any:
         return transformed
 
     gradient.__name__ = method.__name__
-    return qml.transform(gradient, expand_transform=expand, final_transform=True)
+    transform = qml.transform(gradient, expand_transform=expand, final_transform=True)
+    return {"gradient_method": transform, "derivative_order": order}
 
 
-def _refuse_silent_zeros(parameters: Sequence[Any]) -> None:
+def _refuse_silent_zeros(parameters: Sequence[Any], order: int) -> None:
+    if (needed := jax_order(parameters)) > order:
+        raise DeviceError(f"A derivative of order {needed} needs max_diff={needed} here.")
     if any(map(has_tangent, parameters)):
         raise DeviceError(f"Shifts give no forward-mode derivatives under torch. {_ADVICE}")
     boxes, traces = parameters, set()
@@ -131,6 +151,12 @@ class _ShiftedConditional(Conditional):
     @property
     def parameter_frequencies(self) -> Any:
         return self.base.parameter_frequencies
+
+
+@bind_new_parameters.register
+def _bind_conditional(op: _ShiftedConditional, parameters: Sequence[Any]) -> Operator:
+    """PennyLane would make a plain `Conditional`, and then fall back to finite differences."""
+    return _ShiftedConditional(op.meas_val, bind_new_parameters(op.base, parameters))
 
 
 def _rewritten(tape: QuantumScript, by_rule: bool) -> tuple[QuantumScript, Any]:

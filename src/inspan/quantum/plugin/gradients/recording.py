@@ -5,7 +5,7 @@ in one request. That returns plain numbers, which are what PennyLane's cache and
 recorded results wait in the tape's `Recording` until the transform's postprocessing takes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -37,10 +37,12 @@ from inspan.quantum.plugin.convert.tapes import (
 from inspan.quantum.plugin.gradients.frameworks import call
 from inspan.quantum.plugin.gradients.frameworks.torch_products import is_transformed, refusing
 from inspan.quantum.plugin.gradients.function import CircuitFunction, Tracker
+from inspan.quantum.plugin.gradients.result_types import in_framework, map_results, without_scalars
 from inspan.quantum.plugin.gradients.wiring import flattened
 from inspan.quantum.simulator import Simulator
 
 ATTRIBUTE = "_inspan_recording"
+_JAX = Interface.JAX, Interface.JAX_JIT
 
 
 @dataclass(eq=False)
@@ -64,17 +66,19 @@ def record(
     """`tracker` counts the work that does not pass through `device.execute`."""
     values = [value for op in tape.operations for value in op.data]
     is_recorded = isbox if framework is Interface.AUTOGRAD else is_traced
+    if framework in _JAX:  # A tensor is then a constant, as it is for PennyLane.
+        values = [to_array(v) if isinstance(v, torch.Tensor) else v for v in values]
     traced = {index: value for index, value in enumerate(values) if is_recorded(value)}
-    convert = partial(_in_framework, framework, values)
+    convert = partial(in_framework, framework, values)
     if not (traced and tape.measurements):
         return [tape], lambda results: convert(results[0])
     if tape.shots and framework is Interface.TORCH:  # where a backward pass may never come
         error = shots_error(tape)
         nothing: Any = sum(refusing(value, error).real.sum() * 0 for value in traced.values())
-        attach = partial(_each, lambda r: r + nothing.to(r) if r.is_floating_point() else r)
+        attach = partial(map_results, lambda r: r + nothing.to(r) if r.is_floating_point() else r)
         return [tape], lambda results: attach(convert(results[0]))
     read = partial(_read, tape, traced, device_wires, simulator)
-    if framework in (Interface.JAX, Interface.JAX_JIT):  # The results may not exist for some time.
+    if framework in _JAX:  # The results may not exist for some time.
         answer = bare_if_single(call(*read(tracker)))
         return [], lambda _: answer
     # The transforms before this one have made the tape the device's own.
@@ -83,13 +87,13 @@ def record(
     def finish(results: Sequence[Any]) -> Any:
         answer, recording.results = recording.results, None
         if answer is not None:
-            return answer
+            return without_scalars(answer)
         plain = as_tuple(results[0], len(tape.measurements))
         if any(map(is_traced, plain)):  # The tape has been through `qml.execute` again.
             return results[0]
         function, operands = read(tracker)  # PennyLane has answered from its cache.
         function.known_results = np.array(flattened(list(map(to_array, plain)), 1, function.dtype))
-        return bare_if_single(call(function, operands))
+        return without_scalars(bare_if_single(call(function, operands)))
 
     return [tape], finish
 
@@ -165,20 +169,3 @@ def _gather(parsed: ParsedTape) -> AngleGather:
         sources[slot.at : slot.at + rows] = own
         size += rows * columns
     return AngleGather(size, np.where(sources < 0, size, sources), np.ones(offsets.shape), offsets)
-
-
-def _in_framework(framework: Interface, parameters: Sequence[Any], result: Any) -> Any:
-    """Gives untraced results the type and the device that PennyLane would."""
-    if framework is Interface.TORCH:
-        trained = (p for p in parameters if isinstance(p, torch.Tensor) and p.requires_grad)
-        device = next((tensor.device for tensor in trained if tensor.is_cuda), None)
-        return _each(partial(torch.as_tensor, device=device), result)
-    if framework in (Interface.JAX, Interface.JAX_JIT):
-        return _each(partial(qml.math.asarray, like="jax"), result)
-    return _each(np.asarray, result)
-
-
-def _each(convert: Callable[[Any], Any], result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return type(result)(_each(convert, part) for part in result)
-    return result if isinstance(result, dict) else convert(result)

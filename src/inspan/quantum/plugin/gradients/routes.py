@@ -47,8 +47,10 @@ def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[st
         "use_device_jacobian_product": vjp_route,
         "grad_on_execution": bool(on_execution),
     }
-    if tape is None and interface is Interface.NUMPY:  # The caller will use the device's methods.
-        return changes
+    if tape is None:  # The caller is not PennyLane's workflow, and will use the device's methods.
+        if interface not in (Interface.JAX, Interface.JAX_JIT):
+            return changes
+        changes["use_device_jacobian_product"] = True
     options = {**config.device_options, _FRAMEWORK: interface}
     return changes | {"device_options": options, "interface": Interface.NUMPY}
 

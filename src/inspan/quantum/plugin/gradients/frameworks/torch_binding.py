@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from inspan.quantum.plugin.convert.parameters import is_traced
 from inspan.quantum.plugin.gradients.frameworks import torch_products
@@ -13,11 +14,13 @@ from inspan.quantum.plugin.gradients.function import CircuitFunction, Operand
 from inspan.quantum.plugin.gradients.point import point_at
 from inspan.quantum.plugin.gradients.products import Kind, Products
 from inspan.quantum.plugin.gradients.wiring import Layout, flattened
+from inspan.quantum.plugin.torch_capture import refuse_capture, uncompiled
 
 _HOST = torch.device("cpu")
 
 
 def call(function: CircuitFunction, operands: Sequence[Any]) -> list[Any]:
+    refuse_capture()
     is_transformed, records = torch_products.is_transformed(), torch.is_grad_enabled()
     device, tensors, pattern = _HOST, [], []
     for operand in operands:
@@ -56,6 +59,9 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if is_dynamo_compiling():
+            return uncompiled(_Call.backward)(ctx, *cotangents)
+        refuse_capture()
         point, function = ctx.point, ctx.point.function
         places, on_host = (
             zip(function.inputs, ctx.homes, strict=True),

@@ -17,6 +17,7 @@ from inspan.quantum.plugin.gradients.products import (
     transposed,
 )
 from inspan.quantum.plugin.gradients.wiring import Layout
+from inspan.quantum.plugin.torch_capture import refuse_capture, uncompiled
 
 
 def is_transformed(*tensors: torch.Tensor) -> bool:
@@ -47,7 +48,9 @@ def read(layout: Layout, vector: torch.Tensor) -> torch.Tensor:
     return (vector if is_whole else vector[0, layout.span]).reshape(layout.shape)
 
 
+@uncompiled
 def product(products: Products, kind: Kind, values: torch.Tensor, *vectors: Any) -> torch.Tensor:
+    refuse_capture()
     if any(map(is_legacy_batchedtensor, vectors)):
         return _batched_gradients(products, kind, values, *vectors)
     if len(vectors) == MAX_ORDER:
