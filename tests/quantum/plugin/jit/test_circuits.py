@@ -368,6 +368,7 @@ def test_exact_methods_are_served_by_the_adjoint_method(method, interface):
 
 
 @pytest.mark.parametrize("name", ["qaoa", "batch"])
+@pytest.mark.slow
 def test_jax_traces_once(name, jax):
     circuit, shapes = CIRCUITS[name]
     jitted = Jitted(circuit)
