@@ -6,7 +6,7 @@ back to finite differences under the noise of shots. Here such circuits are rewr
 
 import warnings
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import matmul
 from typing import Any
 
@@ -55,6 +55,7 @@ from inspan.quantum.plugin.convert.wires import with_opaque_labels
 from inspan.quantum.plugin.gradients.nested_shifts import Shifts, jax_order, nest
 from inspan.quantum.plugin.measure.recipes import Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import termwise_mean, termwise_variance
+from inspan.quantum.plugin.torch_capture import uncompiled
 from inspan.quantum.simulator import Simulator
 
 _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
@@ -90,7 +91,7 @@ def guarded(
         if by_rule or order == 1:
             steps.add_transform(nest, Shifts(device, config, gradient, by_rule))
         tapes, combine = steps([tape])
-        return tapes, lambda results: finish(combine(results)[0])
+        return tapes, partial(_combined, combine, finish)
 
     def gradient(tape: QuantumScript, **options: Any) -> Transformed:
         _check(tape, by_rule)  # only now is it certain that a gradient is wanted
@@ -100,6 +101,12 @@ def guarded(
     gradient.__name__ = method.__name__
     transform = qml.transform(gradient, expand_transform=expand, final_transform=True)
     return {"gradient_method": transform, "derivative_order": order}
+
+
+@uncompiled
+def _combined(combine: Any, finish: Any, results: Sequence[Any]) -> Any:
+    """`torch.compile` would break the `qml.math.stack` that joins a batch."""
+    return finish(combine(results)[0])
 
 
 def _refuse_silent_zeros(parameters: Sequence[Any], order: int) -> None:
