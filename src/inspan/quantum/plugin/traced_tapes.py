@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +20,12 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.native import core_of
-from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
+from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot, gather_of
 from inspan.quantum.plugin.convert.parameters import (
     has_complex_type,
     is_traced,
     is_tracer,
+    placeholder,
     to_array,
 )
 from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, bare_if_single
@@ -36,8 +36,7 @@ from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 from inspan.quantum.plugin.gradients.wiring import Wiring, flattened
 from inspan.quantum.plugin.measure.shots import SampledTape
 from inspan.quantum.plugin.torch_capture import refuse_capture
-from inspan.quantum.plugin.tracing.affine import NO_SOURCE, AffineFolder
-from inspan.quantum.plugin.tracing.calls import shape_of
+from inspan.quantum.plugin.tracing.affine import NO_SOURCE, AffineFolder, AffineForm
 from inspan.quantum.plugin.tracing.errors import UnreplayableError
 from inspan.quantum.plugin.tracing.graph import Origin, Variable, mapped
 from inspan.quantum.plugin.tracing.trace import Trace, active_trace
@@ -82,7 +81,7 @@ def run_under_trace(tape: QuantumScript, target: Target, config: ExecutionConfig
     def read_value(value: Any) -> np.ndarray:
         if (variable := trace.variable_of(value)) is None or variable not in varying:
             return to_array(value)
-        return np.zeros(shape_of(variable.sample), complex if has_complex_type(value) else float)
+        return placeholder(variable.sample)
 
     varying = set(variables.values())
     parsed: ParsedTape | SampledTape
@@ -130,15 +129,15 @@ def _varies(origin: Origin, op: Operator, value: Any) -> bool:
 def _gather(
     trace: Trace, job: Job, slots: Sequence[tuple[ParameterSlot, Variable]]
 ) -> tuple[AngleGather, list[Variable]]:
-    folder, offsets = AffineFolder(trace), job.inputs.angles
-    tables = np.full(offsets.shape, NO_SOURCE), np.zeros(offsets.shape), offsets
-    for slot, variable in slots:
-        if slot.kind == "angles":
-            count = prod(slot.shape)
-            for table, entries in zip(tables, folder.form_of(variable), strict=True):
-                table[slot.at : slot.at + count] = entries.reshape(-1, count).T
-    sources = np.where(tables[0] == NO_SOURCE, folder.size, tables[0])
-    return AngleGather(folder.size, sources, *tables[1:]), folder.operands
+    """Composes the gather of the gates' parameters with their affine forms."""
+    folder, plain = AffineFolder(trace), gather_of(job.inputs, [slot for slot, _ in slots])
+    forms = [folder.form_of(variable) for slot, variable in slots if slot.kind == "angles"]
+    sources, scales, offsets = (
+        np.concatenate(parts, axis=None)[plain.sources]
+        for parts in zip(*forms, AffineForm.constant(0), strict=True)
+    )
+    sources = np.where(sources == NO_SOURCE, folder.size, sources)
+    return AngleGather(folder.size, sources, scales, plain.offsets + offsets), folder.operands
 
 
 def _gradient_obstacle(config: ExecutionConfig, job: Job) -> str | None:

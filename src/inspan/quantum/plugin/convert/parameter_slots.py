@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.quantum.ir.circuit import Gradients, Inputs
+from inspan.quantum.ir.gather import AngleGather
 
 
 class ParameterSlot(NamedTuple):
@@ -47,6 +48,21 @@ def with_values(
             value = value[..., None] * np.eye(value.shape[-1]) if is_diagonal else value
             arrays[slot.at] = value.astype(complex)
     return Inputs(tiled.angles, tuple(arrays))
+
+
+def gather_of(inputs: Inputs, slots: Sequence[ParameterSlot]) -> AngleGather:
+    """Reads the slots' angles, one parameter after another. `inputs` must have 0 in their place."""
+    offsets = inputs.angles
+    sources, size = np.full(offsets.shape, -1), 0
+    for slot in slots:
+        if slot.kind != "angles":
+            continue
+        rows, columns = prod(slot.shape), offsets.shape[1] if slot.batched else 1
+        count = rows * columns
+        own = size + np.arange(count).reshape(columns, rows).T if count > 1 else size
+        sources[slot.at : slot.at + rows] = own
+        size += count
+    return AngleGather(size, np.where(sources < 0, size, sources), np.ones(offsets.shape), offsets)
 
 
 def real_angles(angles: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from inspan.core.out_of_memory import require_host_memory
-from inspan.quantum.plugin.tracing.calls import is_discrete
+from inspan.quantum.plugin.tracing.calls import is_discrete, shape_of
 from inspan.quantum.plugin.tracing.graph import Origin
 from inspan.quantum.plugin.tracing.trace import active_trace
 
@@ -130,6 +130,11 @@ def to_array(value: Any) -> np.ndarray:
         with torch._C._DisableFuncTorch():  # A transform would wrap even a constant's copy.
             return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(qml.math.to_numpy(value))
+
+
+def placeholder(value: Any) -> np.ndarray:
+    """Zeros that stand for a traced value while a tape is read."""
+    return np.zeros(shape_of(value), complex if has_complex_type(value) else float)
 
 
 def in_one_framework(left: Any, right: Any) -> tuple[Any, Any]:

@@ -9,22 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from math import prod
 from typing import Any
 
 import numpy as np
 import pennylane as qml
 import torch
-from autograd.tracer import getval, isbox
+from autograd.tracer import isbox
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
-from inspan.quantum.ir.gather import AngleGather
+from inspan.quantum.plugin.convert.parameter_slots import gather_of
 from inspan.quantum.plugin.convert.parameters import (
-    has_complex_type,
     is_traced,
     is_tracer,
+    placeholder,
     to_array,
 )
 from inspan.quantum.plugin.convert.tapes import (
@@ -135,37 +134,16 @@ def _read(
     """The tape as a function of its traced parameters, and those in the function's order."""
     identities = set(map(id, traced.values()))
 
-    def placeholder(value: Any) -> np.ndarray:
-        if id(value) not in identities:
-            return to_array(value)
-        return np.zeros(np.shape(getval(value)), complex if has_complex_type(value) else float)
+    def read_value(value: Any) -> np.ndarray:
+        return placeholder(value) if id(value) in identities else to_array(value)
 
-    parsed = ParsedTape(tape, device_wires, traced.keys(), placeholder)
+    parsed = ParsedTape(tape, device_wires, traced.keys(), read_value)
     parsed.check_derivatives(as_jacobian=False)
     pairs = sorted(
         zip(parsed.slots, traced.values(), strict=True), key=lambda p: p[0].kind != "angles"
     )
     arrays = [slot for slot, _ in pairs if slot.kind != "angles"]
-    function = CircuitFunction(
-        simulator, parsed.job, _gather(parsed), arrays, parsed.batched, tracker
-    )
+    gather = gather_of(parsed.job.inputs, parsed.slots)
+    function = CircuitFunction(simulator, parsed.job, gather, arrays, parsed.batched, tracker)
     function.is_reused = False
     return function, [value for _, value in pairs]
-
-
-def _gather(parsed: ParsedTape) -> AngleGather:
-    """The traced angles were read as 0, so the job's angles are the offsets."""
-    offsets = parsed.job.inputs.angles
-    sources, size = np.full(offsets.shape, -1), 0
-    for slot in parsed.slots:
-        if slot.kind != "angles":
-            continue
-        rows, columns = prod(slot.shape), offsets.shape[1] if slot.batched else 1
-        own = (
-            size + np.arange(rows * columns).reshape(columns, rows).T
-            if rows * columns > 1
-            else size
-        )
-        sources[slot.at : slot.at + rows] = own
-        size += rows * columns
-    return AngleGather(size, np.where(sources < 0, size, sources), np.ones(offsets.shape), offsets)

@@ -12,7 +12,7 @@ from pennylane.tape import QuantumScript
 
 from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.quantum.plugin.convert.parameter_slots import with_values
-from inspan.quantum.plugin.convert.parameters import are_same, is_tracer, to_array
+from inspan.quantum.plugin.convert.parameters import are_same, is_tracer, placeholder, to_array
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.preprocess import decompose, resolve_wires
 
@@ -52,7 +52,7 @@ class Geometry:
         tape = self._native_tape(args)
         values = tape.get_parameters(trainable_only=False)
         traced = {index: value for index, value in enumerate(values) if is_traced(value)}
-        self._tape = ParsedTape(tape, self._node.device.wires, traced.keys(), _placeholder)
+        self._tape = ParsedTape(tape, self._node.device.wires, traced.keys(), _read_value)
         if self._tape.batched:
             raise ValueError(
                 "The metric tensor is that of one state, but the circuit has a batch of "
@@ -123,5 +123,5 @@ def _have_same_gates(tape: QuantumScript, other: QuantumScript) -> bool:
     return bool(structure == other_structure) and are_same(numbers, other_numbers)
 
 
-def _placeholder(value: Any) -> np.ndarray:
-    return np.zeros(value.shape, value.dtype) if is_tracer(value) else to_array(value)
+def _read_value(value: Any) -> np.ndarray:
+    return placeholder(value) if is_tracer(value) else to_array(value)
