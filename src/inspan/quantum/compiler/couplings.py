@@ -43,14 +43,18 @@ class WireCoupling(NamedTuple):
 
 
 class DiagonalCoupling(NamedTuple):
-    """The tangents of diagonal gates. Each block flips only the ancilla, under one condition."""
+    """The tangents of diagonal gates. Each flips only the ancilla, under one condition or none."""
 
     blocks: tuple[PairBlock, ...]
     reads: tuple[int, ...]  # the conditions, with 0 for a block that has none
 
     @property
-    def flip(self) -> int:
+    def ancilla(self) -> int:
         return self.blocks[0].ancilla
+
+    @property
+    def flip(self) -> int:
+        return self.ancilla
 
 
 Bundle = Block | WireCoupling | DiagonalCoupling

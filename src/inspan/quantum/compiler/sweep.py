@@ -58,6 +58,10 @@ class PhaseBlock(NamedTuple):
         return 0
 
     @property
+    def ancilla(self) -> int:
+        return 0
+
+    @property
     def reads(self) -> tuple[int, ...]:
         return self.masks
 

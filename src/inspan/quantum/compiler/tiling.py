@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.quantum.compiler.couplings import Bundle, WireCoupling
+from inspan.quantum.compiler.couplings import Bundle
 from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.ir.gf2 import Span, parity, top_bit
 
@@ -54,21 +54,20 @@ class Tile:
 def tile_blocks(blocks: Sequence[Bundle], shape: TileShape) -> Iterator[tuple[Tile, list[Bundle]]]:
     """Each pass takes the earliest blocks that fit, and later ones that commute past the rest."""
     waiting = deque(blocks)
-    ancillas = {block.ancilla for block in blocks if isinstance(block, WireCoupling)}
     while waiting:
         span = _lowest_bits(shape)
-        for ancilla in ancillas:
-            span.add(ancilla)
         taken: list[Bundle] = []
         skipped: list[Bundle] = []
         obstacles: list[tuple[int, tuple[int, ...]]] = []
         while waiting and len(skipped) < _LOOKAHEAD and len(taken) < MAX_BLOCKS_PER_PASS:
             block = waiting.popleft()
             flip, reads = block.flip, block.reads
-            if (len(span) < shape.bits or flip in span) and all(
+            if _fits(block, span, shape.bits) and all(
                 commute(flip, reads, *other) for other in obstacles
             ):
                 span.add(flip)
+                if block.ancilla:
+                    span.add(block.ancilla)
                 taken.append(block)
             else:
                 skipped.append(block)
@@ -91,6 +90,13 @@ def tile_flips(flips: np.ndarray, shape: TileShape) -> Iterator[tuple[Tile, np.n
             remainders = np.where(remainders & top_bit(vector), remainders ^ vector, remainders)
         yield Tile(span, shape), waiting[remainders == 0]
         waiting = waiting[remainders != 0]
+
+
+def _fits(block: Bundle, span: Span, bits: int) -> bool:
+    """A tiny block brings its ancilla, with which a tile serves gates and their tangents alike."""
+    if not block.ancilla:
+        return len(span) < bits or block.flip in span
+    return len(span) + len(Span(map(span.remainder, (block.flip, block.ancilla)))) <= bits
 
 
 def _lowest_bits(shape: TileShape) -> Span:
