@@ -139,3 +139,11 @@ def test_it_runs_within_torch_compile():
 def test_other_things_are_refused(other):
     with pytest.raises(TypeError, match="Expected a QNode or a TorchLayer"):
         jit(other)
+
+
+def test_per_sample_gradients():
+    ours, oracle, inputs = jit(layer_on("inspan.qubit")), layer_on("default.qubit"), inputs_of(3)
+    gradient = torch.func.grad(lambda own, x: torch.func.functional_call(ours, own, x).sum())
+    slopes = torch.vmap(gradient, (None, 0))(dict(ours.named_parameters()), inputs)["weights"]
+    for slope, sample in zip(slopes.detach(), inputs, strict=True):
+        assert_close(slope, torch.autograd.grad(oracle(sample).sum(), oracle.weights)[0])

@@ -36,7 +36,7 @@ from inspan.quantum.plugin.convert.tapes import (
 from inspan.quantum.plugin.gradients.frameworks import call
 from inspan.quantum.plugin.gradients.frameworks.torch_products import is_transformed, refusing
 from inspan.quantum.plugin.gradients.function import CircuitFunction, Tracker
-from inspan.quantum.plugin.gradients.result_types import in_framework, map_results, without_scalars
+from inspan.quantum.plugin.gradients.result_types import in_framework, map_results
 from inspan.quantum.plugin.gradients.wiring import flattened
 from inspan.quantum.simulator import Simulator
 
@@ -86,13 +86,13 @@ def record(
     def finish(results: Sequence[Any]) -> Any:
         answer, recording.results = recording.results, None
         if answer is not None:
-            return without_scalars(answer)
+            return answer
         plain = as_tuple(results[0], len(tape.measurements))
         if any(map(is_traced, plain)):  # The tape has been through `qml.execute` again.
             return results[0]
         function, operands = read(tracker)  # PennyLane has answered from its cache.
         function.known_results = np.array(flattened(list(map(to_array, plain)), 1, function.dtype))
-        return without_scalars(bare_if_single(call(function, operands)))
+        return bare_if_single(call(function, operands))
 
     return [tape], finish
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import autograd.numpy as anp
 import numpy as np
 import pennylane as qml
 import torch
-from autograd.tracer import getval, isbox
 from pennylane.math import Interface
 
 
@@ -21,13 +19,6 @@ def in_framework(framework: Interface, parameters: Sequence[Any], result: Any) -
     if framework in (Interface.JAX, Interface.JAX_JIT):
         return map_results(partial(qml.math.asarray, like="jax"), result)
     return map_results(np.asarray, result)
-
-
-def without_scalars(result: Any) -> Any:
-    """Autograd's recorded results are arrays, and `step_and_cost` hands them to the user."""
-    return map_results(
-        lambda each: anp.array(each) if isbox(each) and np.isscalar(getval(each)) else each, result
-    )
 
 
 def map_results(convert: Callable[[Any], Any], result: Any) -> Any:

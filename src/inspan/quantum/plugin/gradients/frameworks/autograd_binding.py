@@ -44,7 +44,7 @@ def _read(layout: Layout, vector: Any) -> Any:
 @primitive
 def _entry(vector: np.ndarray, position: int) -> Any:
     """Indexing, with a quicker backward pass. Each row of a Jacobian goes back through them all."""
-    return vector[0, position]
+    return vector[0, position, ...]  # An array, which `step_and_cost` hands to the user.
 
 
 def _entry_vjp(_: Any, vector: Any, position: int) -> Callable[[Any], Any]:
