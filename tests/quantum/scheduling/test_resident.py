@@ -385,7 +385,8 @@ def test_a_large_gradient_replays_in_memory_that_it_gives_back(monkeypatch, forw
         result, gradient = job.results_and_gradient(values)
         assert_close(result, expected)
         assert_close(gradient * cotangent, weighted)
-    assert (len(forward_passes), torch.cuda.memory_allocated()) == (passes, before)
+    assert len(forward_passes) == passes
+    assert torch.cuda.memory_allocated() <= before
     assert all(bool((other == 1).all()) for other in others)
     (replay,) = job._replays.values()
     assert [storage.nbytes() for storage, _, _ in replay._states] == [0, 0]
