@@ -17,9 +17,9 @@ NumPy angles and ends with a NumPy gradient, in complex128. The workloads are th
 under torch as a plain QNode, and as a plain QNode inside `jax.jit`. All four take turns in one
 process, and the median step is shown, with its speed-up over the peer.
 
-A *first call* includes tracing and compiling, with Inspan's kernels already loaded. `jit` comes
-first, so it also pays for planning the circuit. *Difference* is the largest from the peer's
-gradient.
+A *first call* includes tracing and compiling the circuit. One small gradient has loaded Inspan's
+main kernels before, and their own compilation, once on a machine, is left out. `jit` comes first,
+so it also pays for planning. *Difference* is the largest from the peer's gradient.
 """
 
 _OURS = {"jit": "`jit`", "qnode": "Plain QNode", "jax": "`jax.jit`"}

@@ -1,5 +1,7 @@
 """States too large for the oracle, against a closed form."""
 
+import gc
+
 import numpy as np
 import pennylane as qml
 import pytest
@@ -7,6 +9,14 @@ import torch
 
 from inspan.core.memory import memory_of
 from tests.quantum.oracle import assert_close
+
+
+@pytest.fixture(autouse=True)
+def memory_given_back():
+    """Torch would cache these states for good, and leave no room for other test processes."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(
