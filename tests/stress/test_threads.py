@@ -44,13 +44,19 @@ def run_together(pool, calls):
         future.result(PATIENCE)
 
 
+def all_engines(pool):
+    calls = {name: workload(pool) for name, workload in SHAREABLE.items()}
+    calls["jit"](0)  # PennyLane would put the gates of other threads' tapes into its trace.
+    return list(calls.values())
+
+
 @pytest.mark.parametrize("name", SHAREABLE)
 def test_threads_share_one_engine(name, pool):
     run_together(pool, [SHAREABLE[name](pool)] * THREADS)
 
 
 def test_all_engines_share_one_pool(pool):
-    run_together(pool, [workload(pool) for workload in SHAREABLE.values()] * 2)
+    run_together(pool, all_engines(pool) * 2)
 
 
 def test_one_threads_failures_reach_no_other(pool):
@@ -64,6 +70,4 @@ def test_one_threads_failures_reach_no_other(pool):
             pool.run(attend)
         assert caught.value.args == (index,)
 
-    run_together(
-        pool, [strand_a_collective] * 3 + [workload(pool) for workload in SHAREABLE.values()]
-    )
+    run_together(pool, [strand_a_collective] * 3 + all_engines(pool))
