@@ -9,6 +9,7 @@ PRECISIONS: tuple[Precision, ...] = ("full", "fp16", "fp8")
 
 FP8_MAX = 448
 SCALE_PADDING = 512  # zeros after the last scale, so that kernels need no bounds checks
+_DECODING_ROWS = 32
 
 
 class Quantized(NamedTuple):
@@ -16,6 +17,20 @@ class Quantized(NamedTuple):
 
     values: Tensor  # viewed as uint8, so that a module's `.to(dtype)` never converts it
     scales: Tensor  # float32
+
+
+class Fp8Weight(NamedTuple):
+    """A weight that is held only in fp8. `values` and `scales` are those of a `Quantized`."""
+
+    values: Tensor
+    scales: Tensor
+    out_features: int
+    in_features: int
+
+
+def is_weight_only(rows: int, inner: int, columns: int) -> bool:
+    """Whether a GEMM with an `Fp8Weight` leaves x in 16 bits, since rounding it gains no time."""
+    return rows <= _DECODING_ROWS
 
 
 def fp8_size(size: int) -> int:

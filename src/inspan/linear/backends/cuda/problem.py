@@ -1,7 +1,7 @@
 """A GEMM problem: everything about a call, apart from its data, that a kernel depends on."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,23 @@ _SMALL_ELEMENTS = 1 << 21
 
 # A plan is a kernel that is ready to launch. The mode is its kind of epilogue:
 #
-# forward      (x, weight, bias) -> (y, None); in fp8, x and weight are `Quantized`
-# save_preact  (x, weight, bias) -> (y, preact); likewise
+# forward      (x, weight, bias) -> (y, None)
+# save_preact  (x, weight, bias) -> (y, preact)
 # backward     (grad_y, weight.T, preact) -> (grad_preact, grad_bias)
+#
+# A problem may have one of these variations:
+#
+# residual  (x, weight, bias, residual) -> (y, None), with no activation. The GEMM's result is
+#           rounded before the dense residual [M, N] is added, as it is in torch.
+# gated     (x, gate, gate_bias, up, up_bias) -> (y, preact). Both weights have the same shape and
+#           layout, and both have a bias or neither. `preact` is [M, 2N], the gate's half first.
+#           In the backward mode so is grad_preact, and grad_bias is None.
+# group     (x, weights, biases) -> one dense y for each weight, with no activation. All weights
+#           have the same layout, and all have a bias or none.
+#
+# In fp8 the weights are `Quantized`, and so is x unless the problem is `weight_only`.
 Mode = Literal["forward", "save_preact", "backward"]
-Plan = Callable[..., tuple[Tensor, Tensor | None]]
+Plan = Callable[..., Any]
 
 
 class Candidate(NamedTuple):
@@ -56,6 +68,10 @@ class Problem(NamedTuple):
     activation: Activation
     precision: Precision
     mode: Mode
+    residual: bool = False
+    gated: bool = False  # `columns` is then that of one weight
+    group: tuple[int, ...] = ()  # the columns of two or three weights; `columns` is their sum
+    weight_only: bool = False  # in fp8: x stays in 16 bits
 
     @property
     def batch_count(self) -> int:
