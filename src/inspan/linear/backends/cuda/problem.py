@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.cuda.driver import Context
+from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.precisions import Precision
 
@@ -25,8 +26,8 @@ _SMALL_ELEMENTS = 1 << 21
 #
 # A problem may have one of these variations:
 #
-# residual  (x, weight, bias, residual) -> (y, None), with no activation. The GEMM's result is
-#           rounded before the dense residual [M, N] is added, as it is in torch.
+# residual  (x, weight, bias, residual) -> (y, None), with no activation. The residual is dense,
+#           [M, N]. The GEMM's result may be rounded before it is added, as it is in torch.
 # gated     (x, gate, gate_bias, up, up_bias) -> (y, preact). Both weights have the same shape and
 #           layout, and both have a bias or neither. `preact` is [M, 2N], the gate's half first.
 #           In the backward mode so is grad_preact, and grad_bias is None.
@@ -39,11 +40,15 @@ Plan = Callable[..., Any]
 
 
 class Candidate(NamedTuple):
-    """A kernel that can compute a problem. Its two names identify it in the autotuner's cache."""
+    """A kernel that can compute a problem. Its two names identify it in the autotuner's cache.
+
+    `sources` are all that `build` and the plan would compile. Listing a candidate compiles nothing.
+    """
 
     provider: str
     variant: str
     build: Callable[[], Plan]
+    sources: tuple[Source, ...] = ()
 
 
 class Layout(NamedTuple):

@@ -32,6 +32,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     sizes = problem.rows, problem.columns, problem.inner, problem.x.pitch, problem.weight.pitch
     if max(sizes) > MAX_SIZE or problem.batch_count > _MAX_BATCH:
         return
+    if problem.residual or problem.gated or problem.group or problem.weight_only:
+        return
     if problem.precision == "fp8":
         yield from _fp8_candidates(problem)
     elif problem.mode == "backward":

@@ -118,6 +118,7 @@ def _is_supported(problem: Problem) -> bool:
     return (
         problem.context.architecture == ARCHITECTURE
         and not problem.batch
+        and not (problem.residual or problem.gated or problem.group or problem.weight_only)
         and max(problem.rows, problem.inner, problem.columns) <= _MAX_SIZE
         and (problem.precision != "fp8" or problem.inner <= _MAX_FP8_K)
         and (problem.mode != "backward" or (problem.operands_aligned and problem.output_aligned))

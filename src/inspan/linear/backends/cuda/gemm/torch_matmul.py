@@ -8,11 +8,14 @@ from torch import Tensor
 from inspan.linear.activations import activate_gemm_output
 from inspan.linear.backends import reference
 from inspan.linear.backends.cuda import activation_backward, fp8
+from inspan.linear.backends.cuda.gemm import stopgap
 from inspan.linear.backends.cuda.problem import Candidate, Problem
 from inspan.linear.precisions import Quantized
 
 
 def candidate(problem: Problem) -> Candidate:
+    if problem.residual or problem.gated or problem.group or problem.weight_only:
+        return Candidate("torch", "", lambda: stopgap.plan(problem))
     if problem.mode == "backward":
         return Candidate("torch", "", lambda: partial(_backward, problem))
     if problem.precision == "fp8":

@@ -3,12 +3,13 @@
 #pragma once
 #include "numeric_types.cuh"
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
+enum Activation { NONE, RELU, GELU, GELU_TANH, SILU, QUICK_GELU, RELU_SQUARED };
 
 constexpr float LOG2_E = 1.44269504f;
 constexpr float NORMAL_PEAK = 0.39894228f;  // 1 / √(2π)
 constexpr float GELU_LINEAR = 0.79788456f;  // √(2 / π)
 constexpr float GELU_CUBIC = 0.044715f * GELU_LINEAR;
+constexpr float SIGMOID_SLOPE = ACTIVATION == QUICK_GELU ? 1.702f : 1;
 
 // Φ(z), within 1.5e-5. The polynomial is a minimax fit to log2 Φ(-a) on [0, 6], weighted by Φ(-a)
 // to the power 0.35. It decreases for all a, so the tail needs no clamp. The relative error is
@@ -27,13 +28,17 @@ __device__ inline float gelu_tanh_term(float z) {
   return fast_tanh(z * fmaf(GELU_CUBIC, z * z, GELU_LINEAR));
 }
 
-__device__ inline float sigmoid(float z) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * z)); }
+// σ(SIGMOID_SLOPE × z). Quick GELU is SiLU with a steeper sigmoid.
+__device__ inline float sigmoid(float z) {
+  return fast_reciprocal(1 + fast_exp2(-LOG2_E * SIGMOID_SLOPE * z));
+}
 
 __device__ inline float activate(float z) {
   if (ACTIVATION == RELU) return z < 0 ? 0 : z;
   if (ACTIVATION == GELU) return z * normal_cdf(z);
   if (ACTIVATION == GELU_TANH) return fmaf(0.5f * z, gelu_tanh_term(z), 0.5f * z);
-  if (ACTIVATION == SILU) return z * sigmoid(z);
+  if (ACTIVATION == SILU || ACTIVATION == QUICK_GELU) return z * sigmoid(z);
+  if (ACTIVATION == RELU_SQUARED) return z < 0 ? 0 : z * z;
   return z;
 }
 
@@ -49,10 +54,11 @@ __device__ inline float activate_backward(float grad_y, float z) {
     const float inner = z * fmaf(1.5f * GELU_CUBIC, z * z, 0.5f * GELU_LINEAR);
     return grad_y * fmaf(fmaf(-t, t, 1), inner, fmaf(0.5f, t, 0.5f));
   }
-  if (ACTIVATION == SILU) {
+  if (ACTIVATION == SILU || ACTIVATION == QUICK_GELU) {
     const float s = sigmoid(z);
-    return grad_y * s * fmaf(z, 1 - s, 1);
+    return grad_y * s * fmaf(SIGMOID_SLOPE * z, 1 - s, 1);
   }
+  if (ACTIVATION == RELU_SQUARED) return z <= 0 ? 0 : grad_y * 2 * z;
   return grad_y;
 }
 
@@ -65,4 +71,23 @@ __device__ inline Half2 activate_pair(Half2 z) {
 __device__ inline Half2 activate_backward_pair(Half2 grad_y, Half2 z) {
   const float2 grads = unpack(grad_y), values = unpack(z);
   return pack(activate_backward(grads.x, values.x), activate_backward(grads.y, values.y));
+}
+
+// A gated layer's output, from its two pre-activations.
+__device__ inline float gated(float gate, float up) { return activate(gate) * up; }
+
+__device__ inline Half2 gated_pair(Half2 gate, Half2 up) {
+  const float2 gates = unpack(gate), ups = unpack(up);
+  return pack(gated(gates.x, ups.x), gated(gates.y, ups.y));
+}
+
+struct GatedGradients {
+  Half2 gate, up;
+};
+
+__device__ inline GatedGradients gated_backward_pair(Half2 grad_y, Half2 gate, Half2 up) {
+  const float2 grads = unpack(grad_y), gates = unpack(gate), ups = unpack(up);
+  return {pack(activate_backward(grads.x * ups.x, gates.x),
+               activate_backward(grads.y * ups.y, gates.y)),
+          pack(gated(gates.x, grads.x), gated(gates.y, grads.y))};
 }
