@@ -11,6 +11,8 @@ FUNCTIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
+    "quick_gelu": lambda z: z * torch.sigmoid(1.702 * z),
+    "relu_squared": lambda z: functional.relu(z).square(),
 }
 ACTIVATIONS = list(FUNCTIONS)
 

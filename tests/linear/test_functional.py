@@ -100,7 +100,8 @@ def test_calls_that_differ_in_one_respect_do_not_share_a_plan(device):
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_activations_over_all_their_range(device, dtype, activation):
     z = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
-    z = z.where(z.abs() < 1e10, 0).view(-1, 64).to(device).requires_grad_()
+    fits = FUNCTIONS[activation](z.double()) <= torch.finfo(dtype).max  # a square may not
+    z = z.where(fits & (z.abs() < 1e10), 0).view(-1, 64).to(device).requires_grad_()
     exact = z.detach().double().requires_grad_()
     found = linear(z, torch.eye(64).to(z), None, activation)
     expected = FUNCTIONS[activation](exact)

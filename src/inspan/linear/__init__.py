@@ -1,7 +1,7 @@
 """Fused half-precision linear layers: GEMM, bias and activation in one kernel."""
 
-from inspan.linear.functional import linear
+from inspan.linear.functional import gated_linear, linear
 from inspan.linear.fusing import fuse
 from inspan.linear.modules import MLP, Linear
 
-__all__ = ["MLP", "Linear", "fuse", "linear"]
+__all__ = ["MLP", "Linear", "fuse", "gated_linear", "linear"]

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"] | None
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "relu_squared"] | None
+
+_QUICK_GELU_SLOPE = 1.702
 
 
 class _Functions(NamedTuple):
@@ -27,6 +29,24 @@ def _silu_backward(grad_y: Tensor, preact: Tensor) -> Tensor:
     return grad_y * sigmoid * (1 + preact * (1 - sigmoid))
 
 
+def _quick_gelu(preact: Tensor) -> Tensor:
+    return preact * (_QUICK_GELU_SLOPE * preact).sigmoid()
+
+
+def _quick_gelu_in_place(preact: Tensor) -> Tensor:
+    return preact.mul_((_QUICK_GELU_SLOPE * preact).sigmoid_())
+
+
+def _quick_gelu_backward(grad_y: Tensor, preact: Tensor) -> Tensor:
+    """The activation is silu(slope * preact) / slope. The product might overflow fp16."""
+    wide = torch.promote_types(preact.dtype, torch.float32)
+    return _silu_backward(grad_y.to(wide), _QUICK_GELU_SLOPE * preact.to(wide)).to(grad_y.dtype)
+
+
+def _relu_squared_backward(grad_y: Tensor, preact: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward(grad_y * preact * 2, preact, 0)  # type: ignore[no-any-return]
+
+
 def _gelu(approximate: str) -> _Functions:
     functions = functional.gelu, torch._C._nn.gelu_, torch.ops.aten.gelu_backward  # type: ignore[attr-defined]
     return _Functions(*(partial(function, approximate=approximate) for function in functions))
@@ -40,6 +60,12 @@ ACTIVATIONS: dict[Activation, _Functions] = {
     "gelu": _gelu("none"),
     "gelu_tanh": _gelu("tanh"),
     "silu": _Functions(functional.silu, partial(functional.silu, inplace=True), _silu_backward),
+    "quick_gelu": _Functions(_quick_gelu, _quick_gelu_in_place, _quick_gelu_backward),
+    "relu_squared": _Functions(
+        lambda preact: preact.relu().square(),
+        lambda preact: preact.relu_().square_(),
+        _relu_squared_backward,
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """From a user's call to a back end: autocast, validation, flattening and dispatch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from inspan.linear.autograd import LinearFunction, MlpFunction
 from inspan.linear.backends import HALF_DTYPES, select_backend
 from inspan.linear.backends.reference import affine
 from inspan.linear.epilogue import Epilogue
-from inspan.linear.precisions import Precision
+from inspan.linear.precisions import Fp8Weight, Precision, is_weight_only
+from inspan.linear.projection import Projection, Up
 from inspan.linear.validation import batch_shape, check_operands, check_options, check_types
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -39,7 +41,8 @@ def linear(
         x: The input, of shape (..., K).
         weight: Of shape (N, K); or (..., N, K), which broadcasts with x as in `torch.matmul`.
         bias: None, or of shape (N,) or `weight.shape[:-1]`.
-        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh", "silu", "quick_gelu" or
+            "relu_squared".
         precision: "full" accumulates in fp32. "fp16" may accumulate fp16 tensors in fp16, which is
             twice as fast on GeForce cards. "fp8" first rounds x and the weight to e4m3, with one
             scale for each row.
@@ -60,6 +63,94 @@ def linear(
         tensor([[3.5000, 0.0000]], dtype=torch.float16)
     """
     return layer(x, weight, bias, activation, precision, False)
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: Activation = "silu",
+    precision: Precision = "full",
+) -> Tensor:
+    """Computes `activation(x @ gate_weight.mT + gate_bias) * (x @ up_weight.mT + up_bias)`.
+
+    This is SwiGLU by default, GEGLU with a GELU, and ReGLU with "relu". It runs wherever `linear`
+    does, and the weights are never concatenated.
+
+    Args:
+        x: The input, of shape (..., K).
+        gate_weight: Of shape (N, K). The activation takes its result.
+        up_weight: Of the same shape.
+        gate_bias: None, or of shape (N,).
+        up_bias: None, or of shape (N,).
+        activation: As in `linear`.
+        precision: "full", "fp16" or "fp8", as in `linear`.
+
+    Returns:
+        A tensor of shape (..., N), in the dtype of x or the one that autocast sets.
+
+    Raises:
+        ValueError: If shapes or devices do not match, or an option is unknown.
+        TypeError: If an operand is not a tensor, or dtypes do not match.
+
+    Example:
+        >>> import torch
+        >>> from inspan.linear import gated_linear
+        >>> x = torch.tensor([[1.0, 2.0]]).half()
+        >>> gate = torch.tensor([[1.0, 1.0], [1.0, -1.0]]).half()
+        >>> gated_linear(x, gate, torch.eye(2).half() * 2, activation="relu")
+        tensor([[6., 0.]], dtype=torch.float16)
+    """
+    gate = Projection(gate_weight, gate_bias, precision)
+    return run_layer(x, gate, activation, Projection(up_weight, up_bias, precision))
+
+
+def run_layer(
+    x: Tensor,
+    layer: Projection,
+    activation: Activation = None,
+    up: Up | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(layer(x)), times `up` if that is given; or else layer(x) + residual."""
+    if isinstance(up, str):
+        first, second = _project(x, layer, None).chunk(2, -1)
+        gate, value = (second, first) if up == "first_half" else (first, second)
+        return ACTIVATIONS[activation].apply(gate) * value
+    y = _project(x, layer, activation)
+    if up is not None:
+        return y * _project(x, up, None)
+    return y if residual is None else y + residual
+
+
+def run_mlp(
+    x: Tensor,
+    first: Projection,
+    activation: Activation,
+    up: Up | None,
+    second: Projection,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """second(run_layer(x, first, activation, up)) + residual."""
+    return run_layer(run_layer(x, first, activation, up), second, None, None, residual)
+
+
+def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
+    """The results of two or three layers on one input, each dense."""
+    return [_project(x, each, None) for each in layers]
+
+
+def _project(x: Tensor, projection: Projection, activation: Activation) -> Tensor:
+    weight, precision = projection.weight, projection.precision
+    if isinstance(weight, Fp8Weight):
+        values, scales, columns, inner = weight
+        if is_weight_only(math.prod(x.shape[:-1]), inner, columns):
+            precision = "full"
+        weight = values.view(torch.float8_e4m3fn)[:columns, :inner].float()
+        weight = (weight * scales[:columns, None]).to(x.dtype)
+    return layer(x, weight, projection.bias, activation, precision, False)
 
 
 def layer(
