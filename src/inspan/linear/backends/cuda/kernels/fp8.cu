@@ -2,6 +2,7 @@
 // which maps its largest magnitude (amax) to FP8_MAX.
 #include "activations.cuh"
 #include "dependent_launch.cuh"
+#include "e4m3.cuh"
 #include "vectors.cuh"
 
 constexpr float SMALLEST_NORMAL = 1.17549435e-38f;

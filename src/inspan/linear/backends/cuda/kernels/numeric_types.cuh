@@ -1,4 +1,4 @@
-// Conversions of half precision (fp16, or bf16 if BFLOAT16) and fp8, and approximate functions.
+// Conversions of half precision (fp16, or bf16 if BFLOAT16), and approximate functions.
 #pragma once
 
 using Index = long long;
@@ -53,13 +53,6 @@ __device__ inline Half2 pack(float first, float second) {
   return pair;
 }
 #endif
-
-// Packs two e4m3 numbers. Needs compute capability 8.9.
-__device__ inline unsigned pack_fp8(float first, float second) {
-  unsigned short bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));
-  return bytes;
-}
 
 __device__ inline float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
