@@ -9,6 +9,7 @@ from torch import Tensor
 from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
+from inspan.linear.backends.cuda import host_time
 from inspan.linear.precisions import Precision
 
 ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
@@ -35,6 +36,9 @@ _SMALL_ELEMENTS = 1 << 21
 #           have the same layout, and all have a bias or none.
 #
 # In fp8 the weights are `Quantized`, and so is x unless the problem is `weight_only`.
+#
+# In the forward mode, `leading` dimensions may stand for M in x, the residual and every y. They
+# take the same memory as a matrix does, and spare the host a view of each tensor.
 Mode = Literal["forward", "save_preact", "backward"]
 Plan = Callable[..., Any]
 
@@ -77,6 +81,7 @@ class Problem(NamedTuple):
     gated: bool = False  # `columns` is then that of one weight
     group: tuple[int, ...] = ()  # the columns of two or three weights; `columns` is their sum
     weight_only: bool = False  # in fp8: x stays in 16 bits
+    leading: tuple[int, ...] | None = None  # x's shape without K, if x is not a matrix or a batch
 
     @property
     def batch_count(self) -> int:
@@ -88,7 +93,11 @@ class Problem(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return *self.batch, self.rows, self.columns
+        return self.shape_of(self.columns)
+
+    def shape_of(self, columns: int) -> tuple[int, ...]:
+        """The shape of a result with that many columns."""
+        return *((*self.batch, self.rows) if self.leading is None else self.leading), columns
 
     @property
     def operands_aligned(self) -> bool:
@@ -110,6 +119,13 @@ class Problem(NamedTuple):
             self.batch_count * multiply_adds < _SMALL_MULTIPLY_ADDS
             and self.batch_count * elements < _SMALL_ELEMENTS
         )
+
+    @property
+    def is_host_bound(self) -> bool:
+        """Whether the GPU would finish before the host has queued the call."""
+        columns = self.batch_count * self.columns * (2 if self.gated else 1)
+        seconds = host_time.gemm_seconds(self.context, self.rows, self.inner, columns)
+        return seconds < host_time.CALL_SECONDS
 
     def new_output(self) -> Tensor:
         return torch.empty(self.output_shape, dtype=self.dtype, device=self.context.device)
