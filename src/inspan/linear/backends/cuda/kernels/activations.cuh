@@ -9,7 +9,8 @@ constexpr float LOG2_E = 1.44269504f;
 constexpr float NORMAL_PEAK = 0.39894228f;  // 1 / √(2π)
 constexpr float GELU_LINEAR = 0.79788456f;  // √(2 / π)
 constexpr float GELU_CUBIC = 0.044715f * GELU_LINEAR;
-constexpr float SIGMOID_SLOPE = ACTIVATION == QUICK_GELU ? 1.702f : 1;
+template <Activation KIND>
+constexpr float SIGMOID_SLOPE = KIND == QUICK_GELU ? 1.702f : 1;
 
 // Φ(z), within 1.5e-5. The polynomial is a minimax fit to log2 Φ(-a) on [0, 6], weighted by Φ(-a)
 // to the power 0.35. It decreases for all a, so the tail needs no clamp. The relative error is
@@ -29,16 +30,18 @@ __device__ inline float gelu_tanh_term(float z) {
 }
 
 // σ(SIGMOID_SLOPE × z). Quick GELU is SiLU with a steeper sigmoid.
+template <Activation KIND = ACTIVATION>
 __device__ inline float sigmoid(float z) {
-  return fast_reciprocal(1 + fast_exp2(-LOG2_E * SIGMOID_SLOPE * z));
+  return fast_reciprocal(1 + fast_exp2(-LOG2_E * SIGMOID_SLOPE<KIND> * z));
 }
 
+template <Activation KIND = ACTIVATION>
 __device__ inline float activate(float z) {
-  if (ACTIVATION == RELU) return z < 0 ? 0 : z;
-  if (ACTIVATION == GELU) return z * normal_cdf(z);
-  if (ACTIVATION == GELU_TANH) return fmaf(0.5f * z, gelu_tanh_term(z), 0.5f * z);
-  if (ACTIVATION == SILU || ACTIVATION == QUICK_GELU) return z * sigmoid(z);
-  if (ACTIVATION == RELU_SQUARED) return z < 0 ? 0 : z * z;
+  if (KIND == RELU) return z < 0 ? 0 : z;
+  if (KIND == GELU) return z * normal_cdf(z);
+  if (KIND == GELU_TANH) return fmaf(0.5f * z, gelu_tanh_term(z), 0.5f * z);
+  if (KIND == SILU || KIND == QUICK_GELU) return z * sigmoid<KIND>(z);
+  if (KIND == RELU_SQUARED) return z < 0 ? 0 : z * z;
   return z;
 }
 
@@ -56,7 +59,7 @@ __device__ inline float activate_backward(float grad_y, float z) {
   }
   if (ACTIVATION == SILU || ACTIVATION == QUICK_GELU) {
     const float s = sigmoid(z);
-    return grad_y * s * fmaf(SIGMOID_SLOPE * z, 1 - s, 1);
+    return grad_y * s * fmaf(SIGMOID_SLOPE<ACTIVATION> * z, 1 - s, 1);
   }
   if (ACTIVATION == RELU_SQUARED) return z <= 0 ? 0 : grad_y * 2 * z;
   return grad_y;
