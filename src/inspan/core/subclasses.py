@@ -20,7 +20,7 @@ def watches_subclasses(kind: type) -> bool:
     return _Quiet not in bases and (has_hook or type(kind) not in (type, ABCMeta))
 
 
-def quiet_subclass(kind: type, members: Mapping[str, Any]) -> Any:
+def quiet_subclass(kind: type, members: Mapping[str, Any], *mixins: type) -> Any:
     """A subclass with the name and module of `kind`, by which libraries know it.
 
     Neither `__init_subclass__` nor a metaclass's constructor runs, for it or for its subclasses.
@@ -28,8 +28,9 @@ def quiet_subclass(kind: type, members: Mapping[str, Any]) -> Any:
     """
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     if not watches_subclasses(kind):
-        return type(kind.__name__, (kind,), {**names, **members})
-    return _quiet_metaclass(type(kind))(kind.__name__, (_Quiet, kind), {**names, **members})
+        return type(kind.__name__, (*mixins, kind), {**names, **members})
+    bases = _Quiet, *mixins, kind
+    return _quiet_metaclass(type(kind))(kind.__name__, bases, {**names, **members})
 
 
 @cache

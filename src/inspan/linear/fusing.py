@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from inspan.core.subclasses import quiet_subclass, watches_subclasses
+from inspan.linear.bare import is_patched, is_replaced
 from inspan.linear.functional import fused_mlp, linear
 from inspan.linear.inspection import (
     activation_of,
     chain_of,
     is_identity,
-    is_patched,
-    is_replaced,
     linear_parameters,
 )
 

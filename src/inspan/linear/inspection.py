@@ -2,7 +2,6 @@
 
 import dis
 import inspect
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from inspan.linear.activations import Activation
+from inspan.linear.bare import is_bare
 
 # Classes are matched exactly, since a subclass may compute anything. They are matched by name, so
 # that Inspan need not import transformers.
@@ -38,46 +38,6 @@ _STRAIGHT_LINE_OPCODES = (
     *("RESUME", "NOP", "RETURN_VALUE", "LOAD_FAST", "STORE_FAST"),
     *("LOAD_ATTR", "LOAD_METHOD", "PUSH_NULL", "PRECALL", "CALL"),
 )
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether the module has no hooks, and the `forward` that its class was written with.
-
-    Global hooks do not count. Profilers set them, and should not change what they measure.
-    """
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or is_replaced(module, "forward")
-        or is_patched(type(module))
-    )
-
-
-def is_replaced(module: nn.Module, method: str) -> bool:
-    """Whether this instance overrides its class's `method`.
-
-    A library that removes its wrapper leaves the class's own method bound on the instance. That
-    does not count.
-    """
-    if method not in module.__dict__:
-        return False
-    own = module.__dict__[method]
-    return not (
-        isinstance(own, MethodType)
-        and own.__self__ is module
-        and own.__func__ is getattr(type(module), method, None)
-    )
-
-
-def is_patched(kind: type[nn.Module]) -> bool:
-    """Whether the class's `forward` was defined outside the class's own module."""
-    forward = kind.forward
-    return (
-        not isinstance(forward, FunctionType)
-        or forward.__globals__.get("__name__") != kind.__module__
-    )
 
 
 def linear_parameters(step: Any) -> tuple[Tensor, Tensor | None] | None:

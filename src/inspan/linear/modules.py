@@ -12,15 +12,18 @@ from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.linear import snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation
+from inspan.linear.bare import is_bare
+from inspan.linear.conversion import adopt
 from inspan.linear.functional import are_plain, fused_mlp, layer
-from inspan.linear.inspection import is_bare
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.mlp import split_forward, split_layers
 from inspan.linear.parallel.parts import SplitLinear
 from inspan.linear.precisions import Precision
+from inspan.linear.projection import Projection
 from inspan.linear.validation import check_options
 
 
+@adopt
 class Linear(nn.Linear):
     """An `nn.Linear` with a fused activation. It has the same parameters and `state_dict`.
 
@@ -132,6 +135,9 @@ class Linear(nn.Linear):
         self._uses_snapshot = False
         if self._takes_snapshots and self.precision == "fp8":
             self.quantize()
+
+    def _projection(self) -> Projection:
+        return Projection(self.weight, self.bias, self.precision)
 
     def _forward_with(self, x: Tensor, activation: Activation) -> Tensor:
         weight = self.weight

@@ -10,8 +10,8 @@ from inspan.core.errors import DeviceError
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.views import describe
 from inspan.linear.activations import Activation
+from inspan.linear.bare import is_bare
 from inspan.linear.functional import are_plain, as_rows, autocasts, is_traced, needs_gradient
-from inspan.linear.inspection import is_bare
 from inspan.linear.parallel.autograd import CallOptions, SplitMlpFunction
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.parts import SplitLinear, part_widths

@@ -1,0 +1,210 @@
+"""What a converted layer's class adds to the original.
+
+Pickles name this module, its classes, `_new_layer` and the layers' attributes, so keep those names.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.core.subclasses import quiet_subclass
+from inspan.linear.bare import is_patched
+from inspan.linear.conversion import storage
+from inspan.linear.conversion.weight_view import WeightView, refuse_write
+from inspan.linear.functional import run_layer
+from inspan.linear.precisions import Fp8Weight, Precision
+from inspan.linear.projection import Projection
+
+
+def is_conv1d(kind: type) -> bool:
+    """It is matched by name, so that Inspan need not import transformers."""
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
+class ConvertedLayer(nn.Module):
+    """Computes in `precision`, from the original layer's parameters."""
+
+    _original_class: ClassVar[type[nn.Module]]
+    _mixin: ClassVar[type]
+    _is_inspans: ClassVar[bool]
+    _is_transposed: ClassVar[bool]  # whether `weight` is (K, N)
+    precision: Precision
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        # A wrapper may keep this method after the layer is restored.
+        original: Any = getattr(type(self), "_original_class", type(self))
+        if original is type(self) or is_patched(original):
+            return original.forward(self, input)  # type: ignore[no-any-return]
+        return run_layer(input, self._projection(), self.activation if self._is_inspans else None)
+
+    def extra_repr(self) -> str:
+        own = super().extra_repr()
+        return own if self._is_inspans else f"{own}, precision={self.precision!r}"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _new_layer, (self._original_class, self._mixin), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def _projection(self: Any) -> Projection:
+        weight = self.weight
+        return Projection(weight.T if self._is_transposed else weight, self.bias, self.precision)
+
+
+class Fp8Layer(ConvertedLayer):
+    """Holds its weight only in fp8, as the kernels read it, in two buffers.
+
+    They are not parameters, since models take their dtype from those. `weight` is a read-only view
+    in the dtype that the layer would have had, and `state_dict` has the format of `storage.py`.
+    """
+
+    _buffers: dict[str, Any]
+    _shape: tuple[int, int]  # (N, K)
+    _dtype: torch.dtype
+    _required_grad: bool
+
+    @property
+    def weight(self) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler drops this if only its dtype is read
+            return self._dequantized()
+        shape = self._shape[::-1] if self._is_transposed else self._shape
+        device = self._buffers["fp8_values"].device
+        return WeightView(self._dequantized, shape, self._dtype, device, owner=self)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, quantized=True"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, WeightView) and value.owner is self):
+            refuse_write()
+
+    def _projection(self: Any) -> Projection:
+        own = self._parameters
+        if "bias" in own:  # several times faster than `Module.__getattr__`
+            return Projection(self._fp8(), own["bias"], "fp8")
+        return Projection(self._fp8(), self.bias, "fp8")
+
+    def _fp8(self) -> Fp8Weight:
+        values, scales = self._buffers["fp8_values"], self._buffers["fp8_scales"]
+        if scales.dtype is not torch.float32 or values.dtype is not torch.uint8:
+            raise TypeError(
+                f"Expected a quantised layer's buffers to be uint8 and float32, but something has "
+                f"made them {values.dtype} and {scales.dtype}. Change a model's dtype with .to()."
+            )
+        return Fp8Weight(values, scales, *self._shape)
+
+    def _hold(self, weight: Fp8Weight) -> None:
+        self.register_buffer("fp8_values", weight.values, persistent=False)
+        self.register_buffer("fp8_scales", weight.scales, persistent=False)
+
+    def _dequantized(self) -> Tensor:
+        weight = storage.dequantized(self._fp8(), self._dtype)
+        return weight.T.contiguous() if self._is_transposed else weight
+
+    def _replace_weight_by(self, fp8: Fp8Weight) -> None:
+        weight: Any = self._parameters.pop("weight")
+        self._shape = fp8.out_features, fp8.in_features
+        self._dtype, self._required_grad = weight.dtype, weight.requires_grad
+        self._hold(fp8)
+
+    def _restore_weight(self) -> None:
+        with torch.inference_mode(False):
+            weight = nn.Parameter(self._dequantized(), self._required_grad)
+        self._parameters = {"weight": weight, **self._parameters}
+        del self.fp8_values, self.fp8_scales, self._shape, self._dtype, self._required_grad
+
+    @reports_out_of_memory
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The buffers follow a change of device, and only `weight` follows one of dtype."""
+        values, scales, *_ = self._fp8()
+        dtype = fn(values.new_empty(0, dtype=self._dtype)).dtype
+
+        def keeping_bits(tensor: Tensor) -> Tensor:
+            if tensor is not values and tensor is not scales:
+                return fn(tensor)
+            bits = tensor.view(torch.uint8)
+            result = fn(bits)
+            if result is bits:
+                return tensor
+            if result.dtype != torch.uint8:  # `Module.type` converts integers too
+                return tensor.to(result.device)
+            return result.view(tensor.dtype)
+
+        super()._apply(keeping_bits, recurse)  # type: ignore[no-untyped-call]
+        self._dtype = dtype
+        return self
+
+    @reports_out_of_memory
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in storage.to_state(self._fp8(), self._is_transposed).items():
+            destination[prefix + name] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    @reports_out_of_memory
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # Hooks may rename keys, so torch's own part comes first.
+        unexpected: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
+        )
+        keys = [prefix + name for name in storage.NAMES]
+        unexpected_keys += [key for key in unexpected if key not in keys]
+        weight, scale = map(state_dict.get, keys)
+        shape, axis = self.weight.shape, int(self._is_transposed)
+        if weight is None and scale is None:
+            missing_keys += keys
+        elif fault := storage.fault_in(keys[0], weight, scale, shape, axis):
+            error_msgs.append(fault)
+        else:
+            self._load(weight, scale, local_metadata.get("assign_to_params_buffers", False))
+
+    def _load(self, weight: Any, scale: Tensor | None, assigns: bool) -> None:
+        held = self._fp8()
+        if held.values.is_meta and not (assigns or weight.is_meta):
+            warnings.warn(
+                "Loading into a quantised layer on the meta device does nothing. Pass assign=True.",
+                stacklevel=2,
+            )
+        device = weight.device if assigns else held.values.device
+        loaded = storage.from_state(weight, scale, self._is_transposed, device)
+        if assigns:
+            self._hold(loaded)
+            bias = self._parameters.get("bias")
+            if scale is None or bias is not None:  # an fp8 weight does not tell its dtype
+                self._dtype = (weight if bias is None else bias).dtype
+        else:  # a CUDA graph may be reading these addresses
+            held.values.copy_(loaded.values)
+            held.scales.copy_(loaded.scales)
+
+
+@cache
+def converted_class(original: type, mixin: type) -> Any:
+    members = {
+        "_original_class": original,
+        "_mixin": mixin,
+        "_is_inspans": getattr(original, "_is_inspans", False),
+        "_is_transposed": is_conv1d(original),
+    }
+    kind = quiet_subclass(original, members, mixin)
+    kind._exact_class = kind
+    return kind
+
+
+def _new_layer(original: type, mixin: type) -> Any:
+    """Pickles call this, since a converted class cannot be imported."""
+    kind = converted_class(original, mixin)
+    return kind.__new__(kind)

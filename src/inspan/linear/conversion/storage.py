@@ -1,0 +1,90 @@
+"""An fp8 weight as the kernels read it, and as a `state_dict` holds it.
+
+The latter is a stored format, which docs/linear.md describes: `weight` is e4m3 in the layer's own
+shape, and `weight_scale` is float32 with one number for each output. Their product is the weight.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspan.core.views import describe
+from inspan.linear.backends import select_backend
+from inspan.linear.functional import are_plain
+from inspan.linear.precisions import SCALE_PADDING, Fp8Weight, fp8_size
+
+NAMES = "weight", "weight_scale"
+_E4M3 = torch.float8_e4m3fn
+
+
+def quantized(weight: Tensor) -> Fp8Weight:
+    # A backward pass cannot save tensors that were made in inference mode.
+    with torch.inference_mode(False):
+        values, scales = select_backend(weight.device, weight.dtype).quantize(weight.detach())
+    return Fp8Weight(values, scales, *weight.shape)
+
+
+def dequantized(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
+    values, scales = _unpadded(weight)
+    return (values.float() * scales).to(dtype)
+
+
+def to_state(weight: Fp8Weight, is_transposed: bool) -> dict[str, Tensor]:
+    """Safetensors takes only dense tensors that fill their storage, so only those are shared."""
+    state = {}
+    for name, tensor in zip(NAMES, _unpadded(weight), strict=True):
+        view = tensor.T if is_transposed else tensor
+        is_whole = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
+        state[name] = view if is_whole else view.clone(memory_format=torch.contiguous_format)
+    return state
+
+
+def fault_in(key: str, weight: Any, scale: Any, shape: Sequence[int], axis: int) -> str | None:
+    """Why these cannot be loaded as a weight of `shape`, whose outputs lie along `axis`."""
+    if weight is None:
+        return f"Got {key}_scale without {key}. Load the two together."
+    if not _is_floats(weight) or weight.shape != tuple(shape):
+        return f"Expected {key} to be floats of shape {tuple(shape)}, but got {_kind(weight)}."
+    if scale is None and weight.element_size() == 1:
+        return (
+            f"Got {key} as {weight.dtype} without {key}_scale. Load the two together, or convert "
+            "the weight to bfloat16 if it was saved with no scale."
+        )
+    expected = (shape[0], 1) if axis == 0 else (1, shape[1])
+    if scale is None or (_is_floats(scale) and (scale.shape == expected or scale.numel() == 1)):
+        return None
+    return f"Expected {key}_scale to be floats of shape {expected}, but got {_kind(scale)}."
+
+
+def from_state(
+    weight: Tensor, scale: Tensor | None, is_transposed: bool, device: torch.device
+) -> Fp8Weight:
+    """Takes e4m3 values bit for bit, and quantises any others."""
+    with torch.inference_mode(False):
+        weight = (weight.T if is_transposed else weight).detach().to(device)
+        if scale is None:
+            return quantized(weight)
+        scale = scale.detach().to(device, torch.float32).reshape(-1, 1)
+        if weight.dtype != _E4M3:
+            return quantized(weight.float() * scale)
+        rows, columns = weight.shape
+        values = weight.new_zeros((fp8_size(rows), fp8_size(columns)), dtype=torch.uint8)
+        values[:rows, :columns] = weight.view(torch.uint8)
+        scales = scale.new_zeros(len(values) + SCALE_PADDING)
+        scales[:rows] = scale[:, 0]
+    return Fp8Weight(values, scales, rows, columns)
+
+
+def _unpadded(weight: Fp8Weight) -> tuple[Tensor, Tensor]:
+    values, scales, rows, columns = weight
+    return values.view(_E4M3)[:rows, :columns], scales[:rows, None]
+
+
+def _is_floats(value: Any) -> bool:
+    return are_plain(value) and bool(value.is_floating_point())
+
+
+def _kind(value: Any) -> str:
+    return describe(value) if are_plain(value) else f"a {type(value).__name__}"
