@@ -23,7 +23,7 @@ def test_the_portable_kernels_compile(architecture):
         for activation, vectorized in zip(ACTIVATIONS, itertools.cycle([True, False])):
             if architecture >= first:
                 sources.append(activation_backward.source(dtype, activation, vectorized))
-            if architecture >= fp8.FIRST_ARCHITECTURE:
+            if architecture >= fp8.FIRST_QUANTIZING_ARCHITECTURE:
                 sources.append(fp8.source(dtype, activation, vectorized))
     assert all(compiles(source, architecture) for source in sources)
 

@@ -1,7 +1,8 @@
 """Launches fp8.cu: row-wise quantisation, and the separate epilogue of an fp8 GEMM."""
 
 import struct
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -11,15 +12,18 @@ from inspan.core.cuda.launch import Kernel
 from inspan.core.cuda.nvrtc import Source
 from inspan.core.errors import DeviceError
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Problem, ceil_div, layout_of
+from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Layout, Problem, ceil_div, layout_of
 from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of
 from inspan.linear.precisions import SCALE_PADDING, Quantized, fp8_size
 
-FIRST_ARCHITECTURE = 89
+FIRST_ARCHITECTURE = 89  # with fp8 tensor cores
+FIRST_QUANTIZING_ARCHITECTURE = 80
 
 _THREADS = 256
+_MIN_THREADS, _MAX_THREADS = 256, 512
 _THREAD_VECTORS = 4
-_QUANTIZE = struct.Struct("3P5qi4x")
+_SIZES = struct.Struct("5qi4x")
+_ARGUMENTS = struct.Struct(f"3P{_SIZES.size}s")
 _RESCALE = struct.Struct("6P3q")
 
 
@@ -36,17 +40,39 @@ def quantize(context: Context, matrix: Tensor) -> Quantized:
     if layout is None or layout.transposed:
         return quantize(context, matrix.contiguous())
     rows, columns = matrix.shape
+    return quantizer(context, matrix.dtype, rows, columns, layout)(matrix)
+
+
+@lru_cache(maxsize=1024)
+def quantizer(
+    context: Context, dtype: torch.dtype, rows: int, columns: int, layout: Layout
+) -> Callable[[Tensor], Quantized]:
+    """A plan for row-major matrices of one size. It takes any tensor that lies in memory as one."""
+    if context.architecture < FIRST_QUANTIZING_ARCHITECTURE:
+        raise DeviceError(
+            f"fp8 weights need compute capability 8.0 (Ampere) or later, but {context.device} "
+            f"({context.name}) has {context.architecture / 10}. Keep the weights in fp16."
+        )
     shape = fp8_size(rows), fp8_size(columns)
-    values = matrix.new_empty(shape, dtype=torch.uint8)
-    scales = matrix.new_empty(shape[0] + SCALE_PADDING, dtype=torch.float32)
-    addresses = matrix.data_ptr(), values.data_ptr(), scales.data_ptr()
-    row_threads = min(ceil_div(shape[1], _THREAD_VECTORS * VECTOR_SIZE), _THREADS)
+    scale_count = shape[0] + SCALE_PADDING
+    row_threads = min(ceil_div(shape[1], _THREAD_VECTORS * VECTOR_SIZE), _MAX_THREADS)
     log2_row_threads = (row_threads - 1).bit_length()
-    record = _QUANTIZE.pack(*addresses, rows, columns, layout.pitch, *shape, log2_row_threads)
+    threads = max(1 << log2_row_threads, _MIN_THREADS)
+    blocks = ceil_div(shape[0], threads >> log2_row_threads)
+    sizes = _SIZES.pack(rows, columns, layout.pitch, *shape, log2_row_threads)
     vectorized = layout.aligned and columns % VECTOR_SIZE == 0
-    blocks = ceil_div(shape[0], _THREADS >> log2_row_threads)
-    _kernel("quantize", context, matrix.dtype, None, vectorized).launch(record, blocks, _THREADS)
-    return Quantized(values, scales)
+    launch = kernel_of(source(dtype, None, vectorized), "quantize", context.device).launch
+    # `new_empty` is quickest with no dtype to parse.
+    new_values = torch.empty(0, dtype=torch.uint8, device=context.device).new_empty
+    new_scales = torch.empty(0, dtype=torch.float32, device=context.device).new_empty
+
+    def plan(matrix: Tensor) -> Quantized:
+        values, scales = new_values(shape), new_scales(scale_count)
+        record = _ARGUMENTS.pack(matrix.data_ptr(), values.data_ptr(), scales.data_ptr(), sizes)
+        launch(record, blocks, threads)
+        return Quantized(values, scales)
+
+    return plan
 
 
 def rescale(
@@ -65,7 +91,11 @@ def rescale(
 
 
 def source(dtype: torch.dtype, activation: Activation, vectorized: bool) -> Source:
-    sizes = {"THREADS": _THREADS, "THREAD_VECTORS": _THREAD_VECTORS, "SCALE_PADDING": SCALE_PADDING}
+    sizes = {
+        "MAX_THREADS": _MAX_THREADS,
+        "THREAD_VECTORS": _THREAD_VECTORS,
+        "SCALE_PADDING": SCALE_PADDING,
+    }
     return source_of("fp8.cu", dtype, activation, portable=True, VECTORIZED=vectorized, **sizes)
 
 

@@ -6,6 +6,8 @@
 #include "vectors.cuh"
 
 constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
+// This limits the registers, so that enough loads are in flight. Any card from Ampere on has room.
+constexpr int RESIDENT_BLOCKS = 1536 / MAX_THREADS;
 
 struct QuantizeArguments {
   const Half *source;  // [row][pitch]
@@ -51,7 +53,7 @@ struct RowChunk {
 };
 
 __device__ inline unsigned row_amax(unsigned amax, int row_threads) {
-  __shared__ unsigned warp_amax[THREADS / WARP];
+  __shared__ unsigned warp_amax[MAX_THREADS / WARP];
   for (int distance = 1; distance < min(row_threads, WARP); distance *= 2)
     amax = max(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
   if (row_threads <= WARP) return amax;
@@ -62,10 +64,15 @@ __device__ inline unsigned row_amax(unsigned amax, int row_threads) {
 }
 
 // A row's first chunk stays in registers. The others are read a second time, from the cache.
-extern "C" __global__ void __launch_bounds__(THREADS) quantize(const QuantizeArguments in) {
+//
+// The last rows come first, since the previous kernel has left those in L2. That in turn leaves the
+// first rows there for the GEMM.
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
+    quantize(const QuantizeArguments in) {
   const int row_threads = 1 << in.log2_row_threads, stride = row_threads * VECTOR_SIZE;
   const int chunk = THREAD_VECTORS * stride;
-  const Index row = (Index(blockIdx.x) * THREADS + threadIdx.x) >> in.log2_row_threads;
+  const Index block = gridDim.x - 1 - blockIdx.x;
+  const Index row = (block * blockDim.x + threadIdx.x) >> in.log2_row_threads;
   const int first = (threadIdx.x & (row_threads - 1)) * VECTOR_SIZE;
   const Index to_read = row < in.rows ? in.columns - first : 0;
   const Index to_write = row < in.padded_rows ? in.padded_columns - first : 0;
@@ -73,16 +80,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const QuantizeArg
   uint2 *target = in.values + (row * in.padded_columns + first) / VECTOR_SIZE;
   grid_dependency_sync();
 
-  const RowChunk held(source, to_read, stride);
-  unsigned amax = held.amax_bits();
+  unsigned amax = 0;
 #pragma unroll 1
   for (Index done = chunk; done < to_read; done += chunk)
     amax = max(amax, RowChunk(source + done, to_read - done, stride).amax_bits());
+  const RowChunk held(source, to_read, stride);
+  amax = max(amax, held.amax_bits());
   float scale = unpack(row_amax(amax, row_threads)).x * (1 / FP8_MAX);
   if (scale < SMALLEST_NORMAL) scale = SMALLEST_NORMAL;
   if (first == 0 && row < in.padded_rows) in.scales[row] = scale;
   if (blockIdx.x == 0)
-    for (int i = threadIdx.x; i < SCALE_PADDING; i += THREADS)
+    for (int i = threadIdx.x; i < SCALE_PADDING; i += blockDim.x)
       in.scales[in.padded_rows + i] = 0;
 
   const float factor = 1 / scale;
