@@ -18,6 +18,9 @@ LONGEST = (
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Tests compare calls bit for bit, so no linear layer may change its kernel between two of them.
+os.environ.setdefault("INSPAN_AUTOTUNE", "wait")
+
 # A shell's background jobs start with SIGINT ignored, and would pass that on to subprocesses.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import autotune
+from inspan.linear.backends.cuda.gemm import autotune, heuristics
 
 GPU = "cuda:0"
 NAMES = ("cublaslt", "cublaslt padded", "hopper", "torch")
@@ -29,16 +29,16 @@ def forcing(provider, variant=0):
     skip_unless_available(provider)
     taken = []
 
-    def choose(problem, operands):
-        candidates = list(autotune.candidates(problem))
-        if offered := [candidate for candidate in candidates if candidate.provider == provider]:
+    def candidates(problem):
+        everything = list(heuristics.candidates(problem))
+        if offered := [candidate for candidate in everything if candidate.provider == provider]:
             taken.append(problem)
-            return offered[variant % len(offered)].build(), True
-        return candidates[0].build(), True
+            return iter([offered[variant % len(offered)]])
+        return iter(everything)
 
     select_backend.cache_clear()
     try:
-        with mock.patch.object(autotune, "choose", choose):
+        with mock.patch.multiple(autotune, candidates=candidates, _may_tune=lambda: False):
             yield taken
     finally:
         select_backend.cache_clear()

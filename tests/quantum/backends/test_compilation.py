@@ -41,7 +41,7 @@ def test_new_shapes_compile_nothing(backend, monkeypatch):
 
     differentiate(3, 1)
     compiled = []
-    monkeypatch.setattr(launch, "compile_source", compiled.append)
+    monkeypatch.setattr(launch.compiler, "code", lambda *job: compiled.append(job))
     with event.install_recorder("numba:compile") as recorder:
         for width, samples in [(1, 2), (7, 1), (10, 9), (15, 2)]:
             differentiate(width, samples)

@@ -110,8 +110,9 @@ class Context:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
     def is_capturing(self) -> bool:
-        with torch.cuda.device(self.device):
-            return torch.cuda.is_current_stream_capturing()
+        """Whether the current stream is being captured. The default stream never is."""
+        stream = self.stream()
+        return bool(stream and self.run(call, "cuStreamIsCapturing", stream)[0])
 
     @contextmanager
     def loading(self) -> Iterator[None]:

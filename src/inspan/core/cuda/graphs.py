@@ -68,12 +68,6 @@ class StreamFence:
         self._context.run(call, "cuEventSynchronize", self._event)
 
 
-def is_capturing(context: Context) -> bool:
-    """Whether the current stream is being captured. The default stream never is."""
-    stream = context.stream()
-    return bool(stream and context.run(call, "cuStreamIsCapturing", stream)[0])
-
-
 def _node_of(launch: Launch) -> Any:
     node = bindings().CUDA_KERNEL_NODE_PARAMS()
     node.func, node.kernelParams = launch.kernel.function, launch.parameters

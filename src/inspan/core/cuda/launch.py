@@ -10,14 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from inspan.core.cuda.background import compiler
 from inspan.core.cuda.driver import Context, bindings, call, context_of, driver_version, failure
-from inspan.core.cuda.nvrtc import (
-    ARCHITECTURES,
-    Source,
-    compile_source,
-    nvrtc_package,
-    nvrtc_version,
-)
+from inspan.core.cuda.nvrtc import ARCHITECTURES, Source, nvrtc_package, nvrtc_version
 from inspan.core.errors import DeviceError, InstallationError
 
 # A tensor is passed as its address and None as a null one, an int as a `long long`, and a NumPy
@@ -157,16 +152,16 @@ def _module(source: Source, context: Context) -> Any:
             f"Inspan's kernels need compute capability 7.5 (Turing) or later, but {context.device} "
             f"has {context.architecture / 10}. Choose other devices, or the reference back end."
         )
-    code = compile_source(source, context.architecture)
+    code = compiler.code(source, context.architecture)
     try:
         return call("cuModuleLoadData", code)[0]
     except DeviceError as error:
         # The bindings take the newest NVRTC that they find, even beside torch's own.
-        (compiler, _), (driver, _) = nvrtc_version(), driver_version()
-        if compiler <= driver:
+        (nvrtc, _), (driver, _) = nvrtc_version(), driver_version()
+        if nvrtc <= driver:
             raise
         raise InstallationError(
-            f"The driver supports CUDA {driver}, so it cannot load kernels from NVRTC {compiler}. "
-            f"Update the driver, or run: pip uninstall {nvrtc_package(compiler)}, and then: "
+            f"The driver supports CUDA {driver}, so it cannot load kernels from NVRTC {nvrtc}. "
+            f"Update the driver, or run: pip uninstall {nvrtc_package(nvrtc)}, and then: "
             f'pip install "{nvrtc_package(driver)}=={driver}.*"'
         ) from error

@@ -1,12 +1,13 @@
 """Compiling CUDA C++ at run time. This needs NVRTC, but neither a GPU nor a host compiler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+from inspan.core import disk_cache
 from inspan.core.cuda.driver import require_bindings, torch_cuda_major
-from inspan.core.disk_cache import load_or_build
 from inspan.core.errors import DeviceError, InstallationError
 
 # Turing to Blackwell, as compute capability × 10.
@@ -36,6 +37,16 @@ def nvrtc_package(major: int) -> str:
 
 def compile_source(source: Source, architecture: int) -> bytes:
     """Code that the driver can load on one architecture, from the disk cache where possible."""
+    return disk_cache.load_or_build(*_recipe(source, architecture))
+
+
+def load_compiled(source: Source, architecture: int) -> bytes | None:
+    """The same code, but only if the disk cache has it."""
+    return disk_cache.load(_recipe(source, architecture)[0])
+
+
+def _recipe(source: Source, architecture: int) -> tuple[str, Callable[[], bytes]]:
+    """The code's key in the disk cache, and a function that compiles it."""
     text = source.path.read_bytes()
     headers = {h.name.encode(): h.read_bytes() for h in sorted(source.path.parent.glob("*.cuh"))}
     target = _target(architecture) if source.portable else f"sm_{architecture}a"
@@ -43,7 +54,7 @@ def compile_source(source: Source, architecture: int) -> bytes:
     options = [f"--gpu-architecture={target}", "--std=c++17"]
     options += [f"-D{name}={value}" for name, value in source.defines]
     key = repr((text, headers, options, nvrtc_version()))
-    return load_or_build(key, lambda: _compile(source.path.name, text, headers, options, output))
+    return key, lambda: _compile(source.path.name, text, headers, options, output)
 
 
 def _target(architecture: int) -> str:

@@ -11,10 +11,13 @@ class Card(NamedTuple):
     name: str = "H100"
     architecture: int = 90
     multiprocessors: int = 132
-    capturing: bool = False
+    device: str = "cpu"
 
     def is_capturing(self):
-        return self.capturing
+        return False
+
+    def bind_if_none(self):
+        pass
 
 
 def problem(rows=4096, inner=1024, columns=4096, transposed=False, **changes):

@@ -5,7 +5,7 @@ import torch
 
 from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
 from inspan.linear.backends.cuda import FIRST_ARCHITECTURES, activation_backward, fp8, padding
-from inspan.linear.backends.cuda.gemm import hopper
+from inspan.linear.backends.cuda.gemm import adapters, hopper, unfused
 from tests import sanitizer
 from tests.linear.backends.cuda.problems import problem
 from tests.linear.oracle import ACTIVATIONS
@@ -24,8 +24,21 @@ def test_the_portable_kernels_compile(architecture):
             if architecture >= first:
                 sources.append(activation_backward.source(dtype, activation, vectorized))
             if architecture >= fp8.FIRST_QUANTIZING_ARCHITECTURE:
-                sources.append(fp8.source(dtype, activation, vectorized))
+                sources.append(fp8.source(dtype, vectorized))
     assert all(compiles(source, architecture) for source in sources)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.slow
+def test_the_passes_around_a_librarys_gemm_compile(architecture):
+    dtype = torch.bfloat16 if architecture % 20 == 0 else torch.float16
+    sources = [
+        adapters.dequantize_source(dtype),
+        activation_backward.source(dtype, "silu", vectorized=True, gated=True),
+        *unfused.sources(problem(dtype=dtype, activation="quick_gelu", columns=1001)),
+        *unfused.sources(problem(dtype=dtype, gated=True), scaled=True),
+    ]
+    assert [compiles(source, architecture) for source in sources] == [True] * 4
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@
 repeated call takes one look-up.
 """
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,8 +14,7 @@ from inspan.core.cuda.driver import context_of
 from inspan.core.plan_cache import PlanCache
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda import activation_backward, fp8
-from inspan.linear.backends.cuda.gemm import autotune, torch_matmul
-from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
+from inspan.linear.backends.cuda.gemm import autotune
 from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, Plan, Problem, layout_of
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.epilogue import Epilogue
@@ -159,20 +157,7 @@ class CudaBackend:
     def _plan_and_run(
         self, key: Hashable, problem: Problem, operands: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        plan, is_final = autotune.choose(problem, operands)
-        try:
-            result = plan(*operands)
-        except RefusedError as refusal:
-            warnings.warn(
-                f"cuBLASLt refused an algorithm that it had offered for {problem.sizes}, so "
-                f"torch's own GEMM is used. {refusal}",
-                stacklevel=1,
-            )
-            plan = torch_matmul.candidate(problem).build()
-            result = plan(*operands)
-        if is_final:
-            self._plans.add(key, plan)
-        return result
+        return self._plans.add(key, autotune.choose(problem))(*operands)
 
 
 def _dense(tensor: Tensor) -> Tensor:

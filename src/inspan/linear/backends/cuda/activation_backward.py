@@ -1,7 +1,8 @@
-"""Launches activation_backward.cu, which gives the bias gradient too."""
+"""Launches activation_backward.cu, which gives the bias gradient too, and gated_backward.cu."""
 
 import struct
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +18,18 @@ _THREADS = 256  # which is also the number of columns in a block's tile
 _ROWS_PER_ITERATION = 32
 _BLOCKS_PER_MULTIPROCESSOR = 24  # several waves, so that a partly filled last one costs little
 _ARGUMENTS = struct.Struct("4P3q")
+_GATED_ARGUMENTS = struct.Struct("3P2q")
 
 
 def launch(
     context: Context, grad_y: Tensor, preact: Tensor, activation: Activation
-) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of the pre-activation and the bias. Both inputs are contiguous."""
+) -> tuple[Tensor, Any]:
+    """Returns the gradients of the pre-activation and the bias. Both inputs are contiguous.
+
+    A gated layer's pre-activation is twice as wide as `grad_y`. Its bias gradient is None.
+    """
+    if preact.shape != grad_y.shape:
+        return _launch_gated(context, grad_y, preact, activation), None
     rows, columns = preact.shape
     tiles_n = ceil_div(columns, _THREADS)
     wanted_tiles_m = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * context.multiprocessors, tiles_n)
@@ -39,13 +46,33 @@ def launch(
     return grad_preact, bias_partials.sum(0).to(preact.dtype)
 
 
-def source(dtype: torch.dtype, activation: Activation, vectorized: bool) -> Source:
-    file = "activation_backward.cu"
+def _launch_gated(
+    context: Context, grad_y: Tensor, preact: Tensor, activation: Activation
+) -> Tensor:
+    rows, columns = grad_y.shape
+    grad_preact = preact.new_empty(preact.shape)
+    inputs = grad_y.data_ptr(), preact.data_ptr()
+    vectorized = columns % VECTOR_SIZE == 0 and (inputs[0] | inputs[1]) % ALIGNMENT == 0
+    record = _GATED_ARGUMENTS.pack(*inputs, grad_preact.data_ptr(), rows, columns)
+    kernel = _kernel(context, preact.dtype, activation, vectorized, gated=True)
+    kernel.launch(record, ceil_div(rows * ceil_div(columns, VECTOR_SIZE), _THREADS), _THREADS)
+    return grad_preact
+
+
+def source(
+    dtype: torch.dtype, activation: Activation, vectorized: bool, gated: bool = False
+) -> Source:
+    file = "gated_backward.cu" if gated else "activation_backward.cu"
     return source_of(file, dtype, activation, THREADS=_THREADS, VECTORIZED=vectorized)
 
 
 @cache
 def _kernel(
-    context: Context, dtype: torch.dtype, activation: Activation, vectorized: bool
+    context: Context,
+    dtype: torch.dtype,
+    activation: Activation,
+    vectorized: bool,
+    gated: bool = False,
 ) -> Kernel:
-    return kernel_of(source(dtype, activation, vectorized), "activation_backward", context.device)
+    code = source(dtype, activation, vectorized, gated)
+    return kernel_of(code, code.path.stem, context.device)

@@ -1,30 +1,26 @@
-"""Launches fp8.cu: row-wise quantisation, and the separate epilogue of an fp8 GEMM."""
+"""Launches fp8.cu: row-wise quantisation."""
 
 import struct
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from inspan.core.cuda.driver import Context
-from inspan.core.cuda.launch import Kernel
 from inspan.core.cuda.nvrtc import Source
 from inspan.core.errors import DeviceError
-from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Layout, Problem, ceil_div, layout_of
-from inspan.linear.backends.cuda.sources import address_of, kernel_of, source_of
+from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Layout, ceil_div, layout_of
+from inspan.linear.backends.cuda.sources import kernel_of, source_of
 from inspan.linear.precisions import SCALE_PADDING, Quantized, fp8_size
 
 FIRST_ARCHITECTURE = 89  # with fp8 tensor cores
 FIRST_QUANTIZING_ARCHITECTURE = 80
 
-_THREADS = 256
 _MIN_THREADS, _MAX_THREADS = 256, 512
 _THREAD_VECTORS = 4
 _SIZES = struct.Struct("5qi4x")
 _ARGUMENTS = struct.Struct(f"3P{_SIZES.size}s")
-_RESCALE = struct.Struct("6P3q")
 
 
 def require_support(context: Context) -> None:
@@ -61,7 +57,7 @@ def quantizer(
     blocks = ceil_div(shape[0], threads >> log2_row_threads)
     sizes = _SIZES.pack(rows, columns, layout.pitch, *shape, log2_row_threads)
     vectorized = layout.aligned and columns % VECTOR_SIZE == 0
-    launch = kernel_of(source(dtype, None, vectorized), "quantize", context.device).launch
+    launch = kernel_of(source(dtype, vectorized), "quantize", context.device).launch
     # `new_empty` is quickest with no dtype to parse.
     new_values = torch.empty(0, dtype=torch.uint8, device=context.device).new_empty
     new_scales = torch.empty(0, dtype=torch.float32, device=context.device).new_empty
@@ -75,32 +71,10 @@ def quantizer(
     return plan
 
 
-def rescale(
-    problem: Problem, unscaled: Tensor, x: Quantized, weight: Quantized, bias: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """Applies the scales, the bias and the activation to the bf16 result of an fp8 GEMM."""
-    y = problem.new_output()
-    preact = problem.new_output() if problem.mode == "save_preact" else None
-    addresses = map(address_of, (unscaled, x.scales, weight.scales, bias, y, preact))
-    record = _RESCALE.pack(*addresses, problem.rows, problem.columns, unscaled.shape[1])
-    kernel = _kernel(
-        "rescale", problem.context, problem.dtype, problem.activation, problem.output_aligned
-    )
-    kernel.launch(record, ceil_div(unscaled.numel(), VECTOR_SIZE * _THREADS), _THREADS)
-    return y, preact
-
-
-def source(dtype: torch.dtype, activation: Activation, vectorized: bool) -> Source:
+def source(dtype: torch.dtype, vectorized: bool) -> Source:
     sizes = {
         "MAX_THREADS": _MAX_THREADS,
         "THREAD_VECTORS": _THREAD_VECTORS,
         "SCALE_PADDING": SCALE_PADDING,
     }
-    return source_of("fp8.cu", dtype, activation, portable=True, VECTORIZED=vectorized, **sizes)
-
-
-@cache
-def _kernel(
-    name: str, context: Context, dtype: torch.dtype, activation: Activation, vectorized: bool
-) -> Kernel:
-    return kernel_of(source(dtype, activation, vectorized), name, context.device)
+    return source_of("fp8.cu", dtype, VECTORIZED=vectorized, **sizes)

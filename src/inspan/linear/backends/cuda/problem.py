@@ -127,8 +127,9 @@ class Problem(NamedTuple):
         seconds = host_time.gemm_seconds(self.context, self.rows, self.inner, columns)
         return seconds < host_time.CALL_SECONDS
 
-    def new_output(self) -> Tensor:
-        return torch.empty(self.output_shape, dtype=self.dtype, device=self.context.device)
+    def new_output(self, columns: int | None = None) -> Tensor:
+        shape = self.shape_of(columns or self.columns)
+        return torch.empty(shape, dtype=self.dtype, device=self.context.device)
 
 
 def layout_of(matrices: Tensor) -> Layout | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from inspan.core.cuda.driver import context_of
-from inspan.core.cuda.graphs import Graph, StreamFence, is_capturing
+from inspan.core.cuda.graphs import Graph, StreamFence
 from inspan.core.cuda.launch import Argument, Kernel, Launch
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.cuda.sources import source_of
@@ -61,7 +61,7 @@ class CudaQueue:
         return StreamFence(self.device, guarded)
 
     def stream(self) -> int | None:
-        return None if is_capturing(self._context) else self._context.stream()
+        return None if self._context.is_capturing() else self._context.stream()
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)

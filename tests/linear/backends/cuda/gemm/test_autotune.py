@@ -1,133 +1,219 @@
-"""Layouts, tilings and the choice of a kernel, with no device."""
+"""The stages of a plan, with no device. Each plan here returns its own name."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from inspan.linear.backends.cuda.gemm import autotune, cublaslt, cublaslt_plans, hopper, timing
-from inspan.linear.backends.cuda.padding import Padding
-from inspan.linear.backends.cuda.problem import Candidate, layout_of
+from inspan.linear.backends.cuda.gemm import autotune, cublaslt, stopgap, timing, winners
+from inspan.linear.backends.cuda.problem import Candidate
 from tests.linear.backends.cuda.problems import Card, problem
 
 
-@given(st.tuples(*[st.integers(1, 4)] * 3), st.tuples(*[st.integers(0, 17)] * 3))
-def test_a_layout_addresses_the_same_elements(shape, strides):
-    memory = torch.arange(256, dtype=torch.int16)
-    matrices = memory.as_strided(shape, strides)
-    assert not layout_of(matrices.contiguous()).transposed
-    if layout := layout_of(matrices):
-        steps = (1, layout.pitch) if layout.transposed else (layout.pitch, 1)
-        assert torch.equal(memory.as_strided(shape, (layout.batch_stride, *steps)), matrices)
-        assert layout.pitch >= shape[1 if layout.transposed else 2]
+class World:
+    """Stands for the compiler, the clock and the GPU. The second candidate wins every timing."""
+
+    def __init__(self):
+        names = ("hopper", "0"), ("hopper", "1"), ("cublaslt", "0"), ("cublaslt", "1")
+        self.candidates = [self._candidate(*name) for name in names]
+        self.reset()
+
+    def reset(self):
+        self.ready, self.queue, self.waited_for, self.timed = set(), {}, [], []
+        self.now, self.capturing = 0.0, False
+
+    def _candidate(self, provider, variant):
+        name = provider + variant
+
+        def build():
+            if name not in self.ready:
+                self.waited_for.append(name)
+                self.compile(name)
+            return lambda *operands: name
+
+        return Candidate(provider, variant, build, (name,))
+
+    def request(self, sources, architecture, urgent):
+        for source in set(sources) - self.ready:
+            self.queue[source] = urgent or self.queue.get(source, False)
+
+    def is_ready(self, sources, architecture):
+        return self.ready >= set(sources)
+
+    def is_idle(self):
+        return not self.queue
+
+    def compile(self, *names):
+        """Some time passes, in which these are compiled, or else all that are queued."""
+        self.now += 10
+        for name in names or [*self.queue]:
+            self.queue.pop(name, None)
+            self.ready.add(name)
+
+    def fastest(self, problem, candidates, operands):
+        assert not self.capturing
+        self.timed.append(problem)
+        self.now += 0.17
+        return candidates[1]
 
 
-@given(st.integers(1, 2000), st.integers(1, 2000), st.booleans())
-def test_padding_aligns_everything(inner, columns, transposed):
-    padded = Padding(problem(100, inner, columns, transposed), pads_output=True).problem
-    assert (padded.operands_aligned, padded.output_aligned, padded.inner % 8) == (True, True, 0)
-    assert 0 <= padded.inner - inner < 64
-    assert 0 <= padded.columns - columns < 64
+@pytest.fixture(autouse=True)
+def world(monkeypatch, tmp_path):
+    world = World()
+    monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("INSPAN_AUTOTUNE", raising=False)
+    monkeypatch.setattr(cublaslt, "version", lambda: 1)
+    monkeypatch.setattr(winners, "_names", {})
+    monkeypatch.setattr(stopgap, "plan", lambda _: lambda *operands: "stopgap")
+    monkeypatch.setattr(timing, "fastest", world.fastest)
+    monkeypatch.setattr(Card, "is_capturing", lambda _: world.capturing)
+    monkeypatch.setattr(autotune, "candidates", lambda _: iter(world.candidates))
+    monkeypatch.setattr(autotune, "compiler", world)
+    monkeypatch.setattr(autotune, "time", SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(autotune, "_waits", False)
+    monkeypatch.setattr(autotune, "_next_timing", 0)
+    return world
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "expected"),
-    [(8192, 4096, (256, True)), (12608, 4096, (256, False)), (1024, 2048, (128, True))],
-)
-def test_tilings_fill_their_last_wave(rows, columns, expected):
-    assert min(hopper.TILINGS, key=lambda t: t.cost(problem(rows, 1024, columns))) == expected
+def tuned(case):
+    with autotune.waiting():
+        return autotune.choose(case)()
 
 
-def test_hopper_is_offered_only_on_hopper():
-    assert len(list(hopper.candidates(problem()))) == 3
-    assert list(hopper.candidates(problem(context=Card(architecture=89)))) == []
+def test_calls_run_the_best_that_is_ready_and_never_wait(world):
+    plan = autotune.choose(problem())
+    assert plan() == "stopgap"
+    assert world.queue == {"hopper0": True, "hopper1": False, "cublaslt0": True, "cublaslt1": False}
+    for name in "cublaslt0", "hopper0":
+        world.compile(name)
+        assert plan() == name
+    assert not world.timed
+    world.compile()
+    assert [plan(), plan()] == ["hopper1"] * 2
+    assert (len(world.timed), world.waited_for) == (1, [])
 
 
-@pytest.mark.parametrize(
-    ("architecture", "dtype", "expected"),
-    [
-        (89, torch.float16, torch.float16),
-        (90, torch.float16, torch.float32),
-        (89, torch.bfloat16, torch.float32),
-    ],
-)
-def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected):
-    fast = problem(context=Card(architecture=architecture), dtype=dtype, precision="fp16")
-    assert cublaslt_plans._accumulators(fast)[0] == expected
-    assert cublaslt_plans._accumulators(fast._replace(precision="full")) == [torch.float32]
+def test_a_bucket_is_timed_once_for_all_processes(world):
+    assert tuned(problem(4000)) == "hopper1"
+    winners._names.clear()
+    assert autotune.choose(problem(4096, leading=(2, 2048)))() == "hopper1"
+    assert len(world.timed) == 1
+    for other in problem(4097), problem(activation="relu"), problem(context=Card("H200")):
+        tuned(other)
+    assert len(world.timed) == 4
 
 
-@pytest.mark.parametrize(
-    ("changes", "on_hopper", "on_ada"),
-    [
-        ({}, "hopper", "cublaslt"),
-        ({"activation": "gelu_tanh", "inner": 4096}, "cublaslt", "cublaslt"),
-        ({"rows": 8, "inner": 64, "columns": 64}, "hopper", "cublaslt"),
-        ({"inner": 1001, "columns": 3003}, "hopper", "cublaslt padded"),
-        ({"rows": 67, "inner": 45, "columns": 131}, "torch", "torch"),
-        ({"rows": 1, "inner": 4095}, "torch", "torch"),
-        ({"mode": "backward", "activation": "gelu_tanh"}, "hopper", "torch"),
-    ],
-)
-def test_defaults(monkeypatch, changes, on_hopper, on_ada):
-    matmul = SimpleNamespace(algorithms=lambda limit: [cublaslt.Algorithm(b"", 0)])
-    monkeypatch.setattr(cublaslt_plans, "Matmul", lambda *arguments, **keywords: matmul)
-    for architecture, expected in (90, on_hopper), (89, on_ada):
-        case = problem(context=Card(architecture=architecture), **changes)
-        providers = [candidate.provider for candidate in autotune.candidates(case)]
-        assert providers[0] == expected
-        assert case.aligned or "cublaslt" not in providers
+def test_a_known_winner_is_compiled_in_the_background_too(world):
+    tuned(problem())
+    world.reset()
+    plan = autotune.choose(problem())
+    assert (plan(), world.queue) == ("stopgap", {"hopper1": True, "cublaslt0": True})
+    world.compile()
+    assert (plan(), world.timed, world.waited_for) == ("hopper1", [], [])
 
 
-class TestAutotuning:
-    @pytest.fixture(autouse=True)
-    def timed(self, monkeypatch, tmp_path):
-        """Three candidates, of which the last always wins. Gives the problems that were timed."""
-        self.candidates = [Candidate(*name, lambda name=name: name) for name in ("a1", "b1", "b2")]
-        problems = []
-        monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
-        monkeypatch.delenv("INSPAN_AUTOTUNE", raising=False)
-        monkeypatch.setattr(cublaslt, "version", lambda: 1)
-        monkeypatch.setattr(autotune, "_winners", {})
-        monkeypatch.setattr(autotune, "candidates", lambda _: iter(self.candidates))
-        monkeypatch.setattr(
-            timing, "fastest", lambda p, *_: problems.append(p) or self.candidates[2]
-        )
-        return problems
+def test_a_winner_that_is_not_offered_gives_way_to_its_provider(world):
+    world.candidates = [world.candidates[index] for index in (0, 3, 2)]
+    assert tuned(problem()) == "cublaslt1"
+    del world.candidates[1]
+    assert tuned(problem()) == "cublaslt0"
+    del world.candidates[1]
+    assert tuned(problem()) == "hopper0"
 
-    def test_a_bucket_is_timed_once_for_all_processes(self, timed):
-        assert autotune.choose(problem(4000), ()) == ("b2", True)
-        autotune._winners.clear()
-        assert autotune.choose(problem(4096), ()) == ("b2", True)
-        assert len(timed) == 1
-        for other in problem(4097), problem(activation="relu"), problem(context=Card("H200")):
-            autotune.choose(other, ())
-        assert len(timed) == 4
 
-    def test_a_winner_that_is_not_offered_gives_way_to_its_provider(self):
-        autotune.choose(problem(), ())
-        self.candidates.pop()
-        assert autotune.choose(problem(), ()) == ("b1", True)
-        self.candidates.pop()
-        assert autotune.choose(problem(), ()) == ("a1", True)
+def test_timing_is_spread_over_calls(world):
+    plans = [autotune.choose(problem(columns=1024 * n)) for n in range(1, 7)]
+    counts = []
+    for _ in range(4):
+        for plan in plans:
+            plan()
+        counts.append(len(world.timed))
+        world.compile()
+    assert counts == [0, 2, 4, 6]
 
-    def test_a_capture_takes_the_default_until_there_is_a_choice(self):
-        captured = problem(context=Card(capturing=True))
-        assert autotune.choose(captured, ()) == ("a1", False)
-        autotune.choose(problem(), ())
-        assert autotune.choose(captured, ()) == ("b2", True)
 
-    def test_small_problems_are_not_timed(self):
-        assert autotune.choose(problem(8, 64, 64), ()) == ("a1", True)
+@pytest.mark.parametrize("warm_up", [0, 1])
+def test_a_capture_waits_for_the_favourite_and_pins_it(world, warm_up):
+    plan = autotune.choose(problem())
+    assert [plan() for _ in range(warm_up)] == ["stopgap"] * warm_up
+    world.capturing = True
+    assert plan() == "hopper0"
+    world.capturing = False
+    world.compile()
+    assert (plan(), tuned(problem()), world.timed) == ("hopper0", "hopper0", [])
+    winners._names.clear()  # as in the next process
+    assert tuned(problem()) == "hopper1"
 
-    @pytest.mark.parametrize("value", ["0", " Off "])
-    def test_the_switch(self, monkeypatch, value):
-        autotune.choose(problem(), ())
-        monkeypatch.setenv("INSPAN_AUTOTUNE", value)
-        assert autotune.choose(problem(), ()) == ("a1", True)
 
-    def test_deterministic_mode_is_a_switch_too(self, monkeypatch):
-        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert autotune.choose(problem(), ()) == ("a1", True)
+def test_a_capture_takes_a_known_winner(world):
+    tuned(problem())
+    world.reset()
+    world.capturing = True
+    assert autotune.choose(problem())() == "hopper1"
+
+
+def test_small_problems_are_not_timed(world):
+    plan = autotune.choose(problem(8, 64, 64))
+    assert plan() == "stopgap"
+    world.compile()
+    assert (plan(), world.timed) == ("hopper0", [])
+
+
+def test_a_timing_that_ran_out_of_memory_is_not_stored(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(timing, "fastest", lambda *arguments: None)
+        assert tuned(problem()) == "hopper0"
+    winners._names.clear()
+    assert tuned(problem()) == "hopper1"
+
+
+@pytest.mark.parametrize("value", ["0", " Off "])
+def test_the_switch(world, monkeypatch, value):
+    tuned(problem())
+    world.reset()
+    monkeypatch.setenv("INSPAN_AUTOTUNE", value)
+    assert (autotune.choose(problem())(), world.queue) == ("hopper0", {})
+
+
+def test_deterministic_mode_is_a_switch_too(world, monkeypatch):
+    earlier = autotune.choose(problem())
+    assert earlier() == "stopgap"
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    for plan in earlier, autotune.choose(problem()):
+        assert plan() == "hopper0"
+        world.compile()
+        assert plan() == "hopper0"
+
+
+def test_no_operand_is_kept(world):
+    plan, operand = autotune.choose(problem()), torch.zeros(1)
+    for _ in range(2):
+        plan(operand)
+        world.compile()
+    reference = weakref.ref(operand)
+    del operand
+    gc.collect()
+    assert (reference(), len(world.timed)) == (None, 1)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(["call", "capture", "hopper0", "hopper1", "cublaslt0", "all"])))
+def test_whatever_happens_a_graph_agrees_with_later_calls(world, monkeypatch, events):
+    monkeypatch.setattr(winners.disk_cache, "store", lambda *arguments: None)
+    world.reset()
+    winners._names.clear()
+    plan, since_capture = autotune.choose(problem()), []
+    for event in events:
+        world.capturing = event == "capture"
+        if event not in ("call", "capture"):
+            world.compile(*[event] * (event != "all"))
+        elif world.capturing or since_capture:
+            since_capture += plan(), autotune.choose(problem())()
+        else:
+            plan()
+            assert not world.waited_for
+    assert set(since_capture) in (set(), {"hopper0"}, {"hopper1"})

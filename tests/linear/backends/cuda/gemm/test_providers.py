@@ -8,7 +8,7 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import autotune, cublaslt, hopper, timing
+from inspan.linear.backends.cuda.gemm import cublaslt, hopper, timing, winners
 from inspan.linear.functional import fused_mlp
 from tests.linear import providers
 from tests.linear.oracle import compare, operands, relative_error, stock
@@ -96,15 +96,15 @@ def test_cublaslt_does_fp8():
 
 
 def test_a_new_process_finds_the_autotuners_winner_again(monkeypatch, tmp_path):
-    winners, fastest = [], timing.fastest
+    timed, fastest = [], timing.fastest
     monkeypatch.setenv("INSPAN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(hopper, "candidates", lambda problem: iter(()))
-    monkeypatch.setattr(timing, "fastest", lambda *a: winners.append(fastest(*a)) or winners[-1])
+    monkeypatch.setattr(timing, "fastest", lambda *a: timed.append(fastest(*a)) or timed[-1])
     tensors, results = operands(1024, 512, 1024, providers.GPU), []
     for _ in range(2):
-        monkeypatch.setattr(autotune, "_winners", {})
+        monkeypatch.setattr(winners, "_names", {})
         select_backend.cache_clear()
         results.append(linear(*tensors, "gelu_tanh"))
-    assert len(winners) == 1
+    assert len(timed) == 1
     assert torch.equal(*results)
     assert relative_error(results[0], stock(*(t.double() for t in tensors), "gelu_tanh")) < 1e-3

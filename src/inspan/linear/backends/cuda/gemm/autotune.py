@@ -1,117 +1,183 @@
-"""The choice of a GEMM kernel.
+"""The choice of a GEMM kernel, which is made without holding up the first calls.
 
-Three providers list candidates: `hopper`, `cublaslt_plans` and `torch_matmul`. Heuristics put the
-default first. Autotuning then times them all, once for each bucket of sizes, and stores the winner
-in the disk cache.
+A problem's plan goes through these stages, and skips those that the disk cache makes needless:
+
+1. Its candidates compile in the background, the heuristics' favourite first. Calls run the most
+   preferred one that is ready, or the stopgap if none is.
+2. When all are ready, one call times them on its own operands. The winner goes to the disk cache.
+3. The plan is settled, and never changes again.
+
+Where a change of kernel must not be seen, a call waits for the compiler and settles at once.
 """
 
 import os
 import threading
+import time
+import warnings
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-import inspan
-from inspan.core import disk_cache
+from inspan.core.cuda.background import compiler
 from inspan.core.forks import refuse_inherited_cuda
 from inspan.core.progress import working
-from inspan.linear.backends.cuda.gemm import cublaslt, cublaslt_plans, hopper, timing, torch_matmul
-from inspan.linear.backends.cuda.problem import Candidate, Plan, Problem, ceil_div
+from inspan.linear.backends.cuda.gemm import stopgap, timing, torch_matmul, winners
+from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
+from inspan.linear.backends.cuda.gemm.heuristics import candidates
+from inspan.linear.backends.cuda.problem import Candidate, Plan, Problem
 
 TUNING_VARIABLE = "INSPAN_AUTOTUNE"
 _OFF = ("0", "false", "no", "off")
 
-_BUCKET_BITS = 3  # values of M share a choice if they round up to the same leading bits
-_SHORT_K = 1024  # up to this K, an epilogue that is not overlapped takes much of the time
-_TINY_K = 256  # up to this K, one tile takes no longer than a launch
-_LARGE_M = 1024
-_M_WORTH_PADDING = 256  # below this M, copying the weight costs more than it saves
+_LIBRARIES = ("cublaslt", "torch")  # their candidates need only kernels that compile quickly
+_POLL_SECONDS = 0.02
+# Timing takes at most this share of the time, but may run ahead of it by one burst.
+_TIMING_SHARE, _BURST_SECONDS = 1 / 3, 0.2
 
-_tuning = threading.Lock()
-_winners: dict[str, str] = {}  # so that a read-only disk cache does not cause repeated tuning
+_timing = threading.Lock()
+_next_timing = 0.0  # by `time.monotonic`
+_waits = os.environ.get(TUNING_VARIABLE) == "wait"  # `waiting`, for the tests' subprocesses
 
 
-def choose(problem: Problem, operands: Sequence[Any]) -> tuple[Plan, bool]:
-    """Returns a plan, and whether it is final.
-
-    Nothing can be timed while a CUDA graph is being captured. An untuned problem then gets the
-    default, which is not final.
-    """
+def choose(problem: Problem) -> Plan:
+    """A plan to keep for all calls of this problem."""
     refuse_inherited_cuda()
-    if problem.is_small or not _may_tune():
-        return next(candidates(problem)).build(), True
-    key = _bucket(problem)
-    with _tuning:
-        name = _winners.get(key) or (disk_cache.load(key) or b"").decode()
-        if not name and not problem.context.is_capturing():
-            with working(f"Timing kernels for {problem.sizes}"):
-                best = timing.fastest(problem, [*candidates(problem)], operands)
-            _winners[key] = f"{best.provider}:{best.variant}"
-            disk_cache.store(key, _winners[key].encode())
-            return best.build(), True
-    return _find_candidate(problem, name).build(), bool(name)
+    return _Choice(problem).run
 
 
-def candidates(problem: Problem) -> Iterator[Candidate]:
-    """All kernels that can compute the problem, in the heuristics' order of preference."""
-    ours, cublas = hopper.candidates(problem), cublaslt_plans.candidates(problem)
-    fallback = [torch_matmul.candidate(problem)]
-    others = (cublas, fallback) if _prefers_cublaslt(problem) else (fallback, cublas)
-    return chain(ours, *others) if _prefers_hopper(problem) else chain(*others, ours)
+@contextmanager
+def waiting() -> Iterator[None]:
+    """In this block, a call from any thread ends its problem's tuning before it runs."""
+    global _waits
+    previous, _waits = _waits, True
+    try:
+        yield
+    finally:
+        _waits = previous
 
 
-def _prefers_cublaslt(problem: Problem) -> bool:
-    """Whether cuBLASLt is likely to beat the torch fallback."""
-    # On an H100, cuBLASLt's dGELU epilogue takes four times as long as a plain GEMM.
-    if problem.mode == "backward":
-        return False
-    worth_padding = problem.rows >= _M_WORTH_PADDING and not problem.is_small
-    return problem.aligned or worth_padding or problem.precision == "fp8"
+class _Choice:
+    """One problem's way through the stages. It advances during calls, and keeps no operands."""
 
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._context = problem, problem.context
+        self._plan = stopgap.plan(problem)
+        self._current: Candidate | None = None  # which built the plan
+        self._candidates: list[Candidate] = []
+        self._is_settled = False
+        self._next_poll = 0.0
+        self._lock = threading.Lock()
+        # Only problems that are tuned have a bucket.
+        self._bucket = None if problem.is_small or not _may_tune() else winners.bucket_of(problem)
+        if self._bucket:
+            winners.load(self._bucket)
 
-def _prefers_hopper(problem: Problem) -> bool:
-    """Whether our Hopper kernel is likely to beat both other providers."""
-    in_fp8 = problem.precision == "fp8"
-    if problem.is_small:  # one launch of our own kernel takes the least host time
-        has_epilogue = problem.activation is not None or in_fp8
-        return has_epilogue and problem.operands_aligned and problem.inner <= _TINY_K
-    saves_a_launch = problem.activation not in (None, "gelu_tanh") or in_fp8
-    overlaps_more = problem.activation is not None and problem.inner <= _SHORT_K
-    is_plain = problem.mode == "forward" and problem.output_aligned
-    return problem.rows >= _LARGE_M and (saves_a_launch or overlaps_more or not is_plain)
+    def run(self, *operands: Any) -> Any:
+        if not self._is_settled and (
+            _waits or time.monotonic() >= self._next_poll or self._must_settle()
+        ):
+            with self._lock:
+                if not self._is_settled:
+                    self._advance(operands)
+        try:
+            return self._plan(*operands)
+        except RefusedError as refusal:
+            warnings.warn(
+                f"cuBLASLt refused an algorithm that it had offered for {self._problem.sizes}, so "
+                f"torch's own GEMM is used. {refusal}",
+                stacklevel=1,
+            )
+            self._settle(next(torch_matmul.candidates(self._problem)))
+            return self._plan(*operands)
+
+    def _must_settle(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled() or self._context.is_capturing()
+
+    def _advance(self, operands: Sequence[Any]) -> None:
+        if not _may_tune():
+            self._settle(next(candidates(self._problem)))
+            return
+        if self._bucket and not winners.is_decided(self._bucket):
+            self._tune(self._bucket, operands)
+        if winner := self._winner():
+            self._request([winner], urgent=True)
+            if _waits or self._must_settle() or self._is_ready(winner):
+                self._settle(winner)
+                return
+        self._use_best_ready()
+        self._next_poll = time.monotonic() + _POLL_SECONDS
+
+    def _tune(self, bucket: str, operands: Sequence[Any]) -> None:
+        """Decides for the bucket, if that is possible now."""
+        if self._context.is_capturing():
+            # Nothing can be timed, and later calls must give what the graph's replays give.
+            winners.decide(bucket, next(candidates(self._problem)), was_timed=False)
+            return
+        if not self._candidates:
+            self._request(self._listed()[:1], urgent=True)
+            self._request(self._listed(), urgent=_waits)
+        # While threads compile, the host is too busy to time short kernels.
+        if _waits or (compiler.is_idle() and time.monotonic() >= _next_timing):
+            self._time(bucket, operands)
+
+    def _time(self, bucket: str, operands: Sequence[Any]) -> None:
+        global _next_timing
+        if not _timing.acquire(blocking=_waits):
+            return
+        try:
+            if winners.is_decided(bucket):
+                return
+            start = time.monotonic()
+            with working(f"Timing kernels for {self._problem.sizes}"):
+                best = timing.fastest(self._problem, self._candidates, operands)
+            winners.decide(bucket, best or self._candidates[0], was_timed=best is not None)
+            earliest = max(_next_timing, start - _BURST_SECONDS / _TIMING_SHARE)
+            _next_timing = earliest + (time.monotonic() - start) / _TIMING_SHARE
+        finally:
+            _timing.release()
+
+    def _winner(self) -> Candidate | None:
+        offered = iter(self._candidates) if self._candidates else candidates(self._problem)
+        if self._bucket is None:
+            return next(offered)
+        return winners.find(self._bucket, offered) if winners.is_decided(self._bucket) else None
+
+    def _use_best_ready(self) -> None:
+        for candidate in self._listed():
+            is_last = candidate.provider.startswith(_LIBRARIES)
+            if is_last:
+                self._request([candidate], urgent=True)
+            if self._is_ready(candidate):
+                self._use(candidate)
+                return
+            if is_last:
+                return
+
+    def _listed(self) -> list[Candidate]:
+        self._candidates = self._candidates or [*candidates(self._problem)]
+        return self._candidates
+
+    def _request(self, wanted: Sequence[Candidate], urgent: bool) -> None:
+        sources = dict.fromkeys(source for candidate in wanted for source in candidate.sources)
+        compiler.request(sources, self._context.architecture, urgent)
+
+    def _is_ready(self, candidate: Candidate) -> bool:
+        return compiler.is_ready(candidate.sources, self._context.architecture)
+
+    def _use(self, candidate: Candidate) -> None:
+        if candidate is not self._current:
+            self._plan, self._current = candidate.build(), candidate
+
+    def _settle(self, candidate: Candidate) -> None:
+        if candidate.provider == "torch" and self._context.is_capturing():
+            torch_matmul.prepare_for_capture(self._context)
+        self._use(candidate)
+        self._is_settled, self._candidates = True, []
 
 
 def _may_tune() -> bool:
     """Tuning is not reproducible: timings vary between runs, and kernels round differently."""
     switched_off = os.environ.get(TUNING_VARIABLE, "").strip().lower() in _OFF
     return not switched_off and not torch.are_deterministic_algorithms_enabled()
-
-
-def _bucket(problem: Problem) -> str:
-    """The key under which a winner is stored. Problems with nearly the same M share it."""
-    unit = 1 << max(problem.rows.bit_length() - _BUCKET_BITS, 0)
-    x, weight = (
-        (layout.transposed, layout.aligned, layout.batch_stride > 0)
-        for layout in (problem.x, problem.weight)
-    )
-    rounded = problem._replace(rows=ceil_div(problem.rows, unit) * unit)
-    card = problem.context.name, problem.context.multiprocessors
-    description = rounded._asdict() | {"context": card, "x": x, "weight": weight}
-    return repr(("gemm", inspan.__version__, cublaslt.version(), description))
-
-
-def _find_candidate(problem: Problem, name: str) -> Candidate:
-    """The candidate of that name, or else its provider's first, or else the default.
-
-    For another M in the bucket, cuBLASLt may not offer the algorithm that won.
-    """
-    provider, _, variant = name.partition(":")
-    from_provider = []
-    for candidate in candidates(problem):
-        if candidate.provider == provider and candidate.variant == variant:
-            return candidate
-        if candidate.provider == provider:
-            from_provider.append(candidate)
-    return from_provider[0] if from_provider else next(candidates(problem))

@@ -24,6 +24,8 @@ _MAX_WORKSPACE_BYTES = 32 << 20
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28}
 _COMPUTE_TYPES = {torch.float16: 64, torch.float32: 68}
 _REDUCE_IN_COMPUTE_TYPE = 2
+_SCALE_VECTORS = 3  # the mode with a scale for each row and each column of the result
+_FIRST_VERSION_WITH_SCALE_VECTORS = 120900
 _ALIGNMENT_PREFERENCES = (5, 6, 7, 8)  # of A, B, C and D
 _HEURISTIC = struct.Struct("64sNif16x")  # the algorithm, its workspace, a status and its waves
 _ALLOC_FAILED, _INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED = 3, 7, 8, 15
@@ -63,6 +65,10 @@ class _Operation(IntEnum):
     AUXILIARY = 11
     AUXILIARY_PITCH = 12
     AUXILIARY_BATCH_STRIDE = 13
+    A_SCALES = 17
+    B_SCALES = 18
+    A_SCALE_MODE = 31
+    B_SCALE_MODE = 32
 
 
 class _Layout(IntEnum):
@@ -95,7 +101,10 @@ class Algorithm(NamedTuple):
 
 
 class Matmul:
-    """D = epilogue(op(A) B), as a strided batch of `count` GEMMs."""
+    """D = epilogue(op(A) B + C), as a strided batch of `count` GEMMs. C is optional.
+
+    If it is `scaled`, A and B are `Quantized`.
+    """
 
     def __init__(
         self,
@@ -106,8 +115,9 @@ class Matmul:
         accumulator: torch.dtype,
         epilogue: EpilogueFlags,
         bias_stride: int = 0,
+        scaled: bool = False,
     ) -> None:
-        self._context = context
+        self._context, self._scaled = context, scaled
         self._handle, self._matmul = _handle(context), _function("Matmul")
         self._layouts = [_layout(matrix, count) for matrix in matrices]
         self._operation = _Descriptor(
@@ -126,11 +136,14 @@ class Matmul:
             stride = matrices[2].batch_stride * (count > 1)
             self._operation.set(_Operation.AUXILIARY_PITCH, c_int64(matrices[2].pitch))
             self._operation.set(_Operation.AUXILIARY_BATCH_STRIDE, c_int64(stride))
+        if scaled:
+            self._pointers |= {_Operation.A_SCALES: 0, _Operation.B_SCALES: 0}
+            self._operation.set(_Operation.A_SCALE_MODE, c_int32(_SCALE_VECTORS))
+            self._operation.set(_Operation.B_SCALE_MODE, c_int32(_SCALE_VECTORS))
         number = "e" if accumulator == torch.float16 else "f"
         self._one, self._zero = struct.pack(number, 1), struct.pack(number, 0)
-        self._pointer_lock = (
-            threading.Lock()
-        )  # threads share the descriptor that holds the pointers
+        # Threads share the descriptor that holds the pointers.
+        self._pointer_lock = threading.Lock()
 
     def algorithms(self, limit: int) -> list[Algorithm]:
         """The heuristic's algorithms, best first. Split-K ones reduce in the compute type."""
@@ -156,11 +169,12 @@ class Matmul:
     def __call__(
         self,
         algorithm: Algorithm,
-        a: Tensor,
-        b: Tensor,
+        a: Any,
+        b: Any,
         d: Tensor,
         bias: Tensor | None = None,
         auxiliary: Tensor | None = None,
+        c: Tensor | None = None,
     ) -> None:
         # A cached workspace would be shared by streams and graphs, so torch allocates one per call.
         size = algorithm.workspace_bytes
@@ -168,6 +182,10 @@ class Matmul:
         a_layout, b_layout, d_layout = self._layouts
         output = d.data_ptr()
         with self._pointer_lock:
+            if self._scaled:
+                self._set_pointer(_Operation.A_SCALES, a.scales.data_ptr())
+                self._set_pointer(_Operation.B_SCALES, b.scales.data_ptr())
+                a, b = a.values, b.values
             if bias is not None:
                 self._set_pointer(_Operation.BIAS, bias.data_ptr())
             if auxiliary is not None:
@@ -181,8 +199,8 @@ class Matmul:
                 a_layout.address,
                 b.data_ptr(),
                 b_layout.address,
-                self._zero,
-                output,  # as C, which is not read
+                self._zero if c is None else self._one,
+                output if c is None else c.data_ptr(),
                 d_layout.address,
                 output,
                 d_layout.address,
@@ -202,6 +220,11 @@ class Matmul:
 
 def version() -> int:
     return int(_library().cublasLtGetVersion())
+
+
+def scales_rows(context: Context) -> bool:
+    """Whether an fp8 GEMM can apply a scale for each row and column. Only Hopper's can."""
+    return context.architecture == 90 and version() >= _FIRST_VERSION_WITH_SCALE_VECTORS
 
 
 class _Descriptor:

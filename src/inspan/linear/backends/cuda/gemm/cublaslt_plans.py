@@ -1,22 +1,24 @@
 """The cuBLASLt provider: plans that fuse as much of the epilogue as cuBLASLt can.
 
-In its column-major terms, yᵀ = weight xᵀ: A is the weight, B is x, and D is y.
+In its column-major terms, yᵀ = weight xᵀ: A is the weight, B is x, C is the residual, and D is y.
 """
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inspan.linear.activations import activate_gemm_output
-from inspan.linear.backends.cuda import fp8
+from inspan.linear.backends.cuda import padding
+from inspan.linear.backends.cuda.gemm import adapters, unfused
 from inspan.linear.backends.cuda.gemm.cublaslt import (
     MAX_SIZE,
     Algorithm,
     EpilogueFlags,
     Matmul,
     Matrix,
+    scales_rows,
 )
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import Candidate, Layout, Plan, Problem
@@ -29,18 +31,20 @@ FULL_RATE_ARCHITECTURES = (80, 90, 100, 103)
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
-    sizes = problem.rows, problem.columns, problem.inner, problem.x.pitch, problem.weight.pitch
-    if max(sizes) > MAX_SIZE or problem.batch_count > _MAX_BATCH:
+    """A weight-only problem must first be made one in 16 bits, by `adapters.dequantizing`."""
+    pitches = problem.x.pitch, problem.weight.pitch, unfused.pitch_of(problem)
+    if max(problem.rows, problem.inner, *pitches) > MAX_SIZE or problem.batch_count > _MAX_BATCH:
         return
-    if problem.residual or problem.gated or problem.group or problem.weight_only:
-        return
-    if problem.precision == "fp8":
+    if problem.group:
+        yield from adapters.one_by_one(problem, candidates)
+    elif problem.precision == "fp8":
         yield from _fp8_candidates(problem)
     elif problem.mode == "backward":
         yield from _backward_candidates(problem)
     else:
         for accumulator in _accumulators(problem):
-            yield from _forward_candidates(problem, accumulator)
+            provide = _forward_candidates if problem.aligned else _padded_candidates
+            yield from provide(problem, accumulator)
 
 
 def _accumulators(problem: Problem) -> list[torch.dtype]:
@@ -51,56 +55,80 @@ def _accumulators(problem: Problem) -> list[torch.dtype]:
 
 
 def _forward_candidates(problem: Problem, accumulator: torch.dtype) -> Iterator[Candidate]:
-    # cuBLASLt's kernels for unaligned sizes are slow, and in bf16 they miss the error bound.
-    pad = not problem.aligned
-    padding = Padding(problem, pads_output=True) if pad else None
-    padded = padding.problem if padding else problem
-    # cuBLASLt has a ReLU epilogue too, but that is reported to turn NaN into 0.
-    activation = EpilogueFlags.GELU if problem.activation == "gelu_tanh" else EpilogueFlags.NONE
-    if activation and problem.mode == "save_preact":
-        activation |= EpilogueFlags.AUXILIARY
+    provider = "cublaslt" + " fp16" * (accumulator == torch.float16)
     bias = EpilogueFlags.BIAS if problem.bias else EpilogueFlags.NONE
-    provider = "cublaslt" + " fp16" * (accumulator == torch.float16) + " padded" * pad
 
-    def build(matmul: Matmul, algorithm: Algorithm, fused: bool) -> Plan:
-        plan = partial(_fused if fused else _unfused, padded, matmul, algorithm)
-        return partial(_padded, padding, plan, problem.columns) if padding else plan
+    def build(gemm: _Gemm, is_fused: bool) -> Plan:
+        return gemm.whole_layer if is_fused else unfused.plan(problem, gemm.product)
 
     # Not every card has every epilogue for every type and layout.
-    for epilogue in dict.fromkeys([bias | activation, bias]):
-        matmul = _matmul(padded, accumulator, epilogue)
+    for epilogue in dict.fromkeys([bias | _fused_activation(problem), bias]):
+        matmul = _matmul(problem, accumulator, epilogue)
+        is_fused = epilogue != bias or problem.residual
         if algorithms := matmul.algorithms(_ALGORITHMS_TRIED):
             for each in algorithms:
-                build_plan = partial(build, matmul, each, fused=epilogue != bias)
-                yield Candidate(provider, each.code.hex(), build_plan)
+                build_plan = partial(build, _Gemm(problem, matmul, each), is_fused)
+                yield Candidate(provider, each.code.hex(), build_plan, unfused.sources(problem))
             return
 
 
-def _backward_candidates(problem: Problem) -> Iterator[Candidate]:
-    if problem.activation != "gelu_tanh" or not problem.aligned:
+def _fused_activation(problem: Problem) -> EpilogueFlags:
+    # cuBLASLt has a ReLU epilogue too, but that is reported to turn NaN into 0.
+    if problem.activation != "gelu_tanh" or problem.gated:
+        return EpilogueFlags.NONE
+    if problem.mode == "forward":
+        return EpilogueFlags.GELU
+    if problem.precision == "fp8":  # where the auxiliary output has rules of its own
+        return EpilogueFlags.NONE
+    return EpilogueFlags.GELU | EpilogueFlags.AUXILIARY
+
+
+def _padded_candidates(problem: Problem, accumulator: torch.dtype) -> Iterator[Candidate]:
+    """cuBLASLt's kernels for unaligned sizes are slow, and in bf16 they miss the error bound."""
+    if problem.gated or problem.residual:
         return
+    padder = Padding(problem, pads_output=True)
+
+    def build(candidate: Candidate) -> Plan:
+        return partial(_padded, padder, candidate.build(), problem.columns)
+
+    for each in _forward_candidates(padder.problem, accumulator):
+        sources = padding.SOURCE, *each.sources
+        yield Candidate(f"{each.provider} padded", each.variant, partial(build, each), sources)
+
+
+def _backward_candidates(problem: Problem) -> Iterator[Candidate]:
+    if problem.activation != "gelu_tanh" or problem.gated or not problem.aligned:
+        return
+
+    def build(algorithm: Algorithm) -> Plan:
+        return _Gemm(problem, matmul, algorithm).backward
+
     epilogue = EpilogueFlags.DGELU | EpilogueFlags.AUXILIARY | EpilogueFlags.BIAS_GRADIENT
-    yield from _candidates(problem, _matmul(problem, torch.float32, epilogue), _backward)
+    matmul = _matmul(problem, torch.float32, epilogue)
+    for each in matmul.algorithms(_ALGORITHMS_TRIED):
+        yield Candidate("cublaslt", each.code.hex(), partial(build, each))
 
 
 def _fp8_candidates(problem: Problem) -> Iterator[Candidate]:
-    """Only some cards scale by rows in cuBLASLt, so the scales are left to `fp8.rescale`."""
-    inner, columns = fp8_size(problem.inner), fp8_size(problem.columns)
-    matrices = (
-        Matrix(torch.float8_e4m3fn, inner, columns, inner, 0),
-        Matrix(torch.float8_e4m3fn, inner, problem.rows, inner, 0),
-        Matrix(torch.bfloat16, columns, problem.rows, columns, 0),
-    )
+    """Only some cards scale by rows in cuBLASLt. On the others, a separate pass does it."""
+    can_scale = problem.output_aligned and scales_rows(problem.context)
+    if can_scale and (scaling := [*_forward_candidates(problem, torch.float32)]):
+        yield from scaling
+        return
+    columns = fp8_size(problem.columns)
+    output = Matrix(torch.bfloat16, columns, problem.rows, columns, 0)
+    matrices = *_fp8_operands(problem, columns), output
     matmul = Matmul(problem.context, matrices, 1, True, torch.float32, EpilogueFlags.NONE)
-    yield from _candidates(problem, matmul, _forward_in_fp8)
+    for each in matmul.algorithms(_ALGORITHMS_TRIED):
+        build = partial(unfused.scaling_plan, problem, _Gemm(problem, matmul, each).unscaled)
+        yield Candidate("cublaslt", each.code.hex(), build, unfused.sources(problem, scaled=True))
 
 
-def _candidates(problem: Problem, matmul: Matmul, run: Plan) -> Iterator[Candidate]:
-    def build(algorithm: Algorithm) -> Plan:
-        return partial(run, problem, matmul, algorithm)
-
-    for algorithm in matmul.algorithms(_ALGORITHMS_TRIED):
-        yield Candidate("cublaslt", algorithm.code.hex(), partial(build, algorithm))
+def _fp8_operands(problem: Problem, columns: int) -> tuple[Matrix, Matrix]:
+    inner = fp8_size(problem.inner)
+    weight = Matrix(torch.float8_e4m3fn, inner, columns, inner, 0)
+    return weight, weight._replace(columns=problem.rows)
 
 
 def _matmul(problem: Problem, accumulator: torch.dtype, epilogue: EpilogueFlags) -> Matmul:
@@ -109,82 +137,61 @@ def _matmul(problem: Problem, accumulator: torch.dtype, epilogue: EpilogueFlags)
         return Matrix(problem.dtype, *size, layout.pitch, layout.batch_stride)
 
     rows, inner, columns = problem.rows, problem.inner, problem.columns
-    output = Layout(columns, batch_stride=rows * columns)
+    in_fp8, pitch = problem.precision == "fp8", unfused.pitch_of(problem)
+    operands = matrix(problem.weight, columns, inner), matrix(problem.x, rows, inner)
+    output = matrix(Layout(pitch, batch_stride=rows * pitch), rows, columns)
     return Matmul(
         problem.context,
-        (
-            matrix(problem.weight, columns, inner),
-            matrix(problem.x, rows, inner),
-            matrix(output, rows, columns),
-        ),
+        (*(_fp8_operands(problem, columns) if in_fp8 else operands), output),
         problem.batch_count,
         not problem.weight.transposed,
         accumulator,
         epilogue,
         bias_stride=columns if problem.bias == "batched" else 0,
+        scaled=in_fp8,
     )
 
 
-def _fused(
-    problem: Problem,
-    matmul: Matmul,
-    algorithm: Algorithm,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    y = x.new_empty(problem.output_shape)
-    preact = torch.empty_like(y) if problem.mode == "save_preact" else None
-    matmul(algorithm, weight, x, y, bias, preact)
-    return y, preact
+class _Gemm:
+    """One algorithm of a `Matmul`, in the forms that plans need."""
 
+    def __init__(self, problem: Problem, matmul: Matmul, algorithm: Algorithm) -> None:
+        self._problem, self._run = problem, partial(matmul, algorithm)
 
-def _unfused(
-    problem: Problem,
-    matmul: Matmul,
-    algorithm: Algorithm,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    preact = x.new_empty(problem.output_shape)
-    matmul(algorithm, weight, x, preact, bias)
-    return activate_gemm_output(preact, problem.activation, problem.mode == "save_preact")
+    def product(
+        self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        out = self._problem.new_output() if out is None else out
+        self._run(weight, x, out, bias)
+        return out
+
+    def whole_layer(
+        self, x: Any, weight: Any, bias: Tensor | None, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        y = self._problem.new_output()
+        preact = torch.empty_like(y) if self._problem.mode == "save_preact" else None
+        self._run(weight, x, y, bias, preact, residual)
+        return y, preact
+
+    def unscaled(self, x: Quantized, weight: Quantized) -> Tensor:
+        shape = self._problem.rows, fp8_size(self._problem.columns)
+        sums = x.values.new_empty(shape, dtype=torch.bfloat16)
+        self._run(weight.values, x.values, sums)
+        return sums
+
+    def backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
+        grad_preact, grad_bias = self._problem.new_output(), preact.new_empty(self._problem.columns)
+        self._run(weight, grad_y, grad_preact, grad_bias, preact)
+        return grad_preact, grad_bias
 
 
 def _padded(
-    padding: Padding, plan: Plan, columns: int, *operands: Tensor
+    padder: Padding, plan: Plan, columns: int, *operands: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     def crop(output: Tensor) -> Tensor:
         if output.shape[-1] == columns:
             return output
         return output[..., :columns].clone(memory_format=torch.contiguous_format)
 
-    y, preact = plan(*padding(*operands))
+    y, preact = plan(*padder(*operands))
     return crop(y), None if preact is None else crop(preact)
-
-
-def _backward(
-    problem: Problem,
-    matmul: Matmul,
-    algorithm: Algorithm,
-    grad_y: Tensor,
-    weight: Tensor,
-    preact: Tensor,
-) -> tuple[Tensor, Tensor]:
-    grad_preact, grad_bias = problem.new_output(), preact.new_empty(problem.columns)
-    matmul(algorithm, weight, grad_y, grad_preact, grad_bias, preact)
-    return grad_preact, grad_bias
-
-
-def _forward_in_fp8(
-    problem: Problem,
-    matmul: Matmul,
-    algorithm: Algorithm,
-    x: Quantized,
-    weight: Quantized,
-    bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    unscaled = x.values.new_empty((problem.rows, len(weight.values)), dtype=torch.bfloat16)
-    matmul(algorithm, weight.values, x.values, unscaled)
-    return fp8.rescale(problem, unscaled, x, weight, bias)

@@ -27,9 +27,12 @@ def _forward(
     return activate_gemm_output(preact, problem.activation, problem.mode == "save_preact")
 
 
-def _gated(problem: Problem, x: Any, *layers: Any) -> tuple[Tensor, Tensor | None]:
-    gate, up = (_affine(problem, x, *pair, problem.columns) for pair in (layers[:2], layers[2:]))
-    preact = torch.cat([gate, up], 1) if problem.mode == "save_preact" else None
+def _gated(
+    problem: Problem, x: Any, gate: Any, gate_bias: Tensor | None, up: Any, up_bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    gate = _affine(problem, x, gate, gate_bias, problem.columns)
+    up = _affine(problem, x, up, up_bias, problem.columns)
+    preact = torch.cat([gate, up], -1) if problem.mode == "save_preact" else None
     return ACTIVATIONS[problem.activation].apply_in_place(gate).mul_(up), preact
 
 
@@ -55,8 +58,9 @@ def _affine(problem: Problem, x: Any, weight: Any, bias: Tensor | None, columns:
     problem.context.bind_if_none()
     if problem.precision == "fp8":
         weight = _dequantized(problem, weight, columns)
-        x = x if problem.weight_only else _dequantized(problem, x, problem.rows)
-    return reference.affine(x, weight, bias)
+        if not problem.weight_only:
+            x = _dequantized(problem, x, problem.rows).view(problem.shape_of(problem.inner))
+    return reference.affine(x, weight, bias).contiguous()
 
 
 def _dequantized(problem: Problem, matrix: Quantized, rows: int) -> Tensor:

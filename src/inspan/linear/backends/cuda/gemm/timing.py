@@ -1,7 +1,7 @@
 """Times candidate GEMM kernels on the GPU, for the autotuner."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -11,48 +11,80 @@ import torch
 from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
 from inspan.linear.backends.cuda.problem import Candidate, Plan, Problem
 
-_ROUNDS = 9
+_ROUNDS, _MIN_ROUNDS = 7, 3
 _ROUND_MILLISECONDS = 1.0  # for each candidate
 _MAX_CALLS = 16
 _HOST_MILLISECONDS = 0.08  # enough for the host to queue any plan
 _CYCLES_PER_MILLISECOND = 2e6
 _PRUNING_RATIO = 1.3  # candidates this much slower than the best in a first call are dropped
+_MAX_CONTENDERS = 5  # besides the favourite
 _WINNING_RATIO = 0.985  # a later candidate must take less than this share of an earlier one's time
+# Where the host is the limit, the order of preference is by host time, which counts for more.
+_HOST_BOUND_MARGIN_MILLISECONDS = 0.003
+_STREAMING_ROWS = 64  # up to this M, the time is that of reading the weights from memory
 # Long GEMMs hit the power limit, which takes some milliseconds to slow the less efficient kernels.
 _LONG_MILLISECONDS = 0.25
-_FINAL_ROUNDS, _FINAL_ROUND_MILLISECONDS = 4, 10.0
+_FINAL_ROUNDS, _FINAL_ROUND_MILLISECONDS = 3, 10.0
+_FINALIST_RATIO = 1.08
 
 
 def fastest(
     problem: Problem, candidates: Sequence[Candidate], operands: Sequence[Any]
-) -> Candidate:
-    """The candidates come in order of preference, which decides between near ties."""
-    plans: dict[Candidate, Plan] = {}
-    for candidate in candidates:
-        with suppress(RefusedError, torch.OutOfMemoryError):
-            plan = candidate.build()
-            plan(*operands)
-            plans[candidate] = plan
-    if not plans:  # the caller then gets the default's error, as it would without tuning
-        return candidates[0]
+) -> Candidate | None:
+    """The candidates come in order of preference, which decides between near ties.
 
-    with torch.cuda.device(problem.context.device):
-        first = dict(zip(plans, _milliseconds([*plans.values()], operands), strict=True))
-        quickest = min(first.values())
-        plans = {c: plan for c, plan in plans.items() if first[c] <= _PRUNING_RATIO * quickest}
-        calls = max(min(int(_ROUND_MILLISECONDS / quickest), _MAX_CALLS), 1)
-        times = _interleaved(plans, operands, _ROUNDS, calls, quickest < _HOST_MILLISECONDS)
-        calls = int(_FINAL_ROUND_MILLISECONDS / quickest)
-        if quickest >= _LONG_MILLISECONDS and calls > 1:
-            finalists = {c: plans[c] for c in _finalists(times)}
-            times = _interleaved(finalists, operands, _FINAL_ROUNDS, calls, hides_launches=False)
-    return reduce(lambda best, c: c if times[c] < _WINNING_RATIO * times[best] else best, times)
+    The result is None if there is too little memory to time them.
+    """
+    context = problem.context
+    # Waiting for events would otherwise break a graph that another thread is capturing.
+    with suppress(torch.OutOfMemoryError), torch.cuda.device(context.device), context.loading():
+        plans: dict[Candidate, Plan] = {}
+        for candidate in candidates:
+            with suppress(RefusedError, torch.OutOfMemoryError):
+                plan = candidate.build()
+                plan(*operands)
+                plans[candidate] = plan
+        if plans:
+            times = _compare(problem, plans, operands)
+            margin = _HOST_BOUND_MARGIN_MILLISECONDS if problem.is_host_bound else 0
+            return reduce(
+                lambda best, c: c if times[c] < _WINNING_RATIO * times[best] - margin else best,
+                times,
+            )
+    return None
+
+
+def _compare(
+    problem: Problem, plans: dict[Candidate, Plan], operands: Sequence[Any]
+) -> dict[Candidate, float]:
+    """The times of those plans that have a chance."""
+    first = _interleaved(plans, operands, 1, 1, _sleeping(1))
+    quickest = min(first.values())
+    limit = min(_PRUNING_RATIO * quickest, sorted(first.values())[:_MAX_CONTENDERS][-1])
+    favourite = next(iter(plans))
+    plans = {c: plan for c, plan in plans.items() if first[c] <= limit or c is favourite}
+    if problem.rows <= _STREAMING_ROWS:
+        return _interleaved(plans, operands, _ROUNDS, 1, _evicting(problem))
+    calls = max(min(int(_ROUND_MILLISECONDS / quickest), _MAX_CALLS), 1)
+    rounds = max(min(int(_ROUNDS * _ROUND_MILLISECONDS / quickest), _ROUNDS), _MIN_ROUNDS)
+    before = _sleeping(calls) if quickest < _HOST_MILLISECONDS else None
+    times = _interleaved(plans, operands, rounds, calls, before)
+    calls = int(_FINAL_ROUND_MILLISECONDS / quickest)
+    finalists = {c: plans[c] for c in _finalists(times)}
+    if quickest >= _LONG_MILLISECONDS and calls > 1 and len(finalists) > 1:
+        return _interleaved(finalists, operands, _FINAL_ROUNDS, calls, None)
+    return times
 
 
 def _finalists(times: dict[Candidate, float]) -> list[Candidate]:
-    """The preferred candidate, and each provider's fastest."""
+    """The preferred candidate, and each provider's fastest unless it is far behind."""
     winners = {c.provider: c for c in sorted(times, key=times.__getitem__, reverse=True)}
-    return [c for index, c in enumerate(times) if index == 0 or winners[c.provider] is c]
+    limit = _FINALIST_RATIO * min(times.values())
+    return [
+        c
+        for index, c in enumerate(times)
+        if index == 0 or (winners[c.provider] is c and times[c] <= limit)
+    ]
 
 
 def _interleaved(
@@ -60,24 +92,33 @@ def _interleaved(
     operands: Sequence[Any],
     rounds: int,
     calls: int,
-    hides_launches: bool,
+    before: Callable[[], object] | None,
 ) -> dict[Candidate, float]:
-    """Median times. The plans alternate, so that heat and the power limit affect all alike."""
-    spans = _milliseconds([*plans.values()] * rounds, operands, calls, hides_launches)
-    return {c: statistics.median(spans[index :: len(plans)]) for index, c in enumerate(plans)}
-
-
-def _milliseconds(
-    plans: list[Plan], operands: Sequence[Any], calls: int = 1, hides_launches: bool = True
-) -> list[float]:
-    """Each plan's GPU time. With `hides_launches`, the GPU sleeps until the calls are queued."""
-    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in plans]
-    for plan, (start, end) in zip(plans, spans, strict=True):
-        if hides_launches:
-            torch.cuda._sleep(int(_HOST_MILLISECONDS * (calls + 1) * _CYCLES_PER_MILLISECOND))
+    """Median GPU times. The plans alternate, so that heat and the power limit affect all alike."""
+    spans = []
+    for plan in [*plans.values()] * rounds:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if before:
+            before()
         start.record()
         for _ in range(calls):
             plan(*operands)
         end.record()
-    spans[-1][1].synchronize()
-    return [start.elapsed_time(end) for start, end in spans]
+        spans.append((start, end))
+    end.synchronize()
+    times = [start.elapsed_time(end) / calls for start, end in spans]
+    return {c: statistics.median(times[index :: len(plans)]) for index, c in enumerate(plans)}
+
+
+def _sleeping(calls: int) -> Callable[[], None]:
+    """Makes the GPU sleep until the host has queued the calls."""
+    cycles = int(_HOST_MILLISECONDS * (calls + 1) * _CYCLES_PER_MILLISECOND)
+    return lambda: torch.cuda._sleep(cycles)
+
+
+def _evicting(problem: Problem) -> Callable[[], object]:
+    """Also fills the L2 cache with other data, as a model's other layers would."""
+    device = problem.context.device
+    size = torch.cuda.get_device_properties(device).L2_cache_size
+    filler, sleep = torch.zeros(size // 2, dtype=torch.float32, device=device), _sleeping(1)
+    return lambda: (filler.sum(), sleep())

@@ -1,6 +1,5 @@
-// Row-wise fp8 quantisation, and the separate epilogue of an fp8 GEMM. Each row has one scale,
-// which maps its largest magnitude (amax) to FP8_MAX.
-#include "activations.cuh"
+// Row-wise fp8 quantisation. Each row has one scale, which maps its largest magnitude (amax) to
+// FP8_MAX.
 #include "dependent_launch.cuh"
 #include "e4m3.cuh"
 #include "vectors.cuh"
@@ -99,38 +98,4 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
   for (Index done = chunk; done < to_write; done += chunk)
     RowChunk(source + done, to_read - done, stride)
         .store(target + done / VECTOR_SIZE, to_write - done, stride, factor);
-}
-
-struct RescaleArguments {
-  const Vector *unscaled;  // [row][padded column], always in bf16, for its range
-  const float *row_scales, *column_scales;
-  const Half *bias;  // or null
-  Half *y, *preact;  // [row][column]; preact may be null
-  Index rows, columns, padded_columns;
-};
-
-// Applies the scales, the bias and the activation to an fp8 GEMM's result.
-// Each thread takes one vector.
-extern "C" __global__ void rescale(const RescaleArguments in) {
-  const Index vector = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  const Index row = vector * VECTOR_SIZE / in.padded_columns;
-  const Index column = vector * VECTOR_SIZE - row * in.padded_columns;
-  grid_dependency_sync();
-  if (row >= in.rows) return;
-  const Index remaining = in.columns - column, at = row * in.columns + column;
-  const Vector unscaled = in.unscaled[vector];
-  const Vector bias = load_vector<VECTORIZED>(in.bias + column, in.bias ? remaining : 0);
-  const float2 *column_scales = reinterpret_cast<const float2 *>(in.column_scales + column);
-  const float row_scale = in.row_scales[row];
-
-  Vector y, preact;
-#pragma unroll
-  for (int p = 0; p < VECTOR_SIZE / 2; p++) {
-    const float2 sums = unpack_bfloat16(unscaled.pairs[p]), addends = unpack(bias.pairs[p]);
-    preact.pairs[p] = pack(fmaf(sums.x * row_scale, column_scales[p].x, addends.x),
-                           fmaf(sums.y * row_scale, column_scales[p].y, addends.y));
-    y.pairs[p] = activate_pair(preact.pairs[p]);
-  }
-  store_vector<VECTORIZED>(in.y + at, remaining, y);
-  if (in.preact) store_vector<VECTORIZED>(in.preact + at, remaining, preact);
 }
