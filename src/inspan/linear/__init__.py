@@ -2,6 +2,6 @@
 
 from inspan.linear.functional import gated_linear, linear
 from inspan.linear.fusing import fuse
-from inspan.linear.modules import MLP, Linear
+from inspan.linear.modules import MLP, GatedMLP, Linear
 
-__all__ = ["MLP", "Linear", "fuse", "gated_linear", "linear"]
+__all__ = ["MLP", "GatedMLP", "Linear", "fuse", "gated_linear", "linear"]

@@ -1,7 +1,8 @@
-"""`Linear` and `MLP`. Pickles name this module and their attributes, so keep those names."""
+"""`Linear` and the MLPs. Pickles name this module and their attributes, so keep those names."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from inspan.core.team import Team
 from inspan.linear import snapshots
 from inspan.linear.activations import ACTIVATIONS, Activation
 from inspan.linear.bare import is_bare
-from inspan.linear.conversion import adopt
-from inspan.linear.functional import are_plain, fused_mlp, layer
+from inspan.linear.conversion import adopt, is_fp8_only, is_layer, projection_of
+from inspan.linear.conversion.storage import refuses_fp8
+from inspan.linear.functional import are_plain, layer, run_layer, run_mlp
 from inspan.linear.parallel.members import Members
 from inspan.linear.parallel.mlp import split_forward, split_layers
 from inspan.linear.parallel.parts import SplitLinear
@@ -33,7 +35,7 @@ class Linear(nn.Linear):
         bias: Whether the layer has a bias.
         device: The device of the parameters.
         dtype: The dtype of the parameters. The fused kernels need fp16 or bf16, or autocast.
-        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        activation: As in `linear`.
         precision: "full", "fp16" or "fp8", as in `linear`.
 
     Attributes:
@@ -123,9 +125,10 @@ class Linear(nn.Linear):
         self._renew_snapshot()
         return self
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
-        self._renew_snapshot()
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not refuses_fp8(self, state_dict, prefix, errors=rest[-1]):
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+            self._renew_snapshot()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -147,7 +150,102 @@ class Linear(nn.Linear):
         return layer(x, weight, self.bias, activation, self.precision, self._uses_snapshot)
 
 
-class MLP(nn.Module):
+class _FeedForward(nn.Module):
+    """What `MLP` and `GatedMLP` share. `_LAYERS` names the layers, with the output's last."""
+
+    _LAYERS: ClassVar[tuple[str, ...]]
+    _modules: dict[str, Any]
+    activation: Activation
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+    def quantize(self) -> Self:
+        """Calls `Linear.quantize` on each layer, and returns the MLP, which must not be split."""
+        layers = self._layers()
+        if isinstance(layers[0], SplitLinear):
+            raise NotImplementedError(
+                "A split MLP keeps no fp8 snapshot. Make it with precision='fp8', which quantises "
+                "the weights in each call."
+            )
+        for each in layers:
+            each.quantize()
+        return self
+
+    @reports_out_of_memory
+    def split(self, devices: Team | DeviceNames | None = None) -> Self:
+        """Makes the MLP tensor-parallel over `devices`, in place. Make the optimiser afterwards.
+
+        The hidden layer is sharded, and each member keeps only its part of the weights. On ranks,
+        all get their parts from rank 0's weights. `state_dict` and `load_state_dict` still give
+        and take whole tensors.
+
+        Args:
+            devices: Names, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU, else
+                the CPU.
+
+        Returns:
+            The MLP itself.
+
+        Example:
+            >>> from inspan.linear import MLP
+            >>> mlp = MLP(8, 32).split(["cpu", "cpu"])
+            >>> mlp.fc1.part0_weight.shape
+            torch.Size([16, 8])
+            >>> mlp.state_dict()["fc1.weight"].shape
+            torch.Size([32, 8])
+        """
+        members, layers = Members(as_team(devices)), self._layers()
+        with members.failing_together():
+            if isinstance(layers[0], SplitLinear):
+                raise RuntimeError(
+                    "This MLP is split already. Load its state_dict() into one on the new devices."
+                )
+            for name, each in zip(self._LAYERS, layers, strict=True):
+                if not _is_affine(each):
+                    raise RuntimeError(
+                        f"Expected {name} to be the MLP's own layer, but it is replaced or has a "
+                        "hook, an adapter or a parametrization. Merge or remove that first."
+                    )
+                if is_fp8_only(each):
+                    raise NotImplementedError(
+                        f"{name} holds its weight only in fp8, and so cannot be split. Split an "
+                        "MLP with precision='fp8', which quantises the weights in each call."
+                    )
+        for name, each in zip(self._LAYERS, split_layers(layers, members), strict=True):
+            self.add_module(name, each)
+        return self
+
+    def _layers(self) -> list[Any]:
+        return [self._modules[name] for name in self._LAYERS]
+
+    def _forward(self, x: Tensor, first: Any, up: Any, last: Any) -> Tensor:
+        """Fuses as many of the layers as have no hooks or adapters. `up` is None if not gated."""
+        if isinstance(first, SplitLinear):
+            return split_forward(x, self._layers(), self.activation)
+        gate, value = projection_of(first), None if up is None else projection_of(up)
+        if gate is None or (value is None and up is not None):
+            hidden = self._hidden_in_steps(x, first, up)
+        elif (second := projection_of(last)) is not None:
+            return run_mlp(x, gate, self.activation, value, second)
+        else:
+            hidden = run_layer(x, gate, self.activation, value)
+        y: Tensor = last(hidden)
+        return y
+
+    def _hidden_in_steps(self, x: Tensor, first: Any, up: Any) -> Any:
+        try:
+            if type(first) is Linear and _is_affine(first):
+                hidden = first._forward_with(x, self.activation)
+            else:
+                hidden = ACTIVATIONS[self.activation].apply(first(x))
+            return hidden if up is None else hidden * up(x)
+        except (MemoryError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
+            raise
+
+
+class MLP(_FeedForward):
     """Computes `fc2(activation(fc1(x)))`, on one device or tensor-parallel on several.
 
     It trains faster than two `Linear` layers, because the activation backward and the bias gradient
@@ -160,7 +258,7 @@ class MLP(nn.Module):
         bias: Whether both layers have a bias.
         device: The device on which the parameters are initialised.
         dtype: The dtype of the parameters. The fused kernels need fp16 or bf16, or autocast.
-        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        activation: As in `linear`.
         precision: "full", "fp16" or "fp8", as in `linear`.
         devices: Device names or a `Team`, over which to `split` the MLP once it is initialised.
 
@@ -178,6 +276,8 @@ class MLP(nn.Module):
         >>> y.shape, mlp.fc1.weight.grad.shape
         (torch.Size([4, 8]), torch.Size([32, 8]))
     """
+
+    _LAYERS = "fc1", "fc2"
 
     def __init__(
         self,
@@ -204,80 +304,75 @@ class MLP(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Maps `input` of shape (..., in_features) to (..., out_features)."""
-        fc1, fc2 = self.fc1, self.fc2
-        if isinstance(fc1, SplitLinear):
-            return split_forward(input, fc1, self.activation, fc2)
-        if not _is_affine(fc1):
-            try:
-                hidden = ACTIVATIONS[self.activation].apply(fc1(input))
-            except (MemoryError, RuntimeError) as error:
-                raise_if_out_of_memory(error)
-                raise
-        elif _is_affine(fc2) and _can_fuse_backward(fc1, fc2):
-            first, second = (fc1.weight, fc1.bias), (fc2.weight, fc2.bias)
-            return fused_mlp(input, first, self.activation, second, fc1.precision)
-        else:
-            hidden = fc1._forward_with(input, self.activation)
-        y: Tensor = fc2(hidden)
-        return y
+        layers = self._modules
+        return self._forward(input, layers["fc1"], None, layers["fc2"])
 
-    def extra_repr(self) -> str:
-        return f"activation={self.activation!r}"
 
-    def quantize(self) -> Self:
-        """Calls `Linear.quantize` on both layers, and returns the MLP, which must not be split."""
-        if isinstance(self.fc1, SplitLinear):
-            raise NotImplementedError(
-                "A split MLP keeps no fp8 snapshot. Make it with precision='fp8', which quantises "
-                "the weights in each call."
-            )
-        self.fc1.quantize()
-        self.fc2.quantize()
-        return self
+class GatedMLP(_FeedForward):
+    """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, on one device or on several.
 
-    @reports_out_of_memory
-    def split(self, devices: Team | DeviceNames | None = None) -> Self:
-        """Makes the MLP tensor-parallel over `devices`, in place. Make the optimiser afterwards.
+    This is SwiGLU by default, GEGLU with a GELU, and ReGLU with "relu". Its `state_dict` has the
+    keys of Llama's MLP.
 
-        The hidden layer is sharded, and each member keeps only its part of the weights. On ranks,
-        all get their parts from rank 0's weights. `state_dict` and `load_state_dict` still give
-        and take whole tensors.
+    Args:
+        in_features: The size of the input's last dimension.
+        hidden_features: The width of the hidden layer, and so of each of the first two layers.
+        out_features: The size of the output's last dimension. By default, `in_features`.
+        bias: Whether all three layers have a bias.
+        device: The device on which the parameters are initialised.
+        dtype: The dtype of the parameters. The fused kernels need fp16 or bf16, or autocast.
+        activation: As in `linear`.
+        precision: "full", "fp16" or "fp8", as in `linear`.
+        devices: Device names or a `Team`, over which to `split` the MLP once it is initialised.
 
-        Args:
-            devices: Names, or a `Team`. By default those in $INSPAN_DEVICES, else every GPU, else
-                the CPU.
+    Attributes:
+        activation: The activation of the gate.
+        gate_proj: The layer whose result is activated. It has no activation of its own.
+        up_proj: The layer whose result multiplies that.
+        down_proj: The last layer.
 
-        Returns:
-            The MLP itself.
+    Example:
+        >>> import torch
+        >>> from inspan.linear import GatedMLP
+        >>> mlp = GatedMLP(8, 32, dtype=torch.bfloat16)
+        >>> y = mlp(torch.randn(4, 8, dtype=torch.bfloat16))
+        >>> y.sum().backward()
+        >>> y.shape, mlp.up_proj.weight.grad.shape
+        (torch.Size([4, 8]), torch.Size([32, 8]))
+    """
 
-        Example:
-            >>> from inspan.linear import MLP
-            >>> mlp = MLP(8, 32).split(["cpu", "cpu"])
-            >>> mlp.fc1.part0_weight.shape
-            torch.Size([16, 8])
-            >>> mlp.state_dict()["fc1.weight"].shape
-            torch.Size([32, 8])
-        """
-        members = Members(as_team(devices))
-        with members.failing_together():
-            if isinstance(self.fc1, SplitLinear):
-                raise RuntimeError(
-                    "This MLP is split already. Load its state_dict() into one on the new devices."
-                )
-            if not (_is_affine(self.fc1) and _is_affine(self.fc2)):
-                raise RuntimeError(
-                    "Expected fc1 and fc2 to be the MLP's own layers, but one is replaced or has a "
-                    "hook, an adapter or a parametrization. Merge or remove that before you split."
-                )
-        fc1, fc2 = split_layers(self.fc1, self.fc2, members)
-        self.add_module("fc1", fc1)
-        self.add_module("fc2", fc2)
-        return self
+    _LAYERS = "gate_proj", "up_proj", "down_proj"
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = "silu",
+        precision: Precision = "full",
+        devices: Team | DeviceNames | None = None,
+    ) -> None:
+        check_options(activation, precision)
+        super().__init__()
+        out_features = in_features if out_features is None else out_features
+        self.activation = activation
+        make = partial(Linear, bias=bias, device=device, dtype=dtype, precision=precision)
+        self.gate_proj = make(in_features, hidden_features)
+        self.up_proj = make(in_features, hidden_features)
+        self.down_proj = make(hidden_features, out_features)
+        if devices is not None:
+            self.split(devices)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Maps `input` of shape (..., in_features) to (..., out_features)."""
+        layers = self._modules
+        return self._forward(input, layers["gate_proj"], layers["up_proj"], layers["down_proj"])
 
 
 def _is_affine(module: nn.Module) -> bool:
-    return type(module) is Linear and module.activation is None and is_bare(module)
-
-
-def _can_fuse_backward(fc1: Linear, fc2: Linear) -> bool:
-    return fc1.precision == fc2.precision and not (fc1._takes_snapshots or fc2._takes_snapshots)
+    is_own = isinstance(module, Linear) and is_layer(module)
+    return is_own and module.activation is None and is_bare(module)

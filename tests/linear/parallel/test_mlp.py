@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from inspan import Pool
-from inspan.linear import MLP, operators
+from inspan.linear import MLP, GatedMLP, operators
 from inspan.linear.parallel.parts import part_widths
 from tests.distributed import jobs
 from tests.linear.oracle import assert_as_accurate
@@ -35,8 +35,9 @@ def case(place, *more):
 
 @pytest.mark.parametrize("check", jobs.checks_of(splitting))
 @pytest.mark.parametrize("names", [case(names) for names in POOLS])
-def test_on_a_pool(names, check):
-    getattr(splitting, check)(Pool(names), names[0])
+@pytest.mark.parametrize("kind", [MLP, GatedMLP])
+def test_on_a_pool(names, check, kind):
+    getattr(splitting, check)(Pool(names), names[0], kind)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,13 @@ def test_each_part_runs_the_fused_kernels(monkeypatch):
     assert sorted(calls) == sorted(part * 2)
 
 
+def test_a_gate_and_its_up_projection_need_one_precision():
+    ours = GatedMLP(6, 32, devices=["cpu"] * 2)
+    ours.up_proj.precision = "fp8"
+    with pytest.raises(ValueError, match="'full' and 'fp8'"):
+        ours(torch.ones(6))
+
+
 def test_a_failing_member_leaves_the_mlp_usable(monkeypatch):
     ours, stock = pair(["cpu"] * 2, "cpu")
     x, real = inputs("cpu"), operators.GEMM_ACTIVATION_BACKWARD
@@ -140,9 +148,10 @@ def test_threads_share_one_mlp():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("members", [2, 4])
-def test_large_layers_follow_the_callers_stream(members):
+@pytest.mark.parametrize("kind", [MLP, GatedMLP])
+def test_large_layers_follow_the_callers_stream(members, kind):
     with torch.cuda.stream(torch.cuda.Stream()):
-        ours, stock = pair([GPU] * members, GPU, (1024, 4096, 1024), dtype=torch.bfloat16)
+        ours, stock = pair([GPU] * members, GPU, kind, (1024, 4096, 1024), dtype=torch.bfloat16)
         x = inputs(GPU, 2048, 1024, dtype=torch.bfloat16)
 
         def late(model, x):

@@ -80,6 +80,15 @@ def obstacle_to(layer: Any) -> str | None:
     return None
 
 
+def obstacle_to_restoring(layer: Any) -> str | None:
+    if is_converted(layer) and not is_layer(layer):
+        return "it has since got another class, as from a parametrization or from FSDP"
+    if is_fp8_only(layer) and is_replaced(layer, "forward"):
+        # An offloader would put the fp8 values that it saved into the new weight, with no scales.
+        return "its forward is wrapped, as by accelerate's hooks. Remove those first"
+    return None
+
+
 def with_precision(layer: Layer, precision: Precision) -> Layer:
     """Makes a layer compute in `precision` from the parameters that it has. "full" undoes that."""
     check_options(None, precision)
@@ -115,11 +124,8 @@ def restore(layer: Layer) -> Layer:
     if not is_converted(layer):
         return layer
     converted: Any = layer
-    if not is_layer(layer):
-        raise RuntimeError(
-            "A converted layer got another class, as from a parametrization or from FSDP, so it "
-            "cannot have its original one back. Load the state_dict() into a new model."
-        )
+    if reason := obstacle_to_restoring(layer):
+        raise RuntimeError(f"Cannot restore this layer, since {reason}.")
     if is_fp8_only(layer):
         converted._restore_weight()
     _set_class(layer, converted._original_class)

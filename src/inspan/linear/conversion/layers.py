@@ -11,10 +11,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
 from inspan.linear.bare import is_patched
 from inspan.linear.conversion import storage
+from inspan.linear.conversion.pretrained import is_saving_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write
 from inspan.linear.functional import run_layer
 from inspan.linear.precisions import Fp8Weight, Precision
@@ -48,6 +50,10 @@ class ConvertedLayer(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _new_layer, (self._original_class, self._mixin), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not storage.refuses_fp8(self, state_dict, prefix, errors=rest[-1]):
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _projection(self: Any) -> Projection:
         weight = self.weight
@@ -141,25 +147,20 @@ class Fp8Layer(ConvertedLayer):
 
     @reports_out_of_memory
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, tensor in storage.to_state(self._fp8(), self._is_transposed).items():
-            destination[prefix + name] = tensor
+        if is_saving_pretrained():  # the device may have no room for all the weights
+            destination[prefix + "weight"] = self._dequantized().to(HOST)
+        else:
+            for name, tensor in storage.to_state(self._fp8(), self._is_transposed).items():
+                destination[prefix + name] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     @reports_out_of_memory
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, strict, missing_keys, unexpected_keys, errors = rest
         # Hooks may rename keys, so torch's own part comes first.
         unexpected: list[str] = []
         super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
+            state_dict, prefix, metadata, strict, missing_keys, unexpected, errors
         )
         keys = [prefix + name for name in storage.NAMES]
         unexpected_keys += [key for key in unexpected if key not in keys]
@@ -168,9 +169,9 @@ class Fp8Layer(ConvertedLayer):
         if weight is None and scale is None:
             missing_keys += keys
         elif fault := storage.fault_in(keys[0], weight, scale, shape, axis):
-            error_msgs.append(fault)
+            errors.append(fault)
         else:
-            self._load(weight, scale, local_metadata.get("assign_to_params_buffers", False))
+            self._load(weight, scale, metadata.get("assign_to_params_buffers", False))
 
     def _load(self, weight: Any, scale: Tensor | None, assigns: bool) -> None:
         held = self._fp8()

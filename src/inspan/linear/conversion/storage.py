@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inspan.core.views import describe
 from inspan.linear.backends import select_backend
@@ -39,6 +39,16 @@ def to_state(weight: Fp8Weight, is_transposed: bool) -> dict[str, Tensor]:
         is_whole = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
         state[name] = view if is_whole else view.clone(memory_format=torch.contiguous_format)
     return state
+
+
+def refuses_fp8(layer: nn.Module, state: dict[str, Any], prefix: str, errors: list[str]) -> bool:
+    """Keeps a layer with an ordinary weight from taking fp8 values without their scales."""
+    if "weight" not in layer._parameters or hasattr(layer, "weight_scale"):
+        return False
+    if f"{prefix}weight_scale" not in state:
+        return False
+    errors.append(f"{prefix}weight is in fp8, with scales. Call quantize() before you load it.")
+    return True
 
 
 def fault_in(key: str, weight: Any, scale: Any, shape: Sequence[int], axis: int) -> str | None:

@@ -63,9 +63,12 @@ class WeightView(Tensor):
             return _view_of(args[0], args[0], args[0].read)
         dense, options = tree_map_only(cls, lambda view: view.read(), (args, kwargs))
         result = function(*dense, **options)
-        if function.is_view:
-            return tree_map_only(Tensor, lambda view: _view_of(args[0], view, lambda: view), result)
-        return result
+
+        def guarded(part: Tensor) -> Tensor:
+            is_alias = torch._C._is_alias_of(part, dense[0])  # `to` and `reshape` may copy
+            return _view_of(args[0], part, lambda: part) if is_alias else part
+
+        return tree_map_only(Tensor, guarded, result) if function.is_view else result
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):

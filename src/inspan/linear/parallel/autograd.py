@@ -16,7 +16,7 @@ from torch import Tensor
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
-from inspan.linear.activations import Activation, needs_preact
+from inspan.linear.activations import ACTIVATIONS, Activation, needs_preact
 from inspan.linear.autograd import Gradients, affine_backward
 from inspan.linear.backends.reference import matmul
 from inspan.linear.parallel.members import Members, record_streams
@@ -31,7 +31,10 @@ class CallOptions(NamedTuple):
 
 
 class SplitMlpFunction(torch.autograd.Function):
-    """Takes x, the output's bias, and `weight1, bias1, weight2` for each local member."""
+    """Takes x, the output's bias, and `weight2, weight1, bias1` for each local member.
+
+    In a gated MLP, the up projection's weight and bias follow those of the gate.
+    """
 
     @staticmethod
     def forward(
@@ -39,26 +42,23 @@ class SplitMlpFunction(torch.autograd.Function):
     ) -> Tensor:
         members, activation, (precision1, precision2), records_gradient = ctx.options = options
         parameters, needs = _by_rank(members, parts), _by_rank(members, ctx.needs_input_grad[3:])
-        saves_preact = records_gradient and needs_preact(activation)
         hiddens: dict[int, Tensor] = {}
 
         def second_layer(rank: int, dtype: torch.dtype) -> Tensor:
-            hidden, weight = hiddens[rank].to(dtype), parameters[rank][2].to(dtype)
+            hidden, weight = hiddens[rank].to(dtype), parameters[rank][0].to(dtype)
             bias = bias2.to(dtype) if rank == 0 and bias2 is not None else None
             return operators.linear(hidden, weight, bias, None, precision2, False)[0]
 
         def work(rank: int, x: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-            weight1, bias1, weight2 = parameters[rank]
-            hidden, preact = operators.linear(
-                x, weight1, bias1, activation, precision1, saves_preact
-            )
+            weight2, *first = parameters[rank]
+            hidden, preact = _first_layer(x, first, activation, precision1, records_gradient)
             hiddens[rank] = hidden
             partial_sum = second_layer(rank, x.dtype)
             if not records_gradient:
                 return partial_sum, ()
-            needs_weight1, _, needs_weight2 = needs[rank]
-            inputs = x if needs_weight1 else None, hidden if needs_weight2 else None
-            return partial_sum, (*inputs, weight1, weight2, preact if saves_preact else hidden)
+            needs_weight2, *needs1 = needs[rank]
+            inputs = x if any(needs1[::2]) else None, hidden if needs_weight2 else None
+            return partial_sum, (*inputs, preact, weight2, *first[::2])
 
         wanted = "no" if not records_gradient else "input" if x.requires_grad else "only parameter"
         call = f"forward with {activation}, recording {wanted} gradients"
@@ -82,38 +82,71 @@ class SplitMlpFunction(torch.autograd.Function):
             saved = _by_rank(members, ctx.saved_tensors)
         _, needs_x, needs_bias2, *needs_parts = ctx.needs_input_grad
         needs = _by_rank(members, needs_parts)
-        grad_preacts: dict[int, Any] = {}
+        grad_preacts: dict[int, Sequence[Tensor]] = {}
 
-        def partial_sum_in_fp32(rank: int) -> Tensor:
-            return matmul(grad_preacts[rank].float(), saved[rank][2].float())
+        def partial_sum(rank: int, dtype: torch.dtype) -> Tensor:
+            layers = zip(grad_preacts[rank], saved[rank][4:], strict=True)
+            first, *others = ((grad.to(dtype), weight.to(dtype)) for grad, weight in layers)
+            total = matmul(*first)
+            return total.addmm_(*others[0]) if others else total
 
         def work(rank: int, grad_y: Tensor) -> tuple[Any, ...]:
-            x, hidden, weight1, weight2, preact = saved[rank]
-            *needs1, needs_weight2 = needs_x, *needs[rank]
+            x, hidden, preact, weight2, *weights1 = saved[rank]
+            needs_weight2, *needs1 = needs[rank]
             needs2 = needs_weight2, needs_bias2 and rank == members.first
             _, grad_weight2, grad_bias2 = affine_backward(
                 grad_y, None, hidden, weight2, False, *needs2
             )
-            grad_preact, grad_bias1 = None, None
-            if any(needs1) and activation:
-                grad_preact, grad_bias1 = operators.GEMM_ACTIVATION_BACKWARD(
-                    grad_y, weight2, preact, activation
-                )
-            elif any(needs1):
-                grad_preact = grad_y @ weight2
-            grad_preacts[rank] = grad_preact
-            grad_x, *grads1 = affine_backward(grad_preact, grad_bias1, x, weight1, *needs1)
-            return grad_x, grad_bias2, *grads1, grad_weight2
+            if not (needs_x or any(needs1)):
+                return None, grad_bias2, grad_weight2, *[None] * len(needs1)
+            grad_preacts[rank], grad_bias1 = _grad_preacts(grad_y, weight2, preact, activation)
+            grads1: list[Tensor | None] = []
+            layers = zip(grad_preacts[rank], weights1, needs1[::2], needs1[1::2], strict=True)
+            for grad_preact, weight, *its_needs in layers:
+                grads1 += affine_backward(grad_preact, grad_bias1, x, weight, False, *its_needs)[1:]
+            grad_x = partial_sum(rank, grad_y.dtype) if needs_x else None
+            return grad_x, grad_bias2, grad_weight2, *grads1
 
         results = members.compute("backward", grad_y, work)
         partial_sums = {rank: result[0] for rank, result in results.items()}
         grad_x = None
         if needs_x:
-            grad_x = _all_reduce(members, partial_sums, grad_y.device, partial_sum_in_fp32)
+            grad_x = _all_reduce(
+                members, partial_sums, grad_y.device, lambda rank: partial_sum(rank, torch.float32)
+            )
         grad_parameters = [results[members.first][1]]
         grad_parameters += [each for rank in members.devices for each in results[rank][2:]]
         record_streams(grad_parameters)
         return None, grad_x, *grad_parameters
+
+
+def _first_layer(
+    x: Tensor, parameters: Sequence[Any], activation: Activation, precision: Precision, trains: bool
+) -> tuple[Tensor, Tensor]:
+    """The hidden layer, and what `_grad_preacts` needs: with a gate, both layers' results."""
+    weight, bias, *up = parameters
+    if up:
+        gate = operators.linear(x, weight, bias, None, precision, False)[0]
+        value = operators.linear(x, up[0], up[1], None, precision, False)[0]
+        return ACTIVATIONS[activation].apply(gate) * value, torch.cat([gate, value], 1)
+    saves_preact = trains and needs_preact(activation)
+    hidden, preact = operators.linear(x, weight, bias, activation, precision, saves_preact)
+    return hidden, preact if saves_preact else hidden
+
+
+def _grad_preacts(
+    grad_y: Tensor, weight2: Tensor, preact: Tensor, activation: Activation
+) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The gradient of each first layer's result, and the bias gradient if the kernel gave it."""
+    if preact.shape[1] != weight2.shape[1]:
+        (gate, value), grad_hidden = preact.chunk(2, 1), grad_y @ weight2
+        function = ACTIVATIONS[activation]
+        grad_gate = function.backward(grad_hidden * value, gate)
+        return (grad_gate, grad_hidden * function.apply(gate)), None
+    if activation is None:
+        return [grad_y @ weight2], None
+    grad_preact, grad_bias = operators.GEMM_ACTIVATION_BACKWARD(grad_y, weight2, preact, activation)
+    return [grad_preact], grad_bias
 
 
 def _all_reduce(

@@ -1,5 +1,6 @@
-"""Splits an MLP's two layers, and validates and dispatches a call of them."""
+"""Splits an MLP's layers, and validates and dispatches a call of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ from inspan.linear.parallel.sharded_gradients import mark_gradient
 from inspan.linear.validation import check_options
 
 
-def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, SplitLinear]:
-    """Gives each member some hidden features: their rows of `fc1`, and their columns of `fc2`."""
-    parameters = [*fc1.parameters(), *fc2.parameters()]
+def split_layers(layers: Sequence[Any], members: Members) -> list[SplitLinear]:
+    """Gives each member some hidden features: their columns of the last layer, rows of the rest."""
+    parameters = [each for layer in layers for each in layer.parameters()]
     with members.failing_together():
-        widths = part_widths(len(fc1.weight), members.size)
+        widths = part_widths(len(layers[0].weight), members.size)
         for each in parameters:
             if each.is_meta or not (are_plain(each) and each.is_floating_point()):
                 raise TypeError(
@@ -31,54 +32,59 @@ def split_layers(fc1: Any, fc2: Any, members: Members) -> tuple[SplitLinear, Spl
                     f"{type(each).__name__} of {describe(each)} on {each.device}."
                 )
     members.check_same_call(f"split() of {', '.join(map(describe, parameters))}")
-    return (
-        SplitLinear(fc1, fc1.precision, members, widths, axis=0),
-        SplitLinear(fc2, fc2.precision, members, widths, axis=1),
-    )
+    return [
+        SplitLinear(layer, layer.precision, members, widths, axis=int(place == len(layers)))
+        for place, layer in enumerate(layers, 1)
+    ]
 
 
-def split_forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
+def split_forward(x: Tensor, layers: Sequence[Any], activation: Activation) -> Tensor:
     # As a decorator, `torch.compiler.disable` would load the compiler on import.
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg="A split MLP runs between graphs. Leave out fullgraph=True.")
-        return torch.compiler.disable(_forward)(x, fc1, activation, fc2)  # type: ignore[no-any-return]
-    return _forward(x, fc1, activation, fc2)
+        return torch.compiler.disable(_forward)(x, layers, activation)  # type: ignore[no-any-return]
+    return _forward(x, layers, activation)
 
 
 @reports_out_of_memory
-def _forward(x: Tensor, fc1: SplitLinear, activation: Activation, fc2: Any) -> Tensor:
-    members = fc1.members
+def _forward(x: Tensor, layers: Sequence[Any], activation: Activation) -> Tensor:
+    *firsts, last = layers
+    members = firsts[0].members
     with members.failing_together():
-        _check_layers(fc1, activation, fc2)
-        _check_input(x, fc1.in_features)
-        kinds = fc1.parts("weight"), fc1.parts("bias"), fc2.parts("weight")
-        _check_devices(members, *kinds, fc2.parts("bias"))
+        _check_layers(layers, members, activation)
+        _check_input(x, firsts[0].in_features)
+        kinds = [last.parts("weight")]
+        kinds += [layer.parts(name) for layer in firsts for name in ("weight", "bias")]
+        _check_devices(members, *kinds, last.parts("bias"))
         parts = [kind.get(rank) for rank in members.devices for kind in kinds]
-        operands = _in_one_dtype(as_rows(x), fc2.parts("bias").get(members.first), *parts)
-    options = CallOptions(
-        members, activation, (fc1.precision, fc2.precision), needs_gradient(*operands)
-    )
+        operands = _in_one_dtype(as_rows(x), last.parts("bias").get(members.first), *parts)
+    precisions = firsts[0].precision, last.precision
+    options = CallOptions(members, activation, precisions, needs_gradient(*operands))
     if options.records_gradient and members.has_processes:
         for part in parts:
             if part is not None:
                 mark_gradient(part, members)
     y: Tensor = SplitMlpFunction.apply(options, *operands)  # type: ignore[no-untyped-call]
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], fc2.out_features)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], last.out_features)
 
 
-def _check_layers(fc1: SplitLinear, activation: Activation, fc2: nn.Module) -> None:
-    is_pair = isinstance(fc2, SplitLinear) and fc2.members is fc1.members
-    if not (is_pair and is_bare(fc1) and is_bare(fc2)):
-        raise RuntimeError(
-            "The layers of a split MLP cannot be replaced or have hooks, since the whole hidden "
-            "layer exists nowhere. Put the hook on the MLP, or use a plain one."
-        )
-    for layer in fc1, fc2:
+def _check_layers(layers: Sequence[nn.Module], members: Members, activation: Activation) -> None:
+    for layer in layers:
+        if not (isinstance(layer, SplitLinear) and layer.members is members and is_bare(layer)):
+            raise RuntimeError(
+                "The layers of a split MLP cannot be replaced or have hooks, since the whole "
+                "hidden layer exists nowhere. Put the hook on the MLP, or use a plain one."
+            )
         check_options(activation, layer.precision)
         if getattr(layer, "_is_fsdp_managed_module", False):
             raise RuntimeError("FSDP cannot shard an MLP that is split. Give it a plain MLP.")
+    if layers[0].precision != layers[-2].precision:
+        raise ValueError(
+            "Expected gate_proj and up_proj of a split MLP to have one precision, but they have "
+            f"{layers[0].precision!r} and {layers[-2].precision!r}."
+        )
     ddp = DistributedDataParallel._active_ddp_module
-    if ddp and fc1.members.has_processes and fc1 in ddp.modules():
+    if ddp and members.has_processes and layers[0] in ddp.modules():
         raise RuntimeError(
             "DistributedDataParallel cannot wrap an MLP that is split over ranks: it takes their "
             "parts for copies, and overwrites them with rank 0's. Build the model again, with a "

@@ -60,7 +60,7 @@ class SplitLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         raise RuntimeError(
-            "A layer of a split MLP cannot run alone. Call the MLP, with both of its own layers."
+            "A layer of a split MLP cannot run alone. Call the MLP, with all its own layers."
         )
 
     def extra_repr(self) -> str:
@@ -142,8 +142,9 @@ class SplitLinear(nn.Module):
         state = dict(state_dict)
         for name, shape in self._shapes.items():
             key = prefix + name
-            whole = state.pop(key, None)
-            if isinstance(whole, Tensor) and whole.shape == shape and whole.is_floating_point():
+            whole: Any = state.pop(key, None)
+            fits = isinstance(whole, Tensor) and whole.shape == shape and whole.is_floating_point()
+            if fits and f"{key}_scale" not in state:
                 self.members.check_same_call(
                     f"load_state_dict() of {name}", torch.atleast_2d(whole)
                 )
@@ -155,6 +156,8 @@ class SplitLinear(nn.Module):
             self.members.check_same_call(f"load_state_dict() with no {name} that fits")
             if key not in state_dict:
                 missing_keys.append(key)
+            elif fits:
+                error_msgs.append(f"{key} is in fp8, with scales, which a split MLP cannot hold.")
             else:
                 found = describe(whole) if isinstance(whole, Tensor) else type(whole).__name__
                 error_msgs.append(

@@ -6,12 +6,15 @@ from tests.linear.parallel import splitting
 
 
 def check_accuracy(world):
-    splitting.check_accuracy(world, world.device, [torch.bfloat16])
+    for kind in splitting.STOCK:
+        splitting.check_accuracy(world, world.device, kind, [torch.bfloat16])
 
 
 def check_partial_sums_are_rounded_once(world):
-    splitting.check_partial_sums_are_rounded_once(world, world.device)
+    for kind in splitting.STOCK:
+        splitting.check_partial_sums_are_rounded_once(world, world.device, kind)
 
 
 def check_training_with_clipping(world):
-    splitting.check_training_with_clipping(world, world.device, [2])
+    for kind in splitting.STOCK:
+        splitting.check_training_with_clipping(world, world.device, kind, [2])

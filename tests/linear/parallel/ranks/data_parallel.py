@@ -1,4 +1,4 @@
-"""`Linear` and `MLP` under DDP and FSDP2."""
+"""Inspan's layers under DDP and FSDP2."""
 
 import copy
 
@@ -9,9 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from inspan.linear import MLP, Linear
+from inspan.linear import MLP, GatedMLP, Linear
+from inspan.linear.conversion import to_fp8
 from tests.linear.oracle import relative_error
-from tests.linear.parallel.splitting import Stock, inputs, nested, pair
+from tests.linear.parallel.splitting import GatedStock, Stock, inputs, nested, pair
 
 
 def sharded(world, **options):
@@ -59,7 +60,29 @@ def check_linear_under_fsdp(world):
     assert_trains_data_parallel(world, fused, 0.02, torch.float32)
 
 
+def check_a_quantised_layer_under_ddp_and_fsdp(world):
+    """Its buffers are broadcast, and never sharded or cast. The layers around it train."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for wrap in DistributedDataParallel, sharded(world), sharded(world, mp_policy=policy):
+        torch.manual_seed(0)
+        ours = nn.Sequential(GatedMLP(16, 32), nn.Linear(16, 16)).to(world.device)
+        to_fp8(ours[0].up_proj)
+        stock = nn.Sequential(GatedStock((16, 32, 16), False, "silu"), nn.Linear(16, 16))
+        state = ours.state_dict()
+        scales = state.pop("0.up_proj.weight_scale")
+        state["0.up_proj.weight"] = state["0.up_proj.weight"].float() * scales
+        stock.to(world.device, torch.float64).load_state_dict(state)
+        x = torch.randn(4 * world.size, 16).to(world.device)
+        wrap(ours)(x[world.rank :: world.size]).square().mean().backward()
+        stock(x.double()).square().mean().backward()
+        for name, parameter in ours.named_parameters():
+            found = parameter.grad
+            whole = found.full_tensor() if hasattr(found, "full_tensor") else found
+            assert relative_error(whole, stock.get_parameter(name).grad) < 0.02, name
+        assert torch.equal(ours.state_dict()["0.up_proj.weight_scale"], scales)
+
+
 def check_fsdp_refuses_a_split_mlp(world):
-    model = nested(pair(world, world.device, (6, 16 * world.size, 5))[0], world.device)
+    model = nested(pair(world, world.device, MLP, (6, 16 * world.size, 5))[0], world.device)
     with pytest.raises(RuntimeError, match="FSDP cannot"):
         sharded(world)(model)(inputs(world.device, 4, 3))

@@ -10,11 +10,15 @@ from inspan.linear import MLP, operators
 from tests.distributed.jobs import checks_of
 from tests.linear.oracle import relative_error
 from tests.linear.parallel import splitting
-from tests.linear.parallel.splitting import Stock, assert_close, assert_equal, inputs, nested, pair
+from tests.linear.parallel.splitting import STOCK, assert_close, assert_equal, inputs, nested, pair
+
+
+def for_each_kind(check):
+    return lambda world: [check(world, kind) for kind in STOCK]
 
 
 def on_ranks(check):
-    return lambda world: check(world, world.device)
+    return for_each_kind(lambda world, kind: check(world, world.device, kind))
 
 
 globals().update({name: on_ranks(getattr(splitting, name)) for name in checks_of(splitting)})
@@ -24,16 +28,18 @@ def is_last(world):
     return world.rank == world.size - 1
 
 
-def check_different_seeds_give_the_weights_of_rank_0(world):
+@for_each_kind
+def check_different_seeds_give_the_weights_of_rank_0(world, kind):
     torch.manual_seed(world.rank)
-    ours = MLP(6, 37, 5, devices=world)
+    ours = kind(6, 37, 5, True, devices=world)
     torch.manual_seed(0)
-    assert_equal(ours.state_dict(), Stock((6, 37, 5), True, "gelu").state_dict())
+    assert_equal(ours.state_dict(), STOCK[kind]((6, 37, 5), True, "gelu").state_dict())
 
 
-def check_ranks_that_differ_all_fail(world):
-    ours, stock = pair(world, world.device)
-    other, _ = pair(world, world.device)
+@for_each_kind
+def check_ranks_that_differ_all_fail(world, kind):
+    ours, stock = pair(world, world.device, kind)
+    other, _ = pair(world, world.device, kind)
     x, odd = inputs(world.device, 200, 6), is_last(world)
     one_row = x.detach().clone()
     one_row[17] *= -1
@@ -50,7 +56,7 @@ def check_ranks_that_differ_all_fail(world):
         (calls + "only parameter", lambda: ours(x.detach() if odd else x)),
         (calls + "state_dict", lambda: ours.state_dict() if odd else ours(x)),
         (calls + "forward", lambda: (other if odd else ours)(x)),
-        (calls + r"\[38, 6\]", lambda: MLP(6, 37 + odd, devices=world)),
+        (calls + r"\[38, 6\]", lambda: kind(6, 37 + odd, devices=world)),
     ]:
         with pytest.raises(ValueError, match=words):
             call()
@@ -83,8 +89,9 @@ def check_an_error_on_one_rank_reaches_all(world):
     assert_close(ours(x), stock(x))
 
 
-def check_an_overflow_in_one_part_skips_the_step_on_all(world):
-    ours, stock = pair(world, world.device, dtype=torch.float32)
+@for_each_kind
+def check_an_overflow_in_one_part_skips_the_step_on_all(world, kind):
+    ours, stock = pair(world, world.device, kind, dtype=torch.float32)
     optimizer = torch.optim.SGD(ours.parameters(), lr=1)
     scaler = torch.amp.GradScaler(world.device.type, 4.0)
     scaler.scale(ours(inputs(world.device, dtype=torch.float32)).sum()).backward()
@@ -106,7 +113,7 @@ def check_gradients_copy_as_plain_tensors(world):
 
 
 def check_ddp_refuses_an_mlp_on_ranks(world):
-    model = nested(pair(world, world.device, (6, 16 * world.size, 5))[0], world.device)
+    model = nested(pair(world, world.device, MLP, (6, 16 * world.size, 5))[0], world.device)
     with pytest.raises(RuntimeError, match="DistributedDataParallel cannot"):
         DistributedDataParallel(model)(inputs(world.device, 4, 3))
 
