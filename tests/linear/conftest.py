@@ -3,12 +3,19 @@ from functools import partial
 import pytest
 import torch
 
+from inspan.linear.backends.cuda import host_time
 from tests.linear import providers
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_calls_are_fused(monkeypatch):
+    """In training or compiled, a GPU would leave these tests' small calls to torch."""
+    monkeypatch.setattr(host_time, "INDIRECT_CALL_SECONDS", 0)
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in providers.NAMES)])

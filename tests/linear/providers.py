@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from inspan.linear.backends import select_backend
+from inspan.linear.backends.cuda import host_time
 from inspan.linear.backends.cuda.gemm import autotune, heuristics
 
 GPU = "cuda:0"
@@ -38,7 +39,10 @@ def forcing(provider, variant=0):
 
     select_backend.cache_clear()
     try:
-        with mock.patch.multiple(autotune, candidates=candidates, _may_tune=lambda: False):
+        with (
+            mock.patch.multiple(autotune, candidates=candidates, _may_tune=lambda: False),
+            mock.patch.object(host_time, "INDIRECT_CALL_SECONDS", 0),
+        ):
             yield taken
     finally:
         select_backend.cache_clear()

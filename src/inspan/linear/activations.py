@@ -74,6 +74,15 @@ def needs_preact(activation: Activation) -> bool:
     return activation not in (None, "relu")
 
 
+def preact_gradient(grad_y: Tensor, preact: Tensor, activation: Activation) -> Tensor:
+    """The gradient of `preact`. That of a gated layer is twice as wide as y: the gate, then up."""
+    functions, columns = ACTIVATIONS[activation], grad_y.shape[-1]
+    if preact.shape[-1] == columns:
+        return functions.backward(grad_y, preact)
+    gate, up = preact[:, :columns], preact[:, columns:]
+    return torch.cat([functions.backward(grad_y * up, gate), grad_y * functions.apply(gate)], 1)
+
+
 def activate_gemm_output(
     preact: Tensor, activation: Activation, saves_preact: bool
 ) -> tuple[Tensor, Tensor | None]:

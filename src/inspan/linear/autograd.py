@@ -8,6 +8,7 @@ the graph, so a double backward pass sends their gradients back here.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,14 @@ from torch import Tensor
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
-from inspan.linear.activations import ACTIVATIONS, Activation, needs_preact
+from inspan.linear.activations import Activation, needs_preact, preact_gradient
 from inspan.linear.backends import select_backend
+from inspan.linear.precisions import Fp8Weight
+from inspan.linear.projection import Half, Projection
 
 Gradients = tuple[Tensor | None, ...]
+
+_LINEAR_INPUTS, _MLP_INPUTS, _GROUP_INPUTS = 13, 11, 8
 
 
 class LinearFunction(torch.autograd.Function):
@@ -31,21 +36,22 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        sentinel, x, weight, preact = ctx.saved_tensors
+        sentinel, x, weight, up, preact = ctx.saved_tensors
         _prepare_thread(sentinel)
         grad_y, grad_preact = gradients
+        needs = _padded(ctx.needs_input_grad, _LINEAR_INPUTS)
         grad_preact, grad_bias = _activation_backward(
-            grad_y, grad_preact if ctx.saves_preact else None, preact, ctx.activation
+            grad_y, grad_preact if ctx.saves_preact else None, preact, ctx.activation, ctx.is_gated
         )
-        if ctx.bias_is_batched:
-            grad_bias = grad_preact.sum(-2) if grad_preact is not None else None
-        needs_x, *needs = ctx.needs_input_grad[:3]
-        grad_x, *others = affine_backward(
-            grad_preact, grad_bias, x, weight, needs_x and not ctx.x_is_broadcast, *needs
-        )
-        if needs_x and ctx.x_is_broadcast and grad_preact is not None:
-            grad_x = _broadcast_x_backward(grad_preact, weight)
-        return grad_x, *others, *(None,) * 6
+        grads_up: Sequence[Tensor | None] = None, None
+        if ctx.is_gated:
+            grads = gated_backward(grad_preact, x, weight, up, ctx.half, *needs[:3], *needs[10:12])
+            grads, grads_up = grads[:3], grads[3:]
+        elif ctx.is_batched:
+            grads = _batch_backward(ctx, grad_preact, grad_bias, x, weight, *needs[:3])
+        else:
+            grads = affine_backward(grad_preact, grad_bias, x, weight, *needs[:3])
+        return *grads, *(None,) * 6, grad_y if needs[9] else None, *grads_up, None
 
 
 class MlpFunction(torch.autograd.Function):
@@ -58,13 +64,14 @@ class MlpFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        sentinel, x, weight1, weight2, hidden, preact = ctx.saved_tensors
+        sentinel, x, weight1, up, weight2, hidden, preact = ctx.saved_tensors
         _prepare_thread(sentinel)
         grad_y, grad_hidden, grad_preact = gradients
-        needs1, needs2 = ctx.needs_input_grad[:3], ctx.needs_input_grad[3:5]
-        grad_preact, grad_bias1 = grad_preact if needs_preact(ctx.activation) else None, None
+        needs = _padded(ctx.needs_input_grad, _MLP_INPUTS)
+        needs1, needs2, needs_up = needs[:3], needs[3:5], needs[8:10]
+        grad_preact, grad_bias1 = grad_preact if ctx.saves_preact else None, None
         _, *grads2 = affine_backward(grad_y, None, hidden, weight2, False, *needs2)
-        if not any(needs1):
+        if not any(needs1) and not any(needs_up):
             grad_preact = None
         elif grad_y is not None and grad_hidden is None and grad_preact is None and _may_fuse():
             grad_preact, grad_bias1 = operators.GEMM_ACTIVATION_BACKWARD(
@@ -73,42 +80,118 @@ class MlpFunction(torch.autograd.Function):
         else:
             grad_hidden = _add(None if grad_y is None else grad_y @ weight2, grad_hidden)
             grad_preact, grad_bias1 = _activation_backward(
-                grad_hidden, grad_preact, preact, ctx.activation
+                grad_hidden, grad_preact, preact, ctx.activation, ctx.is_gated
             )
-        return *affine_backward(grad_preact, grad_bias1, x, weight1, *needs1), *grads2, None, None
+        if ctx.is_gated:
+            grads1 = gated_backward(grad_preact, x, weight1, up, ctx.half, *needs1, *needs_up)
+        else:
+            grads1 = *affine_backward(grad_preact, grad_bias1, x, weight1, *needs1), None, None
+        grad_residual = grad_y if needs[7] else None
+        return *grads1[:3], *grads2, None, None, grad_residual, *grads1[3:], None
+
+
+class GroupFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = operators.group(*inputs)
+        _setup_group(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    @reports_out_of_memory
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        sentinel, x, *weights = ctx.saved_tensors
+        _prepare_thread(sentinel)
+        needs_x, _, *needs = _padded(ctx.needs_input_grad, _GROUP_INPUTS)
+        grad_x, others = None, list[Tensor | None]()
+        for place, (grad_y, weight) in enumerate(zip(gradients, weights, strict=False)):
+            own_needs = needs[2 * place : 2 * place + 2]
+            others += affine_backward(grad_y, None, x, weight, False, *own_needs)[1:]
+            if needs_x and grad_y is not None:
+                grad_x = _accumulate(grad_x, grad_y, weight)
+        return grad_x, None, *others
+
+
+class Fp8WeightFunction(torch.autograd.Function):
+    """A layer with an `Fp8Weight`, which is dequantised for the input's gradient alone."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = operators.fp8_linear(*inputs)
+        _setup_fp8_linear(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    @reports_out_of_memory
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        sentinel, values, scales = ctx.saved_tensors
+        _prepare_thread(sentinel)
+        needs_x, needs_bias = ctx.needs_input_grad[:2]
+        layer = Projection(Fp8Weight(values, scales, grad_y.shape[1], ctx.inner))
+        grad_x = grad_y @ layer.dense_weight(grad_y.dtype) if needs_x else None
+        return grad_x, grad_y.sum(0) if needs_bias else None, None, None, None
 
 
 def _setup_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.activation, _, ctx.saves_preact, *_ = inputs
-    if needs_preact(ctx.activation) and not ctx.saves_preact:
+    up, _, ctx.half = _padded(inputs, _LINEAR_INPUTS)[10:]
+    ctx.is_gated = up is not None or ctx.half is not None
+    if (needs_preact(ctx.activation) or ctx.is_gated) and not ctx.saves_preact:
         raise RuntimeError(
             "This layer was traced without gradients, so it keeps nothing for a backward pass. "
             "Run it under torch.no_grad(), or trace it again with gradients."
         )
     y, preact = output
+    ctx.is_batched = weight.dim() == 3
     ctx.bias_is_batched = bias is not None and bias.dim() > 1
     ctx.x_is_broadcast = x.dim() < weight.dim()
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
         _sentinel(x, layers=1),
-        x if ctx.needs_input_grad[1] else None,
+        _input_of(x, weight, up),
         weight,
+        up,
         preact if ctx.saves_preact else y if ctx.activation else None,
     )
 
 
 def _setup_mlp(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight1, _, weight2, _, ctx.activation, _ = inputs
+    x, weight1, _, weight2, _, ctx.activation, _, _, up, _, ctx.half = _padded(inputs, _MLP_INPUTS)
     _, hidden, preact = output
+    ctx.is_gated = up is not None or ctx.half is not None
+    ctx.saves_preact = needs_preact(ctx.activation) or ctx.is_gated
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
         _sentinel(x, layers=2),
-        x if ctx.needs_input_grad[1] else None,
+        _input_of(x, weight1, up),
         weight1,
+        up,
         weight2,
-        hidden if ctx.needs_input_grad[3] else None,
-        preact if needs_preact(ctx.activation) else hidden,
+        _input_of(hidden, weight2),
+        preact if ctx.saves_preact else hidden,
     )
+
+
+def _setup_group(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weights = inputs[0], [weight for weight in inputs[2::2] if weight is not None]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(_sentinel(x, layers=3), _input_of(x, *weights), *weights)
+
+
+def _setup_fp8_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, values, scales, _ = inputs
+    ctx.inner = x.shape[1]
+    ctx.save_for_backward(_sentinel(x, layers=1), values, scales)
+
+
+def _padded(values: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """A call may leave out its last inputs, which are then None."""
+    return *values, *(None,) * (count - len(values))
+
+
+def _input_of(x: Tensor, *weights: Tensor | None) -> Tensor | None:
+    """x, if the gradient of one of these weights needs it."""
+    return x if any(weight is not None and weight.requires_grad for weight in weights) else None
 
 
 def _sentinel(x: Tensor, layers: int) -> Tensor:
@@ -133,15 +216,19 @@ def _may_fuse() -> bool:
 
 
 def _activation_backward(
-    grad_y: Tensor | None, grad_preact: Tensor | None, preact: Tensor, activation: Activation
+    grad_y: Tensor | None,
+    grad_preact: Tensor | None,
+    preact: Tensor,
+    activation: Activation,
+    is_gated: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The pre-activation's total gradient, and the bias gradient if the same kernel gave it."""
-    if grad_y is None:
-        return grad_preact, None
+    if grad_y is None or not (activation or is_gated):
+        return _add(grad_y, grad_preact), None
     if activation and grad_preact is None and _may_fuse():
         result, grad_bias = operators.ACTIVATION_BACKWARD(_rows(grad_y), _rows(preact), activation)
         return result.view(preact.shape), grad_bias
-    return _add(ACTIVATIONS[activation].backward(grad_y, preact), grad_preact), None
+    return _add(preact_gradient(grad_y, preact, activation), grad_preact), None
 
 
 def affine_backward(
@@ -167,10 +254,62 @@ def affine_backward(
     return grad_preact @ weight if needs_x else None, grad_weight, grad_bias if needs_bias else None
 
 
-def _broadcast_x_backward(grad_preact: Tensor, weight: Tensor) -> Tensor:
-    """The gradient of an x that a batch of weights shares. One GEMM rounds it only once."""
-    count, rows, columns = grad_preact.shape
-    return grad_preact.transpose(0, 1).reshape(rows, count * columns) @ _rows(weight)
+def gated_backward(
+    grad_preact: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    up: Tensor | None,
+    half: Half | None,
+    *needs: bool,
+) -> Gradients:
+    """The gradients of x, the weight, its bias, `up` and its bias, from that of both halves."""
+    if grad_preact is None:
+        return (None,) * 5
+    needs_x, needs_weight, needs_bias, needs_up, needs_up_bias = needs
+    columns = grad_preact.shape[1] // 2
+    if up is None:  # one GEMM serves both halves, once the gate's comes first
+        is_swapped = half == "first_half"
+        weight = weight.roll(columns, 0) if is_swapped and needs_x else weight
+        grad_x, *grads = affine_backward(grad_preact, None, x, weight, *needs[:3])
+        grads = [g.roll(columns, 0) if is_swapped and g is not None else g for g in grads]
+        return grad_x, *grads, None, None
+
+    grad_gate, grad_up = grad_preact[:, :columns], grad_preact[:, columns:]
+    grad_x = _accumulate(grad_gate @ weight, grad_up, up) if needs_x else None
+    of_gate = affine_backward(grad_gate, None, x, weight, False, needs_weight, needs_bias)
+    of_up = affine_backward(grad_up, None, x, up, False, needs_up, needs_up_bias)
+    return grad_x, *of_gate[1:], *of_up[1:]
+
+
+def _batch_backward(
+    ctx: Any,
+    grad_preact: Tensor | None,
+    grad_bias: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    needs_x: bool,
+    *needs: bool,
+) -> Gradients:
+    if grad_preact is None:
+        return None, None, None
+    grad_bias = grad_preact.sum(-2) if ctx.bias_is_batched else grad_bias
+    grad_x, *others = affine_backward(
+        grad_preact, grad_bias, x, weight, needs_x and not ctx.x_is_broadcast, *needs
+    )
+    if needs_x and ctx.x_is_broadcast:  # one GEMM rounds the sum over the batch only once
+        count, rows, columns = grad_preact.shape
+        grad_x = grad_preact.transpose(0, 1).reshape(rows, count * columns) @ _rows(weight)
+    return grad_x, *others
+
+
+def _accumulate(total: Tensor | None, grad_y: Tensor, weight: Tensor) -> Tensor:
+    """total + grad_y @ weight, added by the GEMM itself. It may overwrite `total`."""
+    if total is None:
+        return grad_y @ weight
+    # Autocast and the flop counter know only the form that first copies `total`.
+    if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
+        return torch.addmm(total, grad_y, weight)
+    return total.addmm_(grad_y, weight)
 
 
 def _rows(matrices: Tensor) -> Tensor:
@@ -184,7 +323,10 @@ def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first + second
 
 
-torch.library.register_autograd(
-    operators.LINEAR, LinearFunction.backward, setup_context=_setup_linear
-)
-torch.library.register_autograd(operators.MLP, MlpFunction.backward, setup_context=_setup_mlp)
+for _operator, _function, _setup in (
+    (operators.LINEAR, LinearFunction, _setup_linear),
+    (operators.MLP, MlpFunction, _setup_mlp),
+    (operators.GROUP, GroupFunction, _setup_group),
+    (operators.FP8_LINEAR, Fp8WeightFunction, _setup_fp8_linear),
+):
+    torch.library.register_autograd(_operator, _function.backward, setup_context=_setup)

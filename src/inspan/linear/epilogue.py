@@ -9,7 +9,7 @@ from inspan.linear.activations import Activation
 
 @dataclass(slots=True)  # every call makes one, and a frozen class or a named tuple takes longer
 class Epilogue:
-    """y = activation(x @ weight.mT + bias).
+    """y = activation(x @ weight.mT + bias), or with no activation, the same plus `residual`.
 
     With `saves_preact`, the pre-activation is stored too, for the backward pass.
     """
@@ -17,3 +17,4 @@ class Epilogue:
     bias: Tensor | None = None
     activation: Activation = None
     saves_preact: bool = False
+    residual: Tensor | None = None

@@ -1,38 +1,75 @@
 """The reference back end: plain PyTorch, for any device and dtype."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inspan.linear.activations import ACTIVATIONS, Activation, activate_gemm_output
+from inspan.linear.activations import Activation, activate_gemm_output, preact_gradient
+from inspan.linear.backends.work import Work
 from inspan.linear.epilogue import Epilogue
-from inspan.linear.precisions import FP8_MAX, SCALE_PADDING, Precision, Quantized, fp8_size
+from inspan.linear.precisions import (
+    FP8_MAX,
+    SCALE_PADDING,
+    Fp8Weight,
+    Precision,
+    Quantized,
+    fp8_size,
+    is_weight_only,
+)
+from inspan.linear.projection import Projection
 
 
 class ReferenceBackend:
+    def repeat(
+        self,
+        x: Tensor,
+        layers: Sequence[Projection],
+        activation: Activation,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> None:
+        return None
+
     def forward(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Fp8Weight,
         epilogue: Epilogue,
         precision: Precision,
         snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if precision == "fp8" and x.numel() and weight.numel():
-            preact = _affine_in_fp8(x, weight, epilogue.bias, snapshot)
-        else:
-            preact = affine(x, weight, epilogue.bias)
-        return activate_gemm_output(preact.contiguous(), epilogue.activation, epilogue.saves_preact)
+        (preact,) = _project(x, [Projection(weight, epilogue.bias, precision)], snapshot)
+        if epilogue.residual is not None:
+            return preact.add_(epilogue.residual), None
+        return activate_gemm_output(preact, epilogue.activation, epilogue.saves_preact)
+
+    def gated(
+        self,
+        x: Tensor,
+        gate: Projection,
+        up: Projection,
+        activation: Activation,
+        saves_preact: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        halves = _project(x, [gate, up])
+        preact = torch.cat(halves, -1) if saves_preact else None
+        return activate_gemm_output(halves[0], activation, False)[0].mul_(halves[1]), preact
+
+    def group(self, x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
+        return _project(x, layers)
 
     def activation_backward(
         self, grad_y: Tensor, preact: Tensor, activation: Activation
-    ) -> tuple[Tensor, Tensor]:
-        grad_preact = ACTIVATIONS[activation].backward(grad_y, preact).contiguous()
-        return grad_preact, grad_preact.sum(0, dtype=grad_preact.dtype)
+    ) -> tuple[Tensor, Tensor | None]:
+        grad_preact = preact_gradient(grad_y, preact, activation).contiguous()
+        is_gated = preact.shape != grad_y.shape
+        return grad_preact, None if is_gated else grad_preact.sum(0, dtype=grad_preact.dtype)
 
     def gemm_activation_backward(
         self, grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         return self.activation_backward(matmul(grad_y, weight), preact, activation)
 
     def quantize(self, matrix: Tensor) -> Quantized:
@@ -44,6 +81,12 @@ class ReferenceBackend:
 
     def prepare_thread(self) -> None:
         pass
+
+    def host_bound_work(self) -> Work:
+        return Work(0, 0)
+
+    def is_capturing(self) -> bool:
+        return False
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,18 +103,37 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.matmul(left, right, out=left.new_empty((*left.shape[:-1], right.shape[-1])))
 
 
-def _affine_in_fp8(
-    x: Tensor, weight: Tensor, bias: Tensor | None, snapshot: Quantized | None
-) -> Tensor:
-    left, row_scales = _scale_and_round(x)
-    if snapshot is None:
-        right, column_scales = _scale_and_round(weight)
+def _project(
+    x: Tensor, layers: Sequence[Projection], snapshot: Quantized | None = None
+) -> list[Tensor]:
+    """The pre-activations of layers that share x and a precision."""
+    first = layers[0]
+    holds_fp8 = isinstance(first.weight, Fp8Weight)
+    if not ((holds_fp8 or first.precision == "fp8") and x.numel()):
+        return [affine(x, each.dense_weight(x.dtype), each.bias).contiguous() for each in layers]
+    rows = x if len(first.shape) == 3 else x.reshape(-1, x.shape[-1])
+    if holds_fp8 and is_weight_only(*rows.shape, sum(each.shape[0] for each in layers)):
+        left, row_scales = rows.float(), None
     else:
-        columns, inner = weight.shape
-        right = snapshot.values.view(torch.float8_e4m3fn).float()[:columns, :inner]
-        column_scales = snapshot.scales[:columns, None]
-    preact = matmul(left, right.mT) * row_scales * column_scales.mT
-    return (preact if bias is None else preact + bias.unsqueeze(-2)).to(x.dtype)
+        left, row_scales = _scale_and_round(rows)
+
+    def project(layer: Projection) -> Tensor:
+        right, column_scales = _weight_in_fp8(layer, snapshot)
+        preact = matmul(left, right.mT)
+        preact = (preact if row_scales is None else preact * row_scales) * column_scales.mT
+        preact = preact if layer.bias is None else preact + layer.bias.unsqueeze(-2)
+        return preact.view(*x.shape[:-1], preact.shape[-1]).to(x.dtype, copy=True)
+
+    return [project(layer) for layer in layers]
+
+
+def _weight_in_fp8(layer: Projection, snapshot: Quantized | None) -> tuple[Tensor, Tensor]:
+    weight = snapshot or layer.weight
+    if isinstance(weight, Tensor):
+        return _scale_and_round(weight)
+    columns, inner = layer.shape
+    values = weight.values.view(torch.float8_e4m3fn).float()[:columns, :inner]
+    return values, weight.scales[:columns, None]
 
 
 def _scale_and_round(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,8 @@
 repeated call takes one look-up.
 """
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,21 @@ from torch import Tensor
 from inspan.core.cuda.driver import context_of
 from inspan.core.plan_cache import PlanCache
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda import activation_backward, fp8
+from inspan.linear.backends.cuda import activation_backward, fp8, host_time
 from inspan.linear.backends.cuda.gemm import autotune
-from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, Plan, Problem, layout_of
+from inspan.linear.backends.cuda.operands import (
+    dense,
+    layers_key,
+    signature,
+    with_input_layout,
+    with_one_layout,
+)
+from inspan.linear.backends.cuda.problem import Layout, Mode, Plan, Problem
 from inspan.linear.backends.reference import ReferenceBackend
+from inspan.linear.backends.work import Work
 from inspan.linear.epilogue import Epilogue
-from inspan.linear.precisions import Precision, Quantized, fp8_size
+from inspan.linear.precisions import Fp8Weight, Precision, Quantized, fp8_size, is_weight_only
+from inspan.linear.projection import Projection
 
 FIRST_ARCHITECTURES = {torch.float16: 75, torch.bfloat16: 80}
 
@@ -26,142 +35,206 @@ _MAX_PLANS = 4096
 _REFERENCE = ReferenceBackend()
 
 
+class _Call(NamedTuple):
+    problem: Problem
+    plan: Plan
+    quantize: Callable[[Tensor], Quantized] | None  # for x
+
+
 class CudaBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._context = context_of(device)
         self._dtype = dtype
         self._too_old = self._context.architecture < FIRST_ARCHITECTURES[dtype]
-        self._plans = PlanCache[Plan](_MAX_PLANS)
+        self._plans = PlanCache[_Call](_MAX_PLANS)
+
+    def repeat(
+        self,
+        x: Tensor,
+        layers: Sequence[Projection],
+        activation: Activation,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> Any:
+        try:
+            found = self._plans.get(_key(x, layers, residual, activation, "forward", gated, False))
+        except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
+            return None
+        return found and _launch(found, x, layers, residual)
 
     def forward(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Fp8Weight,
         epilogue: Epilogue,
         precision: Precision,
         snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if precision != "fp8":
-            return self._gemm(x, weight, epilogue, precision)
-        fp8.require_support(self._context)
-        if x.dim() == 3 or self._needs_reference(x, weight):
+        layer = Projection(weight, epilogue.bias, precision)
+        if self._needs_reference(x, [layer]):
             return _REFERENCE.forward(x, weight, epilogue, precision, snapshot)
+        mode: Mode = "save_preact" if epilogue.saves_preact else "forward"
+        y, preact = self._gemm(
+            x, [layer], epilogue.residual, epilogue.activation, mode, snapshot=snapshot
+        )
+        return y, preact
 
-        bias = None if epilogue.bias is None else _dense(epilogue.bias)
-        operands = self.quantize(x), snapshot or self.quantize(weight), bias
-        key = x.shape, weight.shape, bias is None, epilogue.activation, epilogue.saves_preact
-        if plan := self._plans.get(key):
-            return plan(*operands)
-        layouts = (Layout(fp8_size(x.shape[1])),) * 2
-        problem = self._describe(x, weight, layouts, epilogue, precision)
-        return self._plan_and_run(key, problem, operands)
+    def gated(
+        self,
+        x: Tensor,
+        gate: Projection,
+        up: Projection,
+        activation: Activation,
+        saves_preact: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self._needs_reference(x, [gate]):
+            return _REFERENCE.gated(x, gate, up, activation, saves_preact)
+        mode: Mode = "save_preact" if saves_preact else "forward"
+        y, preact = self._gemm(x, [gate, up], None, activation, mode, gated=True)
+        return y, preact
+
+    def group(self, x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
+        if self._needs_reference(x, layers):
+            return _REFERENCE.group(x, layers)
+        results: Sequence[Tensor] = self._gemm(x, layers, None, None, "forward")
+        return results
 
     def activation_backward(
         self, grad_y: Tensor, preact: Tensor, activation: Activation
-    ) -> tuple[Tensor, Tensor]:
-        if self._needs_reference(grad_y, preact):
+    ) -> tuple[Tensor, Tensor | None]:
+        if self._too_old or not preact.numel():
             return _REFERENCE.activation_backward(grad_y, preact, activation)
         grad_y = grad_y.resolve_neg().contiguous()
-        return activation_backward.launch(self._context, grad_y, _dense(preact), activation)
+        return activation_backward.launch(self._context, grad_y, dense(preact), activation)
 
     def gemm_activation_backward(
         self, grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
-    ) -> tuple[Tensor, Tensor]:
-        if self._needs_reference(grad_y, weight):
+    ) -> tuple[Tensor, Tensor | None]:
+        layers = [Projection(weight.T)]
+        if self._needs_reference(grad_y, layers):
             return _REFERENCE.gemm_activation_backward(grad_y, weight, preact, activation)
-        epilogue = Epilogue(None, activation)
-        grad_preact, grad_bias = self._gemm(grad_y, weight.T, epilogue, "full", preact)
-        assert grad_bias is not None
+        gated = preact.shape[1] != weight.shape[1]
+        grad_preact, grad_bias = self._gemm(grad_y, layers, preact, activation, "backward", gated)
         return grad_preact, grad_bias
 
     def quantize(self, matrix: Tensor) -> Quantized:
-        fp8.require_support(self._context)
-        if not matrix.numel():
+        if not matrix.numel() or self._context.architecture < fp8.FIRST_QUANTIZING_ARCHITECTURE:
             return _REFERENCE.quantize(matrix)
         return fp8.quantize(self._context, matrix.resolve_neg())
 
     def prepare_thread(self) -> None:
         self._context.bind_if_none()
 
-    def _needs_reference(self, left: Tensor, right: Tensor) -> bool:
-        return self._too_old or not (left.numel() and right.numel())
+    def host_bound_work(self) -> Work:
+        return host_time.work_in(self._context, host_time.INDIRECT_CALL_SECONDS)
+
+    def is_capturing(self) -> bool:
+        return torch._C._cuda_isCurrentStreamCapturing()
+
+    def _needs_reference(self, x: Tensor, layers: Sequence[Projection]) -> bool:
+        first = layers[0]
+        if first.precision == "fp8" and isinstance(first.weight, Tensor):
+            fp8.require_support(self._context)
+            if first.weight.dim() == 3:
+                return True
+        return self._too_old or not x.numel() or any(0 in layer.shape for layer in layers)
 
     def _gemm(
         self,
         x: Tensor,
-        weight: Tensor,
-        epilogue: Epilogue,
-        precision: Precision,
-        preact: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """A GEMM in half precision. Given `preact`, its epilogue is the activation backward."""
-        if x.is_neg() or weight.is_neg():
-            x, weight = x.resolve_neg(), weight.resolve_neg()
-        bias = epilogue.bias
-        extra = bias if preact is None else preact  # the tensor that the epilogue reads
-        # This determines the `Problem`, and is much quicker to make.
-        key = (
-            x.shape,
-            x.stride(),
-            x.data_ptr() % ALIGNMENT,
-            weight.shape,
-            weight.stride(),
-            weight.data_ptr() % ALIGNMENT,
-            bias is not None and bias.dim(),
-            epilogue.activation,
-            epilogue.saves_preact,
-            preact is None,
-            precision,
-        )
-        if plan := self._plans.get(key):
-            return plan(x, weight, None if extra is None else _dense(extra))
+        layers: Sequence[Projection],
+        extra: Tensor | None,
+        activation: Activation,
+        mode: Mode,
+        gated: bool = False,
+        snapshot: Quantized | None = None,
+    ) -> Any:
+        """Returns what the plan does. `extra` is the residual, or the saved pre-activation."""
+        # Precision "fp8" promises to round x. An `Fp8Weight` leaves that to the GEMM's size.
+        rounds_x = layers[0].precision == "fp8" and isinstance(layers[0].weight, Tensor)
+        if rounds_x:
+            layers = [self._quantized(layer, snapshot) for layer in layers]
+        options = activation, mode, gated, rounds_x
+        if found := self._plans.get(_key(x, layers, extra, *options)):
+            return _launch(found, x, layers, extra)
 
-        # A call that needs the reference never has a plan, so only a cache miss pays for this.
-        if preact is None and self._needs_reference(x, weight):
-            return _REFERENCE.forward(x, weight, epilogue, precision)
-        x_layout, weight_layout = layout_of(x), layout_of(weight)
-        if x_layout is None or x_layout.transposed:
-            return self._gemm(x.contiguous(), weight, epilogue, precision, preact)
-        if weight_layout is None:
-            return self._gemm(x, weight.contiguous(), epilogue, precision, preact)
-        problem = self._describe(x, weight, (x_layout, weight_layout), epilogue, precision)
-        if preact is not None:
-            problem = problem._replace(mode="backward")
-        operands = x, weight, None if extra is None else _dense(extra)
-        return self._plan_and_run(key, problem, operands)
+        # Operands that the kernels cannot read are copied, and the plan is that of the copies.
+        x, x_layout = with_input_layout(x, is_batch=len(layers[0].shape) == 3)
+        layers, weight_layout = with_one_layout(layers)
+        extra = None if extra is None else dense(extra)
+        key = _key(x, layers, extra, *options)
+        if not (found := self._plans.get(key)):
+            problem = self._describe(x, layers, (x_layout, weight_layout), extra, *options)
+            quantize = None
+            if problem.precision == "fp8" and not problem.weight_only:
+                sizes = problem.rows, problem.inner
+                quantize = fp8.quantizer(self._context, self._dtype, *sizes, x_layout)
+            found = self._plans.add(key, _Call(problem, autotune.choose(problem), quantize))
+        return _launch(found, x, layers, extra)
+
+    def _quantized(self, layer: Projection, snapshot: Quantized | None) -> Projection:
+        assert isinstance(layer.weight, Tensor)
+        values, scales = snapshot or self.quantize(layer.weight)
+        return Projection(Fp8Weight(values, scales, *layer.weight.shape), layer.bias, "fp8")
 
     def _describe(
         self,
         x: Tensor,
-        weight: Tensor,
+        layers: Sequence[Projection],
         layouts: tuple[Layout, Layout],
-        epilogue: Epilogue,
-        precision: Precision,
+        extra: Tensor | None,
+        activation: Activation,
+        mode: Mode,
+        gated: bool,
+        rounds_x: bool,
     ) -> Problem:
-        *batch, rows, inner = x.shape
-        bias = epilogue.bias
+        first = layers[0]
+        *batch, columns, inner = first.shape
+        rows = x.shape[1] if batch else x.numel() // inner
+        group = () if gated or len(layers) == 1 else tuple(layer.shape[0] for layer in layers)
+        in_fp8, weight_only = isinstance(first.weight, Fp8Weight), False
+        if in_fp8 and not rounds_x:
+            all_columns = sum(layer.shape[0] for layer in layers)
+            has_fp8_cores = self._context.architecture >= fp8.FIRST_ARCHITECTURE
+            weight_only = not has_fp8_cores or is_weight_only(rows, inner, all_columns)
         return Problem(
             self._context,
             self._dtype,
             tuple(batch),
             rows,
             inner,
-            weight.shape[-2],
-            *layouts,
-            None if bias is None else "shared" if bias.dim() == 1 else "batched",
-            epilogue.activation,
-            precision,
-            "save_preact" if epilogue.saves_preact else "forward",
+            sum(group) or columns,
+            Layout(fp8_size(inner)) if in_fp8 and not weight_only else layouts[0],
+            layouts[1],
+            None if first.bias is None else "shared" if first.bias.dim() == 1 else "batched",
+            activation,
+            "fp8" if in_fp8 else first.precision,
+            mode,
+            residual=extra is not None and mode != "backward",
+            gated=gated,
+            group=group,
+            weight_only=weight_only,
+            leading=None if batch or x.dim() == 2 else tuple(x.shape[:-1]),
         )
 
-    def _plan_and_run(
-        self, key: Hashable, problem: Problem, operands: tuple[Any, ...]
-    ) -> tuple[Tensor, Tensor | None]:
-        return self._plans.add(key, autotune.choose(problem))(*operands)
+
+def _launch(call: _Call, x: Any, layers: Sequence[Any], extra: Tensor | None) -> Any:
+    """Passes the operands in the order that problem.py gives."""
+    problem, plan, quantize = call
+    if problem.precision == "fp8":
+        weights = [Quantized(layer.weight.values, layer.weight.scales) for layer in layers]
+        x = quantize(x) if quantize else x
+    else:
+        weights = [layer.weight for layer in layers]
+    if problem.group:
+        return plan(x, weights, [layer.bias for layer in layers])
+    if len(layers) == 2:
+        return plan(x, weights[0], layers[0].bias, weights[1], layers[1].bias)
+    if problem.residual:
+        return plan(x, weights[0], layers[0].bias, extra)
+    return plan(x, weights[0], layers[0].bias if extra is None else extra)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """The same values, contiguous and at an aligned address."""
-    if tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _key(x: Tensor, layers: Sequence[Projection], extra: Tensor | None, *options: Any) -> Hashable:
+    """This determines the `Problem` and all that validation reads, and is much quicker to make."""
+    return signature(x), layers_key(layers), None if extra is None else signature(extra), options

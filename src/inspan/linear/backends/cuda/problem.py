@@ -10,6 +10,7 @@ from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda import host_time
+from inspan.linear.backends.work import work_of
 from inspan.linear.precisions import Precision
 
 ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
@@ -124,8 +125,8 @@ class Problem(NamedTuple):
     def is_host_bound(self) -> bool:
         """Whether the GPU would finish before the host has queued the call."""
         columns = self.batch_count * self.columns * (2 if self.gated else 1)
-        seconds = host_time.gemm_seconds(self.context, self.rows, self.inner, columns)
-        return seconds < host_time.CALL_SECONDS
+        limit = host_time.work_in(self.context, host_time.CALL_SECONDS)
+        return work_of(self.rows, self.inner, columns).is_below(limit)
 
     def new_output(self, columns: int | None = None) -> Tensor:
         shape = self.shape_of(columns or self.columns)

@@ -1,0 +1,73 @@
+"""A call's tensors as the kernels need them, and the keys that tell calls apart."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, layout_of
+from inspan.linear.precisions import Fp8Weight, fp8_size
+from inspan.linear.projection import Projection
+
+
+def signature(tensor: Tensor) -> Hashable:
+    """Everything about a tensor that a plan or a check depends on."""
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.data_ptr() % ALIGNMENT,
+        tensor.is_neg(),
+    )
+
+
+def layers_key(layers: Sequence[Projection]) -> Hashable:
+    key: list[Any] = []
+    for layer in layers:
+        weight, bias = layer.weight, layer.bias
+        key += layer.precision, None if bias is None else signature(bias)
+        if type(weight) is Fp8Weight:
+            key += signature(weight.values), signature(weight.scales), weight[2:]
+        else:
+            key.append(signature(weight))  # type: ignore[arg-type]
+    return tuple(key)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same values, contiguous and at an aligned address."""
+    if tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_input_layout(x: Tensor, is_batch: bool) -> tuple[Tensor, Layout]:
+    """x or a copy, in the same shape, whose memory is that of row-major matrices."""
+    x = x.resolve_neg()
+    matrices = x if is_batch else x.reshape(-1, x.shape[-1])
+    layout = layout_of(matrices)
+    if layout is None or layout.transposed:
+        return with_input_layout(x.contiguous(), is_batch)
+    return x if matrices.data_ptr() == x.data_ptr() else matrices.view(x.shape), layout
+
+
+def with_one_layout(layers: Sequence[Projection]) -> tuple[list[Projection], Layout]:
+    """The layers, with dense biases and with weights that all have one layout."""
+    weights, layouts = zip(*(_with_weight_layout(layer.weight) for layer in layers), strict=True)
+    if len({layout._replace(aligned=True) for layout in layouts}) > 1:
+        weights, layouts = zip(*(_with_weight_layout(w.contiguous()) for w in weights), strict=True)
+    readable = [
+        Projection(weight, None if layer.bias is None else dense(layer.bias), layer.precision)
+        for weight, layer in zip(weights, layers, strict=True)
+    ]
+    return readable, layouts[0]._replace(aligned=all(layout.aligned for layout in layouts))
+
+
+def _with_weight_layout(weight: Tensor | Fp8Weight) -> tuple[Any, Layout]:
+    if isinstance(weight, Fp8Weight):
+        readable = weight._replace(values=dense(weight.values), scales=dense(weight.scales))
+        return readable, Layout(fp8_size(weight.in_features))
+    weight = weight.resolve_neg()
+    layout = layout_of(weight)
+    return _with_weight_layout(weight.contiguous()) if layout is None else (weight, layout)

@@ -1,0 +1,221 @@
+"""The route that a call takes: the one with the least host time that is still correct for it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+
+from inspan.linear.activations import Activation
+from inspan.linear.backends import HALF_DTYPES, select_backend
+from inspan.linear.backends.work import Work, work_of
+from inspan.linear.precisions import Fp8Weight
+from inspan.linear.projection import Projection
+from inspan.linear.validation import check_operands, check_options, check_types
+
+# torch     Torch's own operations.
+# direct    The back end; through an `autograd.Function` if the call records a gradient.
+# operator  A `torch.library` operator, which compilers and dispatch modes see.
+Route = Literal["torch", "direct", "operator"]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Torch 2.11 cannot compile its own query for which devices have autocast.
+_AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
+
+
+def repeat(
+    x: Tensor,
+    layers: Sequence[Projection],
+    activation: Activation = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Any:
+    """`Backend.repeat`, for a call that may go straight to the back end. Otherwise None."""
+    if not _is_eager() or torch._C._is_any_autocast_enabled():
+        return None
+    tensors: list[Any] = [x] if residual is None else [x, residual]
+    for layer in layers:
+        weight = layer.weight
+        if type(weight) is Fp8Weight:
+            tensors += weight.values, weight.scales
+        elif layer.precision == "fp8":  # the look-up takes its address, which voids a snapshot
+            return None
+        else:
+            tensors.append(weight)
+        if layer.bias is not None:
+            tensors.append(layer.bias)
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or (records and tensor.requires_grad):
+            return None
+    return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
+
+
+def prepare(
+    x: Tensor, layers: Sequence[Projection], activation: Activation, names: Sequence[str] = ()
+) -> tuple[Tensor, Sequence[Projection]]:
+    """Validates the operands, and converts them as autocast would. Errors prefix the `names`."""
+    prefixes = names or [""] * len(layers)
+    for layer, prefix in zip(layers, prefixes, strict=True):
+        check_options(activation, layer.precision)
+        check_types(x, layer.weight, layer.bias, prefix)
+    if torch._C._is_any_autocast_enabled():
+        x = _autocast(x)
+        layers = [autocast_layer(layer) for layer in layers]
+    for layer, prefix in zip(layers, prefixes, strict=True):
+        check_operands(x, layer, prefix)
+    return x, layers
+
+
+def choose(x: Tensor, layers: Sequence[Projection], records: bool, is_affine: bool) -> Route:
+    """The route for layers that share x and a precision.
+
+    `is_affine` is for a group, or a layer with a residual. A compiler does those as well as our
+    kernels, since it fuses an addition with what follows it, and it takes less host time.
+    """
+    first = layers[0]
+    has_kernels = are_plain(x) and all(map(is_plain, layers)) and not is_traced()
+    if isinstance(first.weight, Fp8Weight) and not has_kernels:
+        return "torch"
+    if first.precision == "fp8" or isinstance(first.weight, Fp8Weight):
+        if x.is_nested or _is_transformed():
+            raise NotImplementedError(
+                "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
+                "derivatives. Use 'full'."
+            )
+        return "direct" if has_kernels and _is_eager() else "operator"
+    if not has_kernels or x.dtype not in HALF_DTYPES:
+        return "torch"
+    if torch.compiler.is_compiling():
+        gains_nothing = first.precision == "full" and is_affine
+        return "torch" if gains_nothing or _is_host_bound_when_compiled(x, layers) else "operator"
+    # This holds under dispatch modes too, as checkpointing needs both passes to save the same.
+    if records and _is_host_bound(x, layers):
+        return "torch"
+    return "direct" if _is_eager() else "operator"
+
+
+def _is_host_bound(x: Tensor, layers: Sequence[Projection]) -> bool:
+    backend = select_backend(x.device, x.dtype)
+    if not _work(x, layers).is_below(backend.host_bound_work()):
+        return False
+    # A graph's replay takes no host time. But a deterministic program must get one result.
+    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
+
+
+def _is_host_bound_when_compiled(x: Tensor, layers: Sequence[Projection]) -> bool:
+    """False for dynamic sizes, since a guard on them would cause recompilations."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    work, limit = _work(x, layers), _host_bound_work(x.device, x.dtype)
+    return statically_known_true(work[0] < limit[0]) and statically_known_true(work[1] < limit[1])
+
+
+def _host_bound_work(device: torch.device, dtype: torch.dtype) -> tuple[int, ...]:
+    return tuple(select_backend(device, dtype).host_bound_work())
+
+
+# `torch.compiler.assume_constant_result` does just this, but first takes seconds to import Dynamo.
+_host_bound_work._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _work(x: Tensor, layers: Sequence[Projection]) -> Work:
+    rows, columns = 1, 0
+    for size in x.shape[:-1]:
+        rows *= size
+    for layer in layers:
+        columns += layer.shape[-2]
+    return work_of(rows, x.shape[-1], columns)
+
+
+def autocasts(tensor: Tensor) -> bool:
+    """Whether autocast would convert this operand of `F.linear`."""
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return eligible and kind in _AUTOCAST_DEVICES and torch.is_autocast_enabled(kind)
+
+
+def autocast_layer(layer: Projection) -> Projection:
+    return Projection(_autocast(layer.weight), _autocast(layer.bias), layer.precision)
+
+
+def _autocast(operand: Any) -> Any:
+    if isinstance(operand, Tensor) and autocasts(operand):
+        return operand.to(torch.get_autocast_dtype(operand.device.type))
+    return operand
+
+
+def are_plain(x: Any, *parameters: Any) -> bool:
+    """Whether all are ordinary strided tensors. The parameters alternate: weight, bias, ...
+
+    Subclasses such as DTensor, and other layouts, support `F.linear` but not our kernels.
+    """
+    if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
+        return False
+    for place, each in enumerate(parameters):
+        if each is None and place % 2:  # a bias may be None
+            continue
+        if type(each) not in _PLAIN_TYPES or each.layout != torch.strided:
+            return False
+    return True
+
+
+def is_plain(layer: Projection) -> bool:
+    weight = layer.weight
+    if isinstance(weight, Fp8Weight):
+        return are_plain(weight.values, weight.scales, layer.bias)
+    return are_plain(weight) and (layer.bias is None or are_plain(layer.bias))
+
+
+def are_proxies(x: Any, layers: Sequence[Projection]) -> bool:
+    """Whether `torch.fx` is tracing. Its proxies have no shape to validate."""
+    operands = [x]
+    for layer in layers:
+        operands += layer.weight, layer.bias
+    for each in operands:
+        if not isinstance(each, (Tensor, Fp8Weight, type(None))) and has_torch_function((each,)):
+            return True
+    return False
+
+
+def needs_gradient(*operands: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and operand.requires_grad:
+                return True
+    return False
+
+
+def records_gradient(x: Tensor, layers: Sequence[Projection], residual: Tensor | None) -> bool:
+    if needs_gradient(x, residual):
+        return True
+    for layer in layers:
+        if needs_gradient(layer.weight if isinstance(layer.weight, Tensor) else None, layer.bias):
+            return True
+    return False
+
+
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    """Whether a transform or an exporter needs torch's own operations."""
+    if torch.compiler.is_compiling():
+        # In code that torch 2.11 compiles, `is_exporting()` is always true.
+        return _is_transformed() or torch.compiler._is_exporting_flag
+    return _is_transformed() or torch._C._is_tracing()
+
+
+def _is_eager() -> bool:
+    """Whether nothing traces or intercepts the call, so that it may skip torch's dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or _is_transformed()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    )
