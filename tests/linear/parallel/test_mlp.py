@@ -78,16 +78,17 @@ def test_the_input_may_be_on_any_device(devices):
         assert_close(results(ours, x), results(stock, x))
 
 
-def test_each_part_runs_the_fused_kernels(monkeypatch):
+@pytest.mark.parametrize("kind", [MLP, GatedMLP])
+def test_each_part_runs_the_fused_kernels(kind, monkeypatch):
     calls = []
 
-    def spy(name, real, *arguments):
+    def spy(name, real, *arguments, **options):
         calls.append((name, tuple(arguments[1].shape), arguments[3]))
-        return real(*arguments)
+        return real(*arguments, **options)
 
     for name in "linear", "GEMM_ACTIVATION_BACKWARD":
         monkeypatch.setattr(operators, name, partial(spy, name, getattr(operators, name)))
-    ours = MLP(6, 32, 5, dtype=torch.bfloat16, devices=["cpu"] * 2)
+    ours = kind(6, 32, 5, dtype=torch.bfloat16, activation="gelu", devices=["cpu"] * 2)
     ours(inputs("cpu", dtype=torch.bfloat16)).sum().backward()
     part = [("linear", (16, 6), "gelu"), ("linear", (5, 16), None)]
     part += [("GEMM_ACTIVATION_BACKWARD", (5, 16), "gelu")]

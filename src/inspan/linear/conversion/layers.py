@@ -109,7 +109,7 @@ class Fp8Layer(ConvertedLayer):
         self.register_buffer("fp8_scales", weight.scales, persistent=False)
 
     def _dequantized(self) -> Tensor:
-        weight = storage.dequantized(self._fp8(), self._dtype)
+        weight = Projection(self._fp8()).dense_weight(self._dtype)
         return weight.T.contiguous() if self._is_transposed else weight
 
     def _replace_weight_by(self, fp8: Fp8Weight) -> None:

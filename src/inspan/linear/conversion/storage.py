@@ -26,15 +26,12 @@ def quantized(weight: Tensor) -> Fp8Weight:
     return Fp8Weight(values, scales, *weight.shape)
 
 
-def dequantized(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
-    values, scales = _unpadded(weight)
-    return (values.float() * scales).to(dtype)
-
-
 def to_state(weight: Fp8Weight, is_transposed: bool) -> dict[str, Tensor]:
     """Safetensors takes only dense tensors that fill their storage, so only those are shared."""
+    values, scales, rows, columns = weight
+    unpadded = values.view(_E4M3)[:rows, :columns], scales[:rows, None]
     state = {}
-    for name, tensor in zip(NAMES, _unpadded(weight), strict=True):
+    for name, tensor in zip(NAMES, unpadded, strict=True):
         view = tensor.T if is_transposed else tensor
         is_whole = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
         state[name] = view if is_whole else view.clone(memory_format=torch.contiguous_format)
@@ -85,11 +82,6 @@ def from_state(
         scales = scale.new_zeros(len(values) + SCALE_PADDING)
         scales[:rows] = scale[:, 0]
     return Fp8Weight(values, scales, rows, columns)
-
-
-def _unpadded(weight: Fp8Weight) -> tuple[Tensor, Tensor]:
-    values, scales, rows, columns = weight
-    return values.view(_E4M3)[:rows, :columns], scales[:rows, None]
 
 
 def _is_floats(value: Any) -> bool:

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
-from inspan.linear.activations import ACTIVATIONS, Activation, needs_preact
-from inspan.linear.autograd import Gradients, affine_backward
+from inspan.linear.activations import Activation, needs_preact, preact_gradient
+from inspan.linear.autograd import Gradients, affine_backward, gated_backward
 from inspan.linear.backends.reference import matmul
 from inspan.linear.parallel.members import Members, record_streams
 from inspan.linear.precisions import Precision
@@ -51,14 +51,18 @@ class SplitMlpFunction(torch.autograd.Function):
 
         def work(rank: int, x: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
             weight2, *first = parameters[rank]
-            hidden, preact = _first_layer(x, first, activation, precision1, records_gradient)
+            weight1, bias1, up, up_bias = (*first, None, None)[:4]
+            saves_preact = records_gradient and (up is not None or needs_preact(activation))
+            hidden, preact = operators.linear(
+                x, weight1, bias1, activation, precision1, saves_preact, up=up, up_bias=up_bias
+            )
             hiddens[rank] = hidden
             partial_sum = second_layer(rank, x.dtype)
             if not records_gradient:
                 return partial_sum, ()
             needs_weight2, *needs1 = needs[rank]
             inputs = x if any(needs1[::2]) else None, hidden if needs_weight2 else None
-            return partial_sum, (*inputs, preact, weight2, *first[::2])
+            return partial_sum, (*inputs, preact if saves_preact else hidden, weight2, *first[::2])
 
         wanted = "no" if not records_gradient else "input" if x.requires_grad else "only parameter"
         call = f"forward with {activation}, recording {wanted} gradients"
@@ -82,16 +86,13 @@ class SplitMlpFunction(torch.autograd.Function):
             saved = _by_rank(members, ctx.saved_tensors)
         _, needs_x, needs_bias2, *needs_parts = ctx.needs_input_grad
         needs = _by_rank(members, needs_parts)
-        grad_preacts: dict[int, Sequence[Tensor]] = {}
+        grad_preacts: dict[int, Tensor] = {}
 
-        def partial_sum(rank: int, dtype: torch.dtype) -> Tensor:
-            layers = zip(grad_preacts[rank], saved[rank][4:], strict=True)
-            first, *others = ((grad.to(dtype), weight.to(dtype)) for grad, weight in layers)
-            total = matmul(*first)
-            return total.addmm_(*others[0]) if others else total
+        def partial_sum_in_fp32(rank: int) -> Tensor:
+            return matmul(grad_preacts[rank].float(), torch.cat(list(saved[rank][4:])).float())
 
         def work(rank: int, grad_y: Tensor) -> tuple[Any, ...]:
-            x, hidden, preact, weight2, *weights1 = saved[rank]
+            x, hidden, preact, weight2, weight1, *up = saved[rank]
             needs_weight2, *needs1 = needs[rank]
             needs2 = needs_weight2, needs_bias2 and rank == members.first
             _, grad_weight2, grad_bias2 = affine_backward(
@@ -99,54 +100,29 @@ class SplitMlpFunction(torch.autograd.Function):
             )
             if not (needs_x or any(needs1)):
                 return None, grad_bias2, grad_weight2, *[None] * len(needs1)
-            grad_preacts[rank], grad_bias1 = _grad_preacts(grad_y, weight2, preact, activation)
-            grads1: list[Tensor | None] = []
-            layers = zip(grad_preacts[rank], weights1, needs1[::2], needs1[1::2], strict=True)
-            for grad_preact, weight, *its_needs in layers:
-                grads1 += affine_backward(grad_preact, grad_bias1, x, weight, False, *its_needs)[1:]
-            grad_x = partial_sum(rank, grad_y.dtype) if needs_x else None
+            if activation:
+                grad_preact, grad_bias1 = operators.GEMM_ACTIVATION_BACKWARD(
+                    grad_y, weight2, preact, activation
+                )
+            else:
+                grad_preact, grad_bias1 = preact_gradient(grad_y @ weight2, preact, None), None
+            grad_preacts[rank] = grad_preact
+            grad_x, *grads1 = (
+                gated_backward(grad_preact, x, weight1, up[0], None, needs_x, *needs1)
+                if up
+                else affine_backward(grad_preact, grad_bias1, x, weight1, needs_x, *needs1)
+            )
             return grad_x, grad_bias2, grad_weight2, *grads1
 
         results = members.compute("backward", grad_y, work)
         partial_sums = {rank: result[0] for rank, result in results.items()}
         grad_x = None
         if needs_x:
-            grad_x = _all_reduce(
-                members, partial_sums, grad_y.device, lambda rank: partial_sum(rank, torch.float32)
-            )
+            grad_x = _all_reduce(members, partial_sums, grad_y.device, partial_sum_in_fp32)
         grad_parameters = [results[members.first][1]]
         grad_parameters += [each for rank in members.devices for each in results[rank][2:]]
         record_streams(grad_parameters)
         return None, grad_x, *grad_parameters
-
-
-def _first_layer(
-    x: Tensor, parameters: Sequence[Any], activation: Activation, precision: Precision, trains: bool
-) -> tuple[Tensor, Tensor]:
-    """The hidden layer, and what `_grad_preacts` needs: with a gate, both layers' results."""
-    weight, bias, *up = parameters
-    if up:
-        gate = operators.linear(x, weight, bias, None, precision, False)[0]
-        value = operators.linear(x, up[0], up[1], None, precision, False)[0]
-        return ACTIVATIONS[activation].apply(gate) * value, torch.cat([gate, value], 1)
-    saves_preact = trains and needs_preact(activation)
-    hidden, preact = operators.linear(x, weight, bias, activation, precision, saves_preact)
-    return hidden, preact if saves_preact else hidden
-
-
-def _grad_preacts(
-    grad_y: Tensor, weight2: Tensor, preact: Tensor, activation: Activation
-) -> tuple[Sequence[Tensor], Tensor | None]:
-    """The gradient of each first layer's result, and the bias gradient if the kernel gave it."""
-    if preact.shape[1] != weight2.shape[1]:
-        (gate, value), grad_hidden = preact.chunk(2, 1), grad_y @ weight2
-        function = ACTIVATIONS[activation]
-        grad_gate = function.backward(grad_hidden * value, gate)
-        return (grad_gate, grad_hidden * function.apply(gate)), None
-    if activation is None:
-        return [grad_y @ weight2], None
-    grad_preact, grad_bias = operators.GEMM_ACTIVATION_BACKWARD(grad_y, weight2, preact, activation)
-    return [grad_preact], grad_bias
 
 
 def _all_reduce(

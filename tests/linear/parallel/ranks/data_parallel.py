@@ -73,7 +73,8 @@ def check_a_quantised_layer_under_ddp_and_fsdp(world):
         state["0.up_proj.weight"] = state["0.up_proj.weight"].float() * scales
         stock.to(world.device, torch.float64).load_state_dict(state)
         x = torch.randn(4 * world.size, 16).to(world.device)
-        wrap(ours)(x[world.rank :: world.size]).square().mean().backward()
+        wrapped = wrap(ours)
+        wrapped(x[world.rank :: world.size]).square().mean().backward()
         stock(x.double()).square().mean().backward()
         for name, parameter in ours.named_parameters():
             found = parameter.grad

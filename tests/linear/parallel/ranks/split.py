@@ -14,7 +14,11 @@ from tests.linear.parallel.splitting import STOCK, assert_close, assert_equal, i
 
 
 def for_each_kind(check):
-    return lambda world: [check(world, kind) for kind in STOCK]
+    def run(world):
+        for kind in STOCK:
+            check(world, kind)
+
+    return run
 
 
 def on_ranks(check):
@@ -76,7 +80,7 @@ def check_an_error_on_one_rank_reaches_all(world):
     with pytest.raises(ValueError if odd else RuntimeError, match="Expected x of shape"):
         ours(x[:, odd:])
 
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError("no room")
 
     y = ours(x)
