@@ -32,6 +32,24 @@ def operands(rows, inner, columns, device, dtype=torch.float16):
     return [tensor.to(device, dtype) for tensor in tensors]
 
 
+def restrided(tensor, rng):
+    """The same values in another layout, with NaN in every gap."""
+    kind = rng.choice(["dense", "dense", "transposed", "offset", "wide", "spaced"])
+    if kind == "transposed" and tensor.dim() > 1:
+        return restrided(tensor.mT.contiguous(), rng).mT
+    width = tensor.shape[-1]
+    size, part = {
+        "offset": (width + 3, slice(1, width + 1)),
+        "wide": (width // 8 * 8 + 16, slice(8, width + 8)),
+        "spaced": (2 * width, slice(None, None, 2)),
+    }.get(kind, (width, slice(None)))
+    return tensor.new_full((*tensor.shape[:-1], size), torch.nan)[..., part].copy_(tensor)
+
+
+def random_size(rng):
+    return rng.choice([1, rng.randint(2, 20), rng.randint(21, 300), 8 * rng.randint(1, 40)])
+
+
 def relative_error(found, exact):
     return float((found.detach().double() - exact.detach()).norm() / exact.detach().norm())
 

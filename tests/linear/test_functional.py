@@ -8,30 +8,20 @@ import pytest
 import torch
 
 from inspan.linear import linear
-from inspan.linear.functional import fused_mlp
-from tests.linear.oracle import ACTIVATIONS, FUNCTIONS, compare, operands, stock
+from tests.linear.calls import two_layers
+from tests.linear.oracle import (
+    ACTIVATIONS,
+    FUNCTIONS,
+    compare,
+    operands,
+    random_size,
+    restrided,
+    stock,
+)
 
 
 def check(tensors, activation=None):
     compare(partial(linear, activation=activation), partial(stock, activation=activation), tensors)
-
-
-def restrided(tensor, rng):
-    """The same values in another layout, with NaN in every gap."""
-    kind = rng.choice(["dense", "dense", "transposed", "offset", "wide", "spaced"])
-    if kind == "transposed" and tensor.dim() > 1:
-        return restrided(tensor.mT.contiguous(), rng).mT
-    width = tensor.shape[-1]
-    size, part = {
-        "offset": (width + 3, slice(1, width + 1)),
-        "wide": (width // 8 * 8 + 16, slice(8, width + 8)),
-        "spaced": (2 * width, slice(None, None, 2)),
-    }.get(kind, (width, slice(None)))
-    return tensor.new_full((*tensor.shape[:-1], size), torch.nan)[..., part].copy_(tensor)
-
-
-def random_size(rng):
-    return rng.choice([1, rng.randint(2, 20), rng.randint(21, 300), 8 * rng.randint(1, 40)])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -56,7 +46,7 @@ def test_two_layers(device, dtype, activation, sizes):
     tensors = operands(rows, inner, hidden, device, dtype)
     tensors += operands(1, hidden, columns, device, dtype)[1:]
     compare(
-        lambda x, *p: fused_mlp(x, p[:2], activation, p[2:]),
+        lambda x, *p: two_layers(x, p[:2], activation, p[2:]),
         lambda x, *p: stock(stock(x, *p[:2], activation), *p[2:]),
         tensors,
     )
@@ -184,7 +174,7 @@ class TestInputsThatBreakOtherLibraries:
         tensors = [self.ones(*shape, device=device) for shape in shapes]
         check(tensors[:3], "gelu")
         compare(
-            lambda x, *p: fused_mlp(x, p[:2], "gelu", p[2:]),
+            lambda x, *p: two_layers(x, p[:2], "gelu", p[2:]),
             lambda x, *p: stock(stock(x, *p[:2], "gelu"), *p[2:]),
             tensors,
         )

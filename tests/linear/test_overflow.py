@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from inspan.linear import linear
-from inspan.linear.functional import fused_mlp
 from tests.linear import providers
+from tests.linear.calls import two_layers
 from tests.linear.oracle import differentiate, relative_error, stock
 
 TOTAL = 3 * 2**14
@@ -59,7 +59,7 @@ def test_in_the_gradient_of_a_bias(device, activation):
         return linear(x, weight, bias, activation)
 
     def two(bias):
-        return fused_mlp(x, (weight, bias), activation, (weight, None))
+        return two_layers(x, (weight, bias), activation, (weight, None))
 
     for function in one, two:
         assert differentiate(function, [bias], cotangent)[1].tolist() == [TOTAL] * 8

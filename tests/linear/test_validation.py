@@ -1,7 +1,10 @@
 import pytest
 import torch
 
-from inspan.linear import MLP, Linear, fuse, linear
+from inspan.linear import MLP, Linear, fuse, gated_linear, linear
+from inspan.linear.functional import run_layer
+from inspan.linear.precisions import Fp8Weight
+from inspan.linear.projection import Projection
 
 
 def ones(*shape, dtype=torch.float16, device="meta"):
@@ -42,6 +45,37 @@ def ones(*shape, dtype=torch.float16, device="meta"):
 def test_errors_show_both_sides(arguments, error, message):
     with pytest.raises(error, match=message):
         linear(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((ones(4, 8), ones(1, 8)), ValueError, r"one shape, but got \(4, 8\) and \(1, 8\)"),
+        ((ones(8, 4), ones(8, 4)), ValueError, "pass its `.T`"),
+        ((ones(4, 8), None), TypeError, "up_weight to be a tensor, but got NoneType"),
+        ((ones(4, 8), ones(4, 8).float()), TypeError, "up_weight is torch.float32"),
+        ((ones(4, 8), ones(4, 8), ones(4, device="cpu")), ValueError, "gate_bias is on cpu"),
+        ((ones(4, 8), ones(4, 8), ones(4), ones(8)), ValueError, r"up_weight .* got \(8,\)"),
+        ((ones(4, 8), ones(4, 8), None, None, "swiglu"), ValueError, "got 'swiglu'"),
+    ],
+)
+def test_a_gated_layer_names_the_operand(arguments, error, message):
+    with pytest.raises(error, match=message):
+        gated_linear(ones(2, 8), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("values", "scales"),
+    [
+        (ones(4, 8, dtype=torch.uint8), ones(528, dtype=torch.float32)),
+        (ones(16, 16), ones(528, dtype=torch.float32)),
+        (ones(16, 16, dtype=torch.uint8), ones(16, dtype=torch.float32)),
+        (ones(16, 16, dtype=torch.uint8), ones(528)),
+    ],
+)
+def test_an_fp8_weight_must_have_its_padding_and_dtypes(values, scales):
+    with pytest.raises(ValueError, match=r"uint8 values of shape \(16, 16\) and 528 float32"):
+        run_layer(ones(2, 8), Projection(Fp8Weight(values, scales, 4, 8), None, "fp8"))
 
 
 def test_modules_check_their_options_at_once():

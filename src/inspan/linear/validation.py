@@ -35,7 +35,7 @@ def check_operands(
     weight, bias, shape = layer.weight, layer.bias, layer.shape
     dtype, device = x.dtype, x.device
     if isinstance(weight, Fp8Weight):
-        _check_fp8_weight(x, weight)
+        _check_fp8_weight(x, weight, layer.precision)
     elif weight.dtype != dtype or weight.device != device:
         raise _mismatch_error(x, f"{prefix}weight", weight)
     if len(shape) < 2 or x.dim() == 0 or (x.size(-1) if inner is None else inner) != shape[-1]:
@@ -46,7 +46,7 @@ def check_operands(
         if bias.shape != (shape[-2],) and bias.shape != shape[:-1]:
             batched = f" or {tuple(shape[:-1])}" if len(shape) > 2 else ""
             raise ValueError(
-                f"For a {prefix}weight of shape {tuple(shape)}, expected a bias of shape "
+                f"For the {prefix}weight of shape {tuple(shape)}, expected a bias of shape "
                 f"({shape[-2]},){batched}, but got {tuple(bias.shape)}."
             )
     if layer.precision == "fp8" and not dtype.is_floating_point:
@@ -61,8 +61,10 @@ def check_gated_shapes(gate: object, up: object) -> None:
         )
 
 
-def _check_fp8_weight(x: Tensor, weight: Fp8Weight) -> None:
+def _check_fp8_weight(x: Tensor, weight: Fp8Weight, precision: str) -> None:
     """Kernels read the padding without checking bounds."""
+    if precision != "fp8":
+        raise ValueError(f"A weight that is held in fp8 needs precision 'fp8', not {precision!r}.")
     values, scales, columns, inner = weight
     for each in values, scales:
         if each.device != x.device:

@@ -83,7 +83,7 @@ class ReferenceBackend:
         pass
 
     def host_bound_work(self) -> Work:
-        return Work(0, 0)
+        return 0, 0
 
     def is_capturing(self) -> bool:
         return False
@@ -109,10 +109,11 @@ def _project(
     """The pre-activations of layers that share x and a precision."""
     first = layers[0]
     holds_fp8 = isinstance(first.weight, Fp8Weight)
-    if not ((holds_fp8 or first.precision == "fp8") and x.numel()):
+    if first.precision != "fp8" or not x.numel():
         return [affine(x, each.dense_weight(x.dtype), each.bias).contiguous() for each in layers]
     rows = x if len(first.shape) == 3 else x.reshape(-1, x.shape[-1])
-    if holds_fp8 and is_weight_only(*rows.shape, sum(each.shape[0] for each in layers)):
+    columns = sum(each.shape[0] for each in layers)
+    if holds_fp8 and is_weight_only(len(rows), x.shape[-1], columns):
         left, row_scales = rows.float(), None
     else:
         left, row_scales = _scale_and_round(rows)

@@ -1,15 +1,11 @@
 """The work of a GEMM, as the roofline model counts it."""
 
-from typing import NamedTuple
-
-
-class Work(NamedTuple):
-    multiply_adds: int
-    elements: int  # that are read or written
-
-    def is_below(self, limit: "Work") -> bool:
-        return self.multiply_adds < limit.multiply_adds and self.elements < limit.elements
+Work = tuple[int, int]  # multiply-adds, and elements that are read or written
 
 
 def work_of(rows: int, inner: int, columns: int) -> Work:
-    return Work(rows * inner * columns, (rows + columns) * inner + rows * columns)
+    return rows * inner * columns, (rows + columns) * inner + rows * columns
+
+
+def is_below(work: Work, limit: Work) -> bool:
+    return work[0] < limit[0] and work[1] < limit[1]

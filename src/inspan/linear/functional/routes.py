@@ -1,5 +1,6 @@
 """The route that a call takes: the one with the least host time that is still correct for it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from torch.overrides import has_torch_function
 
 from inspan.linear.activations import Activation
 from inspan.linear.backends import HALF_DTYPES, select_backend
-from inspan.linear.backends.work import Work, work_of
+from inspan.linear.backends.work import Work, is_below, work_of
 from inspan.linear.precisions import Fp8Weight
 from inspan.linear.projection import Projection
 from inspan.linear.validation import check_operands, check_options, check_types
@@ -20,9 +21,32 @@ from inspan.linear.validation import check_operands, check_options, check_types
 # operator  A `torch.library` operator, which compilers and dispatch modes see.
 Route = Literal["torch", "direct", "operator"]
 
+_GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
+
+
+def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:
+    """Whether all operands are tensors of no subclass, and whether the call records a gradient."""
+    operands = [x] if residual is None else [x, residual]
+    for layer in layers:
+        weight = layer.weight
+        if type(weight) is Fp8Weight:
+            operands += weight.values, weight.scales
+        else:
+            operands.append(weight)
+        if layer.bias is not None:
+            operands.append(layer.bias)
+    plain, records, may_record = True, False, torch.is_grad_enabled()
+    for operand in operands:
+        if type(operand) not in _PLAIN_TYPES:
+            plain = False
+            if not isinstance(operand, Tensor):
+                continue
+        if may_record and operand.requires_grad:
+            records = True
+    return plain, records
 
 
 def repeat(
@@ -32,74 +56,69 @@ def repeat(
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Any:
-    """`Backend.repeat`, for a call that may go straight to the back end. Otherwise None."""
+    """`Backend.repeat`, for plain operands that need no gradient. None if the call is new."""
     if not _is_eager() or torch._C._is_any_autocast_enabled():
         return None
-    tensors: list[Any] = [x] if residual is None else [x, residual]
-    for layer in layers:
-        weight = layer.weight
-        if type(weight) is Fp8Weight:
-            tensors += weight.values, weight.scales
-        elif layer.precision == "fp8":  # the look-up takes its address, which voids a snapshot
-            return None
-        else:
-            tensors.append(weight)
-        if layer.bias is not None:
-            tensors.append(layer.bias)
-    records = torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or (records and tensor.requires_grad):
-            return None
     return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
 
 
 def prepare(
-    x: Tensor, layers: Sequence[Projection], activation: Activation, names: Sequence[str] = ()
+    x: Tensor, layers: Sequence[Projection], activation: Activation, plain: bool, gated: bool
 ) -> tuple[Tensor, Sequence[Projection]]:
-    """Validates the operands, and converts them as autocast would. Errors prefix the `names`."""
-    prefixes = names or [""] * len(layers)
-    for layer, prefix in zip(layers, prefixes, strict=True):
-        check_options(activation, layer.precision)
-        check_types(x, layer.weight, layer.bias, prefix)
+    """Validates the operands, and converts them as autocast would."""
+    if not plain:
+        for place, layer in enumerate(layers):
+            check_types(x, layer.weight, layer.bias, _GATED_PREFIXES[place] if gated else "")
     if torch._C._is_any_autocast_enabled():
-        x = _autocast(x)
-        layers = [autocast_layer(layer) for layer in layers]
-    for layer, prefix in zip(layers, prefixes, strict=True):
-        check_operands(x, layer, prefix)
+        x, layers = _autocast(x), [autocast_layer(layer) for layer in layers]
+    for place, layer in enumerate(layers):
+        check_options(activation, layer.precision)
+        check_operands(x, layer, _GATED_PREFIXES[place] if gated else "")
     return x, layers
 
 
-def choose(x: Tensor, layers: Sequence[Projection], records: bool, is_affine: bool) -> Route:
-    """The route for layers that share x and a precision.
+def choose(
+    x: Tensor, layers: Sequence[Projection], plain: bool, records: bool, is_affine: bool = False
+) -> Route:
+    """The route for layers that share x.
 
     `is_affine` is for a group, or a layer with a residual. A compiler does those as well as our
     kernels, since it fuses an addition with what follows it, and it takes less host time.
     """
-    first = layers[0]
-    has_kernels = are_plain(x) and all(map(is_plain, layers)) and not is_traced()
-    if isinstance(first.weight, Fp8Weight) and not has_kernels:
-        return "torch"
-    if first.precision == "fp8" or isinstance(first.weight, Fp8Weight):
-        if x.is_nested or _is_transformed():
-            raise NotImplementedError(
-                "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
-                "derivatives. Use 'full'."
-            )
-        return "direct" if has_kernels and _is_eager() else "operator"
-    if not has_kernels or x.dtype not in HALF_DTYPES:
+    for layer in layers:
+        if layer.precision == "fp8":
+            return _choose_in_fp8(x, layers, plain)
+    if not plain or x.dtype not in HALF_DTYPES or not are_plain(x):
         return "torch"
     if torch.compiler.is_compiling():
-        gains_nothing = first.precision == "full" and is_affine
-        return "torch" if gains_nothing or _is_host_bound_when_compiled(x, layers) else "operator"
+        if is_affine and layers[0].precision == "full":
+            return "torch"
+        if _is_host_bound_when_compiled(x, layers):
+            return "torch"
     # This holds under dispatch modes too, as checkpointing needs both passes to save the same.
-    if records and _is_host_bound(x, layers):
+    elif records and _is_host_bound(x, layers):
         return "torch"
-    return "direct" if _is_eager() else "operator"
+    if not all(map(is_plain, layers)):
+        return "torch"
+    return "direct" if _is_eager() else "torch" if is_traced() else "operator"
+
+
+def _choose_in_fp8(x: Tensor, layers: Sequence[Projection], plain: bool) -> Route:
+    if plain and are_plain(x) and all(map(is_plain, layers)) and not is_traced():
+        return "direct" if _is_eager() else "operator"
+    if not any(each.precision == "fp8" and isinstance(each.weight, Tensor) for each in layers):
+        return "torch"  # with dequantised weights
+    if x.is_nested or _is_transformed():
+        raise NotImplementedError(
+            "Precision 'fp8' does not support nested tensors, torch.func or forward-mode "
+            "derivatives. Use 'full'."
+        )
+    return "operator"
 
 
 def _is_host_bound(x: Tensor, layers: Sequence[Projection]) -> bool:
     backend = select_backend(x.device, x.dtype)
-    if not _work(x, layers).is_below(backend.host_bound_work()):
+    if not is_below(_work(x, layers), backend.host_bound_work()):
         return False
     # A graph's replay takes no host time. But a deterministic program must get one result.
     return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
@@ -113,21 +132,20 @@ def _is_host_bound_when_compiled(x: Tensor, layers: Sequence[Projection]) -> boo
     return statically_known_true(work[0] < limit[0]) and statically_known_true(work[1] < limit[1])
 
 
-def _host_bound_work(device: torch.device, dtype: torch.dtype) -> tuple[int, ...]:
-    return tuple(select_backend(device, dtype).host_bound_work())
+def _host_bound_work(device: torch.device, dtype: torch.dtype) -> Work:
+    return select_backend(device, dtype).host_bound_work()
 
 
 # `torch.compiler.assume_constant_result` does just this, but first takes seconds to import Dynamo.
 _host_bound_work._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _work(x: Tensor, layers: Sequence[Projection]) -> Work:
-    rows, columns = 1, 0
-    for size in x.shape[:-1]:
-        rows *= size
+def _work(x: Tensor, layers: Sequence[Any]) -> Work:
+    *leading, inner = x.shape
+    columns = 0
     for layer in layers:
-        columns += layer.shape[-2]
-    return work_of(rows, x.shape[-1], columns)
+        columns += layer.weight.size(-2)
+    return work_of(math.prod(leading), inner, columns)
 
 
 def autocasts(tensor: Tensor) -> bool:
@@ -187,15 +205,6 @@ def needs_gradient(*operands: Tensor | None) -> bool:
         for operand in operands:
             if operand is not None and operand.requires_grad:
                 return True
-    return False
-
-
-def records_gradient(x: Tensor, layers: Sequence[Projection], residual: Tensor | None) -> bool:
-    if needs_gradient(x, residual):
-        return True
-    for layer in layers:
-        if needs_gradient(layer.weight if isinstance(layer.weight, Tensor) else None, layer.bias):
-            return True
     return False
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.nn import functional
 
 from inspan.linear.activations import ACTIVATIONS, Activation
 from inspan.linear.backends.reference import affine
@@ -33,6 +34,6 @@ def with_torch(x: Tensor, layer: Projection, activation: Activation) -> Tensor:
     """One projection in torch's own operations."""
     weight, apply = layer.dense_weight(x.dtype), ACTIVATIONS[activation].apply
     if weight.dim() == 2:
-        return apply(affine(x, weight, layer.bias))
-    shape, *operands = flatten_batch(x, weight, layer.bias, keeps_shared_x=False)
-    return apply(affine(*operands)).view(shape)
+        return apply(functional.linear(x, weight, layer.bias))
+    shape, x, weight, bias = flatten_batch(x, weight, layer.bias, keeps_shared_x=False)
+    return apply(affine(x, weight, bias)).view(shape)

@@ -208,7 +208,7 @@ class CudaBackend:
             layouts[1],
             None if first.bias is None else "shared" if first.bias.dim() == 1 else "batched",
             activation,
-            "fp8" if in_fp8 else first.precision,
+            first.precision,
             mode,
             residual=extra is not None and mode != "backward",
             gated=gated,

@@ -22,5 +22,5 @@ def work_in(context: Context, seconds: float) -> Work:
 
 @cache
 def _work(architecture: int, multiprocessors: int, seconds: float) -> Work:
-    rates = _DATACENTRE_RATES.get(architecture, _GEFORCE_RATES)
-    return Work(*(int(rate * multiprocessors * seconds) for rate in rates))
+    arithmetic, traffic = _DATACENTRE_RATES.get(architecture, _GEFORCE_RATES)
+    return int(arithmetic * multiprocessors * seconds), int(traffic * multiprocessors * seconds)

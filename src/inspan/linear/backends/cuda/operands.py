@@ -30,7 +30,7 @@ def layers_key(layers: Sequence[Projection]) -> Hashable:
         key += layer.precision, None if bias is None else signature(bias)
         if type(weight) is Fp8Weight:
             key += signature(weight.values), signature(weight.scales), weight[2:]
-        else:
+        elif layer.precision != "fp8":  # it has no plan, and taking its address voids its snapshot
             key.append(signature(weight))  # type: ignore[arg-type]
     return tuple(key)
 

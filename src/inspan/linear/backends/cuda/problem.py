@@ -10,7 +10,7 @@ from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda import host_time
-from inspan.linear.backends.work import work_of
+from inspan.linear.backends.work import is_below, work_of
 from inspan.linear.precisions import Precision
 
 ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
@@ -126,7 +126,7 @@ class Problem(NamedTuple):
         """Whether the GPU would finish before the host has queued the call."""
         columns = self.batch_count * self.columns * (2 if self.gated else 1)
         limit = host_time.work_in(self.context, host_time.CALL_SECONDS)
-        return work_of(self.rows, self.inner, columns).is_below(limit)
+        return is_below(work_of(self.rows, self.inner, columns), limit)
 
     def new_output(self, columns: int | None = None) -> Tensor:
         shape = self.shape_of(columns or self.columns)

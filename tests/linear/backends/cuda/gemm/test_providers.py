@@ -9,8 +9,8 @@ from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda.gemm import cublaslt, hopper, timing, winners
-from inspan.linear.functional import fused_mlp
 from tests.linear import providers
+from tests.linear.calls import two_layers
 from tests.linear.oracle import compare, operands, relative_error, stock
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +24,7 @@ def check_two_layers(rows, inner, hidden, columns, transposed=False):
     if transposed:
         tensors[1::2] = [weight.T.contiguous().T for weight in tensors[1::2]]
     compare(
-        lambda x, *p: fused_mlp(x, p[:2], "gelu_tanh", p[2:]),
+        lambda x, *p: two_layers(x, p[:2], "gelu_tanh", p[2:]),
         lambda x, *p: stock(stock(x, *p[:2], "gelu_tanh"), *p[2:]),
         tensors,
     )

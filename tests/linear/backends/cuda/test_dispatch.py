@@ -1,0 +1,165 @@
+"""From a call to a plan. The CUDA back end runs on the CPU here, with the stopgap as each plan."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from inspan.linear import backends, linear
+from inspan.linear.backends import cuda, select_backend
+from inspan.linear.backends.cuda import host_time
+from inspan.linear.backends.cuda.gemm import autotune, stopgap
+from inspan.linear.backends.reference import ReferenceBackend
+from inspan.linear.functional import routes, run_layer
+from tests.linear.calls import KINDS, Call, Operators, held_in_fp8, in_fp8, widened
+from tests.linear.oracle import operands, relative_error, restrided
+
+INDIRECT_CALL_SECONDS = host_time.INDIRECT_CALL_SECONDS
+
+
+@pytest.fixture(params=KINDS)
+def call(request):
+    return Call(request.param)
+
+
+@pytest.fixture(autouse=True)
+def card(monkeypatch):
+    """An H100's context. It lists the problems that get plans, and the inputs that it quantises."""
+    card = SimpleNamespace(architecture=90, multiprocessors=132, device=torch.device("cpu"))
+    card.problems, card.quantized, card.captures = [], [], False
+    card.bind_if_none, reference = lambda: None, ReferenceBackend()
+
+    def quantizer(context, dtype, rows, columns, layout):
+        def quantize(x):
+            card.quantized.append(x)
+            return reference.quantize(x.as_strided((rows, columns), (layout.pitch, 1)))
+
+        return quantize
+
+    monkeypatch.setattr(backends, "is_nvidia", lambda device: device.type == "cpu")
+    monkeypatch.setattr(cuda, "context_of", lambda device: card)
+    monkeypatch.setattr(autotune, "choose", lambda p: card.problems.append(p) or stopgap.plan(p))
+    monkeypatch.setattr(cuda.fp8, "quantizer", quantizer)
+    monkeypatch.setattr(cuda.fp8, "quantize", lambda context, matrix: reference.quantize(matrix))
+    monkeypatch.setattr(
+        cuda.activation_backward, "launch", lambda _, *rest: reference.activation_backward(*rest)
+    )
+    monkeypatch.setattr(cuda.CudaBackend, "is_capturing", lambda self: card.captures)
+    select_backend.cache_clear()
+    yield card
+    select_backend.cache_clear()
+
+
+def test_calls_of_one_shape_and_many_layouts(call):
+    rng, tensors = random.Random(0), call.tensors(24, 40, 32, "cpu", torch.bfloat16)
+    for _ in range(8):
+        call.check([restrided(tensor, rng) for tensor in tensors])
+
+
+def test_each_layer_of_a_call_is_one_problem(card, call):
+    x, *rest = call.tensors(24, 40, 32, "cpu")
+    rest[-1] = rest[-1].unflatten(0, (2, 12)) if call.has_residual else rest[-1]
+    for _ in range(2):
+        call.check([x.unflatten(0, (2, 12)), *rest], train=False)
+    first, last = card.problems[0], card.problems[-1]
+    assert len(card.problems) == 1 + call.is_mlp
+    assert (first.rows, first.leading) == (24, (2, 12))
+    assert (first.gated, last.residual) == (call.is_gated or bool(call.half), call.has_residual)
+
+
+@pytest.mark.parametrize("kind", ["layer", "residual", "gated", "triple"])
+def test_a_repeated_call_is_not_validated_again(monkeypatch, kind):
+    call = Call(kind)
+    tensors = call.tensors(24, 40, 32, "cpu")
+    expected = call.ours(*tensors)
+    monkeypatch.delattr(routes, "prepare")
+    assert torch.equal(call.ours(*tensors), expected)
+
+
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (torch.Tensor.bfloat16, TypeError),
+        (lambda tensor: tensor.to("meta"), ValueError),
+        (lambda tensor: tensor[..., :8], ValueError),
+        (torch.Tensor.tolist, TypeError),
+    ],
+)
+def test_a_plan_lets_no_invalid_call_through(place, change, error):
+    tensors = operands(16, 16, 16, "cpu")
+    linear(*tensors)
+    tensors[place] = change(tensors[place])
+    with pytest.raises(error, match="xpected"):
+        linear(*tensors)
+
+
+def test_nor_one_that_needs_another_route():
+    x, weight, bias = operands(16, 16, 16, "cpu")
+    y = linear(x, weight, bias)
+    assert linear(x, weight, bias.clone().requires_grad_()).requires_grad
+    assert torch.equal(linear(torch._neg_view(x), torch._neg_view(weight), bias), y)
+    assert relative_error(linear(x.to_sparse(), weight, bias), y.double()) < 0.002
+    with torch.autocast("cpu", torch.bfloat16):
+        assert linear(x, weight, bias).dtype == torch.bfloat16
+    with Operators() as seen:
+        linear(x, weight, bias)
+    assert seen.names == ["inspan::linear"]
+    with pytest.raises(ValueError, match=r"got \['gelu'\]"):
+        linear(x, weight, bias, ["gelu"])
+
+
+@pytest.mark.parametrize("kind", ["gated", "first_half", "triple"])
+def test_layers_in_fp8_quantise_their_input_once(card, kind):
+    call = Call(kind)
+    tensors = call.tensors(24, 64, 32, "cpu")
+    found = call.ours(*tensors, project=in_fp8)
+    assert len(card.quantized) == 1
+    assert relative_error(found, call.theirs(*widened(tensors))) <= 0.06
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rows", "weight_only"), [(90, 1, True), (90, 4096, False), (86, 4096, True)]
+)
+def test_when_x_stays_in_16_bits(monkeypatch, card, architecture, rows, weight_only):
+    card.architecture = architecture
+    monkeypatch.setattr(stopgap, "plan", lambda problem: lambda x, *rest: (x, None))
+    x, weight, bias = operands(rows, 1024, 1024, "cpu")
+    assert (run_layer(x, held_in_fp8(weight, bias)) is x) == weight_only
+    assert [problem.weight_only for problem in card.problems] == [weight_only]
+
+
+class TestCallsThatTheHostLimits:
+    @pytest.fixture(autouse=True)
+    def as_users_have_it(self, monkeypatch, small_calls_are_fused):
+        monkeypatch.setattr(host_time, "INDIRECT_CALL_SECONDS", INDIRECT_CALL_SECONDS)
+
+    def test_in_training_they_are_left_to_torch(self, card, call):
+        tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")]
+        assert torch.equal(call.ours(*tensors), call.theirs(*tensors))
+        with Operators() as seen:
+            call.ours(*tensors)
+        assert not card.problems
+        assert all(name.startswith("aten::") for name in seen.names)
+
+    def test_but_not_in_a_graph_or_in_fp8(self, card, call):
+        tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")]
+        call.ours(*tensors, project=in_fp8)
+        card.captures = True
+        call.ours(*tensors)
+        assert {problem.precision for problem in card.problems} == {"fp8", "full"}
+
+    def test_nor_on_a_card_that_is_slow_enough(self, card, call):
+        card.multiprocessors = 1e-4
+        call.ours(*(each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")))
+        assert card.problems
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_compiled_they_are_left_to_torch_if_their_size_is_known(self, card, compile_, dynamic):
+        call = Call("gated")
+        tensors = call.tensors(24, 40, 32, "cpu")
+        found = compile_(partial(call.ours), dynamic=dynamic)(*tensors)
+        assert relative_error(found, call.theirs(*widened(tensors))) < 0.002
+        assert bool(card.problems) == dynamic
