@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.team import Group, Team
+from inspan.linear.backends.cuda.gemm import autotune
 from inspan.linear.functional import linear
 
 _INNER, _COLUMNS = 256, 1024
@@ -11,7 +12,8 @@ _GPU_ROWS, _CPU_ROWS = 1024, 16  # on a GPU, enough to trigger autotuning
 
 
 def largest_error(team: Team) -> float:
-    return max(team.run(_error))
+    with autotune.waiting():  # or only torch's own kernels would be checked
+        return max(team.run(_error))
 
 
 def _error(group: Group) -> float:
