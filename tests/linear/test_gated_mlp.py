@@ -56,6 +56,8 @@ def test_each_way_to_fp8_compiles(kind, way, any_device, compile_):
     else:
         for layer in ours.children():
             to_fp8(layer) if way == "fp8 only" else with_precision(layer, way)
+    if way == "fp8 only":
+        assert not any(layer._takes_snapshots for layer in ours.quantize().children())
     x = inputs(any_device)
     for model in ours, compile_(ours):
         assert 0.02 < relative_error(model(x), stock.double()(x.double())) < 0.08

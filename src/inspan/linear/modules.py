@@ -97,6 +97,8 @@ class Linear(nn.Linear):
             >>> Linear(16, 16, dtype=torch.float16).quantize().precision
             'fp8'
         """
+        if is_fp8_only(self):
+            return self
         if are_plain(weight := self.weight):
             snapshots.take(weight)
         self._takes_snapshots = self._uses_snapshot = True

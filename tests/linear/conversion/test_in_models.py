@@ -79,8 +79,9 @@ def test_every_write_to_the_weight_is_refused(kind):
     ]:
         with pytest.raises(RuntimeError, match="only in fp8"):
             write()
-    with pytest.raises(RuntimeError, match="custom kernel"):
-        layer.weight.data_ptr()
+    for export in lambda weight: weight.data_ptr(), torch.from_dlpack:
+        with pytest.raises(RuntimeError, match="custom kernel"):
+            export(layer.weight)
     layer.weight = layer.weight.requires_grad_(False)
     assert torch.equal(saved_weight(layer), before)
 

@@ -68,6 +68,16 @@ def test_files_keep_every_bit(kind, sizes, way, any_device, tmp_path):
 
 
 @every_kind
+def test_the_states_of_distributed_checkpoints(kind):
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    saved, loaded = (nn.Sequential(to_fp8(make(kind))) for _ in range(2))
+    set_model_state_dict(loaded, get_model_state_dict(saved))
+    assert_same(loaded, saved)
+    assert torch.equal(loaded[0].weight_scale, saved.state_dict()["0.weight_scale"])
+
+
+@every_kind
 def test_an_unquantised_state_is_quantised_as_it_loads(kind, any_device):
     plain, layer = make(kind), to_fp8(make(kind, device=any_device))
     layer.load_state_dict(plain.state_dict())

@@ -80,6 +80,12 @@ class Fp8Layer(ConvertedLayer):
         device = self._buffers["fp8_values"].device
         return WeightView(self._dequantized, shape, self._dtype, device, owner=self)
 
+    @property
+    def weight_scale(self) -> Tensor:
+        """Distributed checkpoints look up each key of the state as an attribute."""
+        scales: Tensor = self._buffers["fp8_scales"][: self._shape[0], None]
+        return scales.T if self._is_transposed else scales
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, quantized=True"
 

@@ -38,7 +38,7 @@ class WeightView(Tensor):
         owner: object = None,
     ) -> Self:
         view: Self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        view.read, view.owner = read, owner
+        vars(view).update(read=read, owner=owner)
         return view
 
     @classmethod
@@ -65,7 +65,7 @@ class WeightView(Tensor):
         result = function(*dense, **options)
 
         def guarded(part: Tensor) -> Tensor:
-            is_alias = torch._C._is_alias_of(part, dense[0])  # `to` and `reshape` may copy
+            is_alias = part.untyped_storage() is dense[0].untyped_storage()  # `to` may copy
             return _view_of(args[0], part, lambda: part) if is_alias else part
 
         return tree_map_only(Tensor, guarded, result) if function.is_view else result
@@ -84,6 +84,9 @@ class WeightView(Tensor):
             "This layer holds its weight only in fp8, so a custom kernel cannot read it. Leave the "
             "layer out with quantize(model, skip=...)."
         )
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        self.data_ptr()  # torch would export a null pointer
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.read().numpy(force=force)

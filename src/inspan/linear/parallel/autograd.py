@@ -51,7 +51,8 @@ class SplitMlpFunction(torch.autograd.Function):
 
         def work(rank: int, x: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
             weight2, *first = parameters[rank]
-            weight1, bias1, up, up_bias = (*first, None, None)[:4]
+            weight1, bias1, *gated = first
+            up, up_bias = gated or (None, None)
             saves_preact = records_gradient and (up is not None or needs_preact(activation))
             hidden, preact = operators.linear(
                 x, weight1, bias1, activation, precision1, saves_preact, up=up, up_bias=up_bias
