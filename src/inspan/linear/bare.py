@@ -10,13 +10,17 @@ def is_bare(module: nn.Module) -> bool:
 
     Global hooks do not count. Profilers set them, and should not change what they measure.
     """
-    return not (
+    return not (is_intercepted(module) or is_patched(type(module)))
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether this instance has hooks, or a `forward` of its own."""
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or is_replaced(module, "forward")
-        or is_patched(type(module))
     )
 
 

@@ -1,6 +1,6 @@
 """An fp8 weight as the kernels read it, and as a `state_dict` holds it.
 
-The latter is a stored format, which docs/linear.md describes: `weight` is e4m3 in the layer's own
+The latter is a stored format, which docs/models.md describes: `weight` is e4m3 in the layer's own
 shape, and `weight_scale` is float32 with one number for each output. Their product is the weight.
 """
 

@@ -9,8 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from inspan.linear import MLP, GatedMLP, Linear
+from inspan.linear import MLP, GatedMLP, Linear, fuse, unfuse
 from inspan.linear.conversion import to_fp8
+from tests.linear.fusing.watching import watch_calls
 from tests.linear.oracle import relative_error
 from tests.linear.parallel.splitting import GatedStock, Stock, inputs, nested, pair
 
@@ -81,6 +82,49 @@ def check_a_quantised_layer_under_ddp_and_fsdp(world):
             whole = found.full_tensor() if hasattr(found, "full_tensor") else found
             assert relative_error(whole, stock.get_parameter(name).grad) < 0.02, name
         assert torch.equal(ours.state_dict()["0.up_proj.weight_scale"], scales)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(16), Gated()
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 32), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def check_a_fused_model_under_ddp_and_fsdp(world):
+    shard = sharded(world, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    for wrap, fused_calls in (
+        (lambda model: DistributedDataParallel(fuse(model, report=None)), 2),
+        (lambda model: fuse(DistributedDataParallel(model), report=None), 2),
+        (lambda model: shard(fuse(model, report=None)), 2),
+        (lambda model: fuse(shard(model), report=None), 2),
+        (lambda model: unfuse(shard(fuse(model, report=None))), 0),
+    ):
+        torch.manual_seed(0)
+        ours = nn.Sequential(Block(), Block()).to(world.device)
+        stock, x = copy.deepcopy(ours).double(), torch.randn(8 * world.size, 16).to(world.device)
+        wrapped = wrap(ours)
+        with pytest.MonkeyPatch.context() as patch, torch.autocast(x.device.type, torch.bfloat16):
+            calls = watch_calls(patch)
+            y = wrapped(x[world.rank :: world.size])
+        assert calls.count("gated silu") == fused_calls
+        y.float().square().mean().backward()
+        stock(x.double()).square().mean().backward()
+        for name, parameter in ours.named_parameters():
+            found = parameter.grad
+            whole = found.full_tensor() if hasattr(found, "full_tensor") else found
+            assert relative_error(whole, stock.get_parameter(name).grad) < 0.02, name
 
 
 def check_fsdp_refuses_a_split_mlp(world):

@@ -1,0 +1,32 @@
+"""What runs when a module or another callable is called."""
+
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from inspan.linear.bare import is_intercepted
+
+SKIPPED = "_inspan_skipped"  # an attribute of the modules that `skip` named
+
+_CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces
+
+
+def function_of(callee: Any) -> tuple[Any, Any]:
+    """The function that a call runs, and the object that holds the rest of its arguments.
+
+    The function is None if anything else might run too, such as a hook.
+    """
+    if isinstance(callee, nn.Module):
+        kind = type(callee)
+        is_direct = kind.__call__ is _CALL and callee._compiled_call_impl is None
+        if is_direct and not is_intercepted(callee) and SKIPPED not in callee.__dict__:
+            return kind.forward, callee
+    elif isinstance(callee, MethodType):
+        return callee.__func__, callee.__self__
+    elif isinstance(callee, partial):
+        return callee.func, callee
+    elif isinstance(callee, (FunctionType, BuiltinFunctionType)):
+        return callee, None
+    return None, None

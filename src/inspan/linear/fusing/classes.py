@@ -1,0 +1,98 @@
+"""The subclasses that hold a module's rewritten methods."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, update_wrapper
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from inspan.core.subclasses import quiet_subclass
+from inspan.linear.bare import is_replaced
+from inspan.linear.dataflow.decorators import layers_of, redecorate
+from inspan.linear.dataflow.syntax import UnreadableError
+from inspan.linear.fusing.flow import ENTRIES, Entry
+from inspan.linear.fusing.methods import inner_form, outer_form
+from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
+
+
+def set_fused_methods(module: nn.Module, names: Iterable[str]) -> None:
+    """Gives the module the class in which just these methods are rewritten."""
+    before = type(module)
+    original = original_class(before)
+    after = fused_class(original, *names)
+    if after is not before:
+        for name in {*names, *fused_methods(module)}:
+            if not is_replaced(module, name):
+                # A removed wrapper leaves the old method on the instance, where it hides the new.
+                vars(module).pop(name, None)
+        module.__class__ = after
+
+
+def fused_methods(module: nn.Module) -> tuple[str, ...]:
+    return getattr(type(module), "_fused_methods", ())
+
+
+@cache
+def original_class(kind: type) -> Any:
+    if "_unfused_class" in vars(kind):
+        return vars(kind)["_unfused_class"]
+    if not hasattr(kind, "_unfused_class"):
+        return kind
+    # FSDP or a parametrization subclassed a fused class, so that subclass is made again.
+    members = {k: v for k, v in vars(kind).items() if k not in ("__dict__", "__weakref__")}
+    return type(kind)(kind.__name__, tuple(map(original_class, kind.__bases__)), members)
+
+
+def fused_class(original: type, *names: str) -> Any:
+    methods = {}
+    for name in sorted(names):
+        # A pickle may name a method that has changed since, or is gone.
+        with suppress(UnreadableError):
+            if isinstance(method := getattr(original, name, None), FunctionType):
+                outer_form(method)
+                methods[name] = method
+    return _fused_class(original, *methods.items()) if methods else original
+
+
+@cache
+def _fused_class(original: Any, *methods: tuple[str, FunctionType]) -> Any:
+    names = tuple(name for name, _ in methods)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_fused, (original, *names), self.__getstate__()
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        original.__setstate__(self, state)
+        Rehearsal().learn_activations(self, names)
+
+    members = {name: _fused_method(original, name, method) for name, method in methods}
+    members |= {"__reduce_ex__": reduce, "__setstate__": set_state}
+    return quiet_subclass(original, members | {"_unfused_class": original, "_fused_methods": names})
+
+
+def _new_fused(original: type, *names: str) -> Any:
+    """Pickles call this by name, since a fused class cannot be imported. Do not rename it."""
+    kind = fused_class(original, *names)
+    return object.__new__(kind)
+
+
+def _fused_method(original: type, name: str, method: FunctionType) -> Any:
+    def fused(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        current = getattr(original, name)  # the class may be patched at any time
+        return (rewritten if current is method else current)(self, *arguments, **keywords)
+
+    # torch.compile's recompile limit is per code object, so each class gets its own copy.
+    fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")
+    result: Any = update_wrapper(fused, method)
+    layers = layers_of(method)
+    rewritten = redecorate(layers, outer_form(method).function, result)
+    if inner := inner_form(method):
+        entry = Entry(redecorate(layers, inner.function, result), inner.takes_deferred)
+        ENTRIES[result] = lambda: entry if getattr(original, name) is method else None
+    ORIGINAL_METHODS[result] = method
+    return result
+
+
+_new_fused.__module__ = __package__

@@ -1,0 +1,312 @@
+"""Recognises an activation by what it computes, whatever its name or class.
+
+`learn` interprets a function's syntax tree on sample values. None of the user's code runs, and only
+torch's elementwise operations are allowed. The verdict holds as long as the attributes that were
+read keep their values, which `recognise` checks on every call.
+"""
+
+import ast
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
+
+from inspan.linear.activations import ACTIVATIONS, Activation
+from inspan.linear.dataflow.effects import is_harmless
+from inspan.linear.dataflow.operators import OPERATORS
+from inspan.linear.dataflow.syntax import UnreadableError, cells_of, definition_of, parameters_of
+from inspan.linear.fusing.callees import function_of
+
+Kind = Activation | Literal["identity", "square"]
+_Path = tuple[str, ...]
+
+_NAMES = "add", "sub", "mul", "div", "neg", "pow", "square", "exp", "tanh", "erf", "sigmoid", "relu"
+_METHODS = {*_NAMES, *(f"{name}_" for name in _NAMES), "float", "to", "type_as", "contiguous"}
+_PRIMITIVES = {
+    *(getattr(torch, name) for name in (*_NAMES, "relu_")),
+    *(getattr(functional, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")),
+    *(torch.special.erf, torch.special.ndtr, torch.special.expit, math.sqrt, math.pow),
+}
+_DROPOUTS = functional.dropout, functional.dropout1d, functional.dropout2d
+_CONSTANTS = bool, int, float, str, type(None), torch.dtype
+_TOLERANCE = 1e-6  # of the input's size; the two GELUs differ by 200 times as much
+_MAX_DEPTH = 8
+
+
+class _Guard(NamedTuple):
+    path: _Path  # of attributes, from the function's owner
+    is_callee: bool
+    expected: Any
+
+
+_verdicts: dict[Any, list[tuple[tuple[_Guard, ...], Kind]]] = {}
+
+
+def recognise(function: Any, owner: Any) -> Kind:
+    """What `learn` found this call to compute, or None."""
+    for guards, kind in _verdicts.get(function, ()):
+        for path, is_callee, expected in guards:
+            value = owner
+            for name in path:
+                value = getattr(value, name, _verdicts)  # no guard expects that default
+            if is_callee:
+                value = function_of(value)[0]
+            if type(value) is not type(expected) or value != expected:
+                break
+        else:
+            return kind
+    return None
+
+
+def learn(function: Any, owner: Any, owner_is_last: bool = False) -> Kind:
+    """Studies a call for both training and evaluation. Returns what it computes in evaluation."""
+    kind = None
+    for training in True, False:
+        interpreter = _Interpreter(training)
+        call = partial(interpreter.start, function, owner, owner_is_last)
+        if kind := _classify(call):
+            verdict = tuple(interpreter.guards.values()), kind
+            if verdict not in (known := _verdicts.setdefault(function, [])):
+                known.append(verdict)
+    return kind
+
+
+def _classify(call: Callable[[Tensor], Any]) -> Kind:
+    # The user's modes, such as a default device or a tracer, are not meant for these samples.
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
+        sizes = torch.cat([torch.linspace(0, 8, 257), torch.logspace(-6, 9, 91)]).double()
+        z = torch.cat([-sizes, sizes])
+        with suppress(_OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError):
+            y, narrow = call(x := z.clone()), call(narrow_x := z.bfloat16())
+            if y is x and narrow is narrow_x and not x._version:
+                return "identity"
+            if _is_like(y, z) and _is_like(narrow, narrow_x):
+                known: dict[Kind, Tensor] = {k: f.apply(z) for k, f in ACTIVATIONS.items() if k}
+                known["square"] = z * z
+                return next((kind for kind in known if _agree(y, known[kind], z)), None)
+    return None
+
+
+def _is_like(y: Any, z: Tensor) -> bool:
+    return isinstance(y, Tensor) and (y.shape, y.dtype) == (z.shape, z.dtype)
+
+
+def _agree(y: Tensor, expected: Tensor, z: Tensor) -> bool:
+    return bool(((y - expected).abs() <= _TOLERANCE * z.abs().maximum(expected.abs())).all())
+
+
+class _OpaqueError(Exception):
+    """The code does something whose effect is not known."""
+
+
+@dataclass
+class _Owned:
+    """A module or a callable that is reached from the owner."""
+
+    value: Any
+    path: _Path
+
+
+@dataclass(eq=False)
+class _DtypeOf:
+    """A tensor's dtype. It can be passed on, but a condition on it has no one answer."""
+
+    tensor: Tensor
+
+
+class _Interpreter:
+    def __init__(self, training: bool) -> None:
+        self.guards: dict[_Path, _Guard] = {}
+        self._training = training
+        self._depth = 0
+
+    def start(self, function: Any, owner: Any, owner_is_last: bool, x: Tensor) -> Any:
+        if owner_is_last:
+            return self._apply(function, [x, _Owned(owner, ())], {})
+        return self._apply_bound(function, _Owned(owner, ()), [x], {})
+
+    def _apply_bound(self, function: Any, owner: _Owned, given: list[Any], named: Any) -> Any:
+        if isinstance(owner.value, partial):
+            fixed, keywords = owner.value.args, owner.value.keywords
+            if not all(isinstance(each, _CONSTANTS) for each in (*fixed, *keywords.values())):
+                raise _OpaqueError
+            self._guard((*owner.path, "args"), fixed)
+            self._guard((*owner.path, "keywords"), dict(keywords))
+            return self._apply(function, [*fixed, *given], keywords | named)
+        return self._apply(function, given if owner.value is None else [owner, *given], named)
+
+    def _apply(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
+        if function in _PRIMITIVES:
+            return _compute(function, given, named)
+        if not isinstance(function, FunctionType) or self._depth == _MAX_DEPTH:
+            raise _OpaqueError
+        bound = inspect.signature(function, follow_wrapped=False).bind(*given, **named)
+        bound.apply_defaults()
+        values = bound.arguments
+        if function in _DROPOUTS:
+            if values["p"] and values["training"]:
+                raise _OpaqueError
+            return values["input"]
+        definition = definition_of(function)
+        self._depth += 1
+        try:
+            variables = {name: values.get(name) for name in parameters_of(definition)}
+            return self._run(definition.body, _Scope(function, variables))
+        finally:
+            self._depth -= 1
+
+    def _run(self, body: Sequence[ast.stmt], scope: "_Scope") -> Any:
+        for index, statement in enumerate(body):
+            match statement:
+                case ast.Expr(ast.Constant()) | ast.Pass():
+                    pass
+                case ast.Assign([ast.Name(name)], value):
+                    scope.variables[name] = self._evaluate(value, scope)
+                case ast.Return(ast.expr() as value):
+                    return self._evaluate(value, scope)
+                case ast.If(test, first, second):
+                    rest = body[index + 1 :]
+                    runs = (partial(self._run, [*branch, *rest]) for branch in (first, second))
+                    return self._choose(test, scope, *runs)
+                case _:
+                    break
+        raise _OpaqueError
+
+    def _choose(self, test: ast.expr, scope: "_Scope", *branches: Callable[["_Scope"], Any]) -> Any:
+        """The value of the branch that is taken. If that is not known, both must agree."""
+        if not is_harmless(test):
+            raise _OpaqueError
+        try:
+            is_true = _constant(self._evaluate(test, scope))
+        except _OpaqueError:
+            tensors = [each for each in scope.variables.values() if isinstance(each, Tensor)]
+            versions = [each._version for each in tensors]
+            first, second = (branch(scope.copy()) for branch in branches)
+            is_intact = versions == [each._version for each in tensors]
+            if is_intact and first is second:
+                return first
+            is_alike = isinstance(first, Tensor) and _is_like(second, first)
+            if not (is_intact and is_alike and len(tensors) == 1):
+                raise
+            # The samples in 16 bits only show the result's dtype.
+            if tensors[0].element_size() > 2 and not _agree(first, second, tensors[0]):
+                raise
+            return first.clone()
+        return branches[not is_true](scope)
+
+    def _evaluate(self, node: ast.expr, scope: "_Scope") -> Any:
+        evaluate = partial(self._evaluate, scope=scope)
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return scope.look_up(name)
+            case ast.Attribute(value, name):
+                return self._attribute(evaluate(value), name)
+            case ast.UnaryOp(ast.Not(), operand):
+                return not _constant(evaluate(operand))
+            case ast.UnaryOp(ast.USub(), operand):
+                return _compute(operator.neg, [evaluate(operand)], {})
+            case ast.BinOp(left, kind, right) if type(kind) in OPERATORS:
+                return _compute(OPERATORS[type(kind)], [evaluate(left), evaluate(right)], {})
+            case ast.Compare(left, [kind], [right]) if type(kind) in OPERATORS:
+                return OPERATORS[type(kind)](*(_constant(evaluate(each)) for each in (left, right)))
+            case ast.BoolOp(kind, operands):
+                for operand in operands:
+                    if bool(result := _constant(evaluate(operand))) == isinstance(kind, ast.Or):
+                        break
+                return result
+            case ast.IfExp(test, first, second):
+                return self._choose(
+                    test, scope, *(partial(self._evaluate, b) for b in (first, second))
+                )
+            case ast.Call(callee, arguments, keywords) if all(each.arg for each in keywords):
+                function, given = evaluate(callee), [*map(evaluate, arguments)]
+                named = {str(each.arg): evaluate(each.value) for each in keywords}
+                if isinstance(function, _Owned):
+                    return self._call_owned(function, given, named)
+                if isinstance(getattr(function, "__self__", None), Tensor):
+                    return _compute(function, given, named)
+                return self._apply(function, given, named)
+        raise _OpaqueError
+
+    def _call_owned(self, callee: _Owned, given: list[Any], named: dict[str, Any]) -> Any:
+        function, owner = function_of(callee.value)
+        self._guard(callee.path, function, is_callee=True)
+        path = (*callee.path, "__self__") if isinstance(callee.value, MethodType) else callee.path
+        return self._apply_bound(function, _Owned(owner, path), given, named)
+
+    def _attribute(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor) and (name == "dtype" or name in _METHODS):
+            return _DtypeOf(value) if name == "dtype" else getattr(value, name)
+        if isinstance(value, ModuleType) and name in vars(value):
+            return _checked_global(vars(value)[name])
+        if not isinstance(value, _Owned) or not isinstance(value.value, nn.Module):
+            raise _OpaqueError
+        module, path = value.value, (*value.path, name)
+        if isinstance(getattr(type(module), name, None), property) or not hasattr(module, name):
+            raise _OpaqueError
+        found = self._training if name == "training" else getattr(module, name)
+        if isinstance(found, _CONSTANTS):
+            self._guard(path, found)
+            return found
+        return _Owned(found, path)
+
+    def _guard(self, path: _Path, expected: Any, is_callee: bool = False) -> None:
+        self.guards[path] = _Guard(path, is_callee, expected)
+
+
+@dataclass
+class _Scope:
+    function: FunctionType
+    variables: dict[str, Any]
+
+    def copy(self) -> "_Scope":
+        return _Scope(self.function, dict(self.variables))
+
+    def look_up(self, name: str) -> Any:
+        with suppress(KeyError, ValueError):
+            if name in self.variables or name in self.function.__code__.co_varnames:
+                return self.variables[name]
+            cell = cells_of(self.function).get(name)
+            return _checked_global(cell.cell_contents if cell else self.function.__globals__[name])
+        raise _OpaqueError
+
+
+def _checked_global(value: Any) -> Any:
+    """No guard watches a global, so it must be of a kind that programs do not reassign."""
+    if isinstance(value, ModuleType | FunctionType | float | torch.dtype):
+        return value
+    if any(value is primitive for primitive in _PRIMITIVES):
+        return value
+    raise _OpaqueError
+
+
+def _constant(value: Any) -> Any:
+    if not isinstance(value, _CONSTANTS):
+        raise _OpaqueError
+    return value
+
+
+def _compute(function: Callable[..., Any], given: list[Any], named: dict[str, Any]) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, _DtypeOf):
+            return value.tensor.dtype
+        return value if isinstance(value, Tensor) else _constant(value)
+
+    # A string for `to` names a device.
+    if function.__name__ == "to" and any(
+        isinstance(v, str | int) for v in (*given, *named.values())
+    ):
+        raise _OpaqueError
+    return function(*map(plain, given), **{name: plain(value) for name, value in named.items()})

@@ -1,0 +1,292 @@
+"""The operations of a rewritten method: they decide, on every call, what fuses.
+
+`dataflow/rewriting.py` explains how they are called, and what they may rely on. Any value may be an
+ordinary one, and then they do what the original code did.
+"""
+
+import operator
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
+
+from inspan.linear.activations import ACTIVATIONS
+from inspan.linear.backends import HALF_DTYPES
+from inspan.linear.conversion import projection_of
+from inspan.linear.functional import are_plain, is_traced, run_group, run_layer, run_mlp
+from inspan.linear.fusing.callees import SKIPPED, function_of
+from inspan.linear.fusing.deferred import Deferred, Group, Half, Packed
+from inspan.linear.fusing.elementwise import Kind, recognise
+from inspan.linear.precisions import Fp8Weight
+from inspan.linear.projection import Projection, Up
+
+_LAZY = Deferred, Half, Packed
+_HALVES: tuple[Up, Up] = "first_half", "second_half"
+
+
+class Entry(NamedTuple):
+    """A fused method as another one calls it, so that deferred values can pass between them."""
+
+    function: Callable[..., Any]
+    takes_deferred: bool
+
+
+# For each fused method, a function that gives its entry unless its class was patched since.
+ENTRIES: dict[Any, Callable[[], Entry | None]] = {}
+
+
+class Flow:
+    """`Rehearsal` overrides the last section's methods, to follow a call without running it."""
+
+    def real(self, value: Any) -> Any:
+        """The tensor, or whatever else a value stands for."""
+        if not isinstance(value, _LAZY):
+            return value
+        if isinstance(value, Deferred):
+            value = self._refreshed(value)
+            return self._compute(value) if isinstance(value, Deferred) else value
+        if isinstance(value, Packed):
+            return self.real(value.first), *value.others
+        self._settle((value,))
+        return self._run(_half, value.whole.value, value.index, value.activation)
+
+    def route(
+        self, waiting: tuple[Any, ...], callee: Any, x: Any, group: Any = None, index: int = 0
+    ) -> list[Any]:
+        """The argument and function for `callee(x)`. `waiting` has the other deferred values."""
+        if group is not None:
+            if (layer := group.layers[index]) is None:
+                return [_taken(group, index), kept]
+            return [Deferred(x, layer, None, None, group, index), kept]
+        if (layer := self._layer_of(callee)) is not None:
+            x = self._input_from(x)
+            if isinstance(x, Deferred) or self._may_defer(x, layer):
+                return [Deferred(x, layer), kept]
+        function, owner = function_of(callee)
+        if isinstance(x, _LAZY) and (result := self._after(x, self._kind_of(function, owner))):
+            return [result, kept]
+        self._settle(waiting)
+        return self._entered(callee, function, owner, x)
+
+    def route_first(self, callee: Any, x: Any) -> list[Any]:
+        """The first argument and the function for `callee(x, ...)`."""
+        return self._entered(callee, *function_of(callee), x)
+
+    def callee(self, callee: Any) -> Any:
+        """The function for a call that has no deferred argument."""
+        return self.route_first(callee, None)[1]
+
+    def route_formula(
+        self, waiting: tuple[Any, ...], formula: Any, x: Any, owner: Any
+    ) -> list[Any]:
+        if isinstance(x, _LAZY) and (result := self._after(x, self._kind_of(formula, owner, True))):
+            return [result, kept]
+        self._settle(waiting)
+        return [self._read_by(formula, x), formula]
+
+    def group(self, x: Any, *callees: Any) -> Group | None:
+        layers = []
+        for callee in callees:
+            layer = self._layer_of(callee)
+            if layer is None or not self._may_defer(x, layer):
+                return None
+            # In full precision, the compiler's own GEMMs take less host time than an operator.
+            if layer.precision != "fp8" and torch.compiler.is_compiling():
+                return None
+            layers.append(layer)
+        return Group(x, list(layers), [None] * len(layers))
+
+    def halves(self, waiting: tuple[Any, ...], x: Any, method: str, size: Any, dim: Any) -> Any:
+        """`x.chunk(size, dim)` or `x.split(size, dim)`, for two variables."""
+        if _is_raw(x := self._refreshed(x)):
+            x = Deferred(self.real(x.x), _alone(x).layer)
+            if self._is_halving(x, method, size, dim):
+                return Half(x, 0), Half(x, 1)
+        self._settle(waiting)
+        return self._run(_split, self.real(x), method, size, dim)
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        left, right = self._refreshed(left), self._refreshed(right)
+        gated = _gated(left, right) or _gated(right, left)
+        return gated or self._run(operator.mul, self.real(left), self.real(right))
+
+    def add(self, left: Any, right: Any) -> Any:
+        # The compiler adds a residual in the kernel that follows, usually a norm's, at no cost.
+        if not torch.compiler.is_compiling():
+            left, right = self._refreshed(left), self._refreshed(right)
+            if _is_raw(right):
+                right, left = _alone(right), self.real(left)
+                if self._is_residual(left):
+                    return self._compute(right, left)
+            elif _is_raw(left):
+                left, right = _alone(left), self.real(right)
+                if self._is_residual(right):
+                    return self._compute(left, right)
+        return self._run(operator.add, self.real(left), self.real(right))
+
+    def pack(self, first: Any, *others: Any) -> Any:
+        return Packed(first, others) if isinstance(first, _LAZY) else (first, *others)
+
+    def unpack(self, value: Any) -> Any:
+        """A sequence, of which the first item may be deferred."""
+        return (value.first, *value.others) if isinstance(value, Packed) else self.real(value)
+
+    def _after(self, x: Any, kind: Kind) -> Any:
+        """The deferred value that an elementwise function makes of x, or None."""
+        if kind is None or isinstance(x, Packed):
+            return None
+        if kind == "identity":
+            return x
+        if kind == "square":
+            kind, before = "relu_squared", "relu"
+        else:
+            before = None
+        if x.activation != before:
+            return None
+        if isinstance(x, Half):
+            return Half(x.whole, x.index, kind)
+        if x.up is not None or x.value is not None or _has_result(x):
+            return None
+        # A second layer that has an activation gains more from fusing with that.
+        return Deferred(self.real(x.x), _alone(x).layer, kind)
+
+    def _input_from(self, x: Any) -> Any:
+        """A hidden layer stays deferred, so that its backward pass fuses with the next layer's."""
+        is_hidden = isinstance(x, Deferred) and x.activation is not None and x.value is None
+        return x if is_hidden else self.real(x)
+
+    def _entered(self, callee: Any, function: Any, owner: Any, x: Any) -> list[Any]:
+        is_lazy = isinstance(x, _LAZY)
+        # The compiler gains only from what a callee fuses with its argument.
+        entry = (
+            None if torch.compiler.is_compiling() and not is_lazy else self._entry(function, owner)
+        )
+        if entry is None:
+            return [self._read_by(callee, x) if is_lazy else x, callee]
+        return [x if entry.takes_deferred else self.real(x), MethodType(entry.function, owner)]
+
+    def _settle(self, values: tuple[Any, ...]) -> None:
+        """Computes deferred values in place, since other code is about to run."""
+        for value in values:
+            if isinstance(value, Packed):
+                self._settle((value.first,))
+            elif isinstance(value, Half):
+                self._settle((value.whole,))
+            elif isinstance(value, Deferred) and value.value is None:
+                value.value = self.real(value)
+                value.x = value.group = None
+
+    def _refreshed(self, value: Any) -> Any:
+        """The tensor in place of a deferred value that has been computed meanwhile."""
+        if isinstance(value, Deferred):
+            if value.value is None and _has_result(value):
+                value.value = _taken(value.group, value.index)
+            if value.value is not None:
+                return value.value
+        return value
+
+    def _compute(self, value: Deferred, residual: Tensor | None = None) -> Any:
+        x, group = value.x, value.group
+        if group is not None:
+            places = [index for index, layer in enumerate(group.layers) if layer is not None]
+            if len(places) > 1:
+                results = self._run(run_group, group.x, [group.layers[i] for i in places])
+                for order, index in enumerate(places):
+                    group.layers[index], group.results[index] = None, results[order]
+                group.x = None
+                return self._refreshed(value)
+        if isinstance(x, Deferred):
+            return self._run(run_mlp, x.x, x.layer, x.activation, x.up, value.layer, residual)
+        return self._run(run_layer, x, value.layer, value.activation, value.up, residual)
+
+    # What follows touches modules and tensors.
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def _read_by(self, reader: Any, x: Any) -> Any:
+        return self.real(x)
+
+    def _layer_of(self, callee: Any) -> Projection | None:
+        layer = projection_of(callee)
+        return None if layer is None or SKIPPED in callee.__dict__ else layer
+
+    def _kind_of(self, function: Any, owner: Any, is_formula: bool = False) -> Kind:
+        return recognise(function, owner)
+
+    def _entry(self, function: Any, owner: Any) -> Entry | None:
+        """Global hooks and exporters must see each module that is called."""
+        find = ENTRIES.get(function)
+        if find is None or not isinstance(owner, nn.Module) or is_traced():
+            return None
+        return None if global_hooks._has_any_global_hook() else find()
+
+    def _may_defer(self, x: Any, layer: Projection) -> bool:
+        """Without kernels for the dtype, the user's own code gives the user's own results."""
+        if type(x) is not Tensor and type(x) is not nn.Parameter:
+            return False
+        return x.dtype in HALF_DTYPES or torch._C._is_any_autocast_enabled()
+
+    def _is_residual(self, value: Any) -> bool:
+        """A sum takes its strides from its operands, and the kernels' results are contiguous."""
+        return are_plain(value) and value.is_contiguous()
+
+    def _is_halving(self, x: Deferred, method: str, size: Any, dim: Any) -> bool:
+        if type(size) is not int or type(dim) is not int or dim not in (-1, x.x.dim() - 1):
+            return False
+        weight = x.layer.weight
+        columns = weight.out_features if isinstance(weight, Fp8Weight) else len(weight)
+        return (
+            columns % 2 == 0 and columns > 0 and size == (2 if method == "chunk" else columns // 2)
+        )
+
+
+def kept(value: Any, *ignored: Any) -> Any:
+    """The function to call when the route has made the result already."""
+    return value
+
+
+def _is_raw(value: Any) -> bool:
+    return isinstance(value, Deferred) and value.activation is None
+
+
+def _has_result(value: Deferred) -> bool:
+    return value.group is not None and value.group.results[value.index] is not None
+
+
+def _taken(group: Any, index: int) -> Any:
+    result, group.results[index] = group.results[index], None
+    return result
+
+
+def _alone(value: Deferred) -> Deferred:
+    """Takes a layer that has no result yet out of its group."""
+    if value.group is not None:
+        value.group.layers[value.index], value.group = None, None
+    return value
+
+
+def _gated(gate: Any, up: Any) -> Deferred | None:
+    if isinstance(gate, Half) and isinstance(up, Half):
+        whole = gate.whole
+        if whole is up.whole and whole.value is None and gate.activation and not up.activation:
+            return Deferred(whole.x, whole.layer, gate.activation, _HALVES[up.index])
+    elif isinstance(gate, Deferred) and _is_raw(up):
+        is_activated = gate.activation is not None and gate.up is None
+        if is_activated and gate.x is up.x:
+            return Deferred(gate.x, gate.layer, gate.activation, _alone(up).layer)
+    return None
+
+
+def _half(whole: Tensor, index: int, activation: Any) -> Tensor:
+    return ACTIVATIONS[activation].apply(whole.chunk(2, -1)[index])
+
+
+def _split(x: Any, method: str, size: Any, dim: Any) -> Any:
+    return x.chunk(size, dim) if method == "chunk" else x.split(size, dim)
+
+
+FLOW = Flow()

@@ -1,0 +1,90 @@
+"""The rewritten forms of a method."""
+
+import ast
+import inspect
+from functools import cache
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from inspan.linear.conversion import is_layer
+from inspan.linear.dataflow import rewriting
+from inspan.linear.dataflow.decorators import layers_of, return_results_unseen
+from inspan.linear.dataflow.syntax import definition_of, function_from
+from inspan.linear.fusing.callees import SKIPPED
+from inspan.linear.fusing.flow import FLOW
+
+
+class Form(NamedTuple):
+    definition: ast.FunctionDef
+    function: FunctionType  # without the method's decorators
+    formulas: dict[str, FunctionType]
+    second_reads: set[ast.stmt]
+    takes_deferred: bool
+
+
+def may_rewrite(module: nn.Module) -> bool:
+    """Whether the module can take a subclass, and might gain from one."""
+    kind: Any = getattr(type(module), "_unfused_class", type(module))
+    # Scripted and traced modules pickle themselves, and parametrizations replace the class.
+    manages_class = (
+        kind.__reduce__ is not object.__reduce__
+        or kind.__reduce_ex__ is not object.__reduce_ex__
+        or hasattr(kind, "cls_to_become")
+        or is_parametrized(module)
+    )
+    return not (manages_class or is_layer(module) or is_inspans(module) or SKIPPED in vars(module))
+
+
+def is_inspans(module: nn.Module) -> bool:
+    """Whether it is one of Inspan's own modules, which fuse their layers themselves."""
+    return type(module).forward.__module__.startswith("inspan.linear.modules")
+
+
+def methods_of(module: nn.Module, kind: type) -> dict[str, FunctionType]:
+    """`forward`, and each other method of the class that names a submodule."""
+    return {
+        name: method
+        for name, method in _methods(kind).items()
+        if getattr(kind, name) is method
+        and (name == "forward" or module._modules.keys() & _names_in(method))
+    }
+
+
+def _methods(kind: type) -> dict[str, FunctionType]:
+    bases = (base for base in reversed(kind.__mro__) if base not in nn.Module.__mro__)
+    members = {name: member for base in bases for name, member in vars(base).items()}
+    return {
+        name: member
+        for name, member in members.items()
+        if isinstance(member, FunctionType) and not name.endswith("__")
+    }
+
+
+def _names_in(method: FunctionType) -> set[str]:
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def outer_form(method: FunctionType) -> Form:
+    """The form for any caller. It raises `UnreadableError` if the method cannot be analysed."""
+    return _form(layers_of(method)[-1], False, False)
+
+
+@cache
+def inner_form(method: FunctionType) -> Form | None:
+    """The form for another rewritten method, unless a decorator would see its deferred result."""
+    layers = layers_of(method)
+    return _form(layers[-1], len(layers) == 1, True) if return_results_unseen(layers) else None
+
+
+@cache
+def _form(function: FunctionType, takes: bool, gives: bool) -> Form:
+    original = definition_of(function)
+    definition, formulas, second_reads = rewriting.rewrite(original, takes=takes, gives=gives)
+    made: dict[str, Any] = {name: function_from(f, function, {}) for name, f in formulas.items()}
+    rewritten = function_from(definition, function, made | {rewriting.FLOW: FLOW})
+    takes = takes and rewriting.takes_deferred(definition) is not None
+    return Form(definition, rewritten, made, second_reads, takes)

@@ -1,0 +1,140 @@
+"""Activations are recognised by what they compute."""
+
+import copy
+import math
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+from tests.linear.fusing.watching import fused, noise
+from tests.linear.oracle import assert_as_accurate
+
+SEEN = []
+USES_TANH = False
+OF_TRANSFORMERS = {
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_fast", "gelu_new", "gelu_accurate"], "gelu_tanh"),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
+    **{"quick_gelu": "quick_gelu", "relu": "relu", "relu2": "relu_squared"},
+    **dict.fromkeys(["silu", "swish"], "silu"),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.layer, self.activation = nn.Linear(8, 64), activation
+
+    def forward(self, x):
+        return self.activation(self.layer(x))
+
+
+class Swish(nn.Module):
+    def __init__(self, beta=1.0, inplace=False):
+        super().__init__()
+        self.beta, self.inplace = beta, inplace
+
+    def forward(self, x):
+        gate = (self.beta * x).sigmoid()
+        return x.mul_(gate) if self.inplace else x * gate
+
+
+class InFloat32(nn.Module):
+    def forward(self, x):
+        if x.device.type == "mps":
+            return functional.gelu(x.to(dtype=torch.float32)).to(dtype=x.dtype)
+        return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+
+
+class BySize(nn.Module):
+    def forward(self, x):
+        return x.relu() if x.size(0) > 100 else functional.gelu(x)
+
+
+class ByMode(nn.Module):
+    def forward(self, x):
+        return x.relu() if self.training else functional.gelu(x)
+
+
+class Keeping(nn.Module):
+    def forward(self, x):
+        self.last = x
+        return x.relu()
+
+
+def logging(x):
+    SEEN.append(x)
+    return x.relu()
+
+
+def by_a_global(x):
+    return functional.gelu(x, approximate="tanh" if USES_TANH else "none")
+
+
+def check(model, calls, expected):
+    model.bfloat16().eval()
+    original, exact, x = copy.deepcopy(model), copy.deepcopy(model).double(), 3 * noise(8, 8)
+    fused(model)
+    assert_as_accurate(model(x), original(x), exact(x.double()))
+    assert calls == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize("name", sorted(transformers.activations.ACT2CLS.keys() - {"xielu"}))
+def test_every_activation_of_transformers_keeps_its_meaning(calls, name):
+    check(Block(transformers.activations.ACT2FN[name]), calls, OF_TRANSFORMERS.get(name))
+
+
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (torch.relu, "relu"),
+        (partial(functional.gelu, approximate="tanh"), "gelu_tanh"),
+        (lambda x: x / (1 + torch.exp(-x)), "silu"),
+        (Swish(), "silu"),
+        (Swish(1.702, inplace=True), "quick_gelu"),
+        (InFloat32(), "gelu"),
+        (ByMode(), "gelu"),
+        (Swish(1.7), None),
+        (Swish(nn.Parameter(torch.ones(()))), None),
+        (lambda x: x.relu() - (x - 1000).relu(), None),
+        (lambda x: x.relu().detach(), None),
+        (lambda x: x.relu().double(), None),
+        (nn.ReLU6(), None),
+        (nn.LeakyReLU(), None),
+        (BySize(), None),
+        (Keeping(), None),
+        (by_a_global, None),
+    ],
+)
+def test_an_activation_is_known_by_its_values(calls, activation, expected):
+    check(Block(activation), calls, expected)
+
+
+def test_fuse_runs_none_of_the_users_code():
+    model = Block(logging)
+    fused(model)
+    assert SEEN == []
+
+
+@pytest.mark.parametrize(
+    ("activation", "change"),
+    [
+        (Swish(), lambda each: setattr(each, "beta", 2.0)),
+        (Swish(), lambda each: setattr(each, "beta", torch.full((64,), 2.0).bfloat16())),
+        (nn.GELU(), lambda each: setattr(each, "approximate", "tanh")),
+        (ByMode(), nn.Module.train),
+        (transformers.activations.GELUActivation(), lambda each: setattr(each, "act", torch.tanh)),
+        (transformers.activations.GELUTanh(), lambda e: e.act.keywords.update(approximate="none")),
+    ],
+)
+def test_a_later_change_takes_effect(activation, change):
+    model, x = Block(activation).bfloat16().eval(), noise(64, 8)
+    fused(model)
+    before = model(x)
+    change(activation)
+    assert torch.equal(model(x), activation(model.layer(x)))
+    assert not torch.equal(model(x), before)
