@@ -305,13 +305,14 @@ def assert_same(found, expected):
         assert found == expected
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("flag", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_it_fuses_what_it_can_and_keeps_the_results(calls, name, flag):
+def test_it_fuses_what_it_can_and_keeps_the_results(calls, name, flag, is_nested):
     forward, expected = CASES[name]
     original = type("Model", (Base,), {"forward": forward})().bfloat16().eval()
     model, x = copy.deepcopy(original), noise(4, 8)
-    fused(model)
+    fused(nn.Sequential(model) if is_nested else model)
     assert_same(model(x.clone(), flag), original(x.clone(), flag))
     assert calls == expected
 

@@ -8,7 +8,7 @@ import dis
 import inspect
 import linecache
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -17,7 +17,7 @@ from inspan.linear.dataflow.recording import record
 
 # Whether a call loads a method or an attribute depends on the imports in the rest of its file.
 _CALL_OPCODES = "PUSH_NULL", "EXTENDED_ARG", "NOP"
-_generated: dict[CodeType, ast.FunctionDef] = {}
+_known: dict[tuple[CodeType, str], ast.FunctionDef | None] = {}
 
 
 class UnreadableError(Exception):
@@ -29,10 +29,10 @@ def definition_of(function: FunctionType) -> ast.FunctionDef:
     code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise UnreadableError("is a generator or a coroutine")
-    if definition := _generated.get(code):
-        return definition
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    if definition := _find(code, source) or record(function):
+    if (key := (code, code.co_filename)) not in _known:
+        source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        _known[key] = _find(code, source) or record(function)
+    if definition := _known[key]:
         return definition
     raise UnreadableError("has no source code, or not the one that it was compiled from")
 
@@ -43,7 +43,7 @@ def function_from(
     """A function with the file, globals and closure of `like`, which also sees `values`."""
     cells = cells_of(like) | {name: CellType(value) for name, value in values.items()}
     code = _compile(definition, like.__code__, tuple(cells))
-    _generated[code] = definition
+    _known[code, code.co_filename] = definition
     closure = tuple(cells[name] for name in code.co_freevars)
     return FunctionType(code, like.__globals__, definition.name, None, closure)
 
@@ -59,7 +59,6 @@ def parameters_of(definition: ast.FunctionDef) -> list[str]:
     return [each.arg for each in every if each]
 
 
-@cache
 def _find(code: CodeType, source: str) -> ast.FunctionDef | None:
     """The file may have changed since its import, so the tree must compile to the same code."""
     found = _definitions(source).get((code.co_name, code.co_firstlineno))

@@ -16,6 +16,8 @@ from inspan.linear.dataflow.syntax import definition_of, function_from
 from inspan.linear.fusing.callees import SKIPPED
 from inspan.linear.fusing.flow import FLOW
 
+_formulas: dict[tuple[FunctionType, str], FunctionType] = {}
+
 
 class Form(NamedTuple):
     definition: ast.FunctionDef
@@ -84,7 +86,14 @@ def inner_form(method: FunctionType) -> Form | None:
 def _form(function: FunctionType, takes: bool, gives: bool) -> Form:
     original = definition_of(function)
     definition, formulas, second_reads = rewriting.rewrite(original, takes=takes, gives=gives)
-    made: dict[str, Any] = {name: function_from(f, function, {}) for name, f in formulas.items()}
+    made: dict[str, Any] = {name: _formula(each, function) for name, each in formulas.items()}
     rewritten = function_from(definition, function, made | {rewriting.FLOW: FLOW})
     takes = takes and rewriting.takes_deferred(definition) is not None
     return Form(definition, rewritten, made, second_reads, takes)
+
+
+def _formula(definition: ast.FunctionDef, method: FunctionType) -> FunctionType:
+    """Both forms of a method share their formulas, and so what was learnt about them."""
+    if (key := (method, ast.dump(definition))) not in _formulas:
+        _formulas[key] = function_from(definition, method, {})
+    return _formulas[key]

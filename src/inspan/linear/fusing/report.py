@@ -80,7 +80,9 @@ def _reason(layer: nn.Module, parents: dict[nn.Module, nn.Module], rehearsal: Re
 
 def _holds_experts(module: nn.Module) -> bool:
     stacks = [each for each in module.parameters(recurse=False) if each.dim() == 3]
-    return len(stacks) > 1 and all(len(each) == len(stacks[0]) > 1 for each in stacks)
+    is_named = "expert" in type(module).__name__.lower()
+    are_matrices = len(stacks) > 1 and all(min(each.shape) > 1 for each in stacks)
+    return bool(stacks) and (is_named or are_matrices)
 
 
 def _layers(count: int) -> str:
