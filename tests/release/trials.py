@@ -54,7 +54,7 @@ EXTRAS = {
         {"quantum", "fhe"},
         [
             Trial("examples/quantum_classifier.py --qubits 4 --epochs 5", r"(5\d|60) of 60 right"),
-            Trial("examples/faster_transformer.py", "(?s)Fused 4 linear .*Largest difference: "),
+            Trial("examples/faster_transformer.py", "(?s)Fused 24 linear .*Largest difference: "),
         ],
     ),
     "mpi": Extra({"mpi"}, [training("mpi")], beside=("mpich",)),
