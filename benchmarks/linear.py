@@ -16,6 +16,7 @@ from torch.nn import functional
 from benchmarks import report
 from benchmarks.floors import Ceilings, ceilings_of, of_linear
 from inspan.linear import MLP, Linear, linear
+from inspan.linear.backends.cuda.gemm import autotune
 
 DEVICE = torch.device("cuda:0")
 SHAPES = {  # M, K, N
@@ -159,6 +160,7 @@ def host_time(activation: str, gradients: bool) -> dict[str, float]:
     return interleaved(steps, host_seconds)
 
 
+@autotune.waiting()
 def main() -> None:
     """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     console = Console(stderr=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import circuits, distributed, fhe, linear, quantum, scaling, training
+from benchmarks.pages import circuits, distributed, fhe, linear, models, quantum, scaling, training
 from inspan.cli import inventory
 from inspan.core.disk_cache import write_atomically
 
@@ -37,6 +37,14 @@ def save(
     name: str, device: torch.device, results: dict[str, Any], peers: dict[str, str] | None = None
 ) -> Path:
     """`peers` maps a name to the distribution whose version it gets."""
+    path = store(name, device, results, peers)
+    write_pages()
+    return path
+
+
+def store(
+    name: str, device: torch.device, results: dict[str, Any], peers: dict[str, str] | None = None
+) -> Path:
     host, hardware = inventory.describe(torch.device("cpu")), inventory.describe(device)
     versions = {peer: metadata.version(package) for peer, package in (peers or {}).items()}
     record = dict(  # unlike a literal, this refuses a result with one of these names
@@ -48,7 +56,6 @@ def save(
     )
     path = RESULTS / f"{name}.json"
     write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
-    write_pages()
     return path
 
 
@@ -71,6 +78,7 @@ def render() -> str:
         training.section(_records("training-*")),
         quantum.section(quantum.GRADIENTS, _records("quantum-*")),
         quantum.section(quantum.PROGRAMS, _records("programs-*")),
+        *map(models.section, _records("models")),
         *map(linear.section, _records("linear")),
         fhe.section(_records("fhe-*")),
         circuits.section(_records("circuits-*")),

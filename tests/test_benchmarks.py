@@ -1,7 +1,12 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from benchmarks import floors
-from benchmarks.pages import fhe, linear, scaling, training
+from benchmarks.pages import fhe, linear, models, scaling, training
 from inspan.fhe import DEFAULT
 
 
@@ -14,14 +19,43 @@ def test_the_linear_page_shows_ratios_over_each_peer():
 
     duel = {"gelu": {"eager": 3e-5, "inspan": 2e-5}}
     machine = {"device": "A card", "host": None, "date": "2026-01-01", "versions": {}}
-    shapes = [shape("a", 2e-4), shape("b", 8e-4)]
+    shapes = [shape("a", 2e-4), shape("b", 8e-4), shape("odd", 32e-4)]
     page = linear.section(machine | {"inference": shapes, "training": duel, "host_time": duel})
     assert (
         "| b | 1 × 2 × 3 | 800.0 | 100.0 | 90.0 | 200.0 | 70.0 | 4.00× | 0.50× | 2.0e-04 |" in page
     )
-    assert "| **2.00×** | **0.50×** |" in page
+    assert "| geometric mean |  |  |  |  |  |  | **4.00×** | **0.50×** |" in page
+    assert "| the same without odd |  |  |  |  |  |  | **2.00×** | **0.50×** |" in page
     assert "| b | 100.0 | 8.00× | 4.0e-02 |" in page
     assert page.count("| gelu | 30.0 | 20.0 | 1.50× |") == 2
+
+
+def test_the_models_page_shows_whatever_was_measured():
+    case = {"description": "A model", "differences": {"fuse": 2e-3}}
+    case |= {"first_seconds": {"eager": 0.5, "fuse": 0.25}, "converting_seconds": {"fuse": 0.1}}
+    timed = case | {"seconds": {"eager": 3e-3, "fuse": 2e-3}}
+    compiled = timed | {"compiling_seconds": {"compile": 30}}
+    compiled |= {"compiled_seconds": {"eager": 4e-3, "compile": 2e-3, "both": 1e-3}}
+    product = {"shape": [1, 2, 3], "seconds": {"eager": 3e-5, "matmul": 1e-5, "inspan": 2e-5}}
+    gated = {"shapes": [product | {"errors": {"inspan": 1e-3, "eager": 2e-3}}]}
+    page = models.tables({"a": timed, "b": compiled, "late": case, "failed": {}, "gated": gated})
+    assert "| a: A model | 3.00 ms | 1.50× | - | - | - | 2e-03 |" in page
+    assert "| b: A model | 3.00 ms | 1.50× | - | 2.00× | 4.00× | 2e-03 |" in page
+    assert "| b | 0.50 | 0.25 (0.10) | - | 30 |" in page
+    assert "| 1 × 2 × 3 | 30.0 | 10.0 | 20.0 | 1.50× | 0.50× | 1.0e-03 | 2.0e-03 |" in page
+    assert "| late" not in page
+
+
+@pytest.mark.slow
+def test_a_rehearsal_of_the_models_benchmark():
+    command = sys.executable, "-m", "benchmarks.models", "--tiny", "--no-compile"
+    only = "--only", "decode,bert_train,gated"
+    root = Path(__file__).parents[1]
+    result = subprocess.run([*command, *only], capture_output=True, text=True, cwd=root)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"\| decode: .* ms \| \S+× \| \S+× \| - \|", result.stdout)
+    assert re.search(r"\| bert_train: .* ms \| \S+× \| - \|", result.stdout)
+    assert "| 40 × 64 × 128 |" in result.stdout
 
 
 def test_the_fhe_page_shows_rates_and_the_ratio_over_concrete():

@@ -21,7 +21,8 @@ In fp16, from CUDA graphs of 24 calls over three sets of random inputs. *Eager* 
 `F.gelu`. *Fused* is torch's own use of cuBLASLt's epilogue, `torch._addmm_activation`. *Matmul* is
 torch's GEMM alone, with no bias and no activation, on operands that were padded beforehand to
 multiples of 8. On Hopper, each of Inspan's kernels starts while the one before it ends. Errors are
-2-norms, relative to float64.
+2-norms, relative to float64. Torch is very slow on the unaligned sizes of *odd*, which few models
+have, so the mean is given without it too.
 """
 FP8 = """\
 ### The same in fp8
@@ -33,8 +34,8 @@ TRAINING = """\
 
 A bf16 `MLP` of 768 → 3072 → 768 on 16,384 rows, forward and backward. The peer is two `nn.Linear`
 and an `nn.GELU`. A CUDA graph shows the GPU's time. With no graph, a step takes at least as long as
-the host needs to queue it, and Inspan's needs longer than eager's. *One thread* spares the host
-autograd's change of threads, by `torch.autograd.set_multithreading_enabled(False)`.
+the host needs to queue it. *One thread* spares the host autograd's change of threads, by
+`torch.autograd.set_multithreading_enabled(False)`.
 """
 HOST = """\
 ### Host time
@@ -73,8 +74,11 @@ def _inference(shapes: list[dict[str, Any]]) -> str:
         ]
         for each in shapes
     ]
-    means = (statistics.geometric_mean(_speedup(s["seconds"], p) for s in shapes) for p in peers)
-    rows.append(["geometric mean", *[""] * 6, *(f"**{mean:.2f}×**" for mean in means), "", ""])
+    aligned = [each for each in shapes if each["name"] != "odd"]
+    for label, chosen in ("geometric mean", shapes), ("the same without odd", aligned):
+        ratios = ([_speedup(each["seconds"], peer) for each in chosen] for peer in peers)
+        means = (f"**{statistics.geometric_mean(each):.2f}×**" for each in ratios)
+        rows.append([label, *[""] * 6, *means, "", ""])
     times = "Eager", "Fused", "Matmul", "Inspan", "Floor", "Over eager", "Over fused"
     return table(["Shape", "Rows × in × out", *times, "Error", "Eager's error"], rows)
 
