@@ -1,7 +1,6 @@
 """From a user's call to a back end."""
 
 from inspan.linear.functional.layers import (
-    fused_mlp,
     gated_linear,
     layer,
     linear,
@@ -16,7 +15,6 @@ __all__ = [
     "are_plain",
     "as_rows",
     "autocasts",
-    "fused_mlp",
     "gated_linear",
     "is_traced",
     "layer",

@@ -191,17 +191,6 @@ def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
         raise
 
 
-def fused_mlp(
-    x: Tensor,
-    first: tuple[Tensor, Tensor | None],
-    activation: Activation,
-    second: tuple[Tensor, Tensor | None],
-    precision: Precision = "full",
-) -> Tensor:
-    layers = Projection(*first, precision), Projection(*second, precision)
-    return run_mlp(x, layers[0], activation, None, layers[1])
-
-
 def _recorded_mlp(
     x: Tensor,
     first: Projection,
