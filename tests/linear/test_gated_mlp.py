@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from inspan.linear import MLP, GatedMLP
+from inspan.linear import MLP, GatedMLP, Linear, quantize, unfuse
 from inspan.linear.conversion import to_fp8, with_precision
 from tests.linear.oracle import ACTIVATIONS, compare, relative_error
 from tests.linear.parallel.splitting import LAYERS, STOCK, assert_close, results
@@ -89,3 +89,13 @@ def test_bad_arguments_are_named():
         GatedMLP(8, 8, 8, "silu")
     with pytest.raises(ValueError, match=r"\(3, 7\)"):
         GatedMLP(8, 8)(torch.ones(3, 7))
+
+
+@pytest.mark.parametrize("kind", [MLP, GatedMLP])
+def test_quantize_and_unfuse_cover_inspans_own_mlps(kind):
+    mlp, x = kind(128, 256, dtype=torch.bfloat16), torch.randn(4, 128, dtype=torch.bfloat16)
+    before = mlp(x)
+    state = quantize(mlp, report=None).state_dict()
+    assert all(state[f"{name}.weight"].dtype == torch.float8_e4m3fn for name in LAYERS[kind])
+    assert 0.01 < relative_error(mlp(x), before.double()) < 0.06
+    assert all(type(layer) is Linear for layer in unfuse(mlp).children())
