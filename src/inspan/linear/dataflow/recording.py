@@ -5,6 +5,7 @@ That serves functions with no source: lambdas, and modules that are typed at a p
 
 import ast
 import dis
+import inspect
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import CellType, FunctionType
@@ -22,6 +23,8 @@ _OPERATORS = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Di
 
 def record(function: FunctionType) -> ast.FunctionDef | None:
     code = function.__code__
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        return None
     steps = list(dis.get_instructions(code))
     if not all(map(_is_recordable, steps)) or "super" in code.co_names:
         return None

@@ -15,30 +15,18 @@ The rewritten method keeps two rules, on every branch:
 """
 
 import ast
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from inspan.linear.dataflow.effects import is_harmless, root_of
-from inspan.linear.dataflow.formulas import Formula, formula_of
+from inspan.linear.dataflow.expressions import ExpressionRewriter, assign, load, operation
 from inspan.linear.dataflow.liveness import Liveness, escaping_names, reads_in, stores_in
 from inspan.linear.dataflow.normal_form import normal_form
 from inspan.linear.dataflow.siblings import siblings_from
 from inspan.linear.dataflow.syntax import UnreadableError, parameters_of
 
-FLOW = "_inspan_flow"
-_ROUTE = "_inspan_route"
-_INTROSPECTION = {
-    "locals",
-    "vars",
-    "dir",
-    "eval",
-    "exec",
-    "breakpoint",
-    "currentframe",
-    "_getframe",
-}
+_READS_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
+_READS_FRAMES = {"currentframe", "_getframe", "set_trace"}
 # Another context manager might swallow an error, and so leave a deferred value in a variable.
 _CONTEXTS = "autocast", "grad", "grad_enabled", "inference_mode", "record_function", "sdpa_kernel"
 
@@ -52,13 +40,12 @@ class Rewritten(NamedTuple):
 def rewrite(definition: ast.FunctionDef, *, takes: bool, gives: bool) -> Rewritten:
     """With `takes`, its first argument may be a deferred value. With `gives`, so may its result."""
     for node in ast.walk(definition):
-        match node:
-            case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in _INTROSPECTION:
-                raise UnreadableError(f"calls {name}, which can read any of its variables")
+        if isinstance(node, ast.Call) and (name := _introspection(node.func)):
+            raise UnreadableError(f"calls {name}, which can read any of its variables")
     if not (definition.args.posonlyargs or definition.args.args):
         raise UnreadableError("has no parameter for self")
     definition = normal_form(definition)
-    rewriter = _Statements(definition, takes, gives)
+    rewriter = _StatementRewriter(definition, takes, gives)
     definition.body = rewriter.block(definition.body)
     return Rewritten(definition, rewriter.formulas, rewriter.second_reads)
 
@@ -70,164 +57,7 @@ def takes_deferred(definition: ast.FunctionDef) -> str | None:
     return positional[1] if is_free else None
 
 
-class _Expressions:
-    """Rewrites the expressions of one statement, in the order of their evaluation."""
-
-    def __init__(self, definition: ast.FunctionDef) -> None:
-        self.formulas: dict[str, ast.FunctionDef] = {}
-        self.second_reads: set[ast.stmt] = set()
-        self._owner = parameters_of(definition)[0]
-        self._variables = {*parameters_of(definition), *stores_in(*definition.body)}
-        self._numbers = count()
-        self._waiting: set[str] = set()  # the variables that may hold a deferred value
-        self._groups: dict[ast.Call, tuple[str, int]] = {}
-        self._effects = 0
-        self._begin([], set())
-
-    def _begin(self, nodes: Iterable[ast.AST], live: set[str]) -> None:
-        self._reads, self._live = Counter(reads_in(*nodes)), live
-        self._prelude: list[ast.stmt] = []
-        self._held: list[str] = []  # left operands, while their right ones are evaluated
-        self._temporaries: list[str] = []
-
-    def _tensor(self, node: ast.expr) -> ast.expr:
-        result, is_deferred = self._expression(node, False)
-        return _flow("real", result) if is_deferred else result
-
-    def _expression(self, node: ast.expr, may_defer: bool = True) -> tuple[ast.expr, bool]:
-        """The new expression, and whether its value may be deferred."""
-        if formula := formula_of(node, self._owner, self._variables):
-            result = self._formula(formula)
-        else:
-            result = self._operation(node, may_defer)
-        return ast.copy_location(result[0], node), result[1]
-
-    def _operation(self, node: ast.expr, may_defer: bool) -> tuple[ast.expr, bool]:
-        match node:
-            case ast.Name(name):
-                return node, self._take(name, 1)
-            case ast.BinOp(_, ast.Add() | ast.Mult()):
-                return self._binary(node)
-            case ast.Call(callee) if self._may_be_module(callee):
-                return self._call(node, may_defer)
-            case ast.Subscript(ast.Call() as call, ast.Constant(0)) if may_defer:
-                items, is_deferred = self._expression(call)
-                node.value = _flow("unpack", items) if is_deferred else items
-                return node, is_deferred
-            case ast.Call() if not is_harmless(node):
-                node.func = self._tensor(node.func)
-                self._arguments(node, 0)
-                self._effect()
-            case ast.BinOp():
-                node.left, node.right = self._tensor(node.left), self._tensor(node.right)
-            case ast.Tuple() | ast.List():
-                node.elts = [self._tensor(item) for item in node.elts]
-            case ast.Attribute() | ast.Starred():
-                node.value = self._tensor(node.value)
-            case _:
-                self._opaque(node)
-        return node, False
-
-    def _may_be_module(self, callee: ast.expr) -> bool:
-        is_variable = isinstance(callee, ast.Name) and callee.id in self._variables
-        return is_variable or root_of(callee) == self._owner
-
-    def _call(self, node: ast.Call, may_defer: bool) -> tuple[ast.expr, bool]:
-        self._opaque(node.func)
-        if not node.args or isinstance(node.args[0], ast.Starred):
-            self._arguments(node, 0)
-            self._effect()
-            node.func = _flow("callee", node.func) if may_defer else node.func
-            return node, may_defer
-        is_alone = len(node.args) == 1 and not node.keywords
-        first, is_deferred = self._expression(node.args[0])
-        effects = self._effects
-        self._arguments(node, 1)
-        others = [*node.args[1:], *node.keywords]
-        if is_deferred and (effects != self._effects or not all(map(is_harmless, others))):
-            first, is_deferred = _flow("real", first), False
-        if not (may_defer or is_deferred or node in self._groups):
-            node.args[0] = first
-            self._effect()
-            return node, False
-        if is_alone:
-            group = self._groups.get(node)
-            sibling = [_load(group[0]), ast.Constant(group[1])] if group else []
-            return _routed(_flow("route", self._others(), node.func, first, *sibling)), True
-        self._effect()
-        return _routed(_flow("route_first", node.func, first), node.args[1:], node.keywords), True
-
-    def _arguments(self, node: ast.Call, start: int) -> None:
-        node.args[start:] = [self._tensor(argument) for argument in node.args[start:]]
-        for keyword in node.keywords:
-            keyword.value = self._tensor(keyword.value)
-
-    def _formula(self, formula: Formula) -> tuple[ast.expr, bool]:
-        operand = formula.operand
-        if isinstance(operand, ast.Name):
-            is_deferred = self._take(operand.id, formula.reads)
-        else:
-            operand, is_deferred = self._expression(operand)
-        if not is_deferred:
-            if not is_harmless(formula.body):
-                self._effect()
-            return formula.applied_to(operand), False
-        name, owner = self._new_name("formula"), _load(self._owner)
-        self.formulas[name] = formula.definition(self._owner)
-        route = _flow("route_formula", self._others(), _load(name), operand, owner)
-        return _routed(route, [owner]), True
-
-    def _binary(self, node: ast.BinOp) -> tuple[ast.expr, bool]:
-        left, defers_left = self._expression(node.left)
-        holds = defers_left and not is_harmless(node.right)
-        if holds:
-            self._held.append(self._new_name("left"))
-        effects = self._effects
-        right, defers_right = self._expression(node.right)
-        if defers_left and effects != self._effects:
-            left = _flow("real", left)
-        if holds:
-            self._temporaries.append(name := self._held.pop())
-            left = ast.NamedExpr(ast.Name(name, ast.Store()), left)
-        if not (defers_left or defers_right):
-            node.left, node.right = left, right
-            return node, False
-        is_product = isinstance(node.op, ast.Mult)
-        return _flow("multiply" if is_product else "add", left, right), is_product
-
-    def _take(self, name: str, reads: int) -> bool:
-        """Hands a variable's deferred value to this reader, if it is the only one."""
-        if name in self._waiting and self._reads[name] == reads and name not in self._live:
-            self._waiting.remove(name)
-            return True
-        self._compute([name])
-        return False
-
-    def _opaque(self, node: ast.AST) -> None:
-        self._compute(reads_in(node))
-        if not is_harmless(node):
-            self._effect()
-
-    def _effect(self) -> None:
-        """Other code runs here. What still waits is computed before the statement begins."""
-        self._effects += 1
-        self._compute(self._waiting)
-
-    def _compute(self, names: Iterable[str]) -> None:
-        for name in sorted(self._waiting.intersection(names)):
-            self._prelude.append(_assign(name, _flow("real", _load(name))))
-            self._waiting.remove(name)
-            if self._reads[name] + (name in self._live) > 1:
-                self.second_reads.add(self._prelude[-1])
-
-    def _others(self) -> ast.expr:
-        return ast.Tuple([*map(_load, [*sorted(self._waiting), *self._held])], ast.Load())
-
-    def _new_name(self, kind: str) -> str:
-        return f"_inspan_{kind}{next(self._numbers)}"
-
-
-class _Statements(_Expressions):
+class _StatementRewriter(ExpressionRewriter):
     def __init__(self, definition: ast.FunctionDef, takes: bool, gives: bool) -> None:
         super().__init__(definition)
         self._gives = gives
@@ -259,8 +89,8 @@ class _Statements(_Expressions):
         self._compute([shared])
         name = self._new_name("group")
         self._groups |= {call: (name, index) for index, call in enumerate(calls)}
-        group = _flow("group", _load(shared), *(call.func for call in calls))
-        return [*self._prelude, _assign(name, group)]
+        group = operation("group", load(shared), *(call.func for call in calls))
+        return [*self._prelude, assign(name, group)]
 
     def _statement(self, statement: ast.stmt) -> list[ast.stmt]:
         live = self._liveness.after[statement]
@@ -308,11 +138,11 @@ class _Statements(_Expressions):
             whole, is_deferred = self._expression(split[0])
             for option in split[1:]:
                 self._opaque(option)
-            value, deferred = _flow("halves", self._others(), whole, *split[1:]), names
+            value, deferred = operation("halves", self._others(), whole, *split[1:]), names
         else:
             value, is_deferred = self._expression(value)
             if is_deferred:
-                value, deferred = _flow("unpack", value), names[:1]
+                value, deferred = operation("unpack", value), names[:1]
         self._waiting = self._waiting - stores_in(target) | set(deferred)
         self._bound |= stores_in(target)
         return value
@@ -322,7 +152,7 @@ class _Statements(_Expressions):
             case ast.Tuple([first, *others]) if self._gives and not isinstance(first, ast.Starred):
                 if all(map(is_harmless, others)):
                     first, _ = self._expression(first)
-                    return _flow("pack", first, *map(self._tensor, others))
+                    return operation("pack", first, *map(self._tensor, others))
         return self._expression(value)[0] if self._gives else self._tensor(value)
 
     def _if(self, statement: ast.If) -> list[ast.stmt]:
@@ -371,6 +201,15 @@ class _Statements(_Expressions):
         return self._prelude
 
 
+def _introspection(callee: ast.expr) -> str | None:
+    match callee:
+        case ast.Name(name) if name in _READS_VARIABLES:
+            return name
+        case ast.Name(name) | ast.Attribute(_, name) if name in _READS_FRAMES:
+            return name
+    return None
+
+
 def _split_of(node: ast.expr) -> list[ast.expr]:
     """The tensor, method, size and dimension of a call of `chunk` or `split`."""
     match node:
@@ -391,23 +230,3 @@ def _is_known_context(item: ast.withitem) -> bool:
         case ast.withitem(ast.Call(ast.Name(name) | ast.Attribute(_, name)), None):
             return name.endswith(_CONTEXTS)
     return False
-
-
-def _routed(route: ast.expr, others: Sequence[ast.expr] = (), keywords: Any = ()) -> ast.expr:
-    def popped(node: ast.expr) -> ast.expr:
-        return ast.Call(ast.Attribute(node, "pop", ast.Load()), [], [])
-
-    function = popped(ast.NamedExpr(ast.Name(_ROUTE, ast.Store()), route))
-    return ast.Call(function, [popped(_load(_ROUTE)), *others], list(keywords))
-
-
-def _flow(operation: str, *arguments: ast.expr) -> ast.expr:
-    return ast.Call(ast.Attribute(_load(FLOW), operation, ast.Load()), list(arguments), [])
-
-
-def _load(name: str) -> ast.expr:
-    return ast.Name(name, ast.Load())
-
-
-def _assign(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(name, ast.Store())], value)

@@ -34,13 +34,15 @@ def fused_methods(module: nn.Module) -> tuple[str, ...]:
     return getattr(type(module), "_fused_methods", ())
 
 
-@cache
-def original_class(kind: type) -> Any:
+def original_class(kind: Any) -> Any:
     if "_unfused_class" in vars(kind):
-        return vars(kind)["_unfused_class"]
-    if not hasattr(kind, "_unfused_class"):
-        return kind
-    # FSDP or a parametrization subclassed a fused class, so that subclass is made again.
+        return kind._unfused_class
+    return _without_fused_base(kind) if hasattr(kind, "_unfused_class") else kind
+
+
+@cache
+def _without_fused_base(kind: Any) -> Any:
+    """Makes anew the subclass that FSDP or a parametrization made of a fused class."""
     members = {k: v for k, v in vars(kind).items() if k not in ("__dict__", "__weakref__")}
     return type(kind)(kind.__name__, tuple(map(original_class, kind.__bases__)), members)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from inspan.linear.conversion import is_layer
-from inspan.linear.dataflow import rewriting
+from inspan.linear.dataflow import expressions, rewriting
 from inspan.linear.dataflow.decorators import layers_of, return_results_unseen
 from inspan.linear.dataflow.syntax import definition_of, function_from
 from inspan.linear.fusing.callees import SKIPPED
@@ -21,7 +21,7 @@ _formulas: dict[tuple[FunctionType, str], FunctionType] = {}
 
 class Form(NamedTuple):
     definition: ast.FunctionDef
-    function: FunctionType  # without the method's decorators
+    function: Any  # without the method's decorators
     formulas: dict[str, FunctionType]
     second_reads: set[ast.stmt]
     takes_deferred: bool
@@ -87,7 +87,7 @@ def _form(function: FunctionType, takes: bool, gives: bool) -> Form:
     original = definition_of(function)
     definition, formulas, second_reads = rewriting.rewrite(original, takes=takes, gives=gives)
     made: dict[str, Any] = {name: _formula(each, function) for name, each in formulas.items()}
-    rewritten = function_from(definition, function, made | {rewriting.FLOW: FLOW})
+    rewritten = function_from(definition, function, made | {expressions.FLOW: FLOW})
     takes = takes and rewriting.takes_deferred(definition) is not None
     return Form(definition, rewritten, made, second_reads, takes)
 
