@@ -35,7 +35,8 @@ class Backend(Protocol):
     ) -> Any:
         """What `forward`, `gated` or `group` returns, if a call just like this has a plan already.
 
-        Otherwise it returns None. That earlier call was valid, so this one needs no validation.
+        That earlier call was valid, so the layers and the residual may be anything here. The result
+        is None for a new call, and for one that has a tensor subclass or needs a gradient.
         """
 
     def forward(

@@ -130,10 +130,11 @@ def run_layer(
     """
     layers = (layer, up) if isinstance(up, Projection) else (layer,)
     try:
+        if type(up) is not str and (
+            results := routes.repeat(x, layers, activation, up is not None, residual)
+        ):
+            return results[0]  # type: ignore[no-any-return]
         plain, records = routes.scan(x, layers, residual)
-        may_repeat = plain and not records and not isinstance(up, str)
-        if may_repeat and (y := routes.repeat(x, layers, activation, up is not None, residual)):
-            return y[0]  # type: ignore[no-any-return]
         if not plain and routes.are_proxies(x, layers):
             return unfused.compose(_symbolic, x, layer, activation, up, residual)
         x, prepared = routes.prepare(x, layers, activation, plain, gated=len(layers) == 2)
@@ -174,9 +175,9 @@ def run_mlp(
 def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
     """The results of two or three layers on one input, each dense."""
     try:
-        plain, records = routes.scan(x, layers)
-        if plain and not records and (results := routes.repeat(x, layers)):
+        if results := routes.repeat(x, layers):
             return results  # type: ignore[no-any-return]
+        plain, records = routes.scan(x, layers)
         if not plain and routes.are_proxies(x, layers):
             return [run_layer(x, layer) for layer in layers]
         x, layers = routes.prepare(x, layers, None, plain, gated=False)

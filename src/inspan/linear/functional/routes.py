@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from inspan.linear.activations import Activation
@@ -25,6 +32,21 @@ _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
+
+
+def repeat(
+    x: Any,
+    layers: Sequence[Projection],
+    activation: Activation = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Any:
+    """`Backend.repeat`, or None if the call may not go straight to the back end."""
+    if not _is_eager() or type(x) not in _PLAIN_TYPES or _is_any_autocast_enabled():
+        return None
+    if x.requires_grad and torch.is_grad_enabled():  # the back end would take longer to see this
+        return None
+    return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
 
 
 def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:
@@ -49,19 +71,6 @@ def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bo
     return plain, records
 
 
-def repeat(
-    x: Tensor,
-    layers: Sequence[Projection],
-    activation: Activation = None,
-    gated: bool = False,
-    residual: Tensor | None = None,
-) -> Any:
-    """`Backend.repeat`, for plain operands that need no gradient. None if the call is new."""
-    if not _is_eager() or torch._C._is_any_autocast_enabled():
-        return None
-    return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
-
-
 def prepare(
     x: Tensor, layers: Sequence[Projection], activation: Activation, plain: bool, gated: bool
 ) -> tuple[Tensor, Sequence[Projection]]:
@@ -69,7 +78,7 @@ def prepare(
     if not plain:
         for place, layer in enumerate(layers):
             check_types(x, layer.weight, layer.bias, _GATED_PREFIXES[place] if gated else "")
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
         x, layers = _autocast(x), [autocast_layer(layer) for layer in layers]
     for place, layer in enumerate(layers):
         check_options(activation, layer.precision)
@@ -150,7 +159,7 @@ def _work(x: Tensor, layers: Sequence[Any]) -> Work:
 
 def autocasts(tensor: Tensor) -> bool:
     """Whether autocast would convert this operand of `F.linear`."""
-    if not torch._C._is_any_autocast_enabled():
+    if not _is_any_autocast_enabled():
         return False
     kind = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
@@ -209,7 +218,7 @@ def needs_gradient(*operands: Tensor | None) -> bool:
 
 
 def _is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 def is_traced() -> bool:
@@ -217,14 +226,15 @@ def is_traced() -> bool:
     if torch.compiler.is_compiling():
         # In code that torch 2.11 compiles, `is_exporting()` is always true.
         return _is_transformed() or torch.compiler._is_exporting_flag
-    return _is_transformed() or torch._C._is_tracing()
+    return _is_transformed() or _is_tracing()
 
 
 def _is_eager() -> bool:
     """Whether nothing traces or intercepts the call, so that it may skip torch's dispatcher."""
     return not (
-        torch.compiler.is_compiling()
-        or _is_transformed()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
+        is_dynamo_compiling()  # other compilers and exporters trace under a dispatch mode
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or _len_torch_dispatch_stack()
     )

@@ -4,8 +4,8 @@
 repeated call takes one look-up.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ from inspan.linear.backends.cuda import activation_backward, fp8, host_time
 from inspan.linear.backends.cuda.gemm import autotune
 from inspan.linear.backends.cuda.operands import (
     dense,
-    layers_key,
-    signature,
+    key_of,
     with_input_layout,
     with_one_layout,
 )
@@ -34,11 +33,8 @@ FIRST_ARCHITECTURES = {torch.float16: 75, torch.bfloat16: 80}
 _MAX_PLANS = 4096
 _REFERENCE = ReferenceBackend()
 
-
-class _Call(NamedTuple):
-    problem: Problem
-    plan: Plan
-    quantize: Callable[[Tensor], Quantized] | None  # for x
+# A plan that takes (x, layers, extra). `extra` is the residual, or the saved pre-activation.
+_Call = Callable[[Tensor, Sequence[Projection], Tensor | None], Any]
 
 
 class CudaBackend:
@@ -57,10 +53,11 @@ class CudaBackend:
         residual: Tensor | None,
     ) -> Any:
         try:
-            found = self._plans.get(_key(x, layers, residual, activation, "forward", gated, False))
+            options = activation, "forward", gated, False
+            call = self._plans.get(key_of(x, layers, residual, options, True))
         except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
             return None
-        return found and _launch(found, x, layers, residual)
+        return call and call(x, layers, residual)
 
     def forward(
         self,
@@ -149,28 +146,28 @@ class CudaBackend:
         gated: bool = False,
         snapshot: Quantized | None = None,
     ) -> Any:
-        """Returns what the plan does. `extra` is the residual, or the saved pre-activation."""
+        """Runs the `_Call` for these operands, and returns what its plan does."""
         # Precision "fp8" promises to round x. An `Fp8Weight` leaves that to the GEMM's size.
         rounds_x = layers[0].precision == "fp8" and isinstance(layers[0].weight, Tensor)
         if rounds_x:
             layers = [self._quantized(layer, snapshot) for layer in layers]
         options = activation, mode, gated, rounds_x
-        if found := self._plans.get(_key(x, layers, extra, *options)):
-            return _launch(found, x, layers, extra)
+        if call := self._plans.get(key_of(x, layers, extra, options)):
+            return call(x, layers, extra)
 
         # Operands that the kernels cannot read are copied, and the plan is that of the copies.
         x, x_layout = with_input_layout(x, is_batch=len(layers[0].shape) == 3)
         layers, weight_layout = with_one_layout(layers)
         extra = None if extra is None else dense(extra)
-        key = _key(x, layers, extra, *options)
-        if not (found := self._plans.get(key)):
+        key = key_of(x, layers, extra, options)
+        if not (call := self._plans.get(key)):
             problem = self._describe(x, layers, (x_layout, weight_layout), extra, *options)
             quantize = None
             if problem.precision == "fp8" and not problem.weight_only:
                 sizes = problem.rows, problem.inner
                 quantize = fp8.quantizer(self._context, self._dtype, *sizes, x_layout)
-            found = self._plans.add(key, _Call(problem, autotune.choose(problem), quantize))
-        return _launch(found, x, layers, extra)
+            call = self._plans.add(key, _bind(problem, autotune.choose(problem), quantize))
+        return call(x, layers, extra)
 
     def _quantized(self, layer: Projection, snapshot: Quantized | None) -> Projection:
         assert isinstance(layer.weight, Tensor)
@@ -218,23 +215,30 @@ class CudaBackend:
         )
 
 
-def _launch(call: _Call, x: Any, layers: Sequence[Any], extra: Tensor | None) -> Any:
+def _bind(problem: Problem, plan: Plan, quantize: Callable[[Tensor], Quantized] | None) -> _Call:
     """Passes the operands in the order that problem.py gives."""
-    problem, plan, quantize = call
-    if problem.precision == "fp8":
-        weights = [Quantized(layer.weight.values, layer.weight.scales) for layer in layers]
-        x = quantize(x) if quantize else x
-    else:
-        weights = [layer.weight for layer in layers]
-    if problem.group:
-        return plan(x, weights, [layer.bias for layer in layers])
-    if len(layers) == 2:
-        return plan(x, weights[0], layers[0].bias, weights[1], layers[1].bias)
-    if problem.residual:
-        return plan(x, weights[0], layers[0].bias, extra)
-    return plan(x, weights[0], layers[0].bias if extra is None else extra)
 
+    def plain(x: Any, layers: Sequence[Projection], _: Tensor | None) -> Any:
+        return plan(x, layers[0].weight, layers[0].bias)
 
-def _key(x: Tensor, layers: Sequence[Projection], extra: Tensor | None, *options: Any) -> Hashable:
-    """This determines the `Problem` and all that validation reads, and is much quicker to make."""
-    return signature(x), layers_key(layers), None if extra is None else signature(extra), options
+    def residual(x: Any, layers: Sequence[Projection], residual: Tensor | None) -> Any:
+        return plan(x, layers[0].weight, layers[0].bias, residual)
+
+    def gated(x: Any, layers: Sequence[Projection], _: Tensor | None) -> Any:
+        gate, up = layers
+        return plan(x, gate.weight, gate.bias, up.weight, up.bias)
+
+    def group(x: Any, layers: Sequence[Projection], _: Tensor | None) -> Any:
+        return plan(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+
+    def backward(x: Any, layers: Sequence[Projection], preact: Tensor | None) -> Any:
+        return plan(x, layers[0].weight, preact)
+
+    call: Any = plain
+    if problem.mode == "backward":
+        call = backward
+    elif problem.group or problem.gated or problem.residual:
+        call = group if problem.group else gated if problem.gated else residual
+    if quantize is None:
+        return call  # type: ignore[no-any-return]
+    return lambda x, layers, extra: call(quantize(x), layers, extra)

@@ -5,33 +5,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, layout_of
 from inspan.linear.precisions import Fp8Weight, fp8_size
 from inspan.linear.projection import Projection
 
 
-def signature(tensor: Tensor) -> Hashable:
-    """Everything about a tensor that a plan or a check depends on."""
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.data_ptr() % ALIGNMENT,
-        tensor.is_neg(),
-    )
+def key_of(
+    x: Tensor,
+    layers: Sequence[Projection],
+    extra: Tensor | None,
+    options: tuple[Any, ...],
+    is_unchecked: bool = False,
+) -> Hashable:
+    """All that a call's `Problem` and its validation depend on. Every call makes one.
 
-
-def layers_key(layers: Sequence[Projection]) -> Hashable:
-    key: list[Any] = []
+    A call that `is_unchecked` gets None if it needs more than a plan: if an operand is no ordinary
+    tensor, needs a gradient, or is a weight to be quantised.
+    """
+    key: list[Any] = [options]
+    tensors = [x, extra]
     for layer in layers:
-        weight, bias = layer.weight, layer.bias
-        key += layer.precision, None if bias is None else signature(bias)
+        weight: Any = layer.weight
         if type(weight) is Fp8Weight:
-            key += signature(weight.values), signature(weight.scales), weight[2:]
-        elif layer.precision != "fp8":  # it has no plan, and taking its address voids its snapshot
-            key.append(signature(weight))  # type: ignore[arg-type]
+            key.append((layer.precision, weight.out_features, weight.in_features))
+            tensors += weight.values, weight.scales, layer.bias
+        elif layer.precision == "fp8":  # taking its address would void its snapshot
+            return None
+        else:
+            key.append(layer.precision)
+            tensors += weight, layer.bias
+    records = is_unchecked and torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+            continue
+        if type(tensor) is not Parameter and type(tensor) is not Tensor and is_unchecked:
+            return None
+        if records and tensor.requires_grad:
+            return None
+        key += (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.data_ptr() % ALIGNMENT,
+            tensor.is_neg(),
+        )
     return tuple(key)
 
 

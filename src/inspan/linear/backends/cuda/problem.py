@@ -36,7 +36,8 @@ _SMALL_ELEMENTS = 1 << 21
 # group     (x, weights, biases) -> one dense y for each weight, with no activation. All weights
 #           have the same layout, and all have a bias or none.
 #
-# In fp8 the weights are `Quantized`, and so is x unless the problem is `weight_only`.
+# In fp8 each weight has the `values` and `scales` of a `Quantized`. So has x, unless the problem is
+# `weight_only`.
 #
 # In the forward mode, `leading` dimensions may stand for M in x, the residual and every y. They
 # take the same memory as a matrix does, and spare the host a view of each tensor.
