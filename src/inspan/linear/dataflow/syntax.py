@@ -89,7 +89,7 @@ def _definitions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
     except (SyntaxError, ValueError):
         return {}
     found = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {(each.name, (each.decorator_list or [each])[0].lineno): each for each in found}
+    return {(f.name, min([f.lineno, *(d.lineno for d in f.decorator_list)])): f for f in found}
 
 
 def _compile(definition: ast.FunctionDef, like: CodeType, free_names: tuple[str, ...]) -> CodeType:
