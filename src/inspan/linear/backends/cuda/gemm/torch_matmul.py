@@ -49,7 +49,8 @@ def _gemm(
         return reference.affine(x, weight, bias).contiguous()
     if bias is None:
         return torch.mm(x, weight.T, out=out)
-    return torch.addmm(bias, x, weight.T, out=out)
+    # Into a strided result, `addmm` rounds before it adds the bias, which moves ReLU's kink.
+    return out.copy_(reference.affine(x, weight, bias))
 
 
 def _unscaled_gemm(problem: Problem, x: Quantized, weight: Quantized) -> Tensor:
