@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from inspan.core.cuda.allocation import allocator
 from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
@@ -128,6 +129,11 @@ class Problem(NamedTuple):
         columns = self.batch_count * self.columns * (2 if self.gated else 1)
         limit = host_time.work_in(self.context, host_time.CALL_SECONDS)
         return is_below(work_of(self.rows, self.inner, columns), limit)
+
+    def allocator(self, columns: int | None = None) -> Callable[[], Tensor]:
+        """`new_output` for a plan to keep, since it takes less host time."""
+        shape = self.shape_of(self.columns if columns is None else columns)
+        return allocator(self.context.device, shape, self.dtype)
 
     def new_output(self, columns: int | None = None) -> Tensor:
         shape = self.shape_of(columns or self.columns)
