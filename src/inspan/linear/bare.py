@@ -20,7 +20,7 @@ def is_intercepted(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or is_replaced(module, "forward")
+        or ("forward" in module.__dict__ and is_replaced(module, "forward"))
     )
 
 

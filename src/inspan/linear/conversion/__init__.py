@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.linear.bare import is_bare, is_replaced
+from inspan.linear.bare import is_bare, is_intercepted, is_patched, is_replaced
 from inspan.linear.conversion.layers import ConvertedLayer, Fp8Layer, converted_class, is_conv1d
 from inspan.linear.conversion.storage import quantized
 from inspan.linear.functional import are_plain
@@ -18,6 +18,10 @@ from inspan.linear.projection import Projection
 from inspan.linear.validation import check_options
 
 Layer = TypeVar("Layer", bound=nn.Module)
+
+# Comparing with these takes less host time than `is_patched`.
+_TORCHS_FORWARD = None if is_patched(nn.Linear) else nn.Linear.forward
+_OUR_FORWARD = ConvertedLayer.forward
 
 
 def adopt(kind: type[Layer]) -> type[Layer]:
@@ -34,7 +38,7 @@ def projection_of(module: Any) -> Projection | None:
     """
     kind = type(module)
     if kind is nn.Linear:
-        if not is_bare(module):
+        if is_intercepted(module) or (kind.forward is not _TORCHS_FORWARD and is_patched(kind)):
             return None
         own = module._parameters  # several times faster than `Module.__getattr__`
         if "weight" in own and "bias" in own:
@@ -44,7 +48,10 @@ def projection_of(module: Any) -> Projection | None:
         # Only the layer's own `forward` applies its activation, or uses its snapshot.
         if kind._is_inspans and (module.activation is not None or module._takes_snapshots):
             return None
-        return module._projection() if is_bare(module) else None
+        is_usual = kind.forward is _OUR_FORWARD and kind._original_class.forward is _TORCHS_FORWARD
+        if is_intercepted(module) or (not is_usual and is_patched(kind)):
+            return None
+        return module._projection()  # type: ignore[no-any-return]
     if is_conv1d(kind) and is_bare(module):
         return Projection(module.weight.T, module.bias)
     return None
