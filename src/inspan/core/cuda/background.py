@@ -14,7 +14,7 @@ from inspan.core.cuda import nvrtc
 from inspan.core.cuda.nvrtc import Source
 from inspan.core.forks import in_forked_children
 
-_MAX_THREADS = 8
+_MAX_THREADS = 16
 
 _Job = tuple[Source, int]  # with its architecture
 
@@ -73,9 +73,9 @@ class Compiler:
         self._running: dict[_Job, bool] = {}
 
     def _dispatch(self) -> None:
-        """Jobs that are not urgent start only when no urgent one is left, in half the threads."""
+        """Jobs that are not urgent wait for the others, and take a quarter of the threads."""
         for job, urgent in sorted(self._queue.items(), key=lambda item: not item[1]):
-            limit = self._max_threads if urgent else (self._max_threads + 1) // 2
+            limit = self._max_threads if urgent else (self._max_threads + 3) // 4
             if len(self._running) >= limit or (not urgent and any(self._running.values())):
                 return
             thread = threading.Thread(None, self._compile, "inspan-compiler", [job], daemon=True)

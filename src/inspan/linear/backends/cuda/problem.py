@@ -135,9 +135,8 @@ class Problem(NamedTuple):
         shape = self.shape_of(self.columns if columns is None else columns)
         return allocator(self.context.device, shape, self.dtype)
 
-    def new_output(self, columns: int | None = None) -> Tensor:
-        shape = self.shape_of(columns or self.columns)
-        return torch.empty(shape, dtype=self.dtype, device=self.context.device)
+    def new_output(self) -> Tensor:
+        return torch.empty(self.output_shape, dtype=self.dtype, device=self.context.device)
 
 
 def layout_of(matrices: Tensor) -> Layout | None:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inspan.linear.backends.cuda.gemm import cublaslt, cublaslt_plans, heuristics, hopper
+from inspan.linear.backends.cuda.gemm import cublaslt, cublaslt_plans, heuristics, hopper, timing
 from inspan.linear.backends.cuda.padding import Padding
 from inspan.linear.backends.cuda.problem import layout_of
 from tests.linear.backends.cuda.problems import Card, problem
@@ -63,8 +63,10 @@ def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected)
     ("changes", "on_hopper", "on_ada"),
     [
         ({}, "hopper", "cublaslt"),
-        ({"activation": "gelu_tanh", "inner": 4096}, "cublaslt", "cublaslt"),
-        ({"rows": 8, "inner": 64, "columns": 64}, "hopper", "torch"),
+        ({"activation": "gelu_tanh", "inner": 4096}, "hopper", "cublaslt"),
+        ({"activation": None}, "cublaslt", "cublaslt"),
+        ({"rows": 256, "inner": 4096, "columns": 1024}, "cublaslt", "cublaslt"),
+        ({"rows": 8, "inner": 64, "columns": 64}, "hopper", "cublaslt"),
         ({"inner": 1001, "columns": 3003}, "hopper", "cublaslt padded"),
         ({"rows": 67, "inner": 45, "columns": 131}, "torch", "torch"),
         ({"rows": 1, "inner": 4095}, "torch", "torch"),
@@ -79,3 +81,11 @@ def test_defaults(monkeypatch, changes, on_hopper, on_ada):
         providers = [candidate.provider for candidate in heuristics.candidates(case)]
         assert providers[0] == expected
         assert case.aligned or "cublaslt" not in providers
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "expected"),
+    [([100, 99, 120], 0), ([100, 97, 96], 1), ([100, 97, 90], 2), ([12, 6], 0), ([30, 19, 6], 1)],
+)
+def test_a_later_candidate_must_win_clearly(microseconds, expected):
+    assert timing._winner({n: time / 1e3 for n, time in enumerate(microseconds)}) == expected

@@ -58,7 +58,8 @@ def _forward_candidates(problem: Problem, accumulator: torch.dtype) -> Iterator[
     provider = "cublaslt" + " fp16" * (accumulator == torch.float16)
     bias = EpilogueFlags.BIAS if problem.bias else EpilogueFlags.NONE
 
-    def build(gemm: _Gemm, is_fused: bool) -> Plan:
+    def build(matmul: Matmul, algorithm: Algorithm, is_fused: bool) -> Plan:
+        gemm = _Gemm(problem, matmul, algorithm)
         return gemm.whole_layer if is_fused else unfused.plan(problem, gemm.product)
 
     # Not every card has every epilogue for every type and layout.
@@ -67,7 +68,7 @@ def _forward_candidates(problem: Problem, accumulator: torch.dtype) -> Iterator[
         is_fused = epilogue != bias or problem.residual
         if algorithms := matmul.algorithms(_ALGORITHMS_TRIED):
             for each in algorithms:
-                build_plan = partial(build, _Gemm(problem, matmul, each), is_fused)
+                build_plan = partial(build, matmul, each, is_fused)
                 yield Candidate(provider, each.code.hex(), build_plan, unfused.sources(problem))
             return
 
@@ -116,13 +117,17 @@ def _fp8_candidates(problem: Problem) -> Iterator[Candidate]:
     if can_scale and (scaling := [*_forward_candidates(problem, torch.float32)]):
         yield from scaling
         return
+
+    def build(algorithm: Algorithm) -> Plan:
+        return unfused.scaling_plan(problem, _Gemm(problem, matmul, algorithm).unscaled)
+
     columns = fp8_size(problem.columns)
     output = Matrix(torch.bfloat16, columns, problem.rows, columns, 0)
     matrices = *_fp8_operands(problem, columns), output
     matmul = Matmul(problem.context, matrices, 1, True, torch.float32, EpilogueFlags.NONE)
     for each in matmul.algorithms(_ALGORITHMS_TRIED):
-        build = partial(unfused.scaling_plan, problem, _Gemm(problem, matmul, each).unscaled)
-        yield Candidate("cublaslt", each.code.hex(), build, unfused.sources(problem, scaled=True))
+        sources = unfused.sources(problem, scaled=True)
+        yield Candidate("cublaslt", each.code.hex(), partial(build, each), sources)
 
 
 def _fp8_operands(problem: Problem, columns: int) -> tuple[Matrix, Matrix]:
@@ -157,19 +162,20 @@ class _Gemm:
 
     def __init__(self, problem: Problem, matmul: Matmul, algorithm: Algorithm) -> None:
         self._problem, self._run = problem, partial(matmul, algorithm)
+        self._new_output, self._saves_preact = problem.allocator(), problem.mode == "save_preact"
 
     def product(
         self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
-        out = self._problem.new_output() if out is None else out
+        out = self._new_output() if out is None else out
         self._run(weight, x, out, bias)
         return out
 
     def whole_layer(
         self, x: Any, weight: Any, bias: Tensor | None, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        y = self._problem.new_output()
-        preact = torch.empty_like(y) if self._problem.mode == "save_preact" else None
+        y = self._new_output()
+        preact = self._new_output() if self._saves_preact else None
         self._run(weight, x, y, bias, preact, residual)
         return y, preact
 
@@ -180,7 +186,7 @@ class _Gemm:
         return sums
 
     def backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
-        grad_preact, grad_bias = self._problem.new_output(), preact.new_empty(self._problem.columns)
+        grad_preact, grad_bias = self._new_output(), preact.new_empty(self._problem.columns)
         self._run(weight, grad_y, grad_preact, grad_bias, preact)
         return grad_preact, grad_bias
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from itertools import chain
 
 from inspan.linear.backends.cuda.gemm import adapters, cublaslt_plans, hopper, torch_matmul
-from inspan.linear.backends.cuda.problem import Candidate, Problem
+from inspan.linear.backends.cuda.problem import Candidate, Problem, ceil_div
 
-_SHORT_K = 1024  # up to this K, an epilogue that is not overlapped takes much of the time
+_SHORT_K = 1024  # up to this K, the epilogue takes much of the time
 _TINY_K = 256  # up to this K, one tile takes no longer than a launch
+_TILE = 128  # the side of the Hopper kernel's smallest tile
+_FULL_ENOUGH = 0.7
 _LARGE_M = 1024
 _M_WORTH_PADDING = 256  # below this M, copying the weight costs more than it saves
 
@@ -27,8 +29,6 @@ def _prefers_cublaslt(problem: Problem) -> bool:
     # On an H100, cuBLASLt's dGELU epilogue takes four times as long as a plain GEMM.
     if problem.mode == "backward":
         return False
-    if problem.is_host_bound and problem.precision != "fp8":  # torch takes less host time
-        return False
     worth_padding = problem.rows >= _M_WORTH_PADDING and not problem.is_small
     return problem.aligned or worth_padding or problem.precision == "fp8"
 
@@ -39,7 +39,12 @@ def _prefers_hopper(problem: Problem) -> bool:
     if problem.is_small:  # one launch of our own kernel takes the least host time
         has_epilogue = problem.activation is not None or in_fp8
         return has_epilogue and problem.operands_aligned and problem.inner <= _TINY_K
-    saves_a_launch = problem.activation not in (None, "gelu_tanh") or in_fp8 or problem.gated
-    overlaps_more = problem.activation is not None and problem.inner <= _SHORT_K
-    is_plain = problem.mode == "forward" and problem.output_aligned
-    return problem.rows >= _LARGE_M and (saves_a_launch or overlaps_more or not is_plain)
+    is_bare = not (problem.activation or problem.gated or problem.residual or problem.group)
+    if is_bare and not in_fp8 and problem.output_aligned:  # cuBLASLt is as fast, and compiled
+        return False
+    if problem.rows < _LARGE_M and not problem.aligned:
+        return False
+    # It has no split-K, so with few tiles and a long K it leaves most of the card idle.
+    tiles = ceil_div(problem.rows, _TILE) * ceil_div(problem.columns << problem.gated, _TILE)
+    fills_the_card = tiles >= _FULL_ENOUGH * problem.context.multiprocessors
+    return problem.rows >= _TILE and (fills_the_card or problem.inner <= _SHORT_K)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from inspan.linear.backends.cuda import host_time
 from inspan.linear.backends.cuda.gemm.cublaslt import RefusedError
 from inspan.linear.backends.cuda.problem import Candidate, Plan, Problem
 
@@ -19,8 +20,6 @@ _CYCLES_PER_MILLISECOND = 2e6
 _PRUNING_RATIO = 1.3  # candidates this much slower than the best in a first call are dropped
 _MAX_CONTENDERS = 5  # besides the favourite
 _WINNING_RATIO = 0.985  # a later candidate must take less than this share of an earlier one's time
-# Where the host is the limit, the order of preference is by host time, which counts for more.
-_HOST_BOUND_MARGIN_MILLISECONDS = 0.003
 _STREAMING_ROWS = 64  # up to this M, the time is that of reading the weights from memory
 # Long GEMMs hit the power limit, which takes some milliseconds to slow the less efficient kernels.
 _LONG_MILLISECONDS = 0.25
@@ -45,13 +44,14 @@ def fastest(
                 plan(*operands)
                 plans[candidate] = plan
         if plans:
-            times = _compare(problem, plans, operands)
-            margin = _HOST_BOUND_MARGIN_MILLISECONDS if problem.is_host_bound else 0
-            return reduce(
-                lambda best, c: c if times[c] < _WINNING_RATIO * times[best] - margin else best,
-                times,
-            )
+            return _winner(_compare(problem, plans, operands))
     return None
+
+
+def _winner(times: dict[Candidate, float]) -> Candidate:
+    """A kernel gains nothing by ending before the host has queued the next one."""
+    costs = {c: max(time, 1e3 * host_time.CALL_SECONDS) for c, time in times.items()}
+    return reduce(lambda best, c: c if costs[c] < _WINNING_RATIO * costs[best] else best, costs)
 
 
 def _compare(

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from inspan.core.cuda.nvrtc import Source
@@ -69,6 +68,8 @@ class _Pass:
         self._problem, self._saves_preact = problem, problem.mode == "save_preact"
         (source,) = sources(problem, scaled)
         self._kernel = kernel_of(source, "epilogue", problem.context.device)
+        self._new_output = problem.allocator()
+        self._new_preact = problem.allocator(problem.columns << problem.gated)
         rows, columns = problem.batch_count * problem.rows, problem.columns
         self._sizes = rows, columns, fp8_size(columns) if scaled else pitch_of(problem)
         self._blocks = ceil_div(rows * ceil_div(columns, VECTOR_SIZE), _THREADS)
@@ -77,13 +78,13 @@ class _Pass:
         self, gemm: Gemm, x: Any, weight: Any, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         preact = gemm(x, weight, bias)
-        y = torch.empty_like(preact) if self._saves_preact else preact
+        y = self._new_output() if self._saves_preact else preact
         self._launch(preact.data_ptr(), 0, 0, 0, 0, 0, y.data_ptr(), 0, 0, 0)
         return y, preact if self._saves_preact else None
 
     def gated(self, gemm: Gemm, x: Any, *layers: Any) -> tuple[Tensor, Tensor | None]:
         if self._saves_preact:
-            y, preact = self._problem.new_output(), self._new_preact()
+            y, preact = self._new_output(), self._new_preact()
             gate, up = preact.chunk(2, -1)
             gemm(x, *layers[:2], gate)
             gemm(x, *layers[2:], up)
@@ -100,13 +101,9 @@ class _Pass:
         first = gemm(x, weight), weight.scales, bias
         second = (gemm(x, more[0]), more[0].scales, more[1]) if self._problem.gated else [None] * 3
         residual = more[0] if self._problem.residual else None
-        y, preact = self._problem.new_output(), self._new_preact() if self._saves_preact else None
+        y, preact = self._new_output(), self._new_preact() if self._saves_preact else None
         self._launch(*map(address_of, (*first, *second, y, x.scales, residual, preact)))
         return y, preact
-
-    def _new_preact(self) -> Tensor:
-        problem = self._problem
-        return problem.new_output(problem.columns * (2 if problem.gated else 1))
 
     def _launch(self, *addresses: int) -> None:
         self._kernel.launch(_ARGUMENTS.pack(*addresses, *self._sizes), self._blocks, _THREADS)
