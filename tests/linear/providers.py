@@ -11,12 +11,14 @@ from inspan.linear.backends.cuda import host_time
 from inspan.linear.backends.cuda.gemm import autotune, heuristics
 
 GPU = "cuda:0"
-NAMES = ("cublaslt", "cublaslt padded", "hopper", "torch")
+NAMES = ("cublaslt", "cublaslt padded", "decoding", "hopper", "torch")
 
 
 def skip_unless_available(provider):
     if provider == "hopper" and torch.cuda.get_device_capability(GPU) != (9, 0):
         pytest.skip("needs a Hopper card")
+    if provider == "decoding" and torch.cuda.get_device_capability(GPU) < (8, 0):
+        pytest.skip("needs Ampere or later")
 
 
 def skip_without_fp8(device):

@@ -10,6 +10,8 @@ PRECISIONS: tuple[Precision, ...] = ("full", "fp16", "fp8")
 FP8_MAX = 448
 SCALE_PADDING = 512  # zeros after the last scale, so that kernels need no bounds checks
 _DECODING_ROWS = 32
+# Within these, the GEMM takes less time than the host needs to launch a quantiser.
+_SMALL_ROWS, _SMALL_MULTIPLY_ADDS = 256, 1 << 29
 
 
 class Quantized(NamedTuple):
@@ -30,7 +32,8 @@ class Fp8Weight(NamedTuple):
 
 def is_weight_only(rows: int, inner: int, columns: int) -> bool:
     """Whether a GEMM with an `Fp8Weight` leaves x in 16 bits, since rounding it gains no time."""
-    return rows <= _DECODING_ROWS
+    is_small = rows <= _SMALL_ROWS and rows * inner * columns <= _SMALL_MULTIPLY_ADDS
+    return rows <= _DECODING_ROWS or is_small
 
 
 def fp8_size(size: int) -> int:

@@ -7,8 +7,10 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
+from inspan.linear.backends.cuda.gemm import decoding
 from inspan.linear.epilogue import Epilogue
 from tests.linear import providers
+from tests.linear.backends.cuda.plans import check_forward
 from tests.linear.oracle import operands
 
 
@@ -24,8 +26,22 @@ def exercise(rows, inner, columns, has_fp8):
     if has_fp8:
         linear(x, weight, bias, "gelu", "fp8")
         linear(*operands(rows, 2100, columns, providers.GPU), "gelu", "fp8")  # in several chunks
-        for long_row in 1100, 8201:  # shared by several warps, and too long for their registers
+        for long_row in 1100, 16393:  # shared by several warps, and too long for their registers
             backend.quantize(torch.randn(3, long_row).to(x))
+
+
+def exercise_decoding():
+    def plans_for(case):
+        return [candidate.build() for candidate in decoding.candidates(case)]
+
+    for rows in 2, 14, 38:  # one for each `tile_m`
+        sizes = rows, 6600, 37  # the warps go round their stages
+        for form, kind in (
+            ("16 bits", "residual"),
+            ("weight only", "group"),
+            ("weight only", "gated, saved"),
+        ):
+            check_forward(plans_for, providers.GPU, torch.float16, sizes, form, kind)
 
 
 if __name__ == "__main__":
@@ -38,5 +54,6 @@ if __name__ == "__main__":
         with providers.forcing(provider):
             for size in (270, 72, 264), (270, 45, 131):
                 exercise(*size, has_fp8=context.architecture >= 89)
+    exercise_decoding()
     torch.cuda.synchronize()
     print("exercised")

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from inspan.core.cuda.allocation import allocator
 from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.core.errors import DeviceError
@@ -50,7 +51,6 @@ def quantizer(
             f"({context.name}) has {context.architecture / 10}. Keep the weights in fp16."
         )
     shape = fp8_size(rows), fp8_size(columns)
-    scale_count = shape[0] + SCALE_PADDING
     row_threads = min(ceil_div(shape[1], _THREAD_VECTORS * VECTOR_SIZE), _MAX_THREADS)
     log2_row_threads = (row_threads - 1).bit_length()
     threads = max(1 << log2_row_threads, _MIN_THREADS)
@@ -58,12 +58,11 @@ def quantizer(
     sizes = _SIZES.pack(rows, columns, layout.pitch, *shape, log2_row_threads)
     vectorized = layout.aligned and columns % VECTOR_SIZE == 0
     launch = kernel_of(source(dtype, vectorized), "quantize", context.device).launch
-    # `new_empty` is quickest with no dtype to parse.
-    new_values = torch.empty(0, dtype=torch.uint8, device=context.device).new_empty
-    new_scales = torch.empty(0, dtype=torch.float32, device=context.device).new_empty
+    new_values = allocator(context.device, shape, torch.uint8)
+    new_scales = allocator(context.device, (shape[0] + SCALE_PADDING,), torch.float32)
 
     def plan(matrix: Tensor) -> Quantized:
-        values, scales = new_values(shape), new_scales(scale_count)
+        values, scales = new_values(), new_scales()
         record = _ARGUMENTS.pack(matrix.data_ptr(), values.data_ptr(), scales.data_ptr(), sizes)
         launch(record, blocks, threads)
         return Quantized(values, scales)
