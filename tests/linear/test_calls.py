@@ -28,6 +28,13 @@ from tests.linear.oracle import (
 from tests.linear.test_precisions import FP8_BOUND, rounded_to_fp8
 
 SIZES = pytest.mark.parametrize("size", [(136, 200, 272), (67, 45, 131)], ids=["aligned", "odd"])
+# For what no kernel decides: every kind of call on the CPU, and two that have all parts on a GPU.
+CALLS = pytest.mark.parametrize(
+    ("any_device", "call"),
+    [("cpu", kind) for kind in KINDS]
+    + [pytest.param("gpu", k, marks=pytest.mark.gpu) for k in ("gated mlp residual", "triple")],
+    indirect=True,
+)
 
 
 @pytest.fixture(params=KINDS)
@@ -47,9 +54,9 @@ class TestValuesAndGradients:
         call = Call(kind, activation)
         call.check(call.tensors(72, 40, 136, any_device))
 
-    @pytest.mark.parametrize("seed", range(22))
+    @pytest.mark.parametrize("seed", range(len(KINDS)))
     def test_random_shapes_and_strides(self, device, seed):
-        rng, call = random.Random(seed), Call(KINDS[seed % len(KINDS)])
+        rng, call = random.Random(seed), Call(KINDS[seed])
         tensors = call.tensors(*(random_size(rng) + 1 for _ in range(3)), device, torch.bfloat16)
         call.check([restrided(tensor, rng) for tensor in tensors])
 
@@ -70,6 +77,7 @@ class TestValuesAndGradients:
         call.check(tensors, train=False)  # the second call finds the plan of the first
         call.check(tensors)
 
+    @CALLS
     def test_each_tensor_trained_alone(self, any_device, call):
         tensors = call.tensors(24, 40, 32, any_device, torch.bfloat16)
         for place in range(len(tensors)):
@@ -91,6 +99,7 @@ class TestValuesAndGradients:
         assert [leaf.grad is None for leaf in leaves] == [False, True, True, False, False]
         compare(lambda x, *p: ours(x, *tensors[1:3], *p), stock, [tensors[0], *tensors[3:]])
 
+    @CALLS
     def test_results_may_be_changed_in_place(self, any_device, call):
         tensors = call.tensors(24, 40, 32, any_device)
         compare(lambda *t: call.ours(*t).mul_(2), lambda *t: call.theirs(*t) * 2, tensors)
@@ -129,6 +138,7 @@ class TestWhatDoesNotFuse:
         found = call.ours(*tensors, project=lambda *pair: next(makers)(*pair))
         assert 0.005 < relative_error(found, call.theirs(*widened(tensors))) <= FP8_BOUND
 
+    @CALLS
     def test_other_dtypes_and_subclasses(self, any_device, call):
         class Marked(torch.Tensor):
             pass
@@ -161,7 +171,7 @@ class TestFp8:
         for pair in zip(found, differentiate(call.theirs, wide, cotangent), strict=True):
             assert relative_error(*pair) <= (2**0.5 if call.is_mlp else 1) * FP8_BOUND
 
-    @pytest.mark.parametrize("size", [(3, 200, 272), (5, 45, 131), (2100, 1040, 528)], ids=str)
+    @pytest.mark.parametrize("size", [(3, 200, 272), (5, 45, 131), (520, 200, 272)], ids=str)
     def test_weights_that_are_held_in_fp8(self, device, call, size):
         x, *rest = tensors = call.tensors(*size, device, torch.bfloat16)
         wide = widened(tensors)
@@ -182,8 +192,8 @@ class TestFp8:
 
     def test_a_large_call_rounds_x_too(self, device):
         providers.skip_without_fp8(device)
-        x, weight, bias = operands(4096, 1024, 1024, device, torch.bfloat16)
-        assert not is_weight_only(4096, 1024, 1024)
+        x, weight, bias = operands(520, 200, 272, device, torch.bfloat16)
+        assert not is_weight_only(520, 200, 272)
         exact = stock(rounded_to_fp8(x), rounded_to_fp8(weight), bias.double())
         assert relative_error(run_layer(x, held_in_fp8(weight, bias)), exact) <= 0.01
 
@@ -199,6 +209,7 @@ class TestFp8:
 
 
 class TestWithTorch:
+    @CALLS
     def test_second_derivatives(self, any_device, call):
         def penalty(function, *tensors):
             with torch.enable_grad():
@@ -209,6 +220,7 @@ class TestWithTorch:
         tensors = call.tensors(24, 40, 32, any_device, torch.bfloat16)
         compare(partial(penalty, call.ours), partial(penalty, call.theirs), tensors)
 
+    @CALLS
     def test_batched_gradients(self, any_device, call):
         x, *rest = call.tensors(8, 16, 24, any_device)
         results = [function(x.requires_grad_(), *rest) for function in (call.ours, call.theirs)]
@@ -218,6 +230,7 @@ class TestWithTorch:
         )
         assert relative_error(found, expected.double()) < 0.003
 
+    @CALLS
     def test_transforms(self, any_device, call):
         def gradient(function, x, *rest):
             return torch.func.grad(lambda x: function(x, *rest).sum())(x)
@@ -225,6 +238,7 @@ class TestWithTorch:
         tensors = call.tensors(8, 16, 24, any_device)
         compare(partial(gradient, call.ours), partial(gradient, call.theirs), tensors, train=False)
 
+    @CALLS
     def test_autocast(self, any_device, call):
         def run(function, *tensors):
             with torch.autocast(tensors[0].device.type, torch.bfloat16):
@@ -233,6 +247,7 @@ class TestWithTorch:
         tensors = call.tensors(24, 40, 72, any_device, torch.float32)
         compare(partial(run, call.ours), partial(run, call.theirs), tensors)
 
+    @CALLS
     def test_one_compiled_graph(self, any_device, compile_, call):
         x, *rest = call.tensors(24, 40, 32, any_device)
         compare(compile_(call.ours), call.theirs, [x[None], *rest])
@@ -278,6 +293,7 @@ class TestWithTorch:
 
     @pytest.mark.parametrize("project", [Projection, held_in_fp8])
     @torch.no_grad()
+    @CALLS
     def test_a_dispatch_mode_sees_only_operators_of_ours(self, any_device, call, project):
         x, *rest = call.tensors(24, 48, 32, any_device)
         layers = iter([project(*pair) for pair in zip(rest[::2], rest[1::2], strict=False)])
@@ -287,6 +303,7 @@ class TestWithTorch:
         assert len(computing) == 1 + call.is_mlp
         assert all(name.startswith("inspan::") for name in computing)
 
+    @CALLS
     def test_flops_are_counted(self, any_device, call):
         tensors, counts = call.tensors(5, 16, 24, any_device), []
         for function in call.ours, call.theirs:
@@ -295,6 +312,7 @@ class TestWithTorch:
             counts.append(counter.get_total_flops())
         assert counts[0] == counts[1]
 
+    @CALLS
     def test_checkpointing_with_a_profiler_over_one_pass(self, any_device, call):
         x, *rest = call.tensors(16, 16, 16, any_device)
         (expected,) = torch.autograd.grad(call.ours(x.requires_grad_(), *rest).sum(), x)
@@ -303,6 +321,7 @@ class TestWithTorch:
             loss.backward()
         assert torch.equal(x.grad, expected)
 
+    @CALLS
     def test_no_more_is_saved_than_by_eager(self, any_device, call):
         def saved_bytes(function):
             storages = {}

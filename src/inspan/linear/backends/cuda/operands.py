@@ -47,7 +47,7 @@ def key_of(
             return None
         key += (
             tensor.shape,
-            tensor.stride(),
+            tensor.is_contiguous() or tensor.stride(),
             tensor.dtype,
             tensor.device,
             tensor.data_ptr() % ALIGNMENT,
