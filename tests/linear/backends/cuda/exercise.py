@@ -9,6 +9,7 @@ from inspan.linear import linear
 from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda.gemm import decoding
 from inspan.linear.epilogue import Epilogue
+from inspan.linear.projection import Projection
 from tests.linear import providers
 from tests.linear.backends.cuda.plans import check_forward
 from tests.linear.oracle import operands
@@ -44,12 +45,27 @@ def exercise_decoding():
             check_forward(plans_for, providers.GPU, torch.float16, sizes, form, kind)
 
 
+def exercise_hopper_variations(rows=270, inner=136, columns=264):
+    x, weight, bias = operands(rows, inner, columns, providers.GPU)
+    backend, layer = select_backend(x.device, x.dtype), Projection(weight, bias)
+    residual, preact = (torch.randn(rows, width).to(x) for width in (columns, 2 * columns))
+    backend.forward(x, weight, Epilogue(bias, None, residual=residual), "full")
+    backend.group(x, [layer, Projection(weight[:72], bias[:72]), layer])
+    backend.gated(x, layer, layer, "silu", True)
+    backend.gemm_activation_backward(x, weight.T.contiguous(), preact, "silu")
+    x, weight, bias = operands(rows, 1100, columns, providers.GPU)
+    backend.gated(x, *[Projection(weight, bias, "fp8")] * 2, "silu", False)
+
+
 if __name__ == "__main__":
     context = context_of(torch.device(providers.GPU))
     context.multiprocessors = 2  # so that a block goes through several tiles
     chosen = ["cublaslt", "cublaslt padded"]
     if context.architecture == 90:  # where cuBLASLt writes by TMA too
         chosen = ["hopper"] if "initcheck" in sys.argv else ["hopper", *chosen]
+        with providers.forcing("hopper") as taken:
+            exercise_hopper_variations()
+        assert len(taken) == 5
     for provider in chosen:
         with providers.forcing(provider):
             for size in (270, 72, 264), (270, 45, 131):

@@ -63,6 +63,21 @@ def test_the_hopper_kernel_compiles(tiling, changes):
     assert compiles(hopper.source(problem(**changes), tiling), hopper.ARCHITECTURE)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"gated": True, "mode": "save_preact", "precision": "fp8", "inner": 4096},
+        {"gated": True, "mode": "backward", "transposed": True},
+        {"residual": True, "activation": None, "transposed": True, "dtype": torch.bfloat16},
+        {"group": (2048, 1024, 1024), "activation": None},
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_its_variations_compile(changes):
+    assert compiles(hopper.source(problem(**changes), hopper.TILINGS[0]), hopper.ARCHITECTURE)
+
+
 def test_it_compiles_with_several_fp8_chunks():
     long = problem(inner=4096, precision="fp8", dtype=torch.bfloat16)
     assert compiles(hopper.source(long, hopper.TILINGS[0]), hopper.ARCHITECTURE)

@@ -47,7 +47,7 @@ class TestEveryTiling:
 
     @pytest.mark.parametrize("tall_rows", [1, 1 << 20], ids=["in order", "in groups"])
     def test_unaligned_sizes(self, monkeypatch, taken, tall_rows):
-        monkeypatch.setattr(hopper, "_TALL_ROWS", tall_rows)
+        monkeypatch.setattr(hopper.configuration, "_TALL_ROWS", tall_rows)
         layers = (partial(function, activation="gelu_tanh") for function in (linear, stock))
         compare(*layers, operands(2200, 77, 523, providers.GPU), train=False)
         assert len(taken) == 1

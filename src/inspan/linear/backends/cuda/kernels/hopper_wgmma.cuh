@@ -10,14 +10,11 @@ struct Accumulators {
 
 // WGMMA's descriptor of an operand with 128-byte rows and the 128-byte swizzle. Only its low word
 // varies, so advancing it takes one addition.
+#define DESCRIPTOR_HIGH "0x40000040"  // that swizzle, and 1,024 bytes between groups of eight rows
 struct MatrixDescriptor {
   unsigned low;  // the address and the leading-dimension offset, in units of 16 bytes
 
   __device__ MatrixDescriptor after(int bytes) const { return {low + bytes / 16}; }
-  __device__ unsigned long long descriptor() const {
-    constexpr unsigned long long EIGHT_ROWS = 1024, SWIZZLE_128 = 1;
-    return low | EIGHT_ROWS >> 4 << 32 | SWIZZLE_128 << 62;
-  }
 };
 
 // For a transposed (MN-major) operand, `panel_bytes` is the stride between panels of 64 columns.
@@ -60,20 +57,30 @@ __device__ inline MatrixDescriptor make_descriptor(SmemAddress start, int panel_
 #define TRANSPOSES ", 0, " TEXT(TRANSPOSED_WEIGHT)
 #endif
 
+// Each WGMMA takes 32 bytes along K. These are the steps between their descriptors.
+#define X_STEP "2"
+#if TRANSPOSED_WEIGHT
+#define WEIGHT_STEP "128"  // 16 rows of 128 bytes
+#else
+#define WEIGHT_STEP "2"
+#endif
+
+#define WGMMA(k, accumulates) \
+  " add.u32 low, %0, " #k " * " X_STEP "; mov.b64 x, {low, " DESCRIPTOR_HIGH "};" \
+  " add.u32 low, %1, " #k " * " WEIGHT_STEP "; mov.b64 weight, {low, " DESCRIPTOR_HIGH "};" \
+  " wgmma.mma_async.sync.aligned.m64n" TEXT(TILE_N) K_AND_TYPES \
+  " {" JOIN(NAMES_, TILE_N) "}, x, weight, " accumulates ", 1, 1" TRANSPOSES ";"
+
+// Issues and commits a k-tile's four WGMMAs. One statement for all of them compiles much faster.
 // The inputs are listed as outputs, so that they are %0 to %2 for every TILE_N.
-__device__ inline void wgmma(Accumulators &acc, MatrixDescriptor left, MatrixDescriptor right,
-                             int accumulates) {
-  unsigned long long x = left.descriptor(), weight = right.descriptor();
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %2, 0;"
-               " wgmma.mma_async.sync.aligned.m64n" TEXT(TILE_N) K_AND_TYPES
-               " {" JOIN(NAMES_, TILE_N) "}, %0, %1, add, 1, 1" TRANSPOSES ";}"
-               : "+l"(x), "+l"(weight), "+r"(accumulates), JOIN(OPERANDS_, TILE_N));
-}
-
-__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-__device__ inline void wgmma_commit() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+__device__ inline void wgmma_k_tile(Accumulators &acc, MatrixDescriptor x, MatrixDescriptor weight,
+                                    int accumulates) {
+  asm volatile("{.reg .pred add; .reg .u32 low; .reg .b64 x, weight; setp.ne.b32 add, %2, 0;"
+               " wgmma.fence.sync.aligned;"
+               WGMMA(0, "add") WGMMA(1, "1") WGMMA(2, "1") WGMMA(3, "1")
+               " wgmma.commit_group.sync.aligned;}"
+               : "+r"(x.low), "+r"(weight.low), "+r"(accumulates), JOIN(OPERANDS_, TILE_N)
+               :: "memory");
 }
 
 __device__ inline void wgmma_wait_previous() {
