@@ -53,6 +53,12 @@ class TestOffers:
             case = problem(rows, context=Card(architecture=architecture), **WEIGHT_ONLY)
             assert decoding._tiling(case).shared_bytes(case) <= kibibytes << 10
 
+    def test_few_rows_dequantise_only_where_it_is_not_offered(self, monkeypatch):
+        monkeypatch.setattr(heuristics.cublaslt_plans, "candidates", lambda case: iter(()))
+        for inner, expected in (4096, ["decoding"]), (4095, ["torch"]):
+            case = problem(1, inner, context=Card(architecture=86), **WEIGHT_ONLY)
+            assert [each.provider for each in heuristics.candidates(case)] == expected
+
     def test_one_compilation_serves_all_layers_of_a_model(self):
         layers = [
             problem(1, 4096, 6144, activation=None, group=(4096, 1024, 1024), **WEIGHT_ONLY),

@@ -54,7 +54,7 @@ TILINGS = [
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
-    if _is_supported(problem):
+    if is_supported(problem):
         tiling = _tiling(problem)
         yield Candidate("decoding", "", partial(_plan, problem, tiling), (source(problem, tiling),))
 
@@ -69,7 +69,7 @@ def source(problem: Problem, tiling: Tiling) -> Source:
     )
 
 
-def _is_supported(problem: Problem) -> bool:
+def is_supported(problem: Problem) -> bool:
     return (
         problem.rows <= _MAX_ROWS
         and problem.context.architecture >= FIRST_ARCHITECTURE

@@ -25,6 +25,8 @@ _M_WORTH_PADDING = 256  # below this M, copying the weight costs more than it sa
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """All kernels that can compute the problem. The first is the favourite."""
     few, many = decoding.candidates(problem), _for_any_rows(problem)
+    if problem.weight_only and problem.rows <= _DECODING_M and decoding.is_supported(problem):
+        return few  # dequantising moves five times the bytes, so it is not worth compiling
     return chain(few, many) if _prefers_decoding(problem) else chain(many, few)
 
 
