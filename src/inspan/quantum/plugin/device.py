@@ -133,7 +133,7 @@ class QubitDevice(Device):
     def setup_execution_config(
         self, config: ExecutionConfig | None = None, circuit: QuantumScript | None = None
     ) -> ExecutionConfig:
-        """PennyLane calls this twice, so it must leave its own result as it is."""
+        """PennyLane calls this twice, the second time on the result of the first."""
         if circuit is None and qml.capture.enabled():
             raise compilers.qjit_error() if qml.compiler.active() else compilers.capture_error()
         config = config or ExecutionConfig()

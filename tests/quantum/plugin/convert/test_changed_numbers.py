@@ -15,6 +15,9 @@ FORMS = {
     "multiple": lambda a, b: qml.s_prod(a, qml.s_prod(b, XY)),
     "sum": lambda a, b: qml.sum(qml.s_prod(a, XY), qml.s_prod(b, qml.Z(1))),
     "hamiltonian": lambda a, b: qml.Hamiltonian([a, b], [XY, qml.Z(1)]),
+    "repeated words": lambda a, b: qml.Hamiltonian(
+        [a, b], [qml.Z(0) @ qml.X(0) @ qml.Y(1) @ qml.X(1), qml.Y(0) @ qml.Z(1)]
+    ),
     "product": lambda a, b: qml.prod(qml.s_prod(a, qml.X(0)) + qml.Z(0), qml.s_prod(b, qml.Y(1))),
     "power": lambda a, b: qml.pow(qml.s_prod(a, XY) + qml.s_prod(b, ZZ), 3),
     "adjoint": lambda a, b: qml.adjoint(qml.s_prod(a, XY) + qml.s_prod(b, qml.Z(1))),

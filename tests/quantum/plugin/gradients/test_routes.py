@@ -225,6 +225,36 @@ def test_backward_passes_in_any_order():
         assert_close(gradient, -angles[index].detach().sin())
 
 
+def test_a_gradient_walks_a_hamiltonian_no_more_often_than_any_qnode_must():
+    walks = []
+
+    class Counted(qml.ops.Sum):
+        @property
+        def data(self):
+            walks.append(None)
+            return super().data
+
+    class Idle(qml.devices.Device):
+        def supports_derivatives(self, execution_config=None, circuit=None):
+            return True
+
+        def execute(self, circuits, execution_config=None):
+            return (0.0,)
+
+    energy = Counted(0.5 * qml.Z(0), 0.2 * qml.X(0))
+
+    def circuit(x):
+        qml.RX(x, 0)
+        return qml.expval(energy)
+
+    walks.clear()
+    qml.QNode(circuit, Idle(), diff_method="backprop")(pnp.array(0.3))
+    least = len(walks)
+    walks.clear()
+    assert_close(qml.grad(node(circuit))(pnp.array(0.3)), -0.5 * np.sin(0.3))
+    assert 0 < len(walks) <= least
+
+
 def test_an_observable_that_changes_in_place():
     matrix, weights = np.diag([1.0, -1.0]), torch.tensor([1.0], dtype=torch.float64)
     observables = qml.Hermitian(matrix, 0), qml.Hamiltonian(weights, [qml.Z(0)])

@@ -20,6 +20,7 @@ from pennylane.operation import Operator
 from pennylane.ops import Adjoint, LinearCombination, Pow, Prod, SProd, Sum
 from pennylane.pauli import PauliSentence, PauliWord
 
+from inspan.core.lazy import cached_property
 from inspan.quantum.plugin.convert.parameters import (
     are_plain,
     is_real,
@@ -35,8 +36,39 @@ LinearTerm = tuple[Any, Sequence[Operator]]
 _PAULIS = frozenset({qml.X, qml.Y, qml.Z, qml.Identity})
 _MAX_REPEATS = 8  # A higher power of a matrix is cheaper by squaring.
 
-# The words of each live Sum, by its id. A Sum's numbers can change, but not its operands.
-_words_by_sum: dict[int, list[PauliSentence] | None] = {}
+
+class Words(tuple[PauliWord, ...]):
+    """A key that is hashed only once, since PennyLane hashes each word in Python."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class SumOfWords:
+    """The form of a plain Hamiltonian, which holds none of its coefficients."""
+
+    def __init__(self, addends: Sequence[Operator]) -> None:
+        # A product of Paulis is one word, with a phase if two of them share a wire.
+        words, phases = zip(*(pair for a in addends for pair in a.pauli_rep.items()), strict=True)
+        places: dict[PauliWord, int] = {}
+        self._places = np.array([places.setdefault(word, len(places)) for word in words])
+        self._phases = np.array(phases, complex)
+        self.words = Words(places)
+
+    def coefficients(self, op: Sum) -> np.ndarray:
+        """The present coefficient of each word."""
+        totals = np.zeros(len(self.words), complex)
+        with np.errstate(all="ignore"):
+            np.add.at(totals, self._places, as_scalars(_scalars(op)) * self._phases)
+        return totals
+
+
+# The form of each live Sum, by its id. A Sum's numbers can change, but not its operands.
+_forms: dict[int, SumOfWords | None] = {}
 
 
 class LazyProduct(Prod):
@@ -87,16 +119,15 @@ def linear_terms(op: Operator) -> list[LinearTerm]:
     return [(coefficient, factors)]
 
 
-def sum_of_words(op: Operator) -> tuple[Sequence[Any], Sequence[PauliSentence]] | None:
-    """The coefficients and words of a plain Hamiltonian, many times faster than `linear_terms`."""
+def sum_of_words(op: Operator) -> SumOfWords | None:
+    """A plain Hamiltonian's form, which reads it many times faster than `linear_terms`."""
     if not isinstance(op, Sum):
         return None
-    if id(op) not in _words_by_sum:
+    if id(op) not in _forms:
         _, bases = _addends(op)
-        _words_by_sum[id(op)] = [b.pauli_rep for b in bases] if all(map(is_word, bases)) else None
-        weakref.finalize(op, _words_by_sum.pop, id(op), None)
-    words = _words_by_sum[id(op)]
-    return None if words is None else (_scalars(op), words)
+        _forms[id(op)] = SumOfWords(bases) if bases and all(map(is_word, bases)) else None
+        weakref.finalize(op, _forms.pop, id(op), None)
+    return _forms[id(op)]
 
 
 def _addends(op: Sum) -> tuple[Sequence[Any], Sequence[Operator]]:
@@ -138,8 +169,8 @@ def leaves_of(op: Operator) -> Iterator[Operator]:
 def has_traced_numbers(op: Operator) -> bool:
     if not is_compound(op):
         return not is_word(op) and any(map(is_traced, numbers_of(op)))
-    if flat := sum_of_words(op):
-        return not are_plain(flat[0]) and any(map(is_traced, flat[0]))
+    if sum_of_words(op):
+        return not are_plain(scalars := _scalars(op)) and any(map(is_traced, scalars))
     return any(
         is_traced(coefficient) or any(map(has_traced_numbers, factors))
         for coefficient, factors in linear_terms(op)

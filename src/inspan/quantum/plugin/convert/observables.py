@@ -100,12 +100,14 @@ def read_factor(
     op: Operator, positions: Mapping[Hashable, int], max_words: float = _MAX_PRODUCT_WORDS
 ) -> Expectation:
     """The whole operator, with complex coefficients."""
+    if form := sum_of_words(op):
+        return Expectation(_placed_words(form.words, op, positions), form.coefficients(op))
     return _placed(_read_sum(op, positions, max_words), op, positions)
 
 
 def _read_sum(op: Operator, positions: Mapping[Hashable, int], max_words: float) -> _Sum:
-    if flat := sum_of_words(op):
-        return _Sum(_collected(zip(as_scalars(flat[0]).tolist(), flat[1], strict=True)))
+    if form := sum_of_words(op):
+        return _Sum(dict(zip(form.words, form.coefficients(op).tolist(), strict=True)))
     sentences, terms, products = [], [], []
     linear = linear_terms(op)
     scales = as_scalars([coefficient for coefficient, _ in linear]).tolist()
@@ -155,10 +157,15 @@ def _multiplied(parts: Sequence[_Sum | None], max_words: float) -> PauliSentence
 
 
 def _placed(read: _Sum, op: Operator, positions: Mapping[Hashable, int]) -> Expectation:
-    placed = tuple((label, positions[label]) for label in op.wires.labels)
-    words = _shared_words(tuple(read.sentence), placed)
+    words = _placed_words(tuple(read.sentence), op, positions)
     coefficients = np.array(list(read.sentence.values()), complex)
     return Expectation(words, coefficients, tuple(read.terms), tuple(read.products))
+
+
+def _placed_words(
+    words: tuple[PauliWord, ...], op: Operator, positions: Mapping[Hashable, int]
+) -> PauliWords:
+    return _shared_words(words, tuple((label, positions[label]) for label in op.wires.labels))
 
 
 def _expand(matrix: np.ndarray, labels: tuple[Hashable, ...]) -> PauliSentence:

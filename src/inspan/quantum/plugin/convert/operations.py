@@ -33,7 +33,7 @@ from inspan.quantum.plugin.convert.native import (
 )
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot, real_angles
-from inspan.quantum.plugin.convert.parameters import to_array
+from inspan.quantum.plugin.convert.parameters import are_plain, to_array
 from inspan.quantum.plugin.convert.templates import dimensions_of
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
 
@@ -235,7 +235,7 @@ def _template_key(op: Operator, *placement: Hashable) -> tuple[Any, ...]:
 def _hashable(value: Any) -> Any:
     """A key by value, since the user may change a list, an array or a tensor between two calls."""
     if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
+        return tuple(value if are_plain(value) else map(_hashable, value))
     is_array = hasattr(value, "shape") and not isinstance(value, type)
     return _hashable(to_array(value).tolist()) if is_array else value
 

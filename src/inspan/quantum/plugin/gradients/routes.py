@@ -31,9 +31,13 @@ ADJOINT_METHODS = ("adjoint", "best", "device", "backprop")
 
 
 def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[str, Any]:
-    """The fields of `config` to change."""
+    """The fields of `config` to change.
+
+    PennyLane's workflow asks twice, and the interface becomes NumPy only the second time. In
+    between, that name would make PennyLane walk every term of every observable once more.
+    """
     if _FRAMEWORK in config.device_options and config.gradient_method == "adjoint":
-        return {}
+        return {} if config.interface is Interface.NUMPY else {"interface": Interface.NUMPY}
     interface, on_execution = config.interface, config.grad_on_execution
     vjp_route = bool(config.use_device_jacobian_product)
     if tape is not None:
@@ -50,9 +54,8 @@ def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[st
     if tape is None:  # The caller is not PennyLane's workflow, and will use the device's methods.
         if interface not in (Interface.JAX, Interface.JAX_JIT):
             return changes
-        changes["use_device_jacobian_product"] = True
-    options = {**config.device_options, _FRAMEWORK: interface}
-    return changes | {"device_options": options, "interface": Interface.NUMPY}
+        changes |= {"use_device_jacobian_product": True, "interface": Interface.NUMPY}
+    return changes | {"device_options": {**config.device_options, _FRAMEWORK: interface}}
 
 
 def wants_jacobian_at_once(config: ExecutionConfig) -> bool:
