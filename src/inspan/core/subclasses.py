@@ -33,6 +33,44 @@ def quiet_subclass(kind: type, members: Mapping[str, Any], *mixins: type) -> Any
     return _quiet_metaclass(type(kind))(kind.__name__, bases, {**names, **members})
 
 
+def stand_in(kind: type, members: Mapping[str, Any]) -> Any:
+    """A quiet subclass that other code can take for `kind`.
+
+    It equals `kind` as a dictionary's key, has the same instances, and passes on writes to the
+    class's attributes. Libraries look up a model's blocks in those ways.
+    """
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    bases = (_Quiet, kind) if watches_subclasses(kind) else (kind,)
+    metaclass = _stand_in_metaclass(_quiet_metaclass(type(kind)))
+    subclass = metaclass(kind.__name__, bases, {**names, **members})
+    type.__setattr__(subclass, "_stands_for", kind)
+    return subclass
+
+
+@cache
+def _stand_in_metaclass(metaclass: Any) -> Any:
+    def meant(kind: Any) -> Any:
+        return vars(kind).get("_stands_for", kind)
+
+    class StandIn(metaclass):  # type: ignore[misc]
+        def __eq__(cls, other: object) -> bool:
+            return isinstance(other, type) and meant(cls) is meant(other)
+
+        def __hash__(cls) -> int:
+            return type.__hash__(meant(cls))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return bool(metaclass.__instancecheck__(meant(cls), instance))
+
+        def __setattr__(cls, name: str, value: object) -> None:
+            if meant(cls) is cls or name in vars(cls):
+                super().__setattr__(name, value)
+            else:
+                setattr(meant(cls), name, value)
+
+    return StandIn
+
+
 @cache
 def _quiet_metaclass(metaclass: Any) -> Any:
     plain: Any = ABCMeta if issubclass(metaclass, ABCMeta) else type

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -66,6 +67,12 @@ class Keeping(nn.Module):
         return x.relu()
 
 
+@dataclass
+class Unhashable:
+    def __call__(self, x):
+        return x.relu()
+
+
 def logging(x):
     SEEN.append(x)
     return x.relu()
@@ -104,10 +111,11 @@ def test_every_activation_of_transformers_keeps_its_meaning(calls, name):
         (lambda x: x.relu().detach(), None),
         (lambda x: x.relu().double(), None),
         (nn.ReLU6(), None),
+        (partial(Unhashable()), None),
         (nn.LeakyReLU(), None),
         (BySize(), None),
         (Keeping(), None),
-        (by_a_global, None),
+        (by_a_global, "gelu"),
     ],
 )
 def test_an_activation_is_known_by_its_values(calls, activation, expected):
@@ -138,3 +146,21 @@ def test_a_later_change_takes_effect(activation, change):
     change(activation)
     assert torch.equal(model(x), activation(model.layer(x)))
     assert not torch.equal(model(x), before)
+
+
+def test_a_global_that_changes_takes_effect(monkeypatch):
+    model, x = Block(by_a_global).bfloat16(), noise(64, 8)
+    fused(model)
+    monkeypatch.setitem(globals(), "USES_TANH", True)
+    assert torch.equal(model(x), functional.gelu(model.layer(x), approximate="tanh"))
+    assert not torch.equal(model(x), functional.gelu(model.layer(x)))
+
+
+def test_a_closure_that_changes_takes_effect(calls):
+    slope = 1.0
+    model, x = Block(lambda z: z * torch.sigmoid(slope * z)).bfloat16(), noise(64, 8)
+    fused(model)
+    model(x)
+    slope = 3.0
+    assert torch.equal(model(x), model.activation(model.layer(x)))
+    assert calls == ["silu"]

@@ -1,11 +1,13 @@
 """A fused model stays the user's: it can be hooked, patched, copied and stored."""
 
 import copy
+import gc
 import io
 import linecache
 import runpy
 import subprocess
 import sys
+import weakref
 from functools import wraps
 
 import pytest
@@ -164,6 +166,7 @@ STRAIGHT = "value, gate = self.a(x).chunk(2, dim=-1); return x + self.b(value * 
         (STRAIGHT, None, ["gated silu", "residual"]),
         ("return F.relu(self.b(x))", "return F.gelu(self.b(x))", ["relu"]),
         ("h = self.b(x); x += 1; return F.relu(h)", None, []),
+        ("return self.b.bias - self.eval().b(x).relu()", None, []),
         ("return F.relu(self.b(x)) if x.dim() else x", None, []),
         ("return F.relu(self.b(x)) if x.dim() else x", "return F.relu(self.b(-x))", []),
     ],
@@ -177,3 +180,68 @@ def test_a_source_that_is_gone_or_edited_is_not_trusted(tmp_path, calls, body, e
     assert torch.equal(model(x.clone()), original(x.clone()))
     assert calls == expected
     assert any("Model.forward has no source code" in line for line in lines) == (not expected)
+
+
+def test_code_that_is_reloaded_in_place_takes_effect(monkeypatch, calls):
+    def edited(self, x):
+        return 2 * self.activation(self.layer(x))
+
+    model, x = fuse(Block().bfloat16(), report=None), noise(3, 4)
+    before = model(x)
+    monkeypatch.setattr(Block.forward, "__code__", edited.__code__)
+    assert torch.equal(model(x), 2 * before)
+    assert torch.equal(fuse(model, report=None)(x), 2 * before)
+    assert calls == ["gelu"] * 2
+
+
+def test_a_fused_class_stands_for_its_original():
+    class Counting(Block):
+        steps = 0
+
+    plain, model = Counting(), fuse(Counting(), report=None)
+    assert type(model) is not Counting
+    assert {Counting: "metadata"}[type(model)] == "metadata"
+    assert isinstance(plain, type(model))
+    assert not isinstance(Block(), type(model))
+    type(model).steps += 1
+    assert (plain.steps, "steps" in vars(type(model))) == (1, False)
+
+
+def test_a_class_that_calls_super_by_its_type_is_left():
+    class Old(Block):
+        def forward(self, x):
+            return self.layer(super(self.__class__, self).forward(x)).relu()
+
+    assert fused(model := Old())[0].endswith("the Old around it cannot take another class")
+    assert type(model) is Old
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, torch.jit.script])
+def test_traced_and_scripted_modules_are_left(calls, convert):
+    original, x = nn.Sequential(pair(), convert(pair())).bfloat16(), noise(3, 4)
+    expected = original(x)
+    assert torch.equal(fuse(original, report=None)(x), expected)
+    assert calls == ["relu"]
+
+
+def test_a_child_that_refers_to_its_parent_is_copied():
+    class Child(Block):
+        def forward(self, x):
+            return self.parents[0][1](self.activation(self.layer(x)))
+
+    model, x = nn.Sequential(Child(), nn.Tanh()).bfloat16(), noise(3, 4)
+    model[0].parents = [model]
+    assert torch.equal(copy.deepcopy(fuse(model, report=None))(x), model(x))
+
+
+def test_a_fused_model_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        model = fuse(MODELS["llama"]()[0].layers[0].bfloat16(), report=lambda line: None)
+        model.mlp(noise(2, 32))
+        weight = weakref.ref(model.mlp.up_proj.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -7,6 +7,7 @@ from functools import wraps
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 
 from tests.linear.fusing.watching import fused, noise
@@ -38,6 +39,22 @@ class Attention(nn.Module):
         return y, scale
 
 
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("state", torch.randn(4, 8))
+
+    def forward(self, delta):
+        return self.state.add_(delta).norm()
+
+
+class Loader:
+    def __iter__(self):
+        buffer = torch.empty(4, 8).bfloat16()
+        for value in range(3):
+            yield buffer.fill_(value)
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,7 +64,14 @@ class Base(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
         self.net = nn.Sequential(nn.Linear(8, 16), Halves(), nn.Linear(8, 8))
         self.attention = Attention()
+        self.memory, self.loader, self.queues = Memory(), Loader(), [[], [1, 2]]
         self.__secret = nn.Linear(8, 8)
+
+    def follow(self, rate):
+        return self.b.weight.data.lerp_(self.a.weight.data, rate).norm()
+
+    def split(self, x, reverse=False, dim=-1):
+        return x.chunk(2, dim)[:: -1 if reverse else 1]
 
     def method(self, x):
         return functional.gelu(x, approximate="tanh")
@@ -132,16 +156,118 @@ def a_loop_with_an_index(self, x, flag):
 
 @case("group of 3")
 def siblings(self, x, flag):
+    x = self.norm(x)
     shape = x.shape[0], 2, -1
     q = self.a(x).view(shape).transpose(0, 1)
     k = self.norm(self.b(x)) * 2
-    return q, k, self.c(x)
+    v = self.c(x)
+    return torch.cat([q.flatten(), k.flatten(), v.flatten()])
 
 
 @case("group of 3")
 def siblings_in_a_comprehension(self, x, flag):
+    x = self.norm(x)
     q, k, v = (f(x).unflatten(-1, (2, -1)) for f in (self.a, self.b, self.c))
-    return q.mul_(2), k, v
+    return functional.scaled_dot_product_attention(q.mul_(2), k, v)
+
+
+@case()
+def heads_that_go_backward_in_turn(self, x, flag):
+    x = x.requires_grad_(flag).view(-1, 8)
+    actor, critic = self.a(x), self.b(x)
+    actor.sum().backward()
+    critic.sum().backward()
+    return self.a.weight.grad, self.b.weight.grad
+
+
+@case()
+def a_method_changes_a_weight_between_siblings(self, x, flag):
+    x = self.norm(x)
+    online = self.a(x).view(-1)
+    drift = self.follow(0.5)
+    return online + self.b(x).view(-1), drift
+
+
+@case()
+def a_module_changes_the_input_between_siblings(self, x, flag):
+    with torch.no_grad():
+        state = self.memory.state
+        size = self.memory(self.a(state))
+        return self.b(state), size
+
+
+@case("gated silu")
+def sliced(self, x, flag):
+    h = self.wide(x)
+    if flag:
+        half = h.size(-1) // 2
+        return self.act(h[..., :half]) * h[..., half:]
+    value = h[..., : h.shape[-1] // 2]
+    gate = h[..., h.shape[-1] // 2 :]
+    return self.act(gate) * value
+
+
+@case()
+def sliced_unevenly(self, x, flag):
+    h = self.wide(x)
+    return self.act(h[..., :15]) * h[..., 15:]
+
+
+@case("gated silu")
+def split_by_a_list(self, x, flag):
+    gate, value = torch.split(self.wide(x), [8, 8], dim=-1)
+    return self.act(gate) * value
+
+
+@case()
+def halves_made_contiguous(self, x, flag):
+    k, v = self.wide(x).chunk(2, dim=-1)
+    return k.contiguous(), self.drop(v)
+
+
+@case("relu")
+def a_method_that_is_named_split(self, x, flag):
+    first, second = self.split(x, dim=1)
+    return self.a(torch.cat([first, 2 * second], -1)).relu()
+
+
+@case("relu")
+def a_comprehension_and_a_del(self, x, flag):
+    h = self.a(x)
+    h = h.relu()
+    x = self.b(h)
+    del h
+    return tuple([x[i] for i in range(2)])
+
+
+@case("relu")
+def the_users_own_lists(self, x, flag):
+    self.queues[0].append(x)
+    return self.a(x).relu() + self.queues[0].pop(), self.queues[1].pop(0)
+
+
+@case("relu")
+def methods_of_the_modules_own_tensors(self, x, flag):
+    state, scale = self.memory.state.to(x), self.norm.weight.view(1, -1)
+    return self.a(x).relu() * state.add(scale)
+
+
+@case()
+def a_loop_over_a_loader(self, x, flag):
+    total = 0
+    for frame in self.loader:
+        total = total + self.act(x)
+        x = self.a(frame)
+    return total
+
+
+@case()
+def a_second_reader_after_a_swallowed_error(self, x, flag):
+    h = self.a(x)
+    y = self.act(h)
+    with suppress(KeyError):
+        h = {}["h"]
+    return y, h
 
 
 @case("residual", "residual", "residual")
@@ -315,6 +441,21 @@ def test_it_fuses_what_it_can_and_keeps_the_results(calls, name, flag, is_nested
     fused(nn.Sequential(model) if is_nested else model)
     assert_same(model(x.clone(), flag), original(x.clone(), flag))
     assert calls == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, (_, calls) in CASES.items() if calls])
+def test_what_compiles_to_one_graph_still_does(name):
+    original = type("Model", (Base,), {"forward": CASES[name][0]})().bfloat16().eval()
+    model, x, counts = copy.deepcopy(original), noise(4, 8), []
+    fused(model)
+    for each in copy.deepcopy(original), model:
+        torch.compiler.reset()
+        counter = CompileCounter()
+        result = torch.compile(each, backend=counter, dynamic=True)(x.clone(), True)
+        counts.append(counter.frame_count)
+    assert_same(result, original(x.clone(), True))
+    assert counts[1] == counts[0]
 
 
 def test_an_error_points_at_the_users_line():

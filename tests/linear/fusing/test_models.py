@@ -66,7 +66,8 @@ def test_unfuse_gives_back_the_classes_and_the_exact_results(any_device, calls, 
     model = fuse(copy.deepcopy(original), precision="fp16", skip="*1", report=None)
     assert unfuse(model) is model
     for ours, theirs in zip(model.modules(), original.modules(), strict=True):
-        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() == vars(theirs).keys()
     assert torch.equal(run(model, x), run(original, x))
     assert calls == []
 

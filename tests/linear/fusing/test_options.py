@@ -28,7 +28,7 @@ def converted(model):
 
 
 def snapshot(model):
-    return [(type(m), sorted(vars(m))) for m in model.modules()], list(model.state_dict())
+    return [(id(type(m)), sorted(vars(m))) for m in model.modules()], list(model.state_dict())
 
 
 def test_the_report(capsys):
@@ -49,18 +49,39 @@ def test_the_report(capsys):
     ]
 
 
-def test_a_second_reader_is_named():
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = nn.Linear(4, 4)
+def read_twice(self, x, raw=False):
+    h = self.layer(x)
+    y = h.relu()
+    return (y, h) if raw else y
 
-        def forward(self, x, raw=False):
-            h = self.layer(x)
-            y = h.relu()
-            return (y, h) if raw else y
 
-    assert fused(Block())[0] == "Left layer unfused: its output has more than one reader"
+def read_late(self, x):
+    h = self.layer(x)
+    x.zero_()
+    return h.relu()
+
+
+def read_by_softmax(self, x):
+    return self.layer(x).softmax(-1)
+
+
+def called_in_a_comprehension(self, x):
+    return [self.layer(row).relu() for row in x]
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (read_twice, "its output has more than one reader"),
+        (read_late, "other code runs before its output is read"),
+        (read_by_softmax, "its reader is no activation, gate or residual"),
+        (called_in_a_comprehension, "it is called where fuse does not look"),
+    ],
+)
+def test_the_reason_is_named(forward, reason):
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    model.layer = nn.Linear(4, 4)
+    assert fused(model)[0].startswith(f"Left layer unfused: {reason}")
 
 
 @pytest.mark.parametrize("rows", [1, 200])
@@ -172,4 +193,14 @@ def test_a_model_that_does_not_fit_is_left_as_it_was(monkeypatch):
     monkeypatch.setattr(conversion, "quantized", fail)
     with pytest.raises(inspan.OutOfMemoryError):
         quantize(model, skip="*.o_proj")
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("undo", [fuse, unfuse])
+def test_a_layer_that_cannot_be_restored_stops_the_call_before_any_change(undo):
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128))
+    nn.utils.parametrizations.weight_norm(fuse(model, precision="fp8", report=None)[2])
+    before = snapshot(model)
+    with pytest.raises(RuntimeError, match="parametrization"):
+        undo(model)
     assert snapshot(model) == before

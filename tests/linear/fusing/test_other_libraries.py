@@ -34,6 +34,19 @@ def test_flux(any_device, calls):
     check(model, [noise(*each) for each in shapes], any_device, calls, {"gelu_tanh": 3, "silu": 2})
 
 
+def test_the_feed_forward_of_flux_2(any_device, calls):
+    flux2 = pytest.importorskip("diffusers.models.transformers.transformer_flux2")
+    check(flux2.Flux2FeedForward(128), [noise(1, 64, 128)], any_device, calls, {"gated silu": 1})
+
+
+def test_diffusers_finds_the_blocks_of_a_fused_model_by_their_class():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "num_attention_heads": 1}
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes)
+    fuse(model, report=None).enable_cache(diffusers.FirstBlockCacheConfig())
+    assert model.is_cache_enabled
+
+
 @pytest.mark.parametrize(
     ("activation", "expected"),
     [("geglu", "gated gelu"), ("swiglu", "gated silu"), ("geglu-approximate", "quick_gelu")],

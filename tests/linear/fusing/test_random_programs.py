@@ -53,6 +53,11 @@ def block(rng, depth, last=None):
             lines.append(f"{one} += {expression(rng, 2)}")
         elif kind < 0.72:
             lines.append(f"{one}, {other} = self.wide({expression(rng, 1)}).chunk(2, -1)")
+            sliced = [
+                f"{one} = self.wide({other})",
+                f"{one}, {other} = {one}[..., :8], {one}[..., 8:]",
+            ]
+            lines[-1:] = rng.choice([lines[-1:], sliced])
             lines += rng.choice([[], [f"{one} = {other} = self.act({one}) * {other}"]])
             lines += rng.choice([[], [f"{one} = self.act({one}) * {other}", f"{other} = {one}"]])
         elif kind < 0.88:

@@ -85,6 +85,26 @@ def test_a_graph_break_in_a_submodule_costs_no_fusion():
     assert "".join(graphs).count("torch.ops.inspan.linear") == 2
 
 
+class Stopping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).relu()
+            if x.isnan().any():
+                break
+        return x
+
+
+def test_a_graph_break_in_a_loop_compiles_no_helper_by_itself():
+    original = Stopping().bfloat16()
+    assert len(graphs_of(fuse(copy.deepcopy(original), report=None), noise(4, 4))) <= len(
+        graphs_of(original, noise(4, 4))
+    )
+
+
 def test_each_class_has_its_own_budget_of_graphs():
     torch.compiler.reset()
     for number in range(10):

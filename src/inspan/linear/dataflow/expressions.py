@@ -1,10 +1,12 @@
 """Rewrites the expressions of a statement, under the rules that `rewriting.py` states."""
 
 import ast
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
+
+from torch import Tensor
 
 from inspan.linear.dataflow.effects import is_harmless, root_of
 from inspan.linear.dataflow.formulas import Formula, formula_of
@@ -13,6 +15,7 @@ from inspan.linear.dataflow.syntax import parameters_of
 
 FLOW = "_inspan_flow"
 _ROUTE = "_inspan_route"
+_DATA_METHODS = {name for kind in (Tensor, list, dict, set, str, deque) for name in dir(kind)}
 
 
 class ExpressionRewriter:
@@ -20,7 +23,7 @@ class ExpressionRewriter:
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.formulas: dict[str, ast.FunctionDef] = {}
-        self.second_reads: set[ast.stmt] = set()
+        self.reasons: dict[ast.stmt, str] = {}
         self._owner = parameters_of(definition)[0]
         self._variables = {*parameters_of(definition), *stores_in(*definition.body)}
         self._numbers = count()
@@ -51,6 +54,10 @@ class ExpressionRewriter:
         match node:
             case ast.Name(name):
                 return node, self._take(name, 1)
+            case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), index) if self._peeks(node):
+                return operation("size", load(name), index, ast.Constant(False)), False
+            case ast.Call(ast.Attribute(ast.Name(name), "size"), [index], []) if self._peeks(node):
+                return operation("size", load(name), index, ast.Constant(True)), False
             case ast.BinOp(_, ast.Add() | ast.Mult()):
                 return self._binary(node)
             case ast.Call(callee) if self._may_be_module(callee):
@@ -73,7 +80,16 @@ class ExpressionRewriter:
                 self._opaque(node)
         return node, False
 
+    def _peeks(self, size: ast.Subscript | ast.Call) -> bool:
+        """Whether it reads one size of a deferred value, which is known without the tensor."""
+        index = size.slice if isinstance(size, ast.Subscript) else size.args[0]
+        is_number = isinstance(index, ast.Constant | ast.UnaryOp) and not reads_in(index)
+        return is_number and reads_in(size)[0] in self._waiting
+
     def _may_be_module(self, callee: ast.expr) -> bool:
+        match callee:
+            case ast.Attribute(ast.Attribute() | ast.Subscript(), name) if name in _DATA_METHODS:
+                return False  # torch.compile cannot ask what `self.mask.to` is
         is_variable = isinstance(callee, ast.Name) and callee.id in self._variables
         return is_variable or root_of(callee) == self._owner
 
@@ -164,7 +180,9 @@ class ExpressionRewriter:
             self._prelude.append(assign(name, operation("real", load(name))))
             self._waiting.remove(name)
             if self._reads[name] + (name in self._live) > 1:
-                self.second_reads.add(self._prelude[-1])
+                self.reasons[self._prelude[-1]] = "its output has more than one reader"
+            elif not self._reads[name]:
+                self.reasons[self._prelude[-1]] = "other code runs before its output is read"
 
     def _others(self) -> ast.expr:
         return ast.Tuple([*map(load, [*sorted(self._waiting), *self._held])], ast.Load())

@@ -8,7 +8,7 @@ from inspan.linear.dataflow.effects import root_of
 from inspan.linear.dataflow.liveness import reads_in, stores_in
 from inspan.linear.dataflow.normal_form import substitute
 
-_METHODS = {"relu", "relu_", "square", "pow", "contiguous"}
+_METHODS = {"relu", "relu_", "square", "pow"}
 _OPERAND = "_inspan_operand"
 
 

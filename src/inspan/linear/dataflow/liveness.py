@@ -3,10 +3,8 @@
 import ast
 from collections.abc import Iterable, Sequence
 
-_SCOPES = (
-    *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
-    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
-)
+# Their bodies run later. A list's comprehension runs at once, and is only a read.
+_SCOPES = ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.GeneratorExp
 
 
 def reads_in(*nodes: ast.AST) -> list[str]:
@@ -41,11 +39,19 @@ def escaping_names(body: Iterable[ast.stmt]) -> set[str]:
         match node:
             case ast.Global(declared) | ast.Nonlocal(declared):
                 names.update(declared)
-            case ast.Name(name, ast.Del()) | ast.NamedExpr(ast.Name(name)):
-                names.add(name)
-            case ast.ExceptHandler(name=str(name)):
+            case ast.NamedExpr(ast.Name(name)) | ast.ExceptHandler(name=str(name)):
                 names.add(name)
     return names
+
+
+def deleted_in(*nodes: ast.AST) -> set[str]:
+    names = (each for root in nodes for each in ast.walk(root) if isinstance(each, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Del)}
+
+
+def only_unbinds(statement: ast.stmt) -> bool:
+    is_del = isinstance(statement, ast.Delete)
+    return is_del and all(isinstance(each, ast.Name) for each in ast.iter_child_nodes(statement))
 
 
 class Liveness:
@@ -74,8 +80,10 @@ class Liveness:
             case ast.If(test, body, orelse):
                 branches = (self._block(branch, live, at_jump) for branch in (body, orelse))
                 return set(reads_in(test)).union(*branches)
-            case ast.With(items, body):
-                return self._block(body, live, at_jump) | set(reads_in(*items))
+            case ast.Delete() if only_unbinds(statement):
+                return live
+            case ast.With(items, body):  # which may swallow an error, and so skip any assignment
+                return self._block(body, live, at_jump) | live | set(reads_in(*items))
             case ast.For(target, header, body, []) | ast.While(header as target, body, []):
                 head = live | set(reads_in(header, target))
                 # What one iteration reads of the last one's variables is found by a first pass.

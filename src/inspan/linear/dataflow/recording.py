@@ -60,6 +60,7 @@ def _may_follow(before: str, after: str) -> bool:
 class _Tape:
     def __init__(self, unpacked_lengths: Iterator[int]) -> None:
         self.statements: list[ast.stmt] = []
+        self.attribute_times: dict[ast.expr, int] = {}  # the count of statements at each read
         self._unpacked_lengths = unpacked_lengths
 
     def name(self, name: str) -> "_Symbol":
@@ -88,7 +89,9 @@ class _Symbol:
 
     def __getattribute__(self, name: str) -> "_Symbol":
         tape, node = _state(self)
-        return _Symbol(tape, ast.Attribute(node, name, ast.Load()))
+        attribute = ast.Attribute(node, name, ast.Load())
+        tape.attribute_times[attribute] = len(tape.statements)
+        return _Symbol(tape, attribute)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> "_Symbol":
         tape, node = _state(self)
@@ -108,7 +111,12 @@ def _state(symbol: _Symbol) -> tuple[_Tape, ast.expr]:
 
 
 def _node_of(value: Any) -> ast.expr:
-    return _state(value)[1] if type(value) is _Symbol else ast.Constant(value)
+    if type(value) is not _Symbol:
+        return ast.Constant(value)
+    tape, node = _state(value)
+    if tape.attribute_times.get(node, len(tape.statements)) != len(tape.statements):
+        raise TypeError("An attribute is recorded where it is used, and a call came in between.")
+    return node
 
 
 def _operator(kind: type[ast.operator], is_reflected: bool) -> Callable[[_Symbol, Any], _Symbol]:

@@ -20,9 +20,17 @@ from typing import NamedTuple
 
 from inspan.linear.dataflow.effects import is_harmless, root_of
 from inspan.linear.dataflow.expressions import ExpressionRewriter, assign, load, operation
-from inspan.linear.dataflow.liveness import Liveness, escaping_names, reads_in, stores_in
+from inspan.linear.dataflow.liveness import (
+    Liveness,
+    deleted_in,
+    escaping_names,
+    only_unbinds,
+    reads_in,
+    stores_in,
+)
 from inspan.linear.dataflow.normal_form import normal_form
 from inspan.linear.dataflow.siblings import siblings_from
+from inspan.linear.dataflow.splits import Split, split_of
 from inspan.linear.dataflow.syntax import UnreadableError, parameters_of
 
 _READS_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
@@ -34,7 +42,7 @@ _CONTEXTS = "autocast", "grad", "grad_enabled", "inference_mode", "record_functi
 class Rewritten(NamedTuple):
     definition: ast.FunctionDef
     formulas: dict[str, ast.FunctionDef]  # the free names that it needs, besides FLOW
-    second_reads: set[ast.stmt]  # the statements that compute a value for having several readers
+    reasons: dict[ast.stmt, str]  # why these statements compute a deferred value
 
 
 def rewrite(definition: ast.FunctionDef, *, takes: bool, gives: bool) -> Rewritten:
@@ -47,7 +55,7 @@ def rewrite(definition: ast.FunctionDef, *, takes: bool, gives: bool) -> Rewritt
     definition = normal_form(definition)
     rewriter = _StatementRewriter(definition, takes, gives)
     definition.body = rewriter.block(definition.body)
-    return Rewritten(definition, rewriter.formulas, rewriter.second_reads)
+    return Rewritten(definition, rewriter.formulas, rewriter.reasons)
 
 
 def takes_deferred(definition: ast.FunctionDef) -> str | None:
@@ -63,7 +71,9 @@ class _StatementRewriter(ExpressionRewriter):
         self._gives = gives
         self._liveness = Liveness(definition.body)
         self._escaping = escaping_names(definition.body) | {self._owner}
-        self._bound = set(parameters_of(definition))  # on every path to this statement
+        self._deleted = deleted_in(definition)
+        # These variables have a value on every path to the current statement.
+        self._bound = set(parameters_of(definition)) - self._deleted
         if takes and (first := takes_deferred(definition)):
             self._waiting.add(first)
 
@@ -79,9 +89,10 @@ class _StatementRewriter(ExpressionRewriter):
         return result
 
     def _group(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
-        calls = siblings_from(statements, self._owner, self._variables)
-        if not calls or any(call in self._groups for call in calls):
+        siblings = siblings_from(statements, self._owner, self._variables)
+        if siblings is None or any(call in self._groups for call in siblings.calls):
             return []
+        calls = siblings.calls
         (shared,) = reads_in(calls[0].args[0])
         if shared in self._escaping:
             return []
@@ -89,7 +100,9 @@ class _StatementRewriter(ExpressionRewriter):
         self._compute([shared])
         name = self._new_name("group")
         self._groups |= {call: (name, index) for index, call in enumerate(calls)}
-        group = operation("group", load(shared), *(call.func for call in calls))
+        callees = [call.func for call in calls], siblings.between
+        lists = (ast.Tuple(each, ast.Load()) for each in callees)
+        group = operation("group", load(shared), *lists, ast.Constant(siblings.meet))
         return [*self._prelude, assign(name, group)]
 
     def _statement(self, statement: ast.stmt) -> list[ast.stmt]:
@@ -114,6 +127,9 @@ class _StatementRewriter(ExpressionRewriter):
                 self._compute(stores_in(target))
                 statement.value = self._tensor(value)
                 self._effect()
+            case ast.Delete() if only_unbinds(statement):
+                self._waiting -= stores_in(statement)
+                return [statement]
             case ast.Expr(ast.Constant()) | ast.Pass():
                 return [statement]
             case _:
@@ -134,18 +150,30 @@ class _StatementRewriter(ExpressionRewriter):
         elif isinstance(target, ast.Name):
             value, is_deferred = self._expression(value)
             deferred = names if is_deferred else []
-        elif len(names) == 2 and (split := _split_of(value)):
-            whole, is_deferred = self._expression(split[0])
-            for option in split[1:]:
-                self._opaque(option)
-            value, deferred = operation("halves", self._others(), whole, *split[1:]), names
+        elif len(names) == 2 and (split := split_of(value)) and self._may_be_deferred(split.whole):
+            value, deferred = self._halves(split), names
         else:
             value, is_deferred = self._expression(value)
             if is_deferred:
                 value, deferred = operation("unpack", value), names[:1]
         self._waiting = self._waiting - stores_in(target) | set(deferred)
-        self._bound |= stores_in(target)
+        self._bound |= stores_in(target) - self._deleted
         return value
+
+    def _may_be_deferred(self, node: ast.expr) -> bool:
+        is_waiting = isinstance(node, ast.Name) and node.id in self._waiting
+        return is_waiting or isinstance(node, ast.Call)
+
+    def _halves(self, split: Split) -> ast.expr:
+        whole = split.whole
+        if isinstance(whole, ast.Name):
+            self._take(whole.id, split.reads)
+        else:
+            whole, _ = self._expression(whole)
+        self._opaque(split.size)
+        self._opaque(split.dim)
+        how = ast.Constant(split.method), split.size, split.dim, ast.Constant(split.keywords)  # type: ignore[arg-type]
+        return operation("halves", self._others(), whole, *how)
 
     def _returned(self, value: ast.expr) -> ast.expr:
         match value:
@@ -184,6 +212,15 @@ class _StatementRewriter(ExpressionRewriter):
         self._waiting = set(carried)
         loop.body = self.block(loop.body)
         loop.body += self._computed(self._waiting - carried)
+        if carried and isinstance(loop, ast.For):
+            # Any other iterator runs code of its own between the iterations.
+            items, runs_code = self._new_name("items"), self._new_name("runs_code")
+            prelude.append(assign(items, loop.iter))
+            prelude.append(assign(runs_code, operation("runs_code", load(items))))
+            for statements in prelude, loop.body:
+                computed = [assign(n, operation("real", load(n))) for n in sorted(carried)]
+                statements.append(ast.If(load(runs_code), computed, []))
+            loop.iter = load(items)
         self._waiting, self._bound = carried, bound
         return [*prelude, loop]
 
@@ -208,21 +245,6 @@ def _introspection(callee: ast.expr) -> str | None:
         case ast.Name(name) | ast.Attribute(_, name) if name in _READS_FRAMES:
             return name
     return None
-
-
-def _split_of(node: ast.expr) -> list[ast.expr]:
-    """The tensor, method, size and dimension of a call of `chunk` or `split`."""
-    match node:
-        case ast.Call(ast.Attribute(whole, "chunk" | "split" as method), arguments, keywords):
-            given = [*arguments, *(each.value for each in keywords)]
-            if isinstance(whole, ast.Name) and whole.id == "torch" and arguments:
-                whole, *given = given
-            names = [each.arg for each in keywords]
-            is_usual = names in ([], ["dim"], ["chunks", "dim"]) and len(given) == 2
-            is_plain = not any(isinstance(each, ast.Starred) for each in arguments)
-            if is_usual and is_plain and all(map(is_harmless, given)):
-                return [whole, ast.Constant(method), *given]
-    return []
 
 
 def _is_known_context(item: ast.withitem) -> bool:

@@ -1,29 +1,44 @@
 """Finds calls that share their input, as q, k and v do, and that may therefore run as one.
 
 The later calls then run early. That is right only if nothing between the first and the last can
-change the input. So whatever is called there must get fresh tensors alone: the siblings' results.
+change the input or a weight. So whatever is called there gets only the siblings' fresh results, and
+is either a function of torch's or a submodule, which is checked when the method runs.
 """
 
 import ast
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from inspan.linear.dataflow.effects import is_harmless, root_of
-from inspan.linear.dataflow.liveness import stores_in
+from inspan.linear.dataflow.liveness import reads_in, stores_in
 
 MAX_SIBLINGS = 3
 _RESHAPES = {"view", "reshape", "transpose", "permute", "unflatten", "flatten", "contiguous"}
+_LIBRARIES = {"torch", "nn", "F", "functional", "einops", "rearrange"}
+
+
+class Siblings(NamedTuple):
+    calls: list[ast.Call]
+    between: list[ast.expr]  # the submodules that are called before the last sibling
+    meet: bool  # whether one operation reads all their results
 
 
 def siblings_from(
     statements: Sequence[ast.stmt], owner: str, variables: set[str]
-) -> list[ast.Call]:
+) -> Siblings | None:
     """The calls `owner.layer(x)` on one variable, of which the first is in the first statement."""
+    if not isinstance(statements[0], ast.Assign | ast.Return):
+        return None
     for node in ast.walk(statements[0]):
         if shared := _input_of(node, owner):
-            calls = _scan(statements, owner, shared, variables - {owner})
-            if len(calls) > 1:
-                return calls[:MAX_SIBLINGS]
-    return []
+            scan = _Scan(owner, shared, variables)
+            with suppress(_UnsafeError):
+                scan.run(statements)
+            if len(scan.calls) > 1:
+                return Siblings(scan.calls, scan.between, _meet(scan.calls, statements))
+    return None
 
 
 def _input_of(node: ast.AST, owner: str) -> str | None:
@@ -35,68 +50,92 @@ def _input_of(node: ast.AST, owner: str) -> str | None:
 
 def _is_path(node: ast.AST, owner: str) -> bool:
     """Whether it reads no variable but `owner`, so that it can be evaluated early."""
-    names = (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
-    return root_of(node) == owner and set(names) == {owner}
+    return root_of(node) == owner and set(reads_in(node)) == {owner}
+
+
+def _is_inert(node: ast.AST) -> bool:
+    return is_harmless(node) and not stores_in(node)
 
 
 class _UnsafeError(Exception):
     pass
 
 
-def _scan(
-    statements: Sequence[ast.stmt], owner: str, shared: str, variables: set[str]
-) -> list[ast.Call]:
-    calls: list[ast.Call] = []
-    fresh: set[str] = set()
+class _Scan:
+    """Collects the siblings in the order of evaluation, up to the first unsafe step."""
 
-    def is_inert(node: ast.AST) -> bool:
-        return is_harmless(node) and not stores_in(node)
+    def __init__(self, owner: str, shared: str, variables: set[str]) -> None:
+        self.calls: list[ast.Call] = []
+        self.between: list[ast.expr] = []
+        self._owner, self._shared, self._libraries = owner, shared, _LIBRARIES - variables
+        self._since_last: list[ast.expr] = []
+        self._fresh: set[str] = set()
 
-    def is_fresh(node: ast.expr) -> bool:
-        """Collects the siblings in the order of evaluation, up to the first unsafe call."""
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            if not isinstance(statement, ast.Assign | ast.Return) or statement.value is None:
+                return
+            is_fresh = self._is_fresh(statement.value)
+            match statement:
+                case ast.Assign([ast.Name() | ast.Tuple() as target]) if not reads_in(target):
+                    names = stores_in(target)
+                    self._fresh = self._fresh | names if is_fresh else self._fresh - names
+                    if self.calls and not names & {self._shared, self._owner}:
+                        continue
+            return
+
+    def _is_fresh(self, node: ast.expr) -> bool:
         match node:
-            case ast.Call() if _input_of(node, owner) == shared:
-                calls.append(node)
+            case ast.Call() if _input_of(node, self._owner) == self._shared:
+                if len(self.calls) == MAX_SIBLINGS:
+                    raise _UnsafeError
+                self.calls.append(node)
+                self.between, self._since_last = self.between + self._since_last, []
                 return True
             case ast.Name(name):
-                return name in fresh
+                return name in self._fresh
             case ast.Constant():
                 return True
             case ast.BinOp(left, _, right):
-                return any([is_fresh(left), is_fresh(right)])
+                return any([self._is_fresh(left), self._is_fresh(right)])
             case ast.Tuple(items):
-                return all([is_fresh(item) for item in items])  # noqa: C419
-            case _ if is_inert(node):
+                return all([self._is_fresh(item) for item in items])  # noqa: C419
+            case _ if _is_inert(node):
                 return False
-            case ast.Call(ast.Attribute(tensor, method), arguments, keywords) if (
-                method in _RESHAPES
+            case ast.Call(ast.Attribute(tensor, name), arguments, keywords) if (
+                name in _RESHAPES and root_of(tensor) not in {self._owner, *self._libraries}
             ):
-                result = is_fresh(tensor)
-                if all(map(is_inert, [*arguments, *keywords])):
+                result = self._is_fresh(tensor)
+                if all(map(_is_inert, [*arguments, *keywords])):
                     return result
-            case ast.Call(callee, [argument, *others], keywords) if root_of(callee):
+            case ast.Call(callee, [first, *others], keywords) if self._is_fresh(first):
                 others += [each.value for each in keywords]
-                is_method = isinstance(callee, ast.Attribute) and root_of(callee) in variables
-                if is_fresh(argument) and not is_method and all(map(is_fresh, others)):
+                if _is_path(callee, self._owner) and not others:
+                    self._since_last.append(callee)
+                    return True
+                is_fixed = all(_is_path(e, self._owner) or self._is_fresh(e) for e in others)
+                writes = any(each.arg == "out" for each in keywords)
+                is_library = root_of(callee) in self._libraries and reads_in(first)
+                if is_library and is_fixed and not writes:
                     return True
         raise _UnsafeError
 
-    try:
-        for statement in statements:
-            match statement:
-                case ast.Assign([ast.Name() | ast.Tuple() as target], value):
-                    names = stores_in(target)
-                    fresh = fresh | names if is_fresh(value) else fresh - names
-                    parts = target.elts if isinstance(target, ast.Tuple) else [target]
-                    if names & {shared, owner} or not all(isinstance(p, ast.Name) for p in parts):
-                        break
-                case ast.Return(ast.expr() as value):
-                    is_fresh(value)
-                    break
-                case _:
-                    break
-            if not calls:
-                break
-    except _UnsafeError:
-        pass
-    return calls
+
+def _meet(calls: Sequence[ast.Call], statements: Sequence[ast.stmt]) -> bool:
+    """If they do, no backward pass is likely to go through one of them alone."""
+    sources: dict[str, set[ast.AST]] = defaultdict(set)
+
+    def sources_of(node: ast.AST) -> set[ast.AST]:
+        return {*calls}.intersection(ast.walk(node)).union(*(sources[n] for n in reads_in(node)))
+
+    for node in (each for statement in statements for each in ast.walk(statement)):
+        match node:
+            case ast.Call() | ast.BinOp() if len(sources_of(node)) == len(calls):
+                return True
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                found = [*map(sources_of, values)]
+                for target, each in zip(targets, found, strict=False):
+                    sources |= dict.fromkeys(stores_in(target), each)
+            case ast.Assign([target], value):
+                sources |= dict.fromkeys(stores_in(target), sources_of(value))
+    return False

@@ -117,6 +117,7 @@ def unfuse(model: Model) -> Model:
         (False, True)
     """
     _check_model(model)
+    _check_restorable(model.modules())
     for module in list(model.modules()):
         conversion.restore(module)
         set_fused_methods(module, ())
@@ -167,6 +168,12 @@ def _check_model(model: object) -> None:
         raise TypeError(f"Expected a torch.nn.Module, but got {type(model).__name__}.")
 
 
+def _check_restorable(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if conversion.obstacle_to_restoring(module):
+            conversion.restore(module)  # which raises, with the reason
+
+
 def _mark_skipped(model: nn.Module, skipped: set[nn.Module]) -> None:
     for module in model.modules():
         vars(module).pop(SKIPPED, None)
@@ -188,6 +195,7 @@ def _set_precision(chosen: list[Any], others: list[Any], precision: Precision) -
     chosen, others = (
         [e for e in each if not conversion.is_fp8_only(e)] for each in (chosen, others)
     )
+    _check_restorable([*others, *chosen])
     if precision == "fp8":  # a card that has no fp8 says so now, and not in the model's first call
         for weight in {layer.weight.device: layer.weight for layer in chosen}.values():
             sample = weight.new_empty((0, 0), dtype=HALF_DTYPES[0], requires_grad=False)
@@ -199,6 +207,7 @@ def _set_precision(chosen: list[Any], others: list[Any], precision: Precision) -
 
 
 def _hold_in_fp8(chosen: list[Any], others: list[Any]) -> None:
+    _check_restorable(others)
     # Each conversion frees memory. So if any runs out of it, the largest does, and that is first.
     for layer in sorted(chosen, key=lambda layer: -layer.weight.numel()):
         conversion.to_fp8(layer)

@@ -22,11 +22,15 @@ def function_of(callee: Any) -> tuple[Any, Any]:
         kind = type(callee)
         is_direct = kind.__call__ is _CALL and callee._compiled_call_impl is None
         if is_direct and not is_intercepted(callee) and SKIPPED not in callee.__dict__:
-            return kind.forward, callee
+            return _if_function(getattr(kind, "forward", None)), callee
     elif isinstance(callee, MethodType):
-        return callee.__func__, callee.__self__
+        return _if_function(callee.__func__), callee.__self__
     elif isinstance(callee, partial):
-        return callee.func, callee
+        return _if_function(callee.func), callee
     elif isinstance(callee, (FunctionType, BuiltinFunctionType)):
         return callee, None
     return None, None
+
+
+def _if_function(value: Any) -> Any:
+    return value if isinstance(value, (FunctionType, BuiltinFunctionType)) else None

@@ -6,9 +6,10 @@ from functools import cache, update_wrapper
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
-from inspan.core.subclasses import quiet_subclass
+from inspan.core.subclasses import stand_in
 from inspan.linear.bare import is_replaced
 from inspan.linear.dataflow.decorators import layers_of, redecorate
 from inspan.linear.dataflow.syntax import UnreadableError
@@ -48,19 +49,18 @@ def _without_fused_base(kind: Any) -> Any:
 
 
 def fused_class(original: type, *names: str) -> Any:
-    methods = {}
+    methods = []
     for name in sorted(names):
         # A pickle may name a method that has changed since, or is gone.
         with suppress(UnreadableError):
             if isinstance(method := getattr(original, name, None), FunctionType):
-                outer_form(method)
-                methods[name] = method
-    return _fused_class(original, *methods.items()) if methods else original
+                methods.append((name, method, outer_form(method).function))
+    return _fused_class(original, *methods) if methods else original
 
 
 @cache
-def _fused_class(original: Any, *methods: tuple[str, FunctionType]) -> Any:
-    names = tuple(name for name, _ in methods)
+def _fused_class(original: Any, *methods: tuple[str, FunctionType, FunctionType]) -> Any:
+    names = tuple(name for name, *_ in methods)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_fused, (original, *names), self.__getstate__()
@@ -69,9 +69,9 @@ def _fused_class(original: Any, *methods: tuple[str, FunctionType]) -> Any:
         original.__setstate__(self, state)
         Rehearsal().learn_activations(self, names)
 
-    members = {name: _fused_method(original, name, method) for name, method in methods}
+    members = {name: _fused_method(original, name, method) for name, method, _ in methods}
     members |= {"__reduce_ex__": reduce, "__setstate__": set_state}
-    return quiet_subclass(original, members | {"_unfused_class": original, "_fused_methods": names})
+    return stand_in(original, members | {"_unfused_class": original, "_fused_methods": names})
 
 
 def _new_fused(original: type, *names: str) -> Any:
@@ -82,17 +82,23 @@ def _new_fused(original: type, *names: str) -> Any:
 
 def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     def fused(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        current = getattr(original, name)  # the class may be patched at any time
-        return (rewritten if current is method else current)(self, *arguments, **keywords)
+        function = rewritten if is_current() else getattr(original, name)
+        return function(self, *arguments, **keywords)
+
+    def is_current() -> bool:
+        """The class may be patched at any time, and a notebook may reload its code in place."""
+        is_reloaded = not torch.compiler.is_compiling() and innermost.__code__ is not code
+        return getattr(original, name) is method and not is_reloaded
 
     # torch.compile's recompile limit is per code object, so each class gets its own copy.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")
     result: Any = update_wrapper(fused, method)
     layers = layers_of(method)
+    innermost, code = layers[-1], layers[-1].__code__
     rewritten = redecorate(layers, outer_form(method).function, result)
     if inner := inner_form(method):
         entry = Entry(redecorate(layers, inner.function, result), inner.takes_deferred)
-        ENTRIES[result] = lambda: entry if getattr(original, name) is method else None
+        ENTRIES[result] = lambda: entry if is_current() else None
     ORIGINAL_METHODS[result] = method
     return result
 

@@ -30,7 +30,7 @@ class Deferred:
 
 
 @dataclass(slots=True, eq=False)
-class Half:
+class Chunk:
     """The first or second half of the columns of a layer's raw output, and its activation."""
 
     whole: Deferred

@@ -2,7 +2,7 @@
 
 `learn` interprets a function's syntax tree on sample values. None of the user's code runs, and only
 torch's elementwise operations are allowed. The verdict holds as long as the attributes that were
-read keep their values, which `recognise` checks on every call.
+read keep their values, which `verdicts.py` checks on every call.
 """
 
 import ast
@@ -14,24 +14,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
-from inspan.linear.activations import ACTIVATIONS, Activation
+from inspan.linear.activations import ACTIVATIONS
 from inspan.linear.dataflow.effects import is_harmless
 from inspan.linear.dataflow.operators import OPERATORS
 from inspan.linear.dataflow.syntax import UnreadableError, cells_of, definition_of, parameters_of
 from inspan.linear.fusing.callees import function_of
+from inspan.linear.fusing.verdicts import Guard, Kind, remember
 
-Kind = Activation | Literal["identity", "square"]
 _Path = tuple[str, ...]
 
 _NAMES = "add", "sub", "mul", "div", "neg", "pow", "square", "exp", "tanh", "erf", "sigmoid", "relu"
-_METHODS = {*_NAMES, *(f"{name}_" for name in _NAMES), "float", "to", "type_as", "contiguous"}
+_METHODS = {*_NAMES, *(f"{name}_" for name in _NAMES), "float", "to", "type_as"}
 _PRIMITIVES = {
     *(getattr(torch, name) for name in (*_NAMES, "relu_")),
     *(getattr(functional, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")),
@@ -43,31 +43,6 @@ _TOLERANCE = 1e-6  # of the input's size; the two GELUs differ by 200 times as m
 _MAX_DEPTH = 8
 
 
-class _Guard(NamedTuple):
-    path: _Path  # of attributes, from the function's owner
-    is_callee: bool
-    expected: Any
-
-
-_verdicts: dict[Any, list[tuple[tuple[_Guard, ...], Kind]]] = {}
-
-
-def recognise(function: Any, owner: Any) -> Kind:
-    """What `learn` found this call to compute, or None."""
-    for guards, kind in _verdicts.get(function, ()):
-        for path, is_callee, expected in guards:
-            value = owner
-            for name in path:
-                value = getattr(value, name, _verdicts)  # no guard expects that default
-            if is_callee:
-                value = function_of(value)[0]
-            if type(value) is not type(expected) or value != expected:
-                break
-        else:
-            return kind
-    return None
-
-
 def learn(function: Any, owner: Any, owner_is_last: bool = False) -> Kind:
     """Studies a call for both training and evaluation. Returns what it computes in evaluation."""
     kind = None
@@ -75,9 +50,7 @@ def learn(function: Any, owner: Any, owner_is_last: bool = False) -> Kind:
         interpreter = _Interpreter(training)
         call = partial(interpreter.start, function, owner, owner_is_last)
         if kind := _classify(call):
-            verdict = tuple(interpreter.guards.values()), kind
-            if verdict not in (known := _verdicts.setdefault(function, [])):
-                known.append(verdict)
+            remember(function, tuple(interpreter.guards.values()), kind)
     return kind
 
 
@@ -126,7 +99,7 @@ class _DtypeOf:
 
 class _Interpreter:
     def __init__(self, training: bool) -> None:
-        self.guards: dict[_Path, _Guard] = {}
+        self.guards: dict[tuple[int, _Path], Guard] = {}
         self._training = training
         self._depth = 0
 
@@ -158,6 +131,8 @@ class _Interpreter:
                 raise _OpaqueError
             return values["input"]
         definition = definition_of(function)
+        if not str(function.__module__).startswith("torch."):  # a notebook may reload it in place
+            self._guard(("__code__",), function.__code__, root=function)
         self._depth += 1
         try:
             variables = {name: values.get(name) for name in parameters_of(definition)}
@@ -210,7 +185,7 @@ class _Interpreter:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return scope.look_up(name)
+                return self._look_up(name, scope)
             case ast.Attribute(value, name):
                 return self._attribute(evaluate(value), name)
             case ast.UnaryOp(ast.Not(), operand):
@@ -249,8 +224,8 @@ class _Interpreter:
     def _attribute(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor) and (name == "dtype" or name in _METHODS):
             return _DtypeOf(value) if name == "dtype" else getattr(value, name)
-        if isinstance(value, ModuleType) and name in vars(value):
-            return _checked_global(vars(value)[name])
+        if isinstance(value, ModuleType):
+            return self._global(vars(value), name)
         if not isinstance(value, _Owned) or not isinstance(value.value, nn.Module):
             raise _OpaqueError
         module, path = value.value, (*value.path, name)
@@ -262,8 +237,29 @@ class _Interpreter:
             return found
         return _Owned(found, path)
 
-    def _guard(self, path: _Path, expected: Any, is_callee: bool = False) -> None:
-        self.guards[path] = _Guard(path, is_callee, expected)
+    def _guard(self, path: _Path, expected: Any, is_callee: bool = False, root: Any = None) -> None:
+        self.guards[id(root), path] = Guard(root, path, is_callee, expected)
+
+    def _global(self, root: Any, name: str) -> Any:
+        """A value of a namespace or a closure's cell. Modules and functions are taken as fixed."""
+        with suppress(KeyError, ValueError):
+            value = root[name] if isinstance(root, dict) else root.cell_contents
+            if isinstance(value, _CONSTANTS):
+                if root is not vars(math) and root is not vars(torch):
+                    self._guard((name,), value, root=root)
+                return value
+            if isinstance(value, ModuleType | FunctionType) or any(value is p for p in _PRIMITIVES):
+                return value
+        raise _OpaqueError
+
+    def _look_up(self, name: str, scope: "_Scope") -> Any:
+        if name in scope.variables:
+            return scope.variables[name]
+        if name in scope.function.__code__.co_varnames:
+            raise _OpaqueError
+        if cell := cells_of(scope.function).get(name):
+            return self._global(cell, "cell_contents")
+        return self._global(scope.function.__globals__, name)
 
 
 @dataclass
@@ -273,23 +269,6 @@ class _Scope:
 
     def copy(self) -> "_Scope":
         return _Scope(self.function, dict(self.variables))
-
-    def look_up(self, name: str) -> Any:
-        with suppress(KeyError, ValueError):
-            if name in self.variables or name in self.function.__code__.co_varnames:
-                return self.variables[name]
-            cell = cells_of(self.function).get(name)
-            return _checked_global(cell.cell_contents if cell else self.function.__globals__[name])
-        raise _OpaqueError
-
-
-def _checked_global(value: Any) -> Any:
-    """No guard watches a global, so it must be of a kind that programs do not reassign."""
-    if isinstance(value, ModuleType | FunctionType | float | torch.dtype):
-        return value
-    if any(value is primitive for primitive in _PRIMITIVES):
-        return value
-    raise _OpaqueError
 
 
 def _constant(value: Any) -> Any:

@@ -6,7 +6,7 @@ ordinary one, and then they do what the original code did.
 
 import operator
 from collections.abc import Callable
-from types import MethodType
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +18,12 @@ from inspan.linear.backends import HALF_DTYPES
 from inspan.linear.conversion import projection_of
 from inspan.linear.functional import are_plain, is_traced, run_group, run_layer, run_mlp
 from inspan.linear.fusing.callees import SKIPPED, function_of
-from inspan.linear.fusing.deferred import Deferred, Group, Half, Packed
-from inspan.linear.fusing.elementwise import Kind, recognise
-from inspan.linear.precisions import Fp8Weight
+from inspan.linear.fusing.deferred import Chunk, Deferred, Group, Packed
+from inspan.linear.fusing.verdicts import Kind, is_pure, recognise
 from inspan.linear.projection import Projection, Up
 
-_LAZY = Deferred, Half, Packed
+_LAZY = Deferred, Chunk, Packed
+_PLAIN_ITERATORS = tuple(kind.__iter__ for kind in (nn.ModuleList, nn.Sequential, list, tuple))
 _HALVES: tuple[Up, Up] = "first_half", "second_half"
 
 
@@ -73,6 +73,8 @@ class Flow:
 
     def route_first(self, callee: Any, x: Any) -> list[Any]:
         """The first argument and the function for `callee(x, ...)`."""
+        if torch.compiler.is_compiling() and not isinstance(x, _LAZY):
+            return [x, callee]
         return self._entered(callee, *function_of(callee), x)
 
     def callee(self, callee: Any) -> Any:
@@ -87,7 +89,12 @@ class Flow:
         self._settle(waiting)
         return [self._read_by(formula, x), formula]
 
-    def group(self, x: Any, *callees: Any) -> Group | None:
+    def group(
+        self, x: Any, callees: tuple[Any, ...], between: tuple[Any, ...], meet: bool
+    ) -> Group | None:
+        """The layers `callees` as a group. The modules `between` are called among them."""
+        if not self._may_join(x, between, meet):
+            return None
         layers = []
         for callee in callees:
             layer = self._layer_of(callee)
@@ -99,14 +106,30 @@ class Flow:
             layers.append(layer)
         return Group(x, list(layers), [None] * len(layers))
 
-    def halves(self, waiting: tuple[Any, ...], x: Any, method: str, size: Any, dim: Any) -> Any:
-        """`x.chunk(size, dim)` or `x.split(size, dim)`, for two variables."""
+    def size(self, value: Any, dim: int, by_method: bool) -> Any:
+        """`value.size(dim)` or `value.shape[dim]`. The value stays for its one reader."""
+        value = self._refreshed(value)
+        if _is_raw(value) and not isinstance(value.x, Deferred):
+            return self._run(_size_of, value.x, value.layer, dim)
+        self._settle((value,))
+        if isinstance(value, Chunk):
+            value = Chunk(value.whole, value.index)
+        return self._run(_size, self.real(value), dim, by_method)
+
+    def runs_code(self, items: Any) -> bool:
+        """Whether a loop over `items` might run code between its iterations."""
+        return getattr(type(items), "__iter__", None) not in _PLAIN_ITERATORS
+
+    def halves(
+        self, waiting: tuple[Any, ...], x: Any, method: str, size: Any, dim: Any, names: Any
+    ) -> Any:
+        """The two parts of `x.chunk(size, dim)` or its like; see `dataflow/splits.py`."""
         if _is_raw(x := self._refreshed(x)):
             x = Deferred(self.real(x.x), _alone(x).layer)
             if self._is_halving(x, method, size, dim):
-                return Half(x, 0), Half(x, 1)
+                return Chunk(x, 0), Chunk(x, 1)
         self._settle(waiting)
-        return self._run(_split, self.real(x), method, size, dim)
+        return self._run(_split, self.real(x), method, size, dim, names)
 
     def multiply(self, left: Any, right: Any) -> Any:
         left, right = self._refreshed(left), self._refreshed(right)
@@ -146,8 +169,8 @@ class Flow:
             before = None
         if x.activation != before:
             return None
-        if isinstance(x, Half):
-            return Half(x.whole, x.index, kind)
+        if isinstance(x, Chunk):
+            return Chunk(x.whole, x.index, kind)
         if x.up is not None or x.value is not None or _has_result(x):
             return None
         # A second layer that has an activation gains more from fusing with that.
@@ -166,14 +189,14 @@ class Flow:
         )
         if entry is None:
             return [self._read_by(callee, x) if is_lazy else x, callee]
-        return [x if entry.takes_deferred else self.real(x), MethodType(entry.function, owner)]
+        return [x if entry.takes_deferred else self.real(x), partial(entry.function, owner)]
 
     def _settle(self, values: tuple[Any, ...]) -> None:
         """Computes deferred values in place, since other code is about to run."""
         for value in values:
             if isinstance(value, Packed):
                 self._settle((value.first,))
-            elif isinstance(value, Half):
+            elif isinstance(value, Chunk):
                 self._settle((value.whole,))
             elif isinstance(value, Deferred) and value.value is None:
                 value.value = self.real(value)
@@ -230,18 +253,25 @@ class Flow:
             return False
         return x.dtype in HALF_DTYPES or torch._C._is_any_autocast_enabled()
 
+    def _may_join(self, x: Any, between: tuple[Any, ...], meet: bool) -> bool:
+        """A group is one node to autograd, which must not tie together what was independent."""
+        if torch.is_grad_enabled() and not (meet and isinstance(x, Tensor) and x.requires_grad):
+            return False
+        return len(between) == 0 or all(map(is_pure, between))
+
     def _is_residual(self, value: Any) -> bool:
         """A sum takes its strides from its operands, and the kernels' results are contiguous."""
         return are_plain(value) and value.is_contiguous()
 
     def _is_halving(self, x: Deferred, method: str, size: Any, dim: Any) -> bool:
-        if type(size) is not int or type(dim) is not int or dim not in (-1, x.x.dim() - 1):
+        if type(dim) is not int or dim not in (-1, x.x.dim() - 1):
             return False
-        weight = x.layer.weight
-        columns = weight.out_features if isinstance(weight, Fp8Weight) else len(weight)
-        return (
-            columns % 2 == 0 and columns > 0 and size == (2 if method == "chunk" else columns // 2)
-        )
+        half, odd = divmod(x.layer.shape[0], 2)
+        is_list = method == "split" and isinstance(size, (list, tuple))
+        sizes = tuple(size) if is_list else (size, size)
+        wanted = 2 if method == "chunk" else half
+        is_halving = all(type(each) is int and each == wanted for each in sizes)
+        return is_halving and len(sizes) == 2 and half > 0 and not odd
 
 
 def kept(value: Any, *ignored: Any) -> Any:
@@ -270,7 +300,7 @@ def _alone(value: Deferred) -> Deferred:
 
 
 def _gated(gate: Any, up: Any) -> Deferred | None:
-    if isinstance(gate, Half) and isinstance(up, Half):
+    if isinstance(gate, Chunk) and isinstance(up, Chunk):
         whole = gate.whole
         if whole is up.whole and whole.value is None and gate.activation and not up.activation:
             return Deferred(whole.x, whole.layer, gate.activation, _HALVES[up.index])
@@ -285,8 +315,32 @@ def _half(whole: Tensor, index: int, activation: Any) -> Tensor:
     return ACTIVATIONS[activation].apply(whole.chunk(2, -1)[index])
 
 
-def _split(x: Any, method: str, size: Any, dim: Any) -> Any:
-    return x.chunk(size, dim) if method == "chunk" else x.split(size, dim)
+def _size_of(x: Tensor, layer: Projection, dim: int) -> int:
+    return layer.shape[0] if dim in (-1, x.dim() - 1) else x.size(dim)
 
+
+def _size(x: Any, dim: int, by_method: bool) -> Any:
+    return x.size(dim) if by_method else x.shape[dim]
+
+
+def _split(x: Any, method: str, size: Any, dim: Any, names: tuple[str, ...]) -> Any:
+    if method == "slices":
+        return x[..., :size], x[..., size:]
+    given, count = (size, dim), 2 - len(names)
+    return getattr(x, method)(*given[:count], **dict(zip(names, given[count:], strict=True)))
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo would compile each helper that a method calls by itself.
+
+    It still traces them as part of a method. They call none of the user's code.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+for _helper in kept, *filter(callable, vars(Flow).values()):
+    _hide_from_compiler(_helper)
 
 FLOW = Flow()

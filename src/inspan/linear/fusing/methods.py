@@ -1,9 +1,10 @@
 """The rewritten forms of a method."""
 
 import ast
+import dis
 import inspect
-from functools import cache
-from types import FunctionType
+from functools import cache, lru_cache
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,6 +16,8 @@ from inspan.linear.dataflow.decorators import layers_of, return_results_unseen
 from inspan.linear.dataflow.syntax import definition_of, function_from
 from inspan.linear.fusing.callees import SKIPPED
 from inspan.linear.fusing.flow import FLOW
+from inspan.linear.modules import MLP, GatedMLP
+from inspan.linear.parallel.parts import SplitLinear
 
 _formulas: dict[tuple[FunctionType, str], FunctionType] = {}
 
@@ -23,7 +26,7 @@ class Form(NamedTuple):
     definition: ast.FunctionDef
     function: Any  # without the method's decorators
     formulas: dict[str, FunctionType]
-    second_reads: set[ast.stmt]
+    reasons: dict[ast.stmt, str]
     takes_deferred: bool
 
 
@@ -36,13 +39,26 @@ def may_rewrite(module: nn.Module) -> bool:
         or kind.__reduce_ex__ is not object.__reduce_ex__
         or hasattr(kind, "cls_to_become")
         or is_parametrized(module)
+        or _calls_super_by_type(kind)
     )
     return not (manages_class or is_layer(module) or is_inspans(module) or SKIPPED in vars(module))
 
 
+@lru_cache(maxsize=1024)
+def _calls_super_by_type(kind: type) -> bool:
+    """In a subclass, `super(type(self), self).forward` would call itself for ever."""
+    for method in map(inspect.unwrap, _methods(kind).values()):
+        if isinstance(method, FunctionType) and "super" in method.__code__.co_names:
+            steps = (step for step in dis.get_instructions(method) if "LOAD" in step.opname)
+            loads = " ".join(str(step.argval) for step in steps if step.opname != "LOAD_DEREF")
+            if "super type self" in loads or "super self __class__" in loads:
+                return True
+    return False
+
+
 def is_inspans(module: nn.Module) -> bool:
     """Whether it is one of Inspan's own modules, which fuse their layers themselves."""
-    return type(module).forward.__module__.startswith("inspan.linear.modules")
+    return isinstance(module, MLP | GatedMLP | SplitLinear)
 
 
 def methods_of(module: nn.Module, kind: type) -> dict[str, FunctionType]:
@@ -72,24 +88,32 @@ def _names_in(method: FunctionType) -> set[str]:
 
 def outer_form(method: FunctionType) -> Form:
     """The form for any caller. It raises `UnreadableError` if the method cannot be analysed."""
-    return _form(layers_of(method)[-1], False, False)
+    function = layers_of(method)[-1]
+    return _form(function, function.__code__, False, False)
 
 
-@cache
 def inner_form(method: FunctionType) -> Form | None:
     """The form for another rewritten method, unless a decorator would see its deferred result."""
-    layers = layers_of(method)
-    return _form(layers[-1], len(layers) == 1, True) if return_results_unseen(layers) else None
+    layers = tuple(layers_of(method))
+    if not _return_results_unseen(layers):
+        return None
+    return _form(layers[-1], layers[-1].__code__, len(layers) == 1, True)
 
 
 @cache
-def _form(function: FunctionType, takes: bool, gives: bool) -> Form:
+def _return_results_unseen(layers: tuple[FunctionType, ...]) -> bool:
+    return return_results_unseen(layers)
+
+
+@cache
+def _form(function: FunctionType, code: CodeType, takes: bool, gives: bool) -> Form:
+    """A notebook may replace a function's `code`, so that is part of the cache's key."""
     original = definition_of(function)
-    definition, formulas, second_reads = rewriting.rewrite(original, takes=takes, gives=gives)
+    definition, formulas, reasons = rewriting.rewrite(original, takes=takes, gives=gives)
     made: dict[str, Any] = {name: _formula(each, function) for name, each in formulas.items()}
     rewritten = function_from(definition, function, made | {expressions.FLOW: FLOW})
     takes = takes and rewriting.takes_deferred(definition) is not None
-    return Form(definition, rewritten, made, second_reads, takes)
+    return Form(definition, rewritten, made, reasons, takes)
 
 
 def _formula(definition: ast.FunctionDef, method: FunctionType) -> FunctionType:

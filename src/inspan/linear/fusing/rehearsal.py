@@ -1,6 +1,6 @@
 """Follows a model's rewritten methods without running them, to learn what will fuse.
 
-The rules are those of `Flow` itself, so the report cannot disagree with what a call does.
+The rules are those of `Flow` itself. What depends on a tensor, such as its dtype, is taken to fit.
 """
 
 from collections import defaultdict
@@ -16,10 +16,11 @@ from inspan.linear.conversion import projection_of
 from inspan.linear.dataflow.syntax import UnreadableError
 from inspan.linear.functional import run_group, run_layer, run_mlp
 from inspan.linear.fusing.callees import SKIPPED
-from inspan.linear.fusing.deferred import Deferred
-from inspan.linear.fusing.elementwise import Kind, learn
+from inspan.linear.fusing.deferred import Deferred, Group
+from inspan.linear.fusing.elementwise import learn
 from inspan.linear.fusing.flow import Entry, Flow
 from inspan.linear.fusing.methods import inner_form, may_rewrite, outer_form
+from inspan.linear.fusing.verdicts import Kind, is_pure, learn_purity
 from inspan.linear.fusing.walking import Follower, Unknown, Walker, is_known
 from inspan.linear.projection import Projection
 
@@ -43,6 +44,14 @@ class Rehearsal(Flow):
                 self._walker.call(outer_form(method), name, module)
             except UnreadableError as error:
                 self.obstacles.setdefault(module, f"{type(module).__name__}.{name} {error}")
+            except Exception as error:  # a method that defeats the analysis still runs as it did
+                self._walker.stack.clear()
+                reason = f"{type(module).__name__}.{name} could not be analysed: {error!r}"
+                self.obstacles.setdefault(module, reason)
+
+    def has_seen(self, layer: nn.Module) -> bool:
+        """Whether a method that was followed calls it."""
+        return layer in self._walker.called
 
     def learn_activations(self, module: nn.Module, names: Iterable[str]) -> None:
         """For a module that was unpickled, perhaps in a process that has never called `fuse`."""
@@ -54,6 +63,15 @@ class Rehearsal(Flow):
         if isinstance(result, Deferred) and result is not x:
             self._require(result.layer)
         return result
+
+    def group(self, x: Any, *rest: Any) -> Group | None:
+        group = super().group(x, *rest)
+        for layer in group.layers if group else ():
+            self._walker.trails[id(layer)].add(self._walker.stack[-1])
+        return group
+
+    def runs_code(self, items: Any) -> bool:
+        return False
 
     def multiply(self, left: Any, right: Any) -> Any:
         result = super().multiply(left, right)
@@ -75,7 +93,7 @@ class Rehearsal(Flow):
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if function is run_group:
-            self._require()
+            self._require(*arguments[1])
             for layer in arguments[1]:
                 self._note(layer, group=[self._module_of(each) for each in arguments[1]])
             return [Unknown() for _ in arguments[1]]
@@ -111,8 +129,8 @@ class Rehearsal(Flow):
 
     def _obstacle(self) -> str | None:
         """Why the raw output that is being computed did not fuse, if that is known."""
-        if self._walker.is_second_read:
-            return "its output has more than one reader"
+        if self._walker.reason:
+            return self._walker.reason
         reader = self._reader
         if reader is None and (stack := self._walker.stack) and not stack[-1][0]._modules:
             reader = stack[-1][0]  # such as a norm, into which the output was followed
@@ -123,6 +141,7 @@ class Rehearsal(Flow):
     def _layer_of(self, callee: Any) -> Projection | None:
         if projection_of(callee) is None or SKIPPED in vars(callee):
             return None
+        self._walker.called.add(callee)
         layer = Projection(Unknown())  # type: ignore[arg-type]
         self._modules[id(layer)] = layer, callee
         return layer
@@ -139,17 +158,22 @@ class Rehearsal(Flow):
             return None
         with suppress(UnreadableError):
             if may_rewrite(owner) and (form := inner_form(method)):
-                return Entry(Follower(self._walker.call, form, name), form.takes_deferred)
+                return Entry(Follower(self._walker, form, name), form.takes_deferred)
         return None
 
     def _may_defer(self, x: Any, layer: Projection) -> bool:
         return True
 
+    def _may_join(self, x: Any, between: tuple[Any, ...], meet: bool) -> bool:
+        for callee in between:
+            learn_purity(callee)
+        return all(map(is_pure, between))
+
     def _is_residual(self, value: Any) -> bool:
         return isinstance(value, Unknown)
 
     def _is_halving(self, x: Deferred, method: str, size: Any, dim: Any) -> bool:
-        return not is_known(size) or method == "split" or size == 2
+        return not is_known(size) or method != "chunk" or size == 2
 
 
 def _name_of(function: Any, module: nn.Module) -> str | None:

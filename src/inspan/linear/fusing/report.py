@@ -75,7 +75,9 @@ def _reason(layer: nn.Module, parents: dict[nn.Module, nn.Module], rehearsal: Re
             return reason
         if hasattr(owner, "base_layer"):
             return "an adapter wraps it"
-    return "no activation, gate or residual follows it"
+    if not rehearsal.has_seen(layer):
+        return "it is called where fuse does not look, such as a function or a try statement"
+    return "its reader is no activation, gate or residual that the kernels have"
 
 
 def _holds_experts(module: nn.Module) -> bool:

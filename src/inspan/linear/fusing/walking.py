@@ -6,11 +6,13 @@ where a condition is not known, both branches are followed.
 
 import ast
 import copy
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -19,7 +21,7 @@ from inspan.linear.dataflow import expressions
 from inspan.linear.dataflow.liveness import stores_in
 from inspan.linear.dataflow.operators import OPERATORS
 from inspan.linear.dataflow.syntax import parameters_of
-from inspan.linear.fusing.deferred import Deferred, Half, Packed
+from inspan.linear.fusing.deferred import Chunk, Deferred, Packed
 from inspan.linear.fusing.flow import Flow, kept
 from inspan.linear.fusing.methods import Form
 
@@ -29,14 +31,30 @@ _CONSTANTS = bool, int, float, str, type(None)
 _CONTAINERS = nn.ModuleList, nn.Sequential
 _BUILTINS: _Variables = {"len": len, "range": range, "enumerate": enumerate, "zip": zip}
 _MAX_ITERATIONS = 1024
+_NOT_REWRITTEN = (
+    *(ast.Lambda, ast.IfExp, ast.BoolOp, ast.Dict),
+    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+)
 
 
 class Unknown:
     """A tensor, or any other value that only a real call has."""
 
 
-class Follower(partial[Any]):
+class _Route(list[Any]):
+    """What `Flow.route` gives. The user's own lists must not be changed."""
+
+
+@dataclass
+class Follower:
     """Follows a callee's method in place of calling it."""
+
+    walker: "Walker"
+    form: Form
+    name: str
+
+    def __call__(self, module: nn.Module, *arguments: Any) -> Any:
+        return self.walker.call(self.form, self.name, module, *arguments)
 
 
 class Walker:
@@ -44,8 +62,13 @@ class Walker:
         self.stack: list[Frame] = []
         self.followed: set[Frame] = set()
         self.trails: dict[int, set[Frame]] = defaultdict(set)  # by the id of a `Projection`
-        self.is_second_read = False  # whether this statement is there for a second reader
-        self._flow = flow
+        self.called: set[nn.Module] = set()
+        self.reason: str | None = None  # why the current statement computes a deferred value
+        self._weak_flow = weakref.ref(flow)  # a cycle would keep the model alive
+
+    @property
+    def _flow(self) -> Any:
+        return self._weak_flow()
 
     def call(self, form: Form, name: str, module: nn.Module, *arguments: Any) -> Any:
         names = parameters_of(form.definition)
@@ -67,7 +90,7 @@ class Walker:
         """Returns whether the block may reach its end."""
         run = partial(self._block, form, results=results)
         for statement in body:
-            self.is_second_read = statement in form.second_reads
+            self.reason = form.reasons.get(statement)
             match statement:
                 case ast.Assign([target], value):
                     _bind(target, self._evaluate(value, variables), variables)
@@ -89,7 +112,7 @@ class Walker:
                     for name in {name for end in ends for name in end} if len(taken) > 1 else ():
                         variables[name] = self._merged([e[name] for e in ends if name in e])
                 case ast.For(target, items, loop):
-                    for item in _items_of(self._evaluate(items, variables)):
+                    for item in _items_of(self._evaluate(items, variables), self.stack[-1][0]):
                         _bind(target, item, variables)
                         run(loop, variables)
                 case ast.While(body=inner) | ast.With(body=inner):
@@ -100,7 +123,7 @@ class Walker:
 
     def _merged(self, values: Sequence[Any]) -> Any:
         """One value for those of several branches. All deferred ones but the first are computed."""
-        lazy = [value for value in values if isinstance(value, Deferred | Half | Packed)]
+        lazy = [value for value in values if isinstance(value, Deferred | Chunk | Packed)]
         for value in lazy[1:]:
             if _recipe(value) != _recipe(lazy[0]):  # or it is the same, from before the branches
                 self._flow.real(value)
@@ -125,6 +148,8 @@ class Walker:
                 for keyword in keywords:
                     evaluate(keyword.value)
                 return self._result_of(function, given)
+            case _ if isinstance(node, _NOT_REWRITTEN):
+                return Unknown()
             case ast.Tuple(items) | ast.List(items):
                 values = tuple(map(evaluate, items))
                 return Unknown() if any(isinstance(i, ast.Starred) for i in items) else values
@@ -136,7 +161,7 @@ class Walker:
         return Unknown()
 
     def _attribute(self, value: Any, name: str) -> Any:
-        if value is self._flow or (isinstance(value, list) and name == "pop"):
+        if value is self._flow or (isinstance(value, _Route) and name == "pop"):
             return getattr(value, name)
         if not isinstance(value, nn.Module):
             return Unknown()
@@ -151,14 +176,17 @@ class Walker:
         return getattr(value, name) if isinstance(found, FunctionType) else Unknown()
 
     def _result_of(self, function: Any, given: list[Any]) -> Any:
-        owner = getattr(function, "__self__", None)
+        owner = function.__self__ if isinstance(function, MethodType | BuiltinMethodType) else None
         if owner is self._flow:
             for value in given:
                 self._visit(value)
-            return self._visit(function(*given))
-        if function is kept or isinstance(owner, list):
+            result = self._visit(function(*given))
+            return _Route(result) if isinstance(result, list) else result
+        if isinstance(function, nn.Module):
+            self.called.add(function)
+        if function is kept or isinstance(owner, _Route):
             return function(*given)
-        if isinstance(function, MethodType) and isinstance(function.__func__, Follower):
+        if isinstance(function, partial) and isinstance(function.func, Follower):
             return function(*given)
         is_builtin = any(function is each for each in _BUILTINS.values())
         if is_builtin and all(isinstance(each, (*_CONTAINERS, tuple, int)) for each in given):
@@ -173,7 +201,7 @@ class Walker:
         """Notes that a deferred value passes through the current method."""
         inner = value[0] if isinstance(value, list | tuple) and value else value
         inner = inner.first if isinstance(inner, Packed) else inner
-        inner = inner.whole if isinstance(inner, Half) else inner
+        inner = inner.whole if isinstance(inner, Chunk) else inner
         if isinstance(inner, Deferred):
             self.trails[id(inner.layer)].add(self.stack[-1])
         return value
@@ -203,8 +231,14 @@ def _folded(node: ast.AST, parts: list[Any], evaluate: Callable[[ast.AST], Any])
     return Unknown()
 
 
-def _items_of(value: Any) -> Iterable[Any]:
-    return list(value) if isinstance(value, (*_CONTAINERS, tuple)) else [Unknown()]
+def _items_of(value: Any, module: nn.Module) -> Iterable[Any]:
+    """A count matters only as an index of submodules, and not as a sampler's thousand steps."""
+    if not isinstance(value, (*_CONTAINERS, tuple)):
+        return [Unknown()]
+    items = list(value)
+    if all(isinstance(item, int) for item in items):
+        return items[: max([2, *(len(child._modules) for child in module.children())])]
+    return items
 
 
 def _bind(target: ast.expr, value: Any, variables: _Variables) -> None:
@@ -219,7 +253,7 @@ def _bind(target: ast.expr, value: Any, variables: _Variables) -> None:
 
 
 def _recipe(value: Any) -> Any:
-    if isinstance(value, Half):
+    if isinstance(value, Chunk):
         return _recipe(value.whole), value.index, value.activation
     return (id(value.layer), value.activation, id(value.up)) if type(value) is Deferred else value
 
@@ -229,8 +263,8 @@ def _fork(variables: _Variables) -> _Variables:
     copies: dict[int, Any] = {}
 
     def fork(value: Any) -> Any:
-        if isinstance(value, Half):
-            return Half(fork(value.whole), value.index, value.activation)
+        if isinstance(value, Chunk):
+            return Chunk(fork(value.whole), value.index, value.activation)
         return copies.setdefault(id(value), copy.copy(value)) if type(value) is Deferred else value
 
     return {name: fork(value) for name, value in variables.items()}
