@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.cuda import driver
+from inspan.core.cuda.allocation import allocator
 from inspan.linear.backends.cuda.gemm.hopper.configuration import (
     SUBTILE_M,
     SWIZZLE_BYTES,
@@ -52,18 +53,19 @@ class Gemm:
     """
 
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
-        self._dtype = problem.dtype
         self._in_fp8, self._saves_preact = problem.precision == "fp8", problem.mode == "save_preact"
-        self._shape, self._gated_shape = problem.output_shape, (problem.rows, 2 * problem.columns)
-        self._group_shapes = [problem.shape_of(width) for width in problem.group]
+        self._new, self._new_gated = problem.allocator(), problem.allocator(2 * problem.columns)
+        self._new_in_group = [problem.allocator(width) for width in problem.group]
+        sums_shape = ceil_div(problem.rows, SUBTILE_M), problem.columns
+        self._new_sums = allocator(problem.context.device, sums_shape, torch.float32)
         self._kernel = kernel_of(source(problem, tiling), "hopper_gemm", problem.context.device)
         self._blocks = 2 * min(tiling.cluster_tiles(problem), problem.context.multiprocessors // 2)
         self._shared_bytes = tiling.shared_memory(problem).total_bytes
         self._arguments = _Arguments(problem, tiling)
 
     def forward(self, x: Any, weight: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        y = self._new(x, self._shape)
-        preact = torch.empty_like(y) if self._saves_preact else None
+        y = self._new()
+        preact = self._new() if self._saves_preact else None
         outputs = (y.data_ptr(),) if preact is None else (y.data_ptr(), preact.data_ptr())
         self._launch((x, weight), (address_of(bias),), outputs)
         return y, preact
@@ -71,15 +73,15 @@ class Gemm:
     def residual(
         self, x: Any, weight: Any, bias: Tensor | None, residual: Tensor
     ) -> tuple[Tensor, None]:
-        y = self._new(x, self._shape)
+        y = self._new()
         self._launch((x, weight), (address_of(bias),), (y.data_ptr(),), (residual.data_ptr(),))
         return y, None
 
     def gated(
         self, x: Any, gate: Any, gate_bias: Tensor | None, up: Any, up_bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        y = self._new(x, self._shape)
-        preact = y.new_empty(self._gated_shape) if self._saves_preact else None
+        y = self._new()
+        preact = self._new_gated() if self._saves_preact else None
         outputs = (y.data_ptr(),) if preact is None else (y.data_ptr(), *_halves(preact))
         self._launch((x, gate, up), (address_of(gate_bias), address_of(up_bias)), outputs)
         return y, preact
@@ -87,26 +89,21 @@ class Gemm:
     def group(
         self, x: Any, weights: Sequence[Any], biases: Sequence[Tensor | None] | None
     ) -> list[Tensor]:
-        ys = [self._new(x, shape) for shape in self._group_shapes]
+        ys = [new() for new in self._new_in_group]
         outputs = tuple(map(Tensor.data_ptr, ys))
         self._launch((x, *weights), tuple(map(address_of, biases or ())), outputs)
         return ys
 
     def backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
-        grad_preact, (rows, columns) = grad_y.new_empty(self._shape), self._shape
-        sums = grad_y.new_empty((ceil_div(rows, SUBTILE_M), columns), dtype=torch.float32)
+        grad_preact, sums = self._new(), self._new_sums()
         outputs, inputs = (grad_preact.data_ptr(),), (preact.data_ptr(),)
         self._launch((grad_y, weight), (), outputs, inputs, sums.data_ptr())
         return grad_preact, sums.sum(0).to(preact.dtype)
 
     def gated_backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, None]:
-        grad_preact = grad_y.new_empty(self._gated_shape)
+        grad_preact = self._new_gated()
         self._launch((grad_y, weight), (), _halves(grad_preact), _halves(preact))
         return grad_preact, None
-
-    def _new(self, x: Any, shape: tuple[int, ...]) -> Any:
-        """Naming the dtype costs host time, so only fp8 does."""
-        return x.values.new_empty(shape, dtype=self._dtype) if self._in_fp8 else x.new_empty(shape)
 
     def _launch(
         self,
