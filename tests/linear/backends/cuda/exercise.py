@@ -7,11 +7,12 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import decoding
+from inspan.linear.backends.cuda.gemm import adapters, decoding, unfused
 from inspan.linear.epilogue import Epilogue
 from inspan.linear.projection import Projection
 from tests.linear import providers
 from tests.linear.backends.cuda.plans import check_forward
+from tests.linear.backends.cuda.problems import problem
 from tests.linear.oracle import operands
 
 
@@ -29,6 +30,22 @@ def exercise(rows, inner, columns, has_fp8):
         linear(*operands(rows, 2100, columns, providers.GPU), "gelu", "fp8")  # in several chunks
         for long_row in 1100, 16393:  # shared by several warps, and too long for their registers
             backend.quantize(torch.randn(3, long_row).to(x))
+
+
+def exercise_passes(rows, inner, columns, has_fp8):
+    """With random numbers for the library's results, which initcheck would not see it write."""
+    x, weight, bias = operands(rows, inner, columns, providers.GPU)
+    backend, sums = select_backend(x.device, x.dtype), torch.randn(rows, columns).to(x)
+    plain = problem(rows, inner, columns, context=context_of(x.device))
+    gated = plain._replace(gated=True, mode="save_preact")
+    unfused.plan(gated, lambda *arguments: arguments[3].copy_(sums))(x, *(weight, bias) * 2)
+    backend.activation_backward(sums, sums.repeat(1, 2), "gelu")
+    if has_fp8:
+        x_in_fp8, weight = backend.quantize(x), backend.quantize(weight)
+        unscaled = torch.randn(rows, len(weight.values)).to(x.device, torch.bfloat16)
+        for case, more in (gated, (weight, bias)), (plain._replace(residual=True), (sums,)):
+            unfused.scaling_plan(case, lambda *_: unscaled)(x_in_fp8, weight, bias, *more)
+        adapters._Dequantizing(plain, lambda *_: None).run(x, weight, bias)
 
 
 def exercise_decoding():
@@ -70,6 +87,8 @@ if __name__ == "__main__":
         with providers.forcing(provider):
             for size in (270, 72, 264), (270, 45, 131):
                 exercise(*size, has_fp8=context.architecture >= 89)
+    for size in (70, 72, 264), (70, 45, 131):
+        exercise_passes(*size, has_fp8=context.architecture >= 89)
     exercise_decoding()
     torch.cuda.synchronize()
     print("exercised")
