@@ -163,6 +163,11 @@ def test_small_problems_are_not_timed(world):
     assert (plan(), world.timed) == ("hopper0", [])
 
 
+def test_nor_is_a_single_candidate(world):
+    del world.candidates[1:]
+    assert (tuned(problem()), world.timed) == ("hopper0", [])
+
+
 def test_a_timing_that_ran_out_of_memory_is_not_stored(world, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(timing, "fastest", lambda *arguments: None)

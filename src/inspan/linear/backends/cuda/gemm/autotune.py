@@ -118,8 +118,10 @@ class _Choice:
         if not self._candidates:
             self._request(self._listed()[:1], urgent=True)
             self._request(self._listed(), urgent=_waits)
-        # While threads compile, the host is too busy to time short kernels.
-        if _waits or (compiler.is_idle() and time.monotonic() >= _next_timing):
+        if len(self._candidates) == 1:
+            winners.decide(bucket, self._candidates[0], was_timed=False)
+        # Timing builds every candidate, and needs a host that is not busy compiling.
+        elif _waits or (compiler.is_idle() and time.monotonic() >= _next_timing):
             self._time(bucket, operands)
 
     def _time(self, bucket: str, operands: Sequence[Any]) -> None:
