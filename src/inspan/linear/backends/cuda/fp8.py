@@ -71,9 +71,11 @@ def quantizer(
 
 
 def source(dtype: torch.dtype, vectorized: bool) -> Source:
-    sizes = {
-        "MAX_THREADS": _MAX_THREADS,
-        "THREAD_VECTORS": _THREAD_VECTORS,
-        "SCALE_PADDING": SCALE_PADDING,
-    }
-    return source_of("fp8.cu", dtype, VECTORIZED=vectorized, **sizes)
+    return source_of(
+        "fp8.cu",
+        dtype,
+        VECTORIZED=vectorized,
+        MAX_THREADS=_MAX_THREADS,
+        THREAD_VECTORS=_THREAD_VECTORS,
+        SCALE_PADDING=SCALE_PADDING,
+    )

@@ -57,7 +57,7 @@ class World:
     def fastest(self, problem, candidates, operands):
         assert not self.capturing
         self.timed.append(problem)
-        self.now += 0.17
+        self.now += 0.45
         return candidates[1]
 
 

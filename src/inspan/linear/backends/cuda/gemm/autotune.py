@@ -34,7 +34,7 @@ _OFF = ("0", "false", "no", "off")
 _LIBRARIES = ("cublaslt", "torch")  # their candidates need only kernels that compile quickly
 _POLL_SECONDS = 0.02
 # Timing takes at most this share of the time, but may run ahead of it by one burst.
-_TIMING_SHARE, _BURST_SECONDS = 1 / 3, 0.2
+_TIMING_SHARE, _BURST_SECONDS = 1 / 3, 0.5
 
 _timing = threading.Lock()
 _next_timing = 0.0  # by `time.monotonic`

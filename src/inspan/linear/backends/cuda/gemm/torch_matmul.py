@@ -38,7 +38,7 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 def prepare_for_capture(context: Context) -> None:
     """Torch creates a thread's cuBLAS handle on first use, which would break the capture."""
     with torch.cuda.device(context.device), context.loading():
-        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+        torch.cuda.current_blas_handle()
 
 
 def _gemm(
