@@ -154,19 +154,45 @@ def test_quantising_a_restored_layer_gives_the_same_weight(kind, dtype):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("passes_state", [False, True])
 @torch.no_grad()
-def test_save_pretrained_writes_what_from_pretrained_reads(name, tmp_path):
+def test_save_pretrained_writes_what_from_pretrained_reads(name, passes_state, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
     config = transformers.AutoConfig.for_model(name, intermediate_size=48, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for layer in filter(is_layer, model.base_model.modules()):
         to_fp8(layer)
-    model.save_pretrained(tmp_path)
+    state = model.state_dict()
+    model.save_pretrained(tmp_path, state_dict=state if passes_state else None)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     x = torch.arange(8)[None]
     torch.testing.assert_close(loaded(x).logits, model(x).logits)
-    assert any(value.dtype == E4M3 for value in model.state_dict().values())
+    for kept in state, model.state_dict():
+        assert any(value.dtype == E4M3 for value in kept.values())
+
+
+@torch.no_grad()
+def test_so_does_that_of_the_hubs_mixin(tmp_path):
+    class Model(nn.Module, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(40, 24)
+
+    model = Model()
+    expected = saved_weight(to_fp8(model.layer)).float()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Model.from_pretrained(tmp_path).layer.weight, expected)
+
+
+@torch.no_grad()
+def test_so_does_that_of_diffusers(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 4}
+    model = diffusers.DiTTransformer2DModel(**sizes)
+    expected = saved_weight(to_fp8(model.proj_out_1)).float()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path).proj_out_1.weight, expected)
 
 
 @pytest.mark.gpu

@@ -11,12 +11,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
 from inspan.linear.bare import is_patched
 from inspan.linear.conversion import storage
-from inspan.linear.conversion.pretrained import is_saving_pretrained
+from inspan.linear.conversion.pretrained import guard_save_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write
 from inspan.linear.functional import run_layer
 from inspan.linear.precisions import Fp8Weight, Precision
@@ -95,6 +94,10 @@ class Fp8Layer(ConvertedLayer):
         elif not (isinstance(value, WeightView) and value.owner is self):
             refuse_write()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        guard_save_pretrained(Fp8Layer)  # this may be another process
+
     def _projection(self: Any) -> Projection:
         own = self._parameters
         if "bias" in own:  # several times faster than `Module.__getattr__`
@@ -123,6 +126,7 @@ class Fp8Layer(ConvertedLayer):
         self._shape = fp8.out_features, fp8.in_features
         self._dtype, self._required_grad = weight.dtype, weight.requires_grad
         self._hold(fp8)
+        guard_save_pretrained(Fp8Layer)
 
     def _restore_weight(self) -> None:
         with torch.inference_mode(False):
@@ -153,11 +157,8 @@ class Fp8Layer(ConvertedLayer):
 
     @reports_out_of_memory
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if is_saving_pretrained():  # the device may have no room for all the weights
-            destination[prefix + "weight"] = self._dequantized().to(HOST)
-        else:
-            for name, tensor in storage.to_state(self._fp8(), self._is_transposed).items():
-                destination[prefix + name] = tensor
+        for name, tensor in storage.to_state(self._fp8(), self._is_transposed).items():
+            destination[prefix + name] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     @reports_out_of_memory
