@@ -164,3 +164,13 @@ def test_a_closure_that_changes_takes_effect(calls):
     slope = 3.0
     assert torch.equal(model(x), model.activation(model.layer(x)))
     assert calls == ["silu"]
+
+
+def test_a_partial_is_not_taken_for_the_function_that_it_wraps(calls):
+    tanh_form = partial(functional.gelu, approximate="tanh")
+    outer, inner = Block(functional.gelu), Block(transformers.activations.GELUActivation())
+    fused(nn.ModuleList([outer, inner]).bfloat16())
+    outer.activation = inner.activation.act = tanh_form
+    for model in outer, inner:
+        assert torch.equal(model(x := noise(64, 8)), tanh_form(model.layer(x)))
+    assert "gelu" not in calls

@@ -25,11 +25,16 @@ def function_of(callee: Any) -> tuple[Any, Any]:
             return _if_function(getattr(kind, "forward", None)), callee
     elif isinstance(callee, MethodType):
         return _if_function(callee.__func__), callee.__self__
-    elif isinstance(callee, partial):
-        return _if_function(callee.func), callee
+    elif type(callee) is partial:
+        return call_partial, callee
     elif isinstance(callee, (FunctionType, BuiltinFunctionType)):
         return callee, None
     return None, None
+
+
+def call_partial(callee: Any, *arguments: Any) -> Any:
+    """What every `partial` runs, so that none is taken for the bare function that it wraps."""
+    return callee(*arguments)
 
 
 def _if_function(value: Any) -> Any:

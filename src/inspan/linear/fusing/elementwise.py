@@ -25,7 +25,7 @@ from inspan.linear.activations import ACTIVATIONS
 from inspan.linear.dataflow.effects import is_harmless
 from inspan.linear.dataflow.operators import OPERATORS
 from inspan.linear.dataflow.syntax import UnreadableError, cells_of, definition_of, parameters_of
-from inspan.linear.fusing.callees import function_of
+from inspan.linear.fusing.callees import call_partial, function_of
 from inspan.linear.fusing.verdicts import Guard, Kind, remember
 
 _Path = tuple[str, ...]
@@ -109,13 +109,14 @@ class _Interpreter:
         return self._apply_bound(function, _Owned(owner, ()), [x], {})
 
     def _apply_bound(self, function: Any, owner: _Owned, given: list[Any], named: Any) -> Any:
-        if isinstance(owner.value, partial):
+        if function is call_partial:
             fixed, keywords = owner.value.args, owner.value.keywords
             if not all(isinstance(each, _CONSTANTS) for each in (*fixed, *keywords.values())):
                 raise _OpaqueError
             self._guard((*owner.path, "args"), fixed)
             self._guard((*owner.path, "keywords"), dict(keywords))
-            return self._apply(function, [*fixed, *given], keywords | named)
+            wrapped = _Owned(owner.value.func, (*owner.path, "func"))
+            return self._call_owned(wrapped, [*fixed, *given], keywords | named)
         return self._apply(function, given if owner.value is None else [owner, *given], named)
 
     def _apply(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
