@@ -8,6 +8,8 @@ from torch import Tensor
 
 from inspan.linear.precisions import Fp8Weight, Precision, fp8_size
 
+PLAIN_TYPES = Tensor, torch.nn.Parameter  # kernels take no subclass of these
+
 
 @dataclass(slots=True)  # every call makes one, and a frozen class or a named tuple takes longer
 class Projection:

@@ -20,7 +20,7 @@ from inspan.linear.activations import Activation
 from inspan.linear.backends import HALF_DTYPES, select_backend
 from inspan.linear.backends.work import Work, is_below, work_of
 from inspan.linear.precisions import Fp8Weight
-from inspan.linear.projection import Projection
+from inspan.linear.projection import PLAIN_TYPES, Projection
 from inspan.linear.validation import check_operands, check_options, check_types
 
 # torch     Torch's own operations.
@@ -29,7 +29,6 @@ from inspan.linear.validation import check_operands, check_options, check_types
 Route = Literal["torch", "direct", "operator"]
 
 _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
 
@@ -42,7 +41,7 @@ def repeat(
     residual: Tensor | None = None,
 ) -> Any:
     """`Backend.repeat`, or None if the call may not go straight to the back end."""
-    if not _is_eager() or type(x) not in _PLAIN_TYPES or _is_any_autocast_enabled():
+    if not _is_eager() or type(x) not in PLAIN_TYPES or _is_any_autocast_enabled():
         return None
     if x.requires_grad and torch.is_grad_enabled():  # the back end would take longer to see this
         return None
@@ -62,7 +61,7 @@ def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bo
             operands.append(layer.bias)
     plain, records, may_record = True, False, torch.is_grad_enabled()
     for operand in operands:
-        if type(operand) not in _PLAIN_TYPES:
+        if type(operand) not in PLAIN_TYPES:
             plain = False
             if not isinstance(operand, Tensor):
                 continue
@@ -181,12 +180,12 @@ def are_plain(x: Any, *parameters: Any) -> bool:
 
     Subclasses such as DTensor, and other layouts, support `F.linear` but not our kernels.
     """
-    if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
+    if type(x) not in PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
         return False
     for place, each in enumerate(parameters):
         if each is None and place % 2:  # a bias may be None
             continue
-        if type(each) not in _PLAIN_TYPES or each.layout != torch.strided:
+        if type(each) not in PLAIN_TYPES or each.layout != torch.strided:
             return False
     return True
 
@@ -223,10 +222,10 @@ def _is_transformed() -> bool:
 
 def is_traced() -> bool:
     """Whether a transform or an exporter needs torch's own operations."""
-    if torch.compiler.is_compiling():
-        # In code that torch 2.11 compiles, `is_exporting()` is always true.
-        return _is_transformed() or torch.compiler._is_exporting_flag
-    return _is_transformed() or _is_tracing()
+    if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        return True
+    # In code that torch 2.11 compiles, `is_exporting()` is always true.
+    return torch.compiler._is_exporting_flag or (not is_dynamo_compiling() and _is_tracing())
 
 
 def _is_eager() -> bool:

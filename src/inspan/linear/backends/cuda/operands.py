@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, layout_of
 from inspan.linear.precisions import Fp8Weight, fp8_size
-from inspan.linear.projection import Projection
+from inspan.linear.projection import PLAIN_TYPES, Projection
 
 
 def key_of(
@@ -25,7 +24,7 @@ def key_of(
     tensor, needs a gradient, or is a weight to be quantised.
     """
     key: list[Any] = [options]
-    tensors = [x, extra]
+    tensors: list[Tensor | None] = []
     for layer in layers:
         weight: Any = layer.weight
         if type(weight) is Fp8Weight:
@@ -36,12 +35,13 @@ def key_of(
         else:
             key.append(layer.precision)
             tensors += weight, layer.bias
+    tensors += x, extra  # last, since a weight is likelier to end the loop
     records = is_unchecked and torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is None:
             key.append(None)
             continue
-        if type(tensor) is not Parameter and type(tensor) is not Tensor and is_unchecked:
+        if type(tensor) not in PLAIN_TYPES and is_unchecked:
             return None
         if records and tensor.requires_grad:
             return None
