@@ -130,6 +130,12 @@ def run_layer(
     """
     layers = (layer, up) if isinstance(up, Projection) else (layer,)
     try:
+        if routes.is_faster_in_torch(x, layers):
+            try:
+                return unfused.compose(unfused.with_torch, x, layer, activation, up, residual)
+            except Exception:  # validation names the cause more clearly
+                routes.prepare(x, layers, activation, plain=True, gated=len(layers) == 2)
+                raise
         if type(up) is not str and (
             results := routes.repeat(x, layers, activation, up is not None, residual)
         ):
@@ -139,7 +145,7 @@ def run_layer(
             return unfused.compose(_symbolic, x, layer, activation, up, residual)
         x, prepared = routes.prepare(x, layers, activation, plain, gated=len(layers) == 2)
         layer, up = prepared if len(prepared) == 2 else (prepared[0], up)
-        route = routes.choose(x, prepared, plain, records, is_affine=residual is not None)
+        route = routes.choose(x, prepared, plain, is_affine=residual is not None)
         if route == "torch":
             return unfused.compose(unfused.with_torch, x, layer, activation, up, residual)
         if not (fused.takes_gate(layer, up) and fused.takes_residual(x, layer, residual)):
@@ -175,13 +181,15 @@ def run_mlp(
 def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
     """The results of two or three layers on one input, each dense."""
     try:
+        if routes.is_faster_in_torch(x, layers):
+            return [unfused.with_torch(x, layer, None) for layer in layers]
         if results := routes.repeat(x, layers):
             return results  # type: ignore[no-any-return]
         plain, records = routes.scan(x, layers)
         if not plain and routes.are_proxies(x, layers):
             return [run_layer(x, layer) for layer in layers]
         x, layers = routes.prepare(x, layers, None, plain, gated=False)
-        route = routes.choose(x, layers, plain, records, is_affine=True)
+        route = routes.choose(x, layers, plain, is_affine=True)
         if route == "torch":
             return [unfused.with_torch(x, layer, None) for layer in layers]
         if not all(fused.are_alike(layers[0], layer) for layer in layers[1:]):
@@ -200,14 +208,16 @@ def _recorded_mlp(
     second: Projection,
     residual: Tensor | None,
 ) -> Tensor | None:
-    """`run_mlp`, for plain operands that record a gradient. Otherwise None."""
+    """`run_mlp` for plain operands that record a gradient and are not small. Otherwise None."""
     layers: Sequence[Projection] = (first, up) if isinstance(up, Projection) else (first,)
+    if routes.is_faster_in_torch(x, layers):
+        return None
     plain, records = routes.scan(x, (*layers, second), residual)
     if not (plain and records):
         return None
     x, layers = routes.prepare(x, layers, activation, plain, gated=len(layers) == 2)
     first, up = layers if len(layers) == 2 else (layers[0], up)
-    route = routes.choose(x, layers, plain, records)
+    route = routes.choose(x, layers, plain)
     if route == "torch":
         y = unfused.compose(unfused.with_torch, x, first, activation, up, None)
         return run_layer(y, second, None, None, residual)

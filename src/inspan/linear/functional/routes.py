@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -28,6 +28,7 @@ from inspan.linear.validation import check_operands, check_options, check_types
 # operator  A `torch.library` operator, which compilers and dispatch modes see.
 Route = Literal["torch", "direct", "operator"]
 
+_PRECISIONS_OF_TORCH = "full", "fp16"  # "fp16" allows less accuracy, and does not ask for it
 _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
@@ -41,11 +42,53 @@ def repeat(
     residual: Tensor | None = None,
 ) -> Any:
     """`Backend.repeat`, or None if the call may not go straight to the back end."""
-    if not _is_eager() or type(x) not in PLAIN_TYPES or _is_any_autocast_enabled():
+    if not _is_eager() or type(x) not in PLAIN_TYPES:
         return None
-    if x.requires_grad and torch.is_grad_enabled():  # the back end would take longer to see this
+    # A plan's operands all have x's dtype, so autocast converts none unless it converts x.
+    if (
+        _is_any_autocast_enabled()
+        and autocasts(x)
+        and x.dtype != torch.get_autocast_dtype(x.device.type)
+    ):
         return None
     return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
+
+
+def is_faster_in_torch(x: Any, layers: Sequence[Any]) -> bool:
+    """Whether the call is small, and either records a gradient or has autocast convert its weights.
+
+    The host would limit the former. For the latter, torch reuses the converted weights.
+
+    Time that such a call spent on validation would be lost, so this looks only for mistakes that
+    torch would let pass. It holds under dispatch modes too, as checkpointing's passes must agree.
+    """
+    if not (is_grad_enabled() or _is_any_autocast_enabled()):
+        return False
+    if is_dynamo_compiling() or type(x) is not Tensor or x.is_nested:
+        return False
+    records, all_columns = x.requires_grad, 0
+    for layer in layers:
+        weight, bias = layer.weight, layer.bias
+        if layer.precision not in _PRECISIONS_OF_TORCH or type(weight) not in PLAIN_TYPES:
+            return False
+        if weight.dim() != 2:
+            return False
+        columns, inner = weight.shape
+        if bias is not None and (type(bias) not in PLAIN_TYPES or bias.shape != (columns,)):
+            return False
+        records, all_columns = records or weight.requires_grad, all_columns + columns
+    device, converts = x.device, autocasts(x)
+    dtype = torch.get_autocast_dtype(device.type) if converts else x.dtype
+    converts = converts and weight.dtype != dtype
+    if not (inner and (converts or (records and is_grad_enabled()))):
+        return False
+    backend = select_backend(device, dtype)
+    multiply_adds, elements = work_of(x.numel() // inner, inner, all_columns)
+    # The larger a weight is, the more its conversion costs.
+    if not is_below((multiply_adds, 0 if converts else elements), backend.host_bound_work()):
+        return False
+    # A graph's replay takes no host time. But a deterministic program must get one result.
+    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
 
 
 def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:
@@ -59,7 +102,7 @@ def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bo
             operands.append(weight)
         if layer.bias is not None:
             operands.append(layer.bias)
-    plain, records, may_record = True, False, torch.is_grad_enabled()
+    plain, records, may_record = True, False, is_grad_enabled()
     for operand in operands:
         if type(operand) not in PLAIN_TYPES:
             plain = False
@@ -85,9 +128,7 @@ def prepare(
     return x, layers
 
 
-def choose(
-    x: Tensor, layers: Sequence[Projection], plain: bool, records: bool, is_affine: bool = False
-) -> Route:
+def choose(x: Tensor, layers: Sequence[Projection], plain: bool, is_affine: bool = False) -> Route:
     """The route for layers that share x.
 
     `is_affine` is for a group, or a layer with a residual. A compiler does those as well as our
@@ -103,9 +144,6 @@ def choose(
             return "torch"
         if _is_host_bound_when_compiled(x, layers):
             return "torch"
-    # This holds under dispatch modes too, as checkpointing needs both passes to save the same.
-    elif records and _is_host_bound(x, layers):
-        return "torch"
     if not all(map(is_plain, layers)):
         return "torch"
     return "direct" if _is_eager() else "torch" if is_traced() else "operator"
@@ -122,14 +160,6 @@ def _choose_in_fp8(x: Tensor, layers: Sequence[Projection], plain: bool) -> Rout
             "derivatives. Use 'full'."
         )
     return "operator"
-
-
-def _is_host_bound(x: Tensor, layers: Sequence[Projection]) -> bool:
-    backend = select_backend(x.device, x.dtype)
-    if not is_below(_work(x, layers), backend.host_bound_work()):
-        return False
-    # A graph's replay takes no host time. But a deterministic program must get one result.
-    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
 
 
 def _is_host_bound_when_compiled(x: Tensor, layers: Sequence[Projection]) -> bool:
@@ -209,7 +239,7 @@ def are_proxies(x: Any, layers: Sequence[Projection]) -> bool:
 
 
 def needs_gradient(*operands: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for operand in operands:
             if operand is not None and operand.requires_grad:
                 return True

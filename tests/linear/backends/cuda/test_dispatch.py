@@ -76,6 +76,8 @@ def test_a_repeated_call_is_not_validated_again(monkeypatch, kind):
     expected = call.ours(*tensors)
     monkeypatch.delattr(routes, "prepare")
     assert torch.equal(call.ours(*tensors), expected)
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(call.ours(*tensors), expected)
 
 
 @pytest.mark.parametrize("place", range(3))
@@ -143,6 +145,29 @@ class TestCallsThatTheHostLimits:
             call.ours(*tensors)
         assert not card.problems
         assert all(name.startswith("aten::") for name in seen.names)
+
+    @pytest.mark.parametrize("training", [False, True])
+    def test_so_are_those_whose_weights_autocast_converts(self, card, call, training):
+        tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu", torch.float32)]
+        with torch.autocast("cpu", torch.bfloat16), torch.set_grad_enabled(training):
+            assert torch.equal(call.ours(*tensors), call.theirs(*tensors))
+        assert not card.problems
+
+    @pytest.mark.parametrize(
+        ("change", "error", "message"),
+        [
+            ({"x": torch.ones(4, 9).half()}, ValueError, r"got \(4, 9\) and \(8, 16\)"),
+            ({"bias": torch.ones(1).half()}, ValueError, r"bias of shape \(8,\)"),
+            ({"bias": torch.ones(8)}, TypeError, "bias is torch.float32"),
+            ({"weight": torch.ones(16).half().requires_grad_()}, ValueError, r"and \(16,\)"),
+            ({"activation": "swish"}, ValueError, "got 'swish'"),
+            ({"precision": "fp4"}, ValueError, "got 'fp4'"),
+        ],
+    )
+    def test_their_errors_are_still_ours(self, change, error, message):
+        x, weight, bias = operands(4, 16, 8, "cpu")
+        with pytest.raises(error, match=message):
+            linear(**{"x": x, "weight": weight.requires_grad_(), "bias": bias} | change)
 
     def test_but_not_in_a_graph_or_in_fp8(self, card, call):
         tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")]
