@@ -6,6 +6,8 @@ import torch
 from inspan.linear.backends.cuda import host_time
 from tests.linear import providers
 
+INDIRECT_CALL_SECONDS = host_time.INDIRECT_CALL_SECONDS
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -16,6 +18,12 @@ def seeded():
 def small_calls_are_fused(monkeypatch):
     """In training or compiled, a GPU would leave these tests' small calls to torch."""
     monkeypatch.setattr(host_time, "INDIRECT_CALL_SECONDS", 0)
+
+
+@pytest.fixture
+def small_calls_go_to_torch(monkeypatch, small_calls_are_fused):
+    """As they do for users."""
+    monkeypatch.setattr(host_time, "INDIRECT_CALL_SECONDS", INDIRECT_CALL_SECONDS)
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in providers.NAMES)])

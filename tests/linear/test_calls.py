@@ -17,6 +17,7 @@ from tests.linear import providers
 from tests.linear.calls import KINDS, Call, Operators, held_in_fp8, in_fp8, widened
 from tests.linear.oracle import (
     ACTIVATIONS,
+    assert_as_accurate,
     compare,
     differentiate,
     operands,
@@ -349,3 +350,22 @@ class TestWithTorch:
         x, gate, _, up, _ = Call("gated").tensors(8, 16, 24, "cpu")
         with pytest.raises(RuntimeError, match="traced without gradients"):
             operators.LINEAR(x.requires_grad_(), gate, None, "relu", "full", False, up=up)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("small_calls_go_to_torch")
+def test_a_small_training_step_is_fused_only_in_a_graph(compile_):
+    call = Call("gated mlp residual")
+    tensors = call.tensors(24, 40, 32, providers.GPU)
+    cotangent = torch.randn_like(tensors[-1])
+    eager = differentiate(call.theirs, tensors, cotangent)
+    for function in call.ours, compile_(call.ours):
+        assert torch.equal(differentiate(function, tensors, cotangent)[0], eager[0])
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = differentiate(call.ours, tensors, cotangent)
+    graph.replay()
+    assert "MlpFunction" in captured[0].grad_fn.name()
+    exact = differentiate(call.theirs, widened(tensors), cotangent)
+    for results in zip(captured, eager, exact, strict=True):
+        assert_as_accurate(*results)

@@ -55,7 +55,7 @@ def repeat(
 
 
 def is_faster_in_torch(x: Any, layers: Sequence[Any]) -> bool:
-    """Whether the call is small, and either records a gradient or has autocast convert its weights.
+    """Whether the call is small, and records a gradient or has weights that autocast converts.
 
     The host would limit the former. For the latter, torch reuses the converted weights.
 

@@ -9,14 +9,11 @@ import torch
 
 from inspan.linear import backends, linear
 from inspan.linear.backends import cuda, select_backend
-from inspan.linear.backends.cuda import host_time
 from inspan.linear.backends.cuda.gemm import autotune, stopgap
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.functional import routes, run_layer
 from tests.linear.calls import KINDS, Call, Operators, held_in_fp8, in_fp8, widened
 from tests.linear.oracle import operands, relative_error, restrided
-
-INDIRECT_CALL_SECONDS = host_time.INDIRECT_CALL_SECONDS
 
 
 @pytest.fixture(params=KINDS)
@@ -133,11 +130,8 @@ def test_when_x_stays_in_16_bits(monkeypatch, card, architecture, rows, weight_o
     assert [problem.weight_only for problem in card.problems] == [weight_only]
 
 
+@pytest.mark.usefixtures("small_calls_go_to_torch")
 class TestCallsThatTheHostLimits:
-    @pytest.fixture(autouse=True)
-    def as_users_have_it(self, monkeypatch, small_calls_are_fused):
-        monkeypatch.setattr(host_time, "INDIRECT_CALL_SECONDS", INDIRECT_CALL_SECONDS)
-
     def test_in_training_they_are_left_to_torch(self, card, call):
         tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")]
         assert torch.equal(call.ours(*tensors), call.theirs(*tensors))
