@@ -47,7 +47,12 @@ def block(rng, depth, last=None):
     lines = []
     for _ in range(rng.randint(1, 4)):
         kind, (one, other) = rng.random(), rng.sample(NAMES, 2)
-        if kind < 0.55 or depth == 0:
+        if kind < 0.1:
+            shared = rng.choice(NAMES)
+            for name in rng.choices(NAMES, k=rng.randint(2, 3)):
+                layer = rng.choice(LAYERS).format(shared)
+                lines.append(f"{name} = {rng.choice(['{}', '{}', *UNARY]).format(layer)}")
+        elif kind < 0.55 or depth == 0:
             lines.append(f"{one} = {expression(rng, 3)}")
         elif kind < 0.62:
             lines.append(f"{one} += {expression(rng, 2)}")

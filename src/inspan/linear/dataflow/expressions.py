@@ -60,7 +60,7 @@ class ExpressionRewriter:
                 return operation("size", load(name), index, ast.Constant(True)), False
             case ast.BinOp(_, ast.Add() | ast.Mult()):
                 return self._binary(node)
-            case ast.Call(callee) if self._may_be_module(callee):
+            case ast.Call() if self._may_call_module(node):
                 return self._call(node, may_defer)
             case ast.Subscript(ast.Call() as call, ast.Constant(0)) if may_defer:
                 items, is_deferred = self._expression(call)
@@ -86,12 +86,15 @@ class ExpressionRewriter:
         is_number = isinstance(index, ast.Constant | ast.UnaryOp) and not reads_in(index)
         return is_number and reads_in(size)[0] in self._waiting
 
-    def _may_be_module(self, callee: ast.expr) -> bool:
-        match callee:
-            case ast.Attribute(ast.Attribute() | ast.Subscript(), name) if name in _DATA_METHODS:
+    def _may_call_module(self, call: ast.Call) -> bool:
+        match call:
+            case ast.Call(ast.Attribute(ast.Attribute() | ast.Subscript(), name)) if (
+                name in _DATA_METHODS
+            ):
                 return False  # torch.compile cannot ask what `self.mask.to` is
-        is_variable = isinstance(callee, ast.Name) and callee.id in self._variables
-        return is_variable or root_of(callee) == self._owner
+            case ast.Call(ast.Name(name), [_], []) if name in self._variables:
+                return True
+        return root_of(call.func) == self._owner
 
     def _call(self, node: ast.Call, may_defer: bool) -> tuple[ast.expr, bool]:
         self._opaque(node.func)
@@ -112,9 +115,12 @@ class ExpressionRewriter:
             self._effect()
             return node, False
         if is_alone:
-            group = self._groups.get(node)
-            sibling = [load(group[0]), ast.Constant(group[1])] if group else []
-            return _routed(operation("route", self._others(), node.func, first, *sibling)), True
+            call = _routed(operation("route", self._others(), node.func, first))
+            if group := self._groups.get(node):
+                sibling = operation("sibling", load(group[0]), ast.Constant(group[1]))
+                is_none = ast.Compare(load(group[0]), [ast.Is()], [ast.Constant(None)])
+                call = ast.IfExp(is_none, call, sibling)
+            return call, True
         self._effect()
         route = operation("route_first", node.func, first)
         return _routed(route, node.args[1:], node.keywords), True

@@ -7,7 +7,7 @@ is either a function of torch's or a submodule, which is checked when the method
 
 import ast
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,8 +36,11 @@ def siblings_from(
             scan = _Scan(owner, shared, variables)
             with suppress(_UnsafeError):
                 scan.run(statements)
-            if len(scan.calls) > 1:
-                return Siblings(scan.calls, scan.between, _meet(scan.calls, statements))
+            meeting = _meeting(scan.calls, statements) if len(scan.calls) > 1 else None
+            # Two layers that are multiplied are likely a gate, which has a kernel of its own.
+            is_gate = isinstance(meeting, ast.BinOp) and isinstance(meeting.op, ast.Mult)
+            if len(scan.calls) > 1 + is_gate:
+                return Siblings(scan.calls, scan.between, meeting is not None)
     return None
 
 
@@ -121,21 +124,28 @@ class _Scan:
         raise _UnsafeError
 
 
-def _meet(calls: Sequence[ast.Call], statements: Sequence[ast.stmt]) -> bool:
-    """If they do, no backward pass is likely to go through one of them alone."""
+def _meeting(calls: Sequence[ast.Call], statements: Sequence[ast.stmt]) -> ast.AST | None:
+    """The first operation that reads all their results. A backward pass then takes in all."""
     sources: dict[str, set[ast.AST]] = defaultdict(set)
 
     def sources_of(node: ast.AST) -> set[ast.AST]:
         return {*calls}.intersection(ast.walk(node)).union(*(sources[n] for n in reads_in(node)))
 
-    for node in (each for statement in statements for each in ast.walk(statement)):
+    for node in (each for statement in statements for each in _in_order(statement)):
         match node:
             case ast.Call() | ast.BinOp() if len(sources_of(node)) == len(calls):
-                return True
+                return node
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 found = [*map(sources_of, values)]
                 for target, each in zip(targets, found, strict=False):
                     sources |= dict.fromkeys(stores_in(target), each)
             case ast.Assign([target], value):
                 sources |= dict.fromkeys(stores_in(target), sources_of(value))
-    return False
+    return None
+
+
+def _in_order(node: ast.AST) -> Iterator[ast.AST]:
+    """Each node after its parts."""
+    for part in ast.iter_child_nodes(node):
+        yield from _in_order(part)
+    yield node

@@ -22,7 +22,8 @@ def function_of(callee: Any) -> tuple[Any, Any]:
         kind = type(callee)
         is_direct = kind.__call__ is _CALL and callee._compiled_call_impl is None
         if is_direct and not is_intercepted(callee) and SKIPPED not in callee.__dict__:
-            return _if_function(getattr(kind, "forward", None)), callee
+            forward = getattr(kind, "forward", None)
+            return forward if type(forward) is FunctionType else None, callee
     elif isinstance(callee, MethodType):
         return _if_function(callee.__func__), callee.__self__
     elif type(callee) is partial:

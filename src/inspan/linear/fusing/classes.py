@@ -6,8 +6,8 @@ from functools import cache, update_wrapper
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from inspan.core.subclasses import stand_in
 from inspan.linear.bare import is_replaced
@@ -87,8 +87,8 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
 
     def is_current() -> bool:
         """The class may be patched at any time, and a notebook may reload its code in place."""
-        is_reloaded = not torch.compiler.is_compiling() and innermost.__code__ is not code
-        return getattr(original, name) is method and not is_reloaded
+        is_loaded = is_dynamo_compiling() or innermost.__code__ is code
+        return is_loaded and getattr(original, name) is method
 
     # torch.compile's recompile limit is per code object, so each class gets its own copy.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")

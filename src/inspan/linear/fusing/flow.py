@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 
 from inspan.linear.activations import ACTIVATIONS
@@ -43,37 +44,43 @@ class Flow:
 
     def real(self, value: Any) -> Any:
         """The tensor, or whatever else a value stands for."""
-        if not isinstance(value, _LAZY):
-            return value
-        if isinstance(value, Deferred):
-            value = self._refreshed(value)
-            return self._compute(value) if isinstance(value, Deferred) else value
-        if isinstance(value, Packed):
+        kind = type(value)
+        if kind is Deferred:
+            return self._compute(value) if value.value is None else value.value
+        if kind is Packed:
             return self.real(value.first), *value.others
+        if kind is not Chunk:
+            return value
         self._settle((value,))
         return self._run(_half, value.whole.value, value.index, value.activation)
 
-    def route(
-        self, waiting: tuple[Any, ...], callee: Any, x: Any, group: Any = None, index: int = 0
-    ) -> list[Any]:
+    def route(self, waiting: tuple[Any, ...], callee: Any, x: Any) -> list[Any]:
         """The argument and function for `callee(x)`. `waiting` has the other deferred values."""
-        if group is not None:
-            if (layer := group.layers[index]) is None:
-                return [_taken(group, index), kept]
-            return [Deferred(x, layer, None, None, group, index), kept]
+        is_lazy = type(x) in _LAZY
         if (layer := self._layer_of(callee)) is not None:
-            x = self._input_from(x)
-            if isinstance(x, Deferred) or self._may_defer(x, layer):
+            if is_lazy:
+                x = self._input_from(x)
+            if type(x) is Deferred or self._may_defer(x):
                 return [Deferred(x, layer), kept]
+            is_lazy = False
+        if not is_lazy and isinstance(callee, nn.Module) and len(callee._modules) == 0:
+            self._settle(waiting)
+            return [x, callee]  # a norm, say, which has nothing to fuse
         function, owner = function_of(callee)
-        if isinstance(x, _LAZY) and (result := self._after(x, self._kind_of(function, owner))):
+        if is_lazy and (result := self._after(x, self._kind_of(function, owner))):
             return [result, kept]
         self._settle(waiting)
         return self._entered(callee, function, owner, x)
 
+    def sibling(self, group: Group, index: int) -> Any:
+        """What the call of one of a group's layers gives."""
+        if (layer := group.layers[index]) is None:
+            return _taken(group, index)
+        return Deferred(group.x, layer, None, None, group, index)
+
     def route_first(self, callee: Any, x: Any) -> list[Any]:
         """The first argument and the function for `callee(x, ...)`."""
-        if torch.compiler.is_compiling() and not isinstance(x, _LAZY):
+        if is_dynamo_compiling() and type(x) not in _LAZY:
             return [x, callee]
         return self._entered(callee, *function_of(callee), x)
 
@@ -84,7 +91,7 @@ class Flow:
     def route_formula(
         self, waiting: tuple[Any, ...], formula: Any, x: Any, owner: Any
     ) -> list[Any]:
-        if isinstance(x, _LAZY) and (result := self._after(x, self._kind_of(formula, owner, True))):
+        if type(x) in _LAZY and (result := self._after(x, self._kind_of(formula, owner, True))):
             return [result, kept]
         self._settle(waiting)
         return [self._read_by(formula, x), formula]
@@ -93,26 +100,24 @@ class Flow:
         self, x: Any, callees: tuple[Any, ...], between: tuple[Any, ...], meet: bool
     ) -> Group | None:
         """The layers `callees` as a group. The modules `between` are called among them."""
-        if not self._may_join(x, between, meet):
+        if not (self._may_defer(x) and self._may_join(x, between, meet)):
             return None
-        layers = []
+        layers: list[Projection | None] = []
         for callee in callees:
-            layer = self._layer_of(callee)
-            if layer is None or not self._may_defer(x, layer):
+            if (layer := self._layer_of(callee)) is None:
                 return None
             # In full precision, the compiler's own GEMMs take less host time than an operator.
-            if layer.precision != "fp8" and torch.compiler.is_compiling():
+            if layer.precision != "fp8" and is_dynamo_compiling():
                 return None
             layers.append(layer)
-        return Group(x, list(layers), [None] * len(layers))
+        return Group(x, layers, [None] * len(layers))
 
     def size(self, value: Any, dim: int, by_method: bool) -> Any:
         """`value.size(dim)` or `value.shape[dim]`. The value stays for its one reader."""
-        value = self._refreshed(value)
-        if _is_raw(value) and not isinstance(value.x, Deferred):
+        if _is_raw(value) and type(value.x) is not Deferred:
             return self._run(_size_of, value.x, value.layer, dim)
         self._settle((value,))
-        if isinstance(value, Chunk):
+        if type(value) is Chunk:
             value = Chunk(value.whole, value.index)
         return self._run(_size, self.real(value), dim, by_method)
 
@@ -124,7 +129,7 @@ class Flow:
         self, waiting: tuple[Any, ...], x: Any, method: str, size: Any, dim: Any, names: Any
     ) -> Any:
         """The two parts of `x.chunk(size, dim)` or its like; see `dataflow/splits.py`."""
-        if _is_raw(x := self._refreshed(x)):
+        if _is_raw(x):
             x = Deferred(self.real(x.x), _alone(x).layer)
             if self._is_halving(x, method, size, dim):
                 return Chunk(x, 0), Chunk(x, 1)
@@ -132,34 +137,30 @@ class Flow:
         return self._run(_split, self.real(x), method, size, dim, names)
 
     def multiply(self, left: Any, right: Any) -> Any:
-        left, right = self._refreshed(left), self._refreshed(right)
         gated = _gated(left, right) or _gated(right, left)
         return gated or self._run(operator.mul, self.real(left), self.real(right))
 
     def add(self, left: Any, right: Any) -> Any:
         # The compiler adds a residual in the kernel that follows, usually a norm's, at no cost.
-        if not torch.compiler.is_compiling():
-            left, right = self._refreshed(left), self._refreshed(right)
-            if _is_raw(right):
-                right, left = _alone(right), self.real(left)
-                if self._is_residual(left):
-                    return self._compute(right, left)
-            elif _is_raw(left):
-                left, right = _alone(left), self.real(right)
-                if self._is_residual(right):
-                    return self._compute(left, right)
+        if not is_dynamo_compiling():
+            layer, other = (right, left) if _is_raw(right) else (left, right)
+            if _is_raw(layer):
+                layer, residual = _alone(layer), self.real(other)
+                if self._is_residual(residual):
+                    return self._compute(layer, residual)
+                left, right = (residual, layer) if layer is right else (layer, residual)
         return self._run(operator.add, self.real(left), self.real(right))
 
     def pack(self, first: Any, *others: Any) -> Any:
-        return Packed(first, others) if isinstance(first, _LAZY) else (first, *others)
+        return Packed(first, others) if type(first) in _LAZY else (first, *others)
 
     def unpack(self, value: Any) -> Any:
         """A sequence, of which the first item may be deferred."""
-        return (value.first, *value.others) if isinstance(value, Packed) else self.real(value)
+        return (value.first, *value.others) if type(value) is Packed else self.real(value)
 
     def _after(self, x: Any, kind: Kind) -> Any:
         """The deferred value that an elementwise function makes of x, or None."""
-        if kind is None or isinstance(x, Packed):
+        if kind is None or type(x) is Packed:
             return None
         if kind == "identity":
             return x
@@ -169,24 +170,22 @@ class Flow:
             before = None
         if x.activation != before:
             return None
-        if isinstance(x, Chunk):
+        if type(x) is Chunk:
             return Chunk(x.whole, x.index, kind)
-        if x.up is not None or x.value is not None or _has_result(x):
+        if x.up is not None or not _is_open(x):
             return None
         # A second layer that has an activation gains more from fusing with that.
         return Deferred(self.real(x.x), _alone(x).layer, kind)
 
     def _input_from(self, x: Any) -> Any:
         """A hidden layer stays deferred, so that its backward pass fuses with the next layer's."""
-        is_hidden = isinstance(x, Deferred) and x.activation is not None and x.value is None
+        is_hidden = type(x) is Deferred and x.activation is not None and x.value is None
         return x if is_hidden else self.real(x)
 
     def _entered(self, callee: Any, function: Any, owner: Any, x: Any) -> list[Any]:
-        is_lazy = isinstance(x, _LAZY)
+        is_lazy = type(x) in _LAZY
         # The compiler gains only from what a callee fuses with its argument.
-        entry = (
-            None if torch.compiler.is_compiling() and not is_lazy else self._entry(function, owner)
-        )
+        entry = self._entry(function, owner) if is_lazy or not is_dynamo_compiling() else None
         if entry is None:
             return [self._read_by(callee, x) if is_lazy else x, callee]
         return [x if entry.takes_deferred else self.real(x), partial(entry.function, owner)]
@@ -194,34 +193,27 @@ class Flow:
     def _settle(self, values: tuple[Any, ...]) -> None:
         """Computes deferred values in place, since other code is about to run."""
         for value in values:
-            if isinstance(value, Packed):
+            if type(value) is Packed:
                 self._settle((value.first,))
-            elif isinstance(value, Chunk):
+            elif type(value) is Chunk:
                 self._settle((value.whole,))
-            elif isinstance(value, Deferred) and value.value is None:
+            elif type(value) is Deferred and value.value is None:
                 value.value = self.real(value)
                 value.x = value.group = None
-
-    def _refreshed(self, value: Any) -> Any:
-        """The tensor in place of a deferred value that has been computed meanwhile."""
-        if isinstance(value, Deferred):
-            if value.value is None and _has_result(value):
-                value.value = _taken(value.group, value.index)
-            if value.value is not None:
-                return value.value
-        return value
 
     def _compute(self, value: Deferred, residual: Tensor | None = None) -> Any:
         x, group = value.x, value.group
         if group is not None:
-            places = [index for index, layer in enumerate(group.layers) if layer is not None]
-            if len(places) > 1:
-                results = self._run(run_group, group.x, [group.layers[i] for i in places])
+            layers = group.layers
+            places = [index for index in range(len(layers)) if layers[index] is not None]
+            if layers[value.index] is not None and len(places) > 1:
+                results = self._run(run_group, x, [layers[index] for index in places])
                 for order, index in enumerate(places):
-                    group.layers[index], group.results[index] = None, results[order]
+                    layers[index], group.results[index] = None, results[order]
                 group.x = None
-                return self._refreshed(value)
-        if isinstance(x, Deferred):
+            if layers[value.index] is None:
+                return _taken(group, value.index)
+        if type(x) is Deferred:
             return self._run(run_mlp, x.x, x.layer, x.activation, x.up, value.layer, residual)
         return self._run(run_layer, x, value.layer, value.activation, value.up, residual)
 
@@ -247,7 +239,7 @@ class Flow:
             return None
         return None if global_hooks._has_any_global_hook() else find()
 
-    def _may_defer(self, x: Any, layer: Projection) -> bool:
+    def _may_defer(self, x: Any) -> bool:
         """Without kernels for the dtype, the user's own code gives the user's own results."""
         if type(x) is not Tensor and type(x) is not nn.Parameter:
             return False
@@ -280,11 +272,13 @@ def kept(value: Any, *ignored: Any) -> Any:
 
 
 def _is_raw(value: Any) -> bool:
-    return isinstance(value, Deferred) and value.activation is None
+    return type(value) is Deferred and value.activation is None and _is_open(value)
 
 
-def _has_result(value: Deferred) -> bool:
-    return value.group is not None and value.group.results[value.index] is not None
+def _is_open(value: Deferred) -> bool:
+    """Whether it has not been computed, by itself or with its group."""
+    group = value.group
+    return value.value is None and (group is None or group.layers[value.index] is not None)
 
 
 def _taken(group: Any, index: int) -> Any:
@@ -300,12 +294,12 @@ def _alone(value: Deferred) -> Deferred:
 
 
 def _gated(gate: Any, up: Any) -> Deferred | None:
-    if isinstance(gate, Chunk) and isinstance(up, Chunk):
+    if type(gate) is Chunk and type(up) is Chunk:
         whole = gate.whole
         if whole is up.whole and whole.value is None and gate.activation and not up.activation:
             return Deferred(whole.x, whole.layer, gate.activation, _HALVES[up.index])
-    elif isinstance(gate, Deferred) and _is_raw(up):
-        is_activated = gate.activation is not None and gate.up is None
+    elif type(gate) is Deferred and _is_raw(up):
+        is_activated = gate.activation is not None and gate.up is None and gate.value is None
         if is_activated and gate.x is up.x:
             return Deferred(gate.x, gate.layer, gate.activation, _alone(up).layer)
     return None

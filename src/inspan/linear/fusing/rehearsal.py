@@ -161,7 +161,7 @@ class Rehearsal(Flow):
                 return Entry(Follower(self._walker, form, name), form.takes_deferred)
         return None
 
-    def _may_defer(self, x: Any, layer: Projection) -> bool:
+    def _may_defer(self, x: Any) -> bool:
         return True
 
     def _may_join(self, x: Any, between: tuple[Any, ...], meet: bool) -> bool:

@@ -4,8 +4,8 @@ import dis
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from inspan.linear.activations import Activation
 from inspan.linear.fusing.callees import function_of
@@ -40,9 +40,11 @@ def recognise(function: Any, owner: Any) -> Kind:
     """What this call is known to compute, or None."""
     for guards, kind in _verdicts.get(function, ()):
         for root, path, is_callee, expected in guards:
-            if isinstance(root, dict):
+            if root is None and len(path) == 1:
+                value = getattr(owner, path[0], _MISSING)
+            elif isinstance(root, dict):
                 value = root.get(path[0], _MISSING)
-            elif root is not None and path[0] == "__code__" and torch.compiler.is_compiling():
+            elif root is not None and path[0] == "__code__" and is_dynamo_compiling():
                 continue
             else:
                 value = owner if root is None else root

@@ -148,6 +148,8 @@ class Walker:
                 for keyword in keywords:
                     evaluate(keyword.value)
                 return self._result_of(function, given)
+            case ast.IfExp(ast.Compare(ast.Name(name)), alone, sibling) if "_inspan_group" in name:
+                return evaluate(alone if variables[name] is None else sibling)
             case _ if isinstance(node, _NOT_REWRITTEN):
                 return Unknown()
             case ast.Tuple(items) | ast.List(items):
