@@ -95,10 +95,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     decoding_gemm(const __grid_constant__ Arguments in) {
   const Tile tile(in);
   Mainloop mainloop(tile);
-  grid_dependency_sync();
+  grid_dependency_wait();
   mainloop.start();
   Epilogue epilogue(tile);
   mainloop.finish();
+  // Any earlier, the next kernel's blocks would crowd onto the first multiprocessors with room.
+  launch_dependents();
   __syncthreads();
   epilogue.store();
 }
