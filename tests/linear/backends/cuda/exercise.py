@@ -7,11 +7,11 @@ import torch
 from inspan.core.cuda.driver import context_of
 from inspan.linear import linear
 from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import adapters, decoding, unfused
+from inspan.linear.backends.cuda.gemm import adapters, unfused
 from inspan.linear.epilogue import Epilogue
+from inspan.linear.precisions import Fp8Weight
 from inspan.linear.projection import Projection
 from tests.linear import providers
-from tests.linear.backends.cuda.plans import check_forward
 from tests.linear.backends.cuda.problems import problem
 from tests.linear.oracle import operands
 
@@ -48,18 +48,16 @@ def exercise_passes(rows, inner, columns, has_fp8):
         adapters._Dequantizing(plain, lambda *_: None).run(x, weight, bias)
 
 
-def exercise_decoding():
-    def plans_for(case):
-        return [candidate.build() for candidate in decoding.candidates(case)]
-
+def exercise_decoding(inner=3144, columns=37):
+    """With this K the warps go round their stages. Nothing is compared with torch's GEMM, since
+    racecheck reports hazards in the split-K kernels that cuBLAS takes for it."""
     for rows in 2, 14, 38:  # one for each `tile_m`
-        sizes = rows, 6600, 37  # the warps go round their stages
-        for form, kind in (
-            ("16 bits", "residual"),
-            ("weight only", "group"),
-            ("weight only", "gated, saved"),
-        ):
-            check_forward(plans_for, providers.GPU, torch.float16, sizes, form, kind)
+        x, weight, bias = operands(rows, inner, columns, providers.GPU)
+        backend, residual = select_backend(x.device, x.dtype), torch.randn(rows, columns).to(x)
+        layer = Projection(Fp8Weight(*backend.quantize(weight), columns, inner), bias, "fp8")
+        backend.forward(x, weight, Epilogue(bias, None, residual=residual), "full")
+        backend.group(x, [layer] * 3)
+        backend.gated(x, layer, layer, "silu", True)
 
 
 def exercise_hopper_variations(rows=270, inner=136, columns=264):
@@ -89,6 +87,8 @@ if __name__ == "__main__":
                 exercise(*size, has_fp8=context.architecture >= 89)
     for size in (70, 72, 264), (70, 45, 131):
         exercise_passes(*size, has_fp8=context.architecture >= 89)
-    exercise_decoding()
+    with providers.forcing("decoding") as taken:
+        exercise_decoding()
+    assert len(taken) == 9
     torch.cuda.synchronize()
     print("exercised")
