@@ -243,15 +243,17 @@ def affine_backward(
     """The gradients of x, the weight and the bias. Pass `grad_bias` if it is known already."""
     if grad_preact is None:
         return None, None, None
-    grad_weight = None
+    grad_weight, multiply = None, torch.mm if weight.dim() == 2 else torch.matmul
     if needs_weight:  # it gets the weight's layout, or autograd would copy it
-        is_transposed = weight.stride(-1) > weight.stride(-2)
+        *_, row_stride, column_stride = weight.stride()
+        is_transposed = column_stride > row_stride
         left, right = (x, grad_preact) if is_transposed else (grad_preact, x)
-        grad_weight = left.transpose(-1, -2) @ right
+        grad_weight = multiply(left.transpose(-1, -2), right)
         grad_weight = grad_weight.transpose(-1, -2) if is_transposed else grad_weight
     if needs_bias and grad_bias is None:
         grad_bias = _rows(grad_preact).sum(0)
-    return grad_preact @ weight if needs_x else None, grad_weight, grad_bias if needs_bias else None
+    grad_x = multiply(grad_preact, weight) if needs_x else None
+    return grad_x, grad_weight, grad_bias if needs_bias else None
 
 
 def gated_backward(

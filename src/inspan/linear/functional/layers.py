@@ -130,7 +130,7 @@ def run_layer(
     """
     layers = (layer, up) if isinstance(up, Projection) else (layer,)
     try:
-        if routes.is_faster_in_torch(x, layers):
+        if routes.is_faster_in_torch(x, layers, activation is None and up is None):
             try:
                 return unfused.compose(unfused.with_torch, x, layer, activation, up, residual)
             except Exception:  # validation names the cause more clearly
@@ -181,7 +181,7 @@ def run_mlp(
 def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
     """The results of two or three layers on one input, each dense."""
     try:
-        if routes.is_faster_in_torch(x, layers):
+        if routes.is_faster_in_torch(x, layers, is_affine=True):
             return [unfused.with_torch(x, layer, None) for layer in layers]
         if results := routes.repeat(x, layers):
             return results  # type: ignore[no-any-return]

@@ -29,6 +29,7 @@ from inspan.linear.validation import check_operands, check_options, check_types
 Route = Literal["torch", "direct", "operator"]
 
 _PRECISIONS_OF_TORCH = "full", "fp16"  # "fp16" allows less accuracy, and does not ask for it
+_AFFINE_MARGIN = 3
 _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
@@ -54,10 +55,11 @@ def repeat(
     return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
 
 
-def is_faster_in_torch(x: Any, layers: Sequence[Any]) -> bool:
+def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -> bool:
     """Whether the call is small, and records a gradient or has weights that autocast converts.
 
-    The host would limit the former. For the latter, torch reuses the converted weights.
+    The host would limit the former. For the latter, torch reuses the converted weights. A call
+    that `is_affine` has no activation to fuse, and gains so little that it must be larger.
 
     Time that such a call spent on validation would be lost, so this looks only for mistakes that
     torch would let pass. It holds under dispatch modes too, as checkpointing's passes must agree.
@@ -84,8 +86,9 @@ def is_faster_in_torch(x: Any, layers: Sequence[Any]) -> bool:
         return False
     backend = select_backend(device, dtype)
     multiply_adds, elements = work_of(x.numel() // inner, inner, all_columns)
-    # The larger a weight is, the more its conversion costs.
-    if not is_below((multiply_adds, 0 if converts else elements), backend.host_bound_work()):
+    elements = 0 if converts else elements  # the larger a weight, the more its conversion costs
+    margin = _AFFINE_MARGIN if is_affine else 1
+    if not is_below((multiply_adds // margin, elements // margin), backend.host_bound_work()):
         return False
     # A graph's replay takes no host time. But a deterministic program must get one result.
     return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, update_wrapper
+from inspect import signature
 from types import FunctionType
 from typing import Any
 
@@ -93,6 +94,8 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     # torch.compile's recompile limit is per code object, so each class gets its own copy.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")
     result: Any = update_wrapper(fused, method)
+    # Some models inspect a method on every call, as BERT does. This spares them most of that time.
+    result.__signature__ = signature(method)
     layers = layers_of(method)
     innermost, code = layers[-1], layers[-1].__code__
     rewritten = redecorate(layers, outer_form(method).function, result)

@@ -170,6 +170,14 @@ class TestCallsThatTheHostLimits:
         call.ours(*tensors)
         assert {problem.precision for problem in card.problems} == {"fp8", "full"}
 
+    @pytest.mark.parametrize(("kind", "is_fused"), [("layer", True), ("residual", False)])
+    def test_one_with_no_activation_must_be_larger(self, monkeypatch, card, kind, is_fused):
+        half = 24 * 40 * 32 // 2
+        monkeypatch.setattr(cuda.CudaBackend, "host_bound_work", lambda self: (half, half))
+        call = Call(kind)
+        call.ours(*(each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")))
+        assert bool(card.problems) == is_fused
+
     def test_nor_on_a_card_that_is_slow_enough(self, card, call):
         card.multiprocessors = 1e-4
         call.ours(*(each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")))
