@@ -131,12 +131,9 @@ class Problem(NamedTuple):
         return is_below(work_of(self.rows, self.inner, columns), limit)
 
     def allocator(self, columns: int | None = None) -> Callable[[], Tensor]:
-        """`new_output` for a plan to keep, since it takes less host time."""
+        """A function that allocates a result, for a plan to keep."""
         shape = self.shape_of(self.columns if columns is None else columns)
         return allocator(self.context.device, shape, self.dtype)
-
-    def new_output(self) -> Tensor:
-        return torch.empty(self.output_shape, dtype=self.dtype, device=self.context.device)
 
 
 def layout_of(matrices: Tensor) -> Layout | None:

@@ -64,6 +64,8 @@ def test_fp16_accumulation_is_tried_where_it_pays(architecture, dtype, expected)
     [
         ({}, "hopper", "cublaslt"),
         ({"activation": "gelu_tanh", "inner": 4096}, "hopper", "cublaslt"),
+        ({"rows": 384, "inner": 14336}, "cublaslt", "cublaslt"),
+        ({"rows": 256, "inner": 14336, "precision": "fp8", "weight_only": True}, *["cublaslt"] * 2),
         ({"activation": None}, "cublaslt", "cublaslt"),
         ({"rows": 256, "inner": 4096, "columns": 1024}, "cublaslt", "cublaslt"),
         ({"rows": 8, "inner": 64, "columns": 64}, "decoding", "decoding"),

@@ -15,8 +15,9 @@ from inspan.linear.backends.cuda.problem import Candidate, Problem, ceil_div
 _SHORT_K = 1024  # up to this K, the epilogue takes much of the time
 _TINY_K = 256  # up to this K, one tile takes no longer than a launch
 _TILE = 128  # the side of the Hopper kernel's smallest tile
-_FULL_ENOUGH = 0.7
+_FULL_ENOUGH = 0.9
 _DECODING_M = 16
+_M_WORTH_DEQUANTIZING = 64
 _BRIEF_MULTIPLY_ADDS = 1 << 29  # the decoding kernel does these in the time of a launch
 _LARGE_M = 1024
 _M_WORTH_PADDING = 256  # below this M, copying the weight costs more than it saves
@@ -42,7 +43,7 @@ def _for_any_rows(problem: Problem) -> Iterator[Candidate]:
 def _prefers_decoding(problem: Problem) -> bool:
     """Whether our kernel for few rows is likely to beat all other providers."""
     if problem.weight_only:  # the others must dequantise the weights first
-        return True
+        return problem.rows <= _M_WORTH_DEQUANTIZING or problem.is_host_bound
     multiply_adds = problem.rows * problem.inner * problem.columns << problem.gated
     is_brief = multiply_adds <= _BRIEF_MULTIPLY_ADDS and problem.is_host_bound
     return problem.rows <= _DECODING_M or (is_brief and not _is_bare(problem))
@@ -70,7 +71,7 @@ def _prefers_hopper(problem: Problem) -> bool:
     # It has no split-K, so with few tiles and a long K it leaves most of the card idle.
     tiles = ceil_div(problem.rows, _TILE) * ceil_div(problem.columns << problem.gated, _TILE)
     fills_the_card = tiles >= _FULL_ENOUGH * problem.context.multiprocessors
-    return problem.rows >= _TILE and (fills_the_card or problem.inner <= _SHORT_K)
+    return (in_fp8 or problem.rows >= _TILE) and (fills_the_card or problem.inner <= _SHORT_K)
 
 
 def _is_bare(problem: Problem) -> bool:
