@@ -132,6 +132,12 @@ class Kernel:
         return int(limit)
 
 
+def load(source: Source, context: Context) -> None:
+    """Compiles and loads the source ahead of its kernels, and raises as they would."""
+    with _loading, context.loading():
+        _module(source, context)
+
+
 @lru_cache(maxsize=1024)
 def _pdl_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
     cuda = bindings()

@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from inspan import DeviceError
 from inspan.linear.backends.cuda.gemm import autotune, cublaslt, stopgap, timing, winners
 from inspan.linear.backends.cuda.problem import Candidate
 from tests.linear.backends.cuda.problems import Card, problem
@@ -24,7 +25,7 @@ class World:
 
     def reset(self):
         self.ready, self.queue, self.waited_for, self.timed = set(), {}, [], []
-        self.now, self.capturing = 0.0, False
+        self.now, self.capturing, self.broken = 0.0, False, set()
 
     def _candidate(self, provider, variant):
         name = provider + variant
@@ -43,6 +44,10 @@ class World:
 
     def is_ready(self, sources, architecture):
         return self.ready >= set(sources)
+
+    def load(self, source, context):
+        if source in self.broken:
+            raise DeviceError(f"{source} did not compile")
 
     def is_idle(self):
         return not self.queue
@@ -74,6 +79,8 @@ def world(monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "candidates", lambda _: iter(world.candidates))
     monkeypatch.setattr(autotune, "compiler", world)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(autotune, "launch", world)
+    monkeypatch.setattr(autotune, "_broken", set())
     monkeypatch.setattr(autotune, "_waits", False)
     monkeypatch.setattr(autotune, "_next_timing", 0)
     return world
@@ -174,6 +181,44 @@ def test_a_timing_that_ran_out_of_memory_is_not_stored(world, monkeypatch):
         assert tuned(problem()) == "hopper0"
     winners._names.clear()
     assert tuned(problem()) == "hopper1"
+
+
+@pytest.mark.parametrize(
+    ("broken", "expected"),
+    [
+        (["hopper0"], "cublaslt0"),
+        (["hopper1", "cublaslt0"], "cublaslt1"),
+        (["hopper0", "hopper1", "cublaslt0", "cublaslt1"], "stopgap"),
+    ],
+)
+def test_a_broken_kernel_costs_one_warning(world, recwarn, broken, expected):
+    world.broken = set(broken)
+    plans = [autotune.choose(problem(columns=columns)) for columns in (2048, 4096)]
+    for _ in range(3):
+        results = [plan() for plan in plans]
+        assert not world.broken & set(results)
+        world.compile()
+    assert results == [expected] * 2
+    assert sorted(str(each.message).split()[-4] for each in recwarn) == sorted(broken)
+    winners._names.clear()  # as in the next process, where nothing is broken
+    autotune._broken.clear()
+    world.reset()
+    assert tuned(problem()) == "hopper1"
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_so_does_a_broken_winner(world, capturing):
+    tuned(problem())
+    world.compile()
+    world.broken, world.capturing = {"hopper1"}, capturing
+    with pytest.warns(match="hopper1 did not compile"):
+        assert autotune.choose(problem())() == "hopper0"
+
+
+def test_whoever_waits_gets_the_error(world):
+    world.broken = {"hopper1"}
+    with pytest.raises(DeviceError, match="hopper1 did not compile"):
+        tuned(problem())
 
 
 @pytest.mark.parametrize("value", ["0", " Off "])

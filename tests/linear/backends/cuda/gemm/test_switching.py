@@ -23,7 +23,7 @@ call = lambda tensors=tensors: linear(*tensors, "quick_gelu")
 
 def run(code, cache):
     environment = os.environ | {"INSPAN_CACHE_DIR": str(cache), "INSPAN_AUTOTUNE": "1"}
-    command = [sys.executable, "-c", PRELUDE + code]
+    command = [sys.executable, "-W", "error:A GEMM kernel", "-c", PRELUDE + code]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert result.returncode == 0, result.stderr
 

@@ -16,11 +16,15 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
+from inspan.core.cuda import launch
 from inspan.core.cuda.background import compiler
+from inspan.core.cuda.nvrtc import Source
+from inspan.core.errors import DeviceError
 from inspan.core.forks import refuse_inherited_cuda
 from inspan.core.progress import working
 from inspan.linear.backends.cuda.gemm import stopgap, timing, torch_matmul, winners
@@ -37,6 +41,7 @@ _POLL_SECONDS = 0.02
 _TIMING_SHARE, _BURST_SECONDS = 1 / 3, 0.5
 
 _timing = threading.Lock()
+_broken: set[Source] = set()  # these failed to compile or to load
 _next_timing = 0.0  # by `time.monotonic`
 _waits = os.environ.get(TUNING_VARIABLE) == "wait"  # `waiting`, for the tests' subprocesses
 
@@ -49,13 +54,20 @@ def choose(problem: Problem) -> Plan:
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """In this block, a call from any thread ends its problem's tuning before it runs."""
+    """In this block, a call from any thread ends its problem's tuning before it runs.
+
+    A kernel that fails to compile or to load then raises its error.
+    """
     global _waits
     previous, _waits = _waits, True
     try:
         yield
     finally:
         _waits = previous
+
+
+class _BrokenError(Exception):
+    """The choice must be made again, without the candidates that need a broken source."""
 
 
 class _Choice:
@@ -99,11 +111,21 @@ class _Choice:
         if not _may_tune():
             self._settle(next(candidates(self._problem)))
             return
+        while True:
+            try:
+                self._step(operands)
+            except _BrokenError:
+                self._candidates = []
+            else:
+                return
+
+    def _step(self, operands: Sequence[Any]) -> None:
         if self._bucket and not winners.is_decided(self._bucket):
             self._tune(self._bucket, operands)
         if winner := self._winner():
             self._request([winner], urgent=True)
             if _waits or self._must_settle() or self._is_ready(winner):
+                self._load([winner])
                 self._settle(winner)
                 return
         self._use_best_ready()
@@ -113,7 +135,7 @@ class _Choice:
         """Decides for the bucket, if that is possible now."""
         if self._context.is_capturing():
             # Nothing can be timed, and later calls must give what the graph's replays give.
-            winners.decide(bucket, next(candidates(self._problem)), was_timed=False)
+            winners.decide(bucket, next(self._offered()), was_timed=False)
             return
         if not self._candidates:
             self._request(self._listed()[:1], urgent=True)
@@ -132,16 +154,18 @@ class _Choice:
             if winners.is_decided(bucket):
                 return
             start = time.monotonic()
+            self._load(self._candidates)
             with working(f"Timing kernels for {self._problem.sizes}"):
                 best = timing.fastest(self._problem, self._candidates, operands)
-            winners.decide(bucket, best or self._candidates[0], was_timed=best is not None)
+            was_timed = best is not None and not _broken
+            winners.decide(bucket, best or self._candidates[0], was_timed)
             earliest = max(_next_timing, start - _BURST_SECONDS / _TIMING_SHARE)
             _next_timing = earliest + (time.monotonic() - start) / _TIMING_SHARE
         finally:
             _timing.release()
 
     def _winner(self) -> Candidate | None:
-        offered = iter(self._candidates) if self._candidates else candidates(self._problem)
+        offered = iter(self._candidates) if self._candidates else self._offered()
         if self._bucket is None:
             return next(offered)
         return winners.find(self._bucket, offered) if winners.is_decided(self._bucket) else None
@@ -152,13 +176,35 @@ class _Choice:
             if is_last:
                 self._request([candidate], urgent=True)
             if self._is_ready(candidate):
+                self._load([candidate])
                 self._use(candidate)
                 return
             if is_last:
                 return
 
+    def _offered(self) -> Iterator[Candidate]:
+        """The candidates that are not broken, or else the stopgap."""
+        usable = (each for each in candidates(self._problem) if _broken.isdisjoint(each.sources))
+        yield next(usable, Candidate("stopgap", "", partial(stopgap.plan, self._problem)))
+        yield from usable
+
+    def _load(self, wanted: Sequence[Candidate]) -> None:
+        """A kernel that arrives late must not stop a model that is already running."""
+        for source in (source for candidate in wanted for source in candidate.sources):
+            if source in _broken:
+                raise _BrokenError
+            try:
+                launch.load(source, self._context)
+            except DeviceError as error:
+                if _waits:
+                    raise
+                _broken.add(source)
+                message = f"A GEMM kernel cannot be used, so layers may be slower. {error}"
+                warnings.warn(message, stacklevel=1)
+                raise _BrokenError from error
+
     def _listed(self) -> list[Candidate]:
-        self._candidates = self._candidates or [*candidates(self._problem)]
+        self._candidates = self._candidates or [*self._offered()]
         return self._candidates
 
     def _request(self, wanted: Sequence[Candidate], urgent: bool) -> None:
