@@ -174,6 +174,7 @@ def test_a_new_dtype_leaves_the_values_and_scales(kind, change, dtype, any_devic
 
 def test_buffers_that_were_cast_directly_are_refused():
     layer = to_fp8(make("torch"))
+    layer(inputs())
     for buffer in layer.buffers():
         if buffer.is_floating_point():
             buffer.data = buffer.data.half()
@@ -188,3 +189,34 @@ def test_a_layer_quantised_in_inference_mode_passes_gradients():
     layer(x).sum().backward()
     assert relative_error(x.grad, saved_weight(layer).sum(0).expand(64, 40)) < 0.01
     assert torch.equal(layer.bias.grad, torch.full((24,), 64.0).bfloat16())
+
+
+@pytest.mark.parametrize("name", ["fp8_values", "fp8_scales", "bias"])
+def test_a_call_reads_the_tensors_that_the_layer_has_then(name):
+    layer, other, x = to_fp8(make("torch")), to_fp8(make("torch")), inputs()
+    before, twin = layer(x), copy.deepcopy(layer)
+    assert projection_of(layer) is projection_of(layer)
+    setattr(twin, name, getattr(other, name))
+    lent = torch.func.functional_call(layer, {name: getattr(other, name)}, x)
+    assert torch.equal(lent, twin(x))
+    assert not torch.equal(lent, before)
+    assert torch.equal(layer(x), before)
+    assert b"Projection" not in pickle.dumps(layer)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.to("meta"),
+        lambda layer: layer.load_state_dict(make("torch").state_dict(), assign=True),
+        lambda layer: setattr(layer, "fp8_values", layer.fp8_values.clone()),
+        restore,
+    ],
+)
+@torch.no_grad()
+def test_a_call_keeps_no_old_values_alive(change):
+    layer = to_fp8(make("torch"))
+    layer(inputs())
+    old = weakref.ref(layer.fp8_values)
+    change(layer)
+    assert old() is None

@@ -10,14 +10,15 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
-from inspan.linear.bare import is_patched
+from inspan.linear.bare import is_intercepted, is_patched
 from inspan.linear.conversion import storage
 from inspan.linear.conversion.pretrained import guard_save_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write
-from inspan.linear.functional import run_layer
+from inspan.linear.functional import are_plain, run_layer
 from inspan.linear.precisions import Fp8Weight, Precision
 from inspan.linear.projection import Projection
 
@@ -70,6 +71,7 @@ class Fp8Layer(ConvertedLayer):
     _shape: tuple[int, int]  # (N, K)
     _dtype: torch.dtype
     _required_grad: bool
+    _kept: Projection | None = None  # making one for each call would slow a small batch
 
     @property
     def weight(self) -> Tensor:
@@ -89,20 +91,45 @@ class Fp8Layer(ConvertedLayer):
         return f"{super().extra_repr()}, quantized=True"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._forget()
         if name != "weight":
             super().__setattr__(name, value)
         elif not (isinstance(value, WeightView) and value.owner is self):
             refuse_write()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_kept"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         guard_save_pretrained(Fp8Layer)  # this may be another process
 
     def _projection(self: Any) -> Projection:
-        own = self._parameters
-        if "bias" in own:  # several times faster than `Module.__getattr__`
-            return Projection(self._fp8(), own["bias"], "fp8")
-        return Projection(self._fp8(), self.bias, "fp8")
+        if is_dynamo_compiling():
+            return Projection(self._fp8(), self.bias, "fp8")
+        if (kept := self._kept) is not None:
+            weight, buffers = kept.weight, self._buffers
+            scales = buffers["fp8_scales"]
+            if (
+                weight.values is buffers["fp8_values"]
+                and weight.scales is scales
+                and kept.bias is self._parameters.get("bias", self)
+                and scales.dtype is torch.float32
+            ):
+                return kept  # type: ignore[no-any-return]
+            self._forget()
+        weight, bias = self._fp8(), self.bias
+        layer = Projection(weight, bias, "fp8")
+        # An offloader's hooks and `functional_call` lend tensors, which must not outlive the call.
+        is_own = bias is None or type(bias) is nn.Parameter
+        if is_own and are_plain(weight.values) and not is_intercepted(self):
+            vars(self)["_kept"] = layer
+        return layer
+
+    def _forget(self) -> None:
+        """Whatever replaces a tensor calls this, so that the old one is freed at once."""
+        vars(self).pop("_kept", None)
 
     def _fp8(self) -> Fp8Weight:
         values, scales = self._buffers["fp8_values"], self._buffers["fp8_scales"]
@@ -114,6 +141,7 @@ class Fp8Layer(ConvertedLayer):
         return Fp8Weight(values, scales, *self._shape)
 
     def _hold(self, weight: Fp8Weight) -> None:
+        self._forget()
         self.register_buffer("fp8_values", weight.values, persistent=False)
         self.register_buffer("fp8_scales", weight.scales, persistent=False)
 
@@ -132,11 +160,13 @@ class Fp8Layer(ConvertedLayer):
         with torch.inference_mode(False):
             weight = nn.Parameter(self._dequantized(), self._required_grad)
         self._parameters = {"weight": weight, **self._parameters}
+        self._forget()
         del self.fp8_values, self.fp8_scales, self._shape, self._dtype, self._required_grad
 
     @reports_out_of_memory
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The buffers follow a change of device, and only `weight` follows one of dtype."""
+        self._forget()
         values, scales, *_ = self._fp8()
         dtype = fn(values.new_empty(0, dtype=self._dtype)).dtype
 
