@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from inspan.linear import gated_linear, operators
@@ -41,6 +41,20 @@ CALLS = pytest.mark.parametrize(
 @pytest.fixture(params=KINDS)
 def call(request):
     return Call(request.param)
+
+
+def saved_bytes(function, *tensors):
+    storages = {}
+
+    def pack(tensor):
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        y = function(*tensors)
+    assert y.requires_grad
+    return sum(storages.values())
 
 
 class TestValuesAndGradients:
@@ -324,21 +338,45 @@ class TestWithTorch:
 
     @CALLS
     def test_no_more_is_saved_than_by_eager(self, any_device, call):
-        def saved_bytes(function):
-            storages = {}
-
-            def pack(tensor):
-                storage = tensor.untyped_storage()
-                storages[storage.data_ptr()] = storage.nbytes()
-                return tensor
-
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-                y = function(*tensors)
-            assert y.requires_grad
-            return sum(storages.values())
-
         tensors = [each.requires_grad_() for each in call.tensors(64, 16, 48, any_device)]
-        assert saved_bytes(call.ours) <= saved_bytes(call.theirs)
+        assert saved_bytes(call.ours, *tensors) <= saved_bytes(call.theirs, *tensors)
+
+    @pytest.mark.parametrize("place", [-3, -2, -1], ids=["weight", "bias", "residual"])
+    def test_nor_if_no_gradient_passes_the_activation(self, any_device, place):
+        call = Call("gated mlp residual")
+        tensors = call.tensors(512, 16, 48, any_device)
+        tensors[place].requires_grad_()
+        weight = tensors[-3].nbytes  # which exists anyway
+        assert saved_bytes(call.ours, *tensors) <= saved_bytes(call.theirs, *tensors) + weight
+
+    @pytest.mark.gpu
+    def test_nor_if_autocast_converts_a_weight_that_is_used_again(self):
+        def recur(function, x, *parameters):
+            with torch.autocast("cuda", torch.float16):
+                for _ in range(4):
+                    x = function(x, *parameters)
+            return x
+
+        call = Call("gated mlp")
+        x, *rest = call.tensors(24, 40, 136, providers.GPU, torch.float32)
+        tensors = [x, *map(torch.nn.Parameter, rest)]
+        functions = partial(recur, call.ours), partial(recur, call.theirs)
+        assert saved_bytes(functions[0], *tensors) <= saved_bytes(functions[1], *tensors)
+        found, expected = (torch.autograd.grad(f(*tensors).sum(), tensors[1])[0] for f in functions)
+        assert relative_error(found, expected.double()) < 0.01
+
+    def test_selective_checkpointing_can_keep_the_operators(self):
+        call, counts = Call("gated mlp"), []
+        tensors = [each.requires_grad_() for each in call.tensors(8, 16, 24, "cpu")]
+        keeping = partial(create_selective_checkpoint_contexts, [torch.ops.inspan.mlp.default])
+        for run in (
+            call.ours,
+            partial(checkpoint, call.ours, use_reentrant=False, context_fn=keeping),
+        ):
+            with FlopCounterMode(display=False) as counter:
+                run(*tensors).sum().backward()
+            counts.append(counter.get_total_flops())
+        assert counts[0] == counts[1]
 
     def test_symbolic_tracing(self, any_device):
         call = Call("gated mlp residual")

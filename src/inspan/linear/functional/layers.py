@@ -208,12 +208,12 @@ def _recorded_mlp(
     second: Projection,
     residual: Tensor | None,
 ) -> Tensor | None:
-    """`run_mlp` for plain operands that record a gradient and are not small. Otherwise None."""
+    """`run_mlp` for plain operands that are not small, if a gradient passes the activation."""
     layers: Sequence[Projection] = (first, up) if isinstance(up, Projection) else (first,)
     if routes.is_faster_in_torch(x, layers):
         return None
-    plain, records = routes.scan(x, (*layers, second), residual)
-    if not (plain and records):
+    plain, records = routes.scan(x, layers)
+    if not (plain and records and routes.scan(x, (second,), residual)[0]):
         return None
     x, layers = routes.prepare(x, layers, activation, plain, gated=len(layers) == 2)
     first, up = layers if len(layers) == 2 else (layers[0], up)
