@@ -201,7 +201,8 @@ def autocasts(tensor: Tensor) -> bool:
 def autocast_layer(layer: Projection) -> Projection:
     weight: Any = layer.weight
     is_cached = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
-    if is_cached and weight.is_cuda and weight.dim() == 2 and _is_eager() and autocasts(weight):
+    is_saved = is_cached and is_grad_enabled() and _is_eager()
+    if is_saved and weight.is_cuda and weight.dim() == 2 and autocasts(weight):
         # This gives a view of autocast's cached copy, so all calls of a layer save the same one.
         weight = torch.einsum("nk->nk", weight)
     return Projection(_autocast(weight), _autocast(layer.bias), layer.precision)
