@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+_ABSENT = object()
+
 
 class _Quiet:
     """It has no `__slots__`, or Python would refuse to give an instance the new class."""
@@ -42,7 +44,7 @@ def stand_in(kind: type, members: Mapping[str, Any]) -> Any:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     bases = (_Quiet, kind) if watches_subclasses(kind) else (kind,)
     metaclass = _stand_in_metaclass(_quiet_metaclass(type(kind)))
-    subclass = metaclass(kind.__name__, bases, {**names, **members})
+    subclass = metaclass(kind.__name__, bases, {**names, **members, "_overwritten_attributes": {}})
     type.__setattr__(subclass, "_stands_for", kind)
     return subclass
 
@@ -66,7 +68,17 @@ def _stand_in_metaclass(metaclass: Any) -> Any:
             if meant(cls) is cls or name in vars(cls):
                 super().__setattr__(name, value)
             else:
+                cls._overwritten_attributes.setdefault(name, vars(meant(cls)).get(name, _ABSENT))
                 setattr(meant(cls), name, value)
+
+        def __delattr__(cls, name: str) -> None:
+            """Undoes the writes, as it would in any subclass. `mock.patch` relies on that."""
+            if meant(cls) is cls or name not in cls._overwritten_attributes:
+                super().__delattr__(name)
+            elif (before := cls._overwritten_attributes.pop(name)) is _ABSENT:
+                delattr(meant(cls), name)
+            else:
+                setattr(meant(cls), name, before)
 
     return StandIn
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import linecache
 import runpy
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import weakref
 from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
@@ -203,6 +205,8 @@ def test_a_fused_class_stands_for_its_original():
     assert {Counting: "metadata"}[type(model)] == "metadata"
     assert isinstance(plain, type(model))
     assert not isinstance(Block(), type(model))
+    with mock.patch.object(type(model), "steps", 5):
+        assert model.steps == 5
     type(model).steps += 1
     assert (plain.steps, "steps" in vars(type(model))) == (1, False)
 
@@ -245,3 +249,15 @@ def test_a_fused_model_is_freed_without_the_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_fused_method_keeps_its_signature():
+    original = MODELS["bert"]()[0].encoder.layer[0]
+    model = fuse(copy.deepcopy(original), report=None)
+    ours, theirs = (inspect.signature(each.feed_forward_chunk) for each in (model, original))
+    assert model.feed_forward_chunk.__func__ is not original.feed_forward_chunk.__func__
+    assert (ours, str(ours), ours.bind(1).arguments) == (
+        theirs,
+        str(theirs),
+        theirs.bind(1).arguments,
+    )

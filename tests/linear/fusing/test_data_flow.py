@@ -207,6 +207,14 @@ def sliced(self, x, flag):
     return self.act(gate) * value
 
 
+@case("relu")
+def a_slice_that_changes_in_place(self, x, flag):
+    h = self.wide(x)
+    gate, value = h[..., :8], h[..., 8:]
+    gate.clamp_(max=0.5)
+    return self.act(gate) * value, self.a(x).relu()
+
+
 @case()
 def sliced_unevenly(self, x, flag):
     h = self.wide(x)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, update_wrapper
-from inspect import signature
+from inspect import Signature
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.core.subclasses import stand_in
 from inspan.linear.bare import is_replaced
 from inspan.linear.dataflow.decorators import layers_of, redecorate
@@ -17,6 +18,14 @@ from inspan.linear.dataflow.syntax import UnreadableError
 from inspan.linear.fusing.flow import ENTRIES, Entry
 from inspan.linear.fusing.methods import inner_form, outer_form
 from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
+
+
+class _PlainSignature(Signature):
+    """Its parameters are a dictionary, since torch.compile cannot trace a stored mapping proxy."""
+
+    def __init__(self, parameters: Any = None, **options: Any) -> None:
+        self._parameters = {each.name: each for each in parameters or ()}
+        self._return_annotation = options.get("return_annotation", Signature.empty)
 
 
 def set_fused_methods(module: nn.Module, names: Iterable[str]) -> None:
@@ -84,7 +93,11 @@ def _new_fused(original: type, *names: str) -> Any:
 def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     def fused(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         function = rewritten if is_current() else getattr(original, name)
-        return function(self, *arguments, **keywords)
+        try:
+            return function(self, *arguments, **keywords)
+        except (MemoryError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
+            raise
 
     def is_current() -> bool:
         """The class may be patched at any time, and a notebook may reload its code in place."""
@@ -95,7 +108,7 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{original.__name__}")
     result: Any = update_wrapper(fused, method)
     # Some models inspect a method on every call, as BERT does. This spares them most of that time.
-    result.__signature__ = signature(method)
+    result.__signature__ = _PlainSignature.from_callable(method)
     layers = layers_of(method)
     innermost, code = layers[-1], layers[-1].__code__
     rewritten = redecorate(layers, outer_form(method).function, result)

@@ -306,7 +306,8 @@ def _gated(gate: Any, up: Any) -> Deferred | None:
 
 
 def _half(whole: Tensor, index: int, activation: Any) -> Tensor:
-    return ACTIVATIONS[activation].apply(whole.chunk(2, -1)[index])
+    size = whole.shape[-1] // 2  # autograd lets a slice be changed in place, but not a chunk
+    return ACTIVATIONS[activation].apply(whole.narrow(-1, index * size, size))
 
 
 def _size_of(x: Tensor, layer: Projection, dim: int) -> int:
