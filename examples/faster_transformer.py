@@ -58,20 +58,31 @@ def load(name: str | None, on_gpu: bool) -> Any:
         ):
             kind = transformers.AutoModelForCausalLM
         return kind.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file may raise anything
         raise ModelError(f"{name} could not be loaded: {error}") from error
+
+
+def most_tokens(model: Any) -> int | None:
+    """RoBERTa and its like count positions from after the padding token's."""
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
+            return int(module.num_embeddings - module.padding_idx - 1)
+    limit = getattr(model.config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
 
 
 def random_input(model: Any, batch: int, tokens: int) -> torch.Tensor:
     config = model.config
-    if model.main_input_name == "pixel_values" and hasattr(config, "image_size"):
-        shape = batch, getattr(config, "num_channels", 3), config.image_size, config.image_size
+    if model.main_input_name == "pixel_values" and (size := getattr(config, "image_size", None)):
+        sides = (size, size) if isinstance(size, int) else size
+        shape = batch, getattr(config, "num_channels", 3), *sides
         return torch.randn(shape).to(model.device, model.dtype)
-    if model.main_input_name != "input_ids" or config.is_encoder_decoder:
+    reads_text = model.main_input_name == "input_ids" and hasattr(config, "vocab_size")
+    if not reads_text or config.is_encoder_decoder:
         raise ModelError(
             f"Expected a model of text or of images alone, but got {config.model_type}."
         )
-    if tokens > (limit := getattr(config, "max_position_embeddings", tokens)):
+    if tokens > (limit := most_tokens(model) or tokens):
         raise ModelError(f"This model takes at most {limit} tokens, but --tokens is {tokens}.")
     return torch.randint(config.vocab_size, (batch, tokens), device=model.device)
 
@@ -88,12 +99,14 @@ def read_tokens(model: Any, path: Path) -> torch.Tensor:
         raise ModelError(f"The model's tokenizer could not be loaded: {error}") from error
     if len(tokens.input_ids) < 2:
         raise ModelError(f"The model's tokenizer finds fewer than two tokens in {path}.")
+    if max(tokens.input_ids) >= model.config.vocab_size:
+        raise ModelError("The model's tokenizer gives tokens that the model does not have.")
     return torch.tensor(tokens.input_ids, device=model.device)
 
 
 def perplexity(model: Any, tokens: torch.Tensor) -> float:
     """Each token but the first is predicted once, from those before it in its window."""
-    length = min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
+    length = min(WINDOW, most_tokens(model) or WINDOW)
     total = 0.0
     for given, wanted in zip(tokens[:-1].split(length), tokens[1:].split(length), strict=True):
         logits = model(given[None], use_cache=False).logits[0].float()
@@ -106,6 +119,18 @@ def run(model: Any, x: torch.Tensor) -> Any:
     if model.can_generate() and "logits_to_keep" in inspect.signature(model.forward).parameters:
         return model(x, use_cache=False, logits_to_keep=1)[0]
     return model(x)[0]
+
+
+@torch.inference_mode()
+def check_runs(model: Any, x: torch.Tensor) -> None:
+    """A model may need other inputs, and each says so in its own way."""
+    try:
+        seconds(partial(run, model, x))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise ModelError(f"The model as it is fails on this input alone, with {reason}") from error
 
 
 def seconds(call: Callable[[], torch.Tensor]) -> float:
@@ -210,7 +235,11 @@ def main(
         model = load(name, on_gpu).to(place, getattr(torch, dtype)).eval()
         x = random_input(model, batch or (64 if on_gpu else 2), tokens or (256 if on_gpu else 32))
         output.print(f"{name or 'A small BERT'} in {dtype} on {place}, input {tuple(x.shape)}")
+        check_runs(model, x)
         compare(model, x, text_for(model, text), 10 * on_gpu if warm_up is None else warm_up)
+    except (torch.OutOfMemoryError, inspan.OutOfMemoryError):
+        terminal.print("error: The device ran out of memory. Try a smaller --batch or model.")
+        raise typer.Exit(1) from None
     except (ModelError, inspan.InspanError) as error:
         terminal.print(f"error: {error}")
         raise typer.Exit(1) from None

@@ -119,3 +119,42 @@ def test_errors(folder, language_model):
         result = run(*arguments)
         assert result.exit_code == 1
         assert message in result.stderr
+
+
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tokens", "message"),
+    [
+        ("clip", {"text_config": SMALL, "vision_config": SMALL}, 8, "alone, but got clip"),
+        ("roberta", SMALL | {"max_position_embeddings": 34}, 33, "at most 32 tokens"),
+        ("roberta", SMALL | {"max_position_embeddings": 34}, 32, None),
+        ("vit", SMALL | {"image_size": [32, 16]}, 8, None),
+        ("videomae", SMALL | {"image_size": 16}, 8, "fails on this input alone"),
+    ],
+)
+def test_other_models_run_or_are_refused_with_the_reason(name, options, tokens, message, tmp_path):
+    config = transformers.AutoConfig.for_model(name, **options)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    result = run(tmp_path, "--tokens", tokens, "--device", "cpu")
+    assert result.exit_code == (message is not None)
+    assert message is None or message in result.stderr
+
+
+def test_a_damaged_file_is_named(folder):
+    (folder / "model.safetensors").write_bytes(b"damaged")
+    assert "could not be loaded" in run(folder, "--device", "cpu").stderr
+
+
+def test_running_out_of_memory_suggests_a_smaller_batch(folder, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(transformers.GPT2Model, "forward", exhaust)
+    assert "smaller --batch" in run(folder, "--device", "cpu").stderr

@@ -6,9 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from inspan.core.devices import HOST
 from inspan.linear.precisions import Fp8Weight, Precision, fp8_size
 
 PLAIN_TYPES = Tensor, torch.nn.Parameter  # kernels take no subclass of these
+_E4M3_NUMBERS = torch.arange(256, device=HOST).byte().view(torch.float8_e4m3fn).float()
 
 
 @dataclass(slots=True)  # every call makes one, and a frozen class or a named tuple takes longer
@@ -32,7 +34,12 @@ class Projection:
         if not isinstance(self.weight, Fp8Weight):
             return self.weight
         values, scales, columns, inner = self.weight
-        unscaled = values[:columns, :inner].view(torch.float8_e4m3fn).float()
+        bits = values[:columns, :inner]
+        # TorchScript cannot view a tensor as another dtype.
+        if not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing():
+            unscaled = _E4M3_NUMBERS.to(bits.device)[bits.int()]
+        else:
+            unscaled = bits.view(torch.float8_e4m3fn).float()
         return (unscaled * scales[:columns, None]).to(dtype)
 
 

@@ -1,6 +1,7 @@
 """What models and libraries do with a layer that holds its weight only in fp8."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from inspan.linear import quantize
 from inspan.linear.conversion import is_layer, restore, to_fp8
-from tests.linear.conversion.layers import KINDS, make, saved_weight
+from tests.linear.conversion.layers import KINDS, exact, make, saved_weight
 from tests.linear.oracle import relative_error
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
@@ -161,3 +163,15 @@ def test_accelerate_offloads_the_rest_of_the_model():
             model.apply(restore)
         accelerate.hooks.remove_hook_from_submodules(model)
         torch.testing.assert_close(model.apply(restore)(x).logits, stock(x).logits)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscript_traces_the_dequantised_weight(kind):
+    model = nn.Sequential(make(kind, 128, 136), nn.GELU(), make(kind, 136, 128))
+    x, other = torch.randn(2, 4, 128).bfloat16()
+    quantize(model, report=None)(x)
+    torch.jit.save(torch.jit.trace(model, x), file := io.BytesIO())
+    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    hidden = functional.gelu(exact(model[0], other, saved_weight(model[0])))
+    assert relative_error(traced(other), exact(model[2], hidden, saved_weight(model[2]))) < 0.01

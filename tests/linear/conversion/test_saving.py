@@ -1,12 +1,14 @@
 """The stored format of an fp8 weight, and the ways in which it is saved and loaded."""
 
 import copy
+import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from inspan.linear import Linear
+from inspan.linear import Linear, quantize
 from inspan.linear.conversion import is_layer, restore, to_fp8, with_precision
 from tests.linear.conversion.layers import E4M3, KINDS, exact, make, saved_weight
 from tests.linear.oracle import relative_error
@@ -207,3 +209,82 @@ def test_a_cuda_graph_reads_what_is_loaded_later(rows):
     layer.to("cuda").eval().load_state_dict(other.state_dict())
     graph.replay()
     assert relative_error(y, exact(other, x, saved_weight(other))) < 0.04
+
+
+@every_kind
+@pytest.mark.parametrize("sizes", [*SIZES, (32, 24)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_state_reaches_values_and_scales_or_neither(kind, sizes, mode, any_device):
+    layer, other = (to_fp8(make(kind, *sizes, any_device)) for _ in range(2))
+    is_live = kind != "conv1d" and sizes[0] % 16 == 0
+    expected, x = (
+        copy.deepcopy(other if is_live else layer),
+        torch.randn(3, sizes[0]).to(layer.bias),
+    )
+    with mode():
+        layer(x)
+        first, state = layer.state_dict(), layer.state_dict()
+        for key, value in other.state_dict().items():
+            state[key].copy_(value)
+        assert torch.equal(saved_weight(layer), saved_weight(expected))
+        assert torch.equal(first["weight_scale"], expected.weight_scale)
+        layer.load_state_dict(state)
+        assert torch.equal(layer(x), other(x))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_in_place(tmp_path):
+    from torch.distributed import checkpoint
+
+    saved, loaded = (to_fp8(make("torch", 32, 24)) for _ in range(2))
+    checkpoint.save(saved.state_dict(), checkpoint_id=tmp_path)
+    checkpoint.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    assert_same(loaded, saved)
+
+
+def test_a_state_keeps_its_memory_alive_and_then_frees_it():
+    layer = to_fp8(make("torch", 32, 24))
+    memory = [weakref.ref(each.untyped_storage()) for each in layer.buffers()]
+    addresses = [each().data_ptr() for each in memory]
+    expected = copy.deepcopy(layer.state_dict())
+    state = layer.state_dict()
+    assert all(each.is_shared() for each in layer.share_memory().buffers())
+    assert [each().data_ptr() for each in memory] == addresses
+    layer.load_state_dict(make("torch", 32, 24).state_dict())
+    for key in "weight", "weight_scale":
+        assert torch.equal(state[key].float(), expected[key].float())
+    del state
+    assert [each() for each in memory] == [None, None]
+
+
+@every_kind
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_a_loaded_nan_makes_its_scale_one_too(kind, nan, any_device):
+    layer = to_fp8(make(kind, device=any_device))
+    state = copy.deepcopy(layer.state_dict())
+    state["weight"].view(torch.uint8)[3, 3] = nan
+    layer.load_state_dict(state)
+    expected = [column == 3 for column in range(24)]
+    assert layer.weight_scale.flatten().isnan().tolist() == expected
+    assert layer(torch.ones(1, 40).to(layer.bias))[0].isnan().tolist() == expected
+
+
+@pytest.mark.parametrize(("name", "is_tied"), [("llama", False), ("llama", True), ("gpt2", True)])
+@torch.no_grad()
+def test_the_documented_way_to_load_without_16_bit_weights(name, is_tied, tmp_path):
+    transformers, accelerate = map(pytest.importorskip, ["transformers", "accelerate"])
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(
+        name, intermediate_size=128, tie_word_embeddings=is_tied, **sizes
+    )
+    build = partial(transformers.AutoModelForCausalLM.from_config, config, dtype=torch.bfloat16)
+    saved = quantize(build(), report=None).eval()
+    torch.save(saved.state_dict(), tmp_path / "fp8.pt")
+
+    with accelerate.init_empty_weights():
+        model = build()
+    quantize(model, report=None).load_state_dict(torch.load(tmp_path / "fp8.pt"), assign=True)
+    model.tie_weights()
+    x = torch.arange(8)[None]
+    assert torch.equal(model.eval()(x).logits, saved(x).logits)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == is_tied

@@ -4,12 +4,14 @@ A plain layer's class is exactly `nn.Linear`, Hugging Face's `Conv1D` or Inspan'
 subclass may compute anything. A converted layer gets a subclass of the same name.
 """
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear.bare import is_bare, is_intercepted, is_patched, is_replaced
+from inspan.linear.conversion.freezing import among_frozen
 from inspan.linear.conversion.layers import ConvertedLayer, Fp8Layer, converted_class, is_conv1d
 from inspan.linear.conversion.storage import quantized
 from inspan.linear.functional import are_plain
@@ -140,6 +142,19 @@ def restore(layer: Layer) -> Layer:
     del attributes["precision"]
     attributes.update(attributes.pop("_original_attributes"))
     return layer
+
+
+def note_frozen(model: nn.Module, layers: Collection[nn.Module]) -> None:
+    """Parameters that are frozen when `layers` are quantised say nothing about their weights."""
+    for layer in set(among_frozen(model)).intersection(layers):
+        layer._was_among_frozen = True
+
+
+def follow_frozen(model: nn.Module) -> None:
+    """Freezes the fp8 weights whose nearest parameters have been frozen since `note_frozen`."""
+    for layer in filter(is_fp8_only, among_frozen(model)):
+        if not layer._was_among_frozen:
+            layer._required_grad = False
 
 
 def _check_convertible(layer: nn.Module) -> None:

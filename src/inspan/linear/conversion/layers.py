@@ -16,6 +16,7 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
 from inspan.linear.bare import is_intercepted, is_patched
 from inspan.linear.conversion import storage
+from inspan.linear.conversion.freezing import watch_requests
 from inspan.linear.conversion.pretrained import guard_save_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write
 from inspan.linear.functional import are_plain, run_layer
@@ -71,6 +72,7 @@ class Fp8Layer(ConvertedLayer):
     _shape: tuple[int, int]  # (N, K)
     _dtype: torch.dtype
     _required_grad: bool
+    _was_among_frozen = False
     _kept: Projection | None = None  # making one for each call would slow a small batch
 
     @property
@@ -103,7 +105,7 @@ class Fp8Layer(ConvertedLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        guard_save_pretrained(Fp8Layer)  # this may be another process
+        _guard_libraries()  # this may be another process
 
     def _projection(self: Any) -> Projection:
         if is_dynamo_compiling():
@@ -154,7 +156,7 @@ class Fp8Layer(ConvertedLayer):
         self._shape = fp8.out_features, fp8.in_features
         self._dtype, self._required_grad = weight.dtype, weight.requires_grad
         self._hold(fp8)
-        guard_save_pretrained(Fp8Layer)
+        _guard_libraries()
 
     def _restore_weight(self) -> None:
         with torch.inference_mode(False):
@@ -162,6 +164,7 @@ class Fp8Layer(ConvertedLayer):
         self._parameters = {"weight": weight, **self._parameters}
         self._forget()
         del self.fp8_values, self.fp8_scales, self._shape, self._dtype, self._required_grad
+        vars(self).pop("_was_among_frozen", None)
 
     @reports_out_of_memory
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -227,6 +230,11 @@ class Fp8Layer(ConvertedLayer):
         else:  # a CUDA graph may be reading these addresses
             held.values.copy_(loaded.values)
             held.scales.copy_(loaded.scales)
+
+
+def _guard_libraries() -> None:
+    guard_save_pretrained(Fp8Layer)
+    watch_requests(Fp8Layer)
 
 
 @cache

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from inspan.core.views import describe
 from inspan.linear.backends import select_backend
+from inspan.linear.conversion.aliases import can_alias, leading_rows
 from inspan.linear.functional import are_plain
 from inspan.linear.precisions import SCALE_PADDING, Fp8Weight, fp8_size
 
 NAMES = "weight", "weight_scale"
 _E4M3 = torch.float8_e4m3fn
+_NAN_BITS = 0x7F
 
 
 def quantized(weight: Tensor) -> Fp8Weight:
@@ -27,15 +29,19 @@ def quantized(weight: Tensor) -> Fp8Weight:
 
 
 def to_state(weight: Fp8Weight, is_transposed: bool) -> dict[str, Tensor]:
-    """Safetensors takes only dense tensors that fill their storage, so only those are shared."""
+    """Both are live views, or else both are copies, so that a write never reaches only one.
+
+    Safetensors takes only contiguous tensors, which transposed or padded rows are not.
+    """
     values, scales, rows, columns = weight
-    unpadded = values.view(_E4M3)[:rows, :columns], scales[:rows, None]
-    state = {}
-    for name, tensor in zip(NAMES, unpadded, strict=True):
-        view = tensor.T if is_transposed else tensor
-        is_whole = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
-        state[name] = view if is_whole else view.clone(memory_format=torch.contiguous_format)
-    return state
+    if not is_transposed and columns == values.shape[1] and can_alias(values):
+        parts = leading_rows(values, rows), leading_rows(scales, rows)[:, None]
+    else:
+        parts = (
+            _copy(values[:rows, :columns], is_transposed),
+            _copy(scales[:rows, None], is_transposed),
+        )
+    return dict(zip(NAMES, (parts[0].view(_E4M3), parts[1]), strict=True))
 
 
 def refuses_fp8(layer: nn.Module, state: dict[str, Any], prefix: str, errors: list[str]) -> bool:
@@ -80,8 +86,14 @@ def from_state(
         values = weight.new_zeros((fp8_size(rows), fp8_size(columns)), dtype=torch.uint8)
         values[:rows, :columns] = weight.view(torch.uint8)
         scales = scale.new_zeros(len(values) + SCALE_PADDING)
-        scales[:rows] = scale[:, 0]
+        # The kernels read a NaN as ±480, unless its row's scale is not finite.
+        has_nan = (values[:rows] & _NAN_BITS).eq_(_NAN_BITS).any(1).bool()
+        scales[:rows] = scale[:, 0].masked_fill(has_nan & scale[:, 0].isfinite(), torch.nan)
     return Fp8Weight(values, scales, rows, columns)
+
+
+def _copy(matrix: Tensor, transposes: bool) -> Tensor:
+    return (matrix.T if transposes else matrix).clone(memory_format=torch.contiguous_format)
 
 
 def _is_floats(value: Any) -> bool:

@@ -26,7 +26,7 @@ class WeightView(Tensor):
     """
 
     read: Callable[[], Tensor]
-    owner: object
+    owner: Any
 
     def __new__(
         cls,
@@ -73,6 +73,8 @@ class WeightView(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):
             refuse_write()
+        if name == "requires_grad" and self.owner is not None:
+            self.owner._required_grad = False
         super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

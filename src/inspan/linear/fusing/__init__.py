@@ -94,7 +94,7 @@ def quantize(model: Model, *, skip: Skip = None, report: Report = print) -> Mode
         >>> state["0.weight"].dtype, state["0.weight_scale"].shape
         (torch.float8_e4m3fn, torch.Size([512, 1]))
     """
-    _change(model, skip, report, "fp8 weights", _hold_in_fp8)
+    _change(model, skip, report, "fp8 weights", partial(_hold_in_fp8, model))
     return model
 
 
@@ -118,6 +118,7 @@ def unfuse(model: Model) -> Model:
     """
     _check_model(model)
     _check_restorable(model.modules())
+    conversion.follow_frozen(model)
     for module in list(model.modules()):
         conversion.restore(module)
         set_fused_methods(module, ())
@@ -206,10 +207,12 @@ def _set_precision(chosen: list[Any], others: list[Any], precision: Precision) -
         conversion.with_precision(layer, precision)
 
 
-def _hold_in_fp8(chosen: list[Any], others: list[Any]) -> None:
+def _hold_in_fp8(model: nn.Module, chosen: list[Any], others: list[Any]) -> None:
     _check_restorable(others)
+    new = [layer for layer in chosen if not conversion.is_fp8_only(layer)]
     # Each conversion frees memory. So if any runs out of it, the largest does, and that is first.
     for layer in sorted(chosen, key=lambda layer: -layer.weight.numel()):
         conversion.to_fp8(layer)
+    conversion.note_frozen(model, new)
     for layer in others:
         conversion.restore(layer)

@@ -73,7 +73,7 @@ def reasons_to_keep_precision(
             return "it is the output head"
         if owners[_identity(weight)] > 1:
             return "its weight is tied to another module's"
-        if "lora_" in name:
+        if "lora_" in name or ".modules_to_save." in name:
             return "it is an adapter"
         is_tiny = min(weight.shape) < _MIN_FEATURES or weight.numel() < _MIN_WEIGHTS
         return "it is too small to gain" if is_tiny else None
