@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from inspan.linear import quantize, unfuse
+from inspan.linear.conversion import is_fp8_only
 
 
 def blocks(bias):
@@ -77,11 +78,11 @@ def test_a_request_to_train_warns_and_holds_after_unfuse():
     model = quantize(blocks(bias=False).requires_grad_(False), report=None)
     with warnings.catch_warnings(action="error"):
         assert model[0][0].requires_grad_() is model[0][0]
-    for module in model[0][1], model:
+    for module in (each for each in model.modules() if is_fp8_only(each)):
         with pytest.warns(UserWarning, match="fp8 will not train") as caught:
             module.requires_grad_()
         assert caught[0].filename == __file__
-    assert trainable(unfuse(model)) == trainable(blocks(bias=False))
+    assert trainable(unfuse(model.requires_grad_())) == trainable(blocks(bias=False))
 
 
 @pytest.mark.parametrize("name", ["down_proj", "mlp"])

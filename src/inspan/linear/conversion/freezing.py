@@ -5,7 +5,7 @@ A request to train it gets a warning, and one to freeze it holds after `unfuse`.
 
 import warnings
 from collections.abc import Iterator
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -13,29 +13,16 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 
 @cache
-def watch_requests(fp8_layer: type[nn.Module]) -> None:
-    """`Module.requires_grad_` calls no method of a submodule and has no hook, so it is wrapped."""
-    original = nn.Module.requires_grad_
+def watch_peft(fp8_layer: type[nn.Module]) -> None:
+    """Peft asks only a wrapper's parameters to train, so an fp8 layer would not hear of it."""
 
-    def layers_in(module: nn.Module) -> list[Any]:
-        return [each for each in nn.Module.modules(module) if isinstance(each, fp8_layer)]
-
-    @wraps(original)
-    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
-        layers = layers_in(self)
-        if layers and requires_grad:
-            _warn("requires_grad_(True)")
-        for layer in layers:
-            layer._required_grad = requires_grad
-        return original(self, requires_grad)
-
-    def check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         is_wrapper = name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper"
-        if is_wrapper and child is not None and layers_in(child):
-            _warn("peft's modules_to_save")
+        layers = child.modules() if is_wrapper and child is not None else ()
+        if any(isinstance(each, fp8_layer) for each in layers):
+            warn_of_training("peft's modules_to_save")
 
-    nn.Module.requires_grad_ = requires_grad_  # type: ignore[method-assign]
-    register_module_module_registration_hook(check_wrapper)
+    register_module_module_registration_hook(check)
 
 
 def among_frozen(module: nn.Module, is_frozen: bool = False) -> Iterator[Any]:
@@ -59,7 +46,7 @@ def _trainable(module: nn.Module) -> Iterator[bool]:
             yield from _trainable(child)
 
 
-def _warn(request: str) -> None:
+def warn_of_training(request: str) -> None:
     warnings.warn(
         f"Weights that are held only in fp8 will not train, despite {request}. To train them, call "
         "unfuse() first, or leave their layers out with quantize(model, skip=...).",

@@ -16,7 +16,7 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
 from inspan.linear.bare import is_intercepted, is_patched
 from inspan.linear.conversion import storage
-from inspan.linear.conversion.freezing import watch_requests
+from inspan.linear.conversion.freezing import warn_of_training, watch_peft
 from inspan.linear.conversion.pretrained import guard_save_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write
 from inspan.linear.functional import are_plain, run_layer
@@ -133,6 +133,12 @@ class Fp8Layer(ConvertedLayer):
         """Whatever replaces a tensor calls this, so that the old one is freed at once."""
         vars(self).pop("_kept", None)
 
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
+        if requires_grad:
+            warn_of_training("requires_grad_(True)")
+        self._required_grad = requires_grad
+        return super().requires_grad_(requires_grad)
+
     def _fp8(self) -> Fp8Weight:
         values, scales = self._buffers["fp8_values"], self._buffers["fp8_scales"]
         if scales.dtype is not torch.float32 or values.dtype is not torch.uint8:
@@ -234,7 +240,7 @@ class Fp8Layer(ConvertedLayer):
 
 def _guard_libraries() -> None:
     guard_save_pretrained(Fp8Layer)
-    watch_requests(Fp8Layer)
+    watch_peft(Fp8Layer)
 
 
 @cache
