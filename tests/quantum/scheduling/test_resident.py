@@ -168,6 +168,24 @@ def test_a_scalar_and_its_gradient_at_once(device, route):
         job.vjp(np.zeros(VALUES), np.ones(2), None)
 
 
+@pytest.mark.parametrize("given", [torch.float64, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.complex64])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_scalar_and_its_gradient_in_the_callers_memory(device, dtype, given, route):
+    case = Case(4, energy)
+    job, rows = case.resident(device, dtype=dtype), torch.zeros(2, 1 + VALUES, dtype=given)
+    values, rows = torch.tensor(random_angles((2, VALUES))).to(device, given), rows.to(device)
+    for own, row in zip(values, rows, strict=True):
+        job.write_results_and_gradient(own, row[:1], row[1:])
+    tolerance = 1e-10 if (dtype, given) == (torch.complex128, torch.float64) else 2e-5
+    for own, row in zip(values.double().cpu().numpy(), rows.cpu().numpy(), strict=True):
+        expected, cotangent, weighted = case.expected(own)
+        assert_close(row[:1], expected, tolerance)
+        assert_close(row[1:] * cotangent, weighted, tolerance)
+    with pytest.raises(ValueError, match="Expected 9 flat derivatives"):
+        job.write_results_and_gradient(values[0], values[1, :1], values[1, 1:])
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_backward_passes_in_any_order(device, route):
     case = Case(3, words)

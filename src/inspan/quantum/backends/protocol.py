@@ -184,3 +184,6 @@ class Recorder(Backend, Protocol):
 
     def staging(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Host memory that primitives can read and write."""
+
+    def copy_now(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """A copy between plain tensors that is not recorded, but queued in the current stream."""

@@ -64,10 +64,11 @@ class Replay:
                     copy(recorder, cotangents, near)
                 job.backward(states, near, gradient)
                 self._backward = recorder.replay()
-        buffers = [b.numpy() if on_host else b for b in (values, results, cotangents, gradient)]
+        self._tensors = values, results, cotangents, gradient
+        buffers = [b.numpy() if on_host else b for b in self._tensors]
         self._values, self._results, self._cotangents, self._gradient = buffers
         self.nbytes = sum(tensor.nbytes for tensor in recorder.held)
-        self._held = recorder.held
+        self._held, self._copy = recorder.held, recorder.copy_now
         self._fence = recorder.fence((recorder.held, self._forward, job))
         self._fence.leave()  # The buffers' last owners may still be at work on this stream.
 
@@ -94,6 +95,17 @@ class Replay:
         self._fill(self._values, values)
         self._forward()
         return self._end(self._results, self._gradient)
+
+    def write_jacobian(
+        self, values: torch.Tensor, results: torch.Tensor, jacobian: torch.Tensor
+    ) -> None:
+        own_values, own_results, _, own_jacobian = self._tensors
+        self._begin()
+        self._copy(values, own_values)
+        self._forward()
+        self._copy(own_results, results)
+        self._copy(own_jacobian, jacobian)
+        self._fence.leave()
 
     def _begin(self) -> None:
         self._token, self.last_use = None, next(_clock)

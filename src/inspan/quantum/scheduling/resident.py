@@ -90,10 +90,23 @@ class ResidentJob:
 
     def results_and_gradient(self, values: Any) -> tuple[Any, Any]:
         """For a job with a scalar result. Without a gather, it is any expectations' Jacobian."""
-        if not (self.has_scalar_result or self._job.has_jacobian):
-            raise ValueError("Only a job with one expectation and no batch has a plain gradient.")
+        self._check_plain_gradient()
         results, gradient = self._call(Kind.JACOBIAN, Replay.jacobian, self._jacobian, values)
         return results, gradient
+
+    def write_results_and_gradient(
+        self, values: torch.Tensor, results: torch.Tensor, gradient: torch.Tensor
+    ) -> None:
+        """The same, into the caller's tensors. All are plain, and may have any precision."""
+        self._check_plain_gradient()
+        _check_size("results", results, self._job.result_count)
+        _check_size("derivatives", gradient, self._job.rows * self._job.value_count)
+        routes = Replay.write_jacobian, self._write_jacobian
+        self._call(Kind.JACOBIAN, *routes, values, results, gradient)
+
+    def _check_plain_gradient(self) -> None:
+        if not (self.has_scalar_result or self._job.has_jacobian):
+            raise ValueError("Only a job with one expectation and no batch has a plain gradient.")
 
     def _call(
         self,
@@ -155,6 +168,10 @@ class ResidentJob:
         gradient = self._backend.numbers((self._job.rows * self._job.value_count,))
         self._job.jacobian(self._backend_for(values), numbers, results, gradient)
         return self._finished(values, results, gradient)
+
+    def _write_jacobian(self, kind: Kind, values: torch.Tensor, *targets: torch.Tensor) -> None:
+        for target, source in zip(targets, self._jacobian(kind, values), strict=True):
+            _filled(target, source)
 
     def _jacobian_in_borrowed_memory(self, values: Flat) -> list[Flat]:
         _release(self.device)

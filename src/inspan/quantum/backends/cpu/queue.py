@@ -36,6 +36,9 @@ class CpuQueue:
     def numbers(self, shape: tuple[int, ...]) -> torch.Tensor:
         return self._hold(np.empty(shape))
 
+    def copy_now(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(source)
+
     def staging(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return self._hold(np.empty(size, f"f{dtype.itemsize}"))
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from inspan.core.cuda.driver import context_of
+from inspan.core.cuda.driver import call, context_of
 from inspan.core.cuda.graphs import Graph, StreamFence
 from inspan.core.cuda.launch import Argument, Kernel, Launch
 from inspan.core.member import checkpoint
@@ -42,6 +42,16 @@ class CudaQueue:
     def staging(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         self.held.append(torch.empty(max(size, 1), dtype=dtype, device="cpu", pin_memory=True))
         return self.held[-1][:size]
+
+    def copy_now(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """The driver's copy takes less host time than torch's."""
+        is_alike = source.dtype is target.dtype and source.shape == target.shape
+        is_here = source.device == self.device == target.device
+        if is_alike and is_here and source.is_contiguous() and target.is_contiguous():
+            arguments = target.data_ptr(), source.data_ptr(), source.nbytes, self._context.stream()
+            self._context.run(call, "cuMemcpyDtoDAsync", *arguments)
+        else:
+            target.copy_(source)
 
     def without_waits(self) -> Self:
         backend = copy.copy(self)

@@ -17,6 +17,8 @@ from inspan.quantum.scheduling.resident import ResidentJob
 # Up to so many wires, a gradient costs less than a second call, in which to compute it if asked.
 _MAX_EAGER_WIRES = {"cpu": 10, "cuda": 18}
 _MAX_MATRIX_SIZE = 1 << 18
+# What a tracker counts for a result that comes with its gradient.
+ONE_GRADIENT = {"batches": 1, "simulations": 1, "executions": 1, "vjp_batches": 1, "vjps": 1}
 
 
 def point_at(function: CircuitFunction, values: Any) -> "Point":
@@ -183,7 +185,7 @@ class _ResidentPoint(Point):
 
     def result_and_gradient(self) -> tuple[Any, Any]:
         result, gradient = self._resident.results_and_gradient(self.values[0])
-        self.function.track(batches=1, simulations=1, executions=1, vjp_batches=1, vjps=1)
+        self.function.track(**ONE_GRADIENT)
         return result[None], gradient[None]
 
     def vjp(self, cotangents: Any) -> Any:

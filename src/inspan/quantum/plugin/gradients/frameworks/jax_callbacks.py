@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 
 from inspan.core.out_of_memory import SMALL_BYTES
 from inspan.quantum.plugin.convert.parameters import to_array
-from inspan.quantum.plugin.gradients.point import point_at
+from inspan.quantum.plugin.gradients.point import ONE_GRADIENT, point_at
 from inspan.quantum.plugin.gradients.products import Kind, Products
 
 try:
@@ -60,6 +60,8 @@ def compiled(*operands: Any, products: Products, task: Task | Kind, platform: st
     if buffer_callback is not None and platform == "cpu":
         return buffer_callback(partial(_on_host, products, task), shape)(*operands)
     if buffer_callback is not None and platform == "cuda" and _stays(products, task, operands):
+        if task is Task.RESULT_AND_GRADIENT:
+            return _side_by_side(products, operands[0][0])
         return buffer_callback(partial(_on_gpu, products, task), shape)(*operands)
     return jax.pure_callback(partial(run, products, task, shape.dtype), shape, *operands)
 
@@ -88,19 +90,56 @@ def _on_host(products: Products, task: Task | Kind, _: Any, output: Any, *operan
 
 
 def _on_gpu(products: Products, task: Task | Kind, context: Any, *buffers: Any) -> None:
-    function, device = products.function, torch.device("cuda", buffers[0].__dlpack_device__()[1])
-    with torch.cuda.stream(torch.cuda.ExternalStream(context.stream, device)):
-        output, values, *vectors = (from_dlpack(each.__dlpack__()) for each in buffers)
-        if not function.takes_tensors_on(device):  # JAX and the simulator use different GPUs.
-            arrays = map(to_array, (values, *vectors))
-            output.copy_(torch.from_numpy(run(products, task, np.dtype(float), *arrays)))
-        elif task is Task.RESULT_AND_GRADIENT:
-            parts = point_at(function, values).result_and_gradient()
-            torch.cat([part.to(output.dtype) for part in parts], 1, out=output)
+    function, (output, values, *vectors) = products.function, map(_tensor_of, buffers)
+    with _stream_of(context, output.device):
+        if not function.takes_tensors_on(output.device):
+            output.copy_(_through_host(products, task, values, *vectors))
         elif vectors:
             output.copy_(point_at(function, values).vjp(*vectors))
         else:
             output.copy_(point_at(function, values).results(gradient_follows=False))
+
+
+def _side_by_side(products: Products, values: Any) -> Any:
+    """XLA cancels this concatenation against the slices that follow, so it launches no kernel."""
+    shapes = [jax.ShapeDtypeStruct((size,), values.dtype) for size in (1, len(values))]
+    parts = buffer_callback(partial(_gradient_on_gpu, products), shapes)(values)
+    return jnp.concatenate([part[None] for part in parts], axis=1)
+
+
+def _gradient_on_gpu(products: Products, context: Any, outputs: Any, operand: Any) -> None:
+    function, (result, gradient, values) = products.function, map(_tensor_of, (*outputs, operand))
+    with _stream_of(context, device := values.device):
+        if (resident := function.resident) and resident.device == device:
+            resident.write_results_and_gradient(values, result, gradient)
+            function.track(**ONE_GRADIENT)
+        else:
+            (both,) = _through_host(products, Task.RESULT_AND_GRADIENT, values[None])
+            result.copy_(both[:1])
+            gradient.copy_(both[1:])
+
+
+def _through_host(products: Products, task: Task | Kind, *operands: torch.Tensor) -> torch.Tensor:
+    """For when JAX and the simulator use different GPUs."""
+    return torch.from_numpy(run(products, task, np.dtype(float), *map(to_array, operands)))
+
+
+def _tensor_of(buffer: Any) -> torch.Tensor:
+    return from_dlpack(buffer.__dlpack__())
+
+
+def _stream_of(context: Any, device: torch.device) -> torch.cuda.Stream:
+    """XLA's stream, to enter directly, since `torch.cuda.stream` is slow.
+
+    The object is new each time, because it remembers the stream that its thread had before.
+    """
+    return torch.cuda.Stream(**_stream_fields(context.stream, device))
+
+
+@lru_cache(64)
+def _stream_fields(handle: int, device: torch.device) -> dict[str, Any]:
+    stream = torch.cuda.ExternalStream(handle, device)
+    return {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
 
 
 def _check_room(products: Products, task: Task | Kind, copies: int) -> None:
