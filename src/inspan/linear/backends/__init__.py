@@ -94,6 +94,9 @@ class Backend(Protocol):
     def is_capturing(self) -> bool:
         """Whether calls are being recorded in a graph, whose replay takes no host time."""
 
+    def waits_for_host(self) -> bool:
+        """Whether the device has run out of work. False where results must not depend on timing."""
+
 
 @cache
 def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:

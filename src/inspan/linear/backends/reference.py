@@ -88,6 +88,9 @@ class ReferenceBackend:
     def is_capturing(self) -> bool:
         return False
 
+    def waits_for_host(self) -> bool:
+        return False
+
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.mT + bias, in operations that torch can differentiate and transform."""

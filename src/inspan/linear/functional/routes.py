@@ -12,6 +12,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
@@ -30,6 +31,7 @@ Route = Literal["torch", "direct", "operator"]
 
 _PRECISIONS_OF_TORCH = "full", "fp16"  # "fp16" allows less accuracy, and does not ask for it
 _AFFINE_MARGIN = 3
+_SLOW_HOST_MARGIN = 8  # a slow or busy host limits calls that are up to this much larger
 _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
@@ -58,8 +60,9 @@ def repeat(
 def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -> bool:
     """Whether the call is small, and records a gradient or has weights that autocast converts.
 
-    The host would limit the former. For the latter, torch reuses the converted weights. A call
-    that `is_affine` has no activation to fuse, and gains so little that it must be larger.
+    The host would limit the former, as it does a larger one that finds the GPU idle. For the
+    latter, torch reuses the converted weights. A call that `is_affine` has no activation to fuse,
+    and gains so little that it must be larger.
 
     Time that such a call spent on validation would be lost, so this looks only for mistakes that
     torch would let pass. It holds under dispatch modes too, as checkpointing's passes must agree.
@@ -88,10 +91,14 @@ def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -
     multiply_adds, elements = work_of(x.numel() // inner, inner, all_columns)
     elements = 0 if converts else elements  # the larger a weight, the more its conversion costs
     margin = _AFFINE_MARGIN if is_affine else 1
-    if not is_below((multiply_adds // margin, elements // margin), backend.host_bound_work()):
-        return False
-    # A graph's replay takes no host time. But a deterministic program must get one result.
-    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
+    multiply_adds, elements = multiply_adds // margin, elements // margin
+    if is_below((multiply_adds, elements), limit := backend.host_bound_work()):
+        # A graph's replay takes no host time. But a deterministic program must get one result.
+        return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
+    work = multiply_adds // _SLOW_HOST_MARGIN, elements // _SLOW_HOST_MARGIN
+    # Checkpointing hooks the saved tensors, and its two passes must take the same route.
+    may_vary = records and is_grad_enabled() and _top_saved_tensors_default_hooks(True) is None
+    return may_vary and is_below(work, limit) and backend.waits_for_host()
 
 
 def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:

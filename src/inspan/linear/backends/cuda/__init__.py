@@ -128,6 +128,9 @@ class CudaBackend:
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
 
+    def waits_for_host(self) -> bool:
+        return autotune.may_adapt() and self._context.is_idle()
+
     def _needs_reference(self, x: Tensor, layers: Sequence[Projection]) -> bool:
         first = layers[0]
         if first.precision == "fp8" and isinstance(first.weight, Tensor):

@@ -225,6 +225,11 @@ class _Choice:
         self._is_settled, self._candidates = True, []
 
 
+def may_adapt() -> bool:
+    """Whether a call's result may depend on how busy the GPU is."""
+    return not _waits and _may_tune()
+
+
 def _may_tune() -> bool:
     """Tuning is not reproducible: timings vary between runs, and kernels round differently."""
     switched_off = os.environ.get(TUNING_VARIABLE, "").strip().lower() in _OFF
