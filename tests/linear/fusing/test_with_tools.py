@@ -1,7 +1,7 @@
 """Fused and quantised models under compilers, adapters, offloading and checkpointing."""
 
 import copy
-from functools import partial
+from functools import partial, wraps
 
 import accelerate
 import peft
@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from inspan.linear import fuse, quantize, unfuse
+from inspan.linear.backends.reference import ReferenceBackend
+from inspan.linear.fusing.flow import Flow
 from tests.linear.fusing.models import MODELS, run
 from tests.linear.fusing.watching import fused, noise
 from tests.linear.oracle import assert_as_accurate, relative_error
@@ -63,6 +65,30 @@ def test_a_compiled_model_trains(any_device, compile_):
     original.to(any_device, torch.bfloat16)
     model, exact = fuse(copy.deepcopy(original), report=None), copy.deepcopy(original).double()
     assert_as_accurate(*(gradients(each, x) for each in (compile_(model), original, exact)))
+
+
+def doubling_if_outermost(forward):
+    """Gradient checkpointing in transformers makes the same check."""
+
+    @wraps(forward)
+    def wrapper(self, x):
+        return forward(self, x) * (2 if type(self).forward is wrapper else 1)
+
+    return wrapper
+
+
+def test_a_small_compiled_method_runs_as_written_inside_its_decorators(monkeypatch, compile_):
+    class Decorated(nn.Sequential):
+        @doubling_if_outermost
+        def forward(self, x):
+            return self[0](x).relu()
+
+    model, x = Decorated(nn.Linear(4, 4)).bfloat16(), noise(4, 4)
+    expected = model(x)
+    assert fused(model)[0] == "Fused 0 with relu"
+    monkeypatch.setattr(ReferenceBackend, "host_bound_work", lambda self: (1 << 30, 1 << 30))
+    monkeypatch.setattr(Flow, "route", None)
+    assert torch.equal(compile_(model)(x), expected)
 
 
 class Interrupted(nn.Module):

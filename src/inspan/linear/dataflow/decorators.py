@@ -28,7 +28,7 @@ def redecorate(
     A wrapper may check that it is the class's method, as gradient checkpointing does in
     transformers. So the outermost one's copy finds `method` where it found itself.
     """
-    function = _dressed_as(layers[-1], innermost)
+    function = innermost if innermost is layers[-1] else _dressed_as(layers[-1], innermost)
     for wrapper, wrapped in reversed(list(pairwise(layers))):
         cells, itself = cells_of(wrapper), CellType(method)
         cells |= dict.fromkeys(_names_of(wrapped, wrapper), CellType(function))

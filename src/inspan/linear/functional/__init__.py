@@ -8,7 +8,13 @@ from inspan.linear.functional.layers import (
     run_layer,
     run_mlp,
 )
-from inspan.linear.functional.routes import are_plain, autocasts, is_traced, needs_gradient
+from inspan.linear.functional.routes import (
+    are_plain,
+    autocasts,
+    is_host_bound_when_compiled,
+    is_traced,
+    needs_gradient,
+)
 from inspan.linear.functional.shapes import as_rows
 
 __all__ = [
@@ -16,6 +22,7 @@ __all__ = [
     "as_rows",
     "autocasts",
     "gated_linear",
+    "is_host_bound_when_compiled",
     "is_traced",
     "layer",
     "linear",

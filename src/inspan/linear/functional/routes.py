@@ -152,7 +152,7 @@ def choose(x: Tensor, layers: Sequence[Projection], plain: bool, is_affine: bool
     if torch.compiler.is_compiling():
         if is_affine and layers[0].precision == "full":
             return "torch"
-        if _is_host_bound_when_compiled(x, layers):
+        if is_host_bound_when_compiled(x, _columns(layers)):
             return "torch"
     if not all(map(is_plain, layers)):
         return "torch"
@@ -172,11 +172,12 @@ def _choose_in_fp8(x: Tensor, layers: Sequence[Projection], plain: bool) -> Rout
     return "operator"
 
 
-def _is_host_bound_when_compiled(x: Tensor, layers: Sequence[Projection]) -> bool:
+def is_host_bound_when_compiled(x: Tensor, columns: int) -> bool:
     """False for dynamic sizes, since a guard on them would cause recompilations."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    work, limit = _work(x, layers), _host_bound_work(x.device, x.dtype)
+    *leading, inner = x.shape
+    work, limit = work_of(math.prod(leading), inner, columns), _host_bound_work(x.device, x.dtype)
     return statically_known_true(work[0] < limit[0]) and statically_known_true(work[1] < limit[1])
 
 
@@ -188,12 +189,11 @@ def _host_bound_work(device: torch.device, dtype: torch.dtype) -> Work:
 _host_bound_work._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _work(x: Tensor, layers: Sequence[Any]) -> Work:
-    *leading, inner = x.shape
+def _columns(layers: Sequence[Any]) -> int:
     columns = 0
     for layer in layers:
         columns += layer.weight.size(-2)
-    return work_of(math.prod(leading), inner, columns)
+    return columns
 
 
 def autocasts(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from inspect import Signature
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from inspan.core.out_of_memory import raise_if_out_of_memory
@@ -15,9 +15,12 @@ from inspan.core.subclasses import stand_in
 from inspan.linear.bare import is_replaced
 from inspan.linear.dataflow.decorators import layers_of, redecorate
 from inspan.linear.dataflow.syntax import UnreadableError
+from inspan.linear.functional import is_host_bound_when_compiled
 from inspan.linear.fusing.flow import ENTRIES, Entry
 from inspan.linear.fusing.methods import inner_form, outer_form
 from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
+
+_USUAL_EXPANSION = 4  # of a hidden layer's width over its input's
 
 
 class _PlainSignature(Signature):
@@ -92,7 +95,11 @@ def _new_fused(original: type, *names: str) -> Any:
 
 def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     def fused(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        function = rewritten if is_current() else getattr(original, name)
+        if (function := getattr(original, name)) is method:  # the class may be patched at any time
+            if is_dynamo_compiling():
+                function = as_written if _is_small(*arguments, *keywords.values()) else rewritten
+            else:  # a notebook may reload the code in place
+                function = rewritten if innermost.__code__ is code else as_written
         try:
             return function(self, *arguments, **keywords)
         except (MemoryError, RuntimeError) as error:
@@ -100,7 +107,6 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
             raise
 
     def is_current() -> bool:
-        """The class may be patched at any time, and a notebook may reload its code in place."""
         is_loaded = is_dynamo_compiling() or innermost.__code__ is code
         return is_loaded and getattr(original, name) is method
 
@@ -112,11 +118,18 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     layers = layers_of(method)
     innermost, code = layers[-1], layers[-1].__code__
     rewritten = redecorate(layers, outer_form(method).function, result)
+    as_written = redecorate(layers, innermost, result)
     if inner := inner_form(method):
         entry = Entry(redecorate(layers, inner.function, result), inner.takes_deferred)
         ENTRIES[result] = lambda: entry if is_current() else None
     ORIGINAL_METHODS[result] = method
     return result
+
+
+def _is_small(x: Any = None, *others: Any) -> bool:
+    """Whether a compiled method gains less from fusing than the guards on its layers would cost."""
+    is_input = type(x) is Tensor and x.dim() > 0 and x.is_floating_point()
+    return is_input and is_host_bound_when_compiled(x, _USUAL_EXPANSION * x.shape[-1])
 
 
 _new_fused.__module__ = __package__
