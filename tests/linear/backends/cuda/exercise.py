@@ -76,8 +76,10 @@ if __name__ == "__main__":
     context = context_of(torch.device(providers.GPU))
     context.multiprocessors = 2  # so that a block goes through several tiles
     chosen = ["cublaslt", "cublaslt padded"]
-    if context.architecture == 90:  # where cuBLASLt writes by TMA too
-        chosen = ["hopper"] if "initcheck" in sys.argv else ["hopper", *chosen]
+    if context.architecture == 90:
+        # There cuBLASLt writes by TMA too, and racecheck reports hazards inside its fp8 kernel.
+        skips_library = "initcheck" in sys.argv or "racecheck" in sys.argv
+        chosen = ["hopper"] if skips_library else ["hopper", *chosen]
         with providers.forcing("hopper") as taken:
             exercise_hopper_variations()
         assert len(taken) == 5

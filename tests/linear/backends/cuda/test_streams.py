@@ -148,6 +148,8 @@ def test_a_first_backward_pass_does_not_warn(model):
     code = f"""
 import torch
 from inspan.linear import MLP, Linear
+from inspan.linear.backends.cuda import host_time
+host_time.INDIRECT_CALL_SECONDS = 0  # or the backward pass would be torch's, with torch's warning
 x = torch.ones(64, 64, dtype=torch.float16, device="cuda")
 {model}.to(x)(x).backward(x)
 """
