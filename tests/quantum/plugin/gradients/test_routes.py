@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 
 from inspan.quantum.scheduling.dispatch import Dispatcher
 from inspan.quantum.statevector.adjoint import FinalStates
+from tests.distributed import jobs
 from tests.quantum.circuits import entangle, random_angles
 from tests.quantum.oracle import assert_close
 
@@ -278,22 +279,31 @@ def test_the_device_methods_on_a_bare_tape():
         device.compute_derivatives(tape.copy(measurements=[qml.state()]))
 
 
-@pytest.mark.slow
-def test_memory_stays_flat_over_new_angles():
+def growth_over_new_angles():
     def circuit(angles):
         entangle(angles, range(3))
         qml.CRX(angles[0], [0, 1])
         return qml.expval(qml.Z(0) + 0.5 * qml.X(1))
 
     gradient, usage = qml.grad(node(circuit)), []
+    gradient(pnp.array(random_angles(6)))  # Tracing would slow the kernels' compilation.
     tracemalloc.start()
     for calls in (20, 200):
         for seed in range(calls):
             gradient(pnp.array(random_angles(6, seed + calls)))
         gc.collect()
         usage.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert usage[1] - usage[0] < 200 * 500
+    return usage[1] - usage[0]
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_new_angles():
+    """In a new process, since tracemalloc takes all of a reallocated table for growth if the table
+    is older than the trace. That of `weakref.finalize` is as large as earlier tests left it.
+    """
+    module = "tests.quantum.plugin.gradients.test_routes"
+    program = f"from {module} import growth_over_new_angles as growth; print(growth())"
+    assert int(jobs.output_of(["-c", program], 1).split()[-1]) < 200 * 500
 
 
 @pytest.mark.parametrize("make", [np.full, torch.full], ids=["numpy", "torch"])
