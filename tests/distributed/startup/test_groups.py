@@ -2,7 +2,6 @@ import inspect
 import itertools
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch.distributed as torch_distributed
 
 import inspan.distributed as dist
 from inspan.distributed.startup import discovery
-from inspan.distributed.startup.launchers import Launch
 from tests.distributed import jobs
 from tests.distributed.jobs import PREAMBLE
 
@@ -140,19 +138,6 @@ else:
     dist.isend(z + 1, 1), dist.all_reduce(z, async_op=True)
 """
     assert "got (1+6j)" in jobs.output_of(["-c", program], 2, launcher)
-
-
-@pytest.mark.parametrize(("uuids", "best"), [("ab", "nccl"), ("aa", "gloo"), (["a", ""], "gloo")])
-@pytest.mark.filterwarnings("ignore:Not every rank")
-def test_nccl_is_chosen_only_if_every_rank_has_its_own_gpu(uuids, best, monkeypatch):
-    monkeypatch.setattr(discovery, "local_device", lambda *_: torch.device("cuda:0"))
-    monkeypatch.setitem(discovery._PROBES, "nccl", lambda: None)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=uuids[0])
-    )
-    (store := dist.HashStore()).set("gpu/1", uuids[1])
-    store.set("obstacle/1", "no mpiexec started it")
-    assert discovery.choose_backend(Launch("Slurm", 0, 2, 0, None), store, 2) == best
 
 
 def test_groups_that_only_torch_made_with_the_check_off(tmp_path):

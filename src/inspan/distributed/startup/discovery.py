@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
+from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
 from torch.distributed import Store
 
-from inspan.core.devices import default_devices
-from inspan.core.transfer import has_streams
 from inspan.distributed.errors import BackendError
+from inspan.distributed.runtime.binding import gpu_uuid
 from inspan.distributed.startup.handshake import gather_text
 from inspan.distributed.startup.launchers import Launch
-from inspan.distributed.transports import GPU_BACKENDS, mpi, mpi_probe, oneccl
+from inspan.distributed.transports import GPU_BACKENDS, host_identity, mpi, mpi_probe, oneccl
 
 _OLD_INTEL_PACKAGES = "intel_extension_for_pytorch", "oneccl_bind_pt"
 
@@ -39,7 +40,7 @@ _PROBES: dict[str, Callable[[], str | None]] = {
     "mpi": mpi_probe.why_unavailable,
     "ccl": lambda: _probe_gpu("xccl") and oneccl.why_unavailable(),
 }
-NAMES = tuple(_PROBES)
+NAMES = tuple(_PROBES | GPU_BACKENDS)
 
 
 def availability() -> dict[str, str | None]:
@@ -53,28 +54,40 @@ def obsolete_packages() -> list[str]:
 
 
 def require(name: str) -> None:
-    if name in _PROBES and not _PROBES[name]():
+    probe = _PROBES.get(name, partial(_probe_gpu, name))
+    if name in NAMES and not probe():
         return
-    found = availability()
+    found = availability() | ({name: probe()} if name in NAMES else {})
     usable = ", ".join(each for each, reason in found.items() if not reason) or "none"
     reasons = "".join(f"\n  {each}: {reason}" for each, reason in found.items() if reason)
     fault = "is not available" if name in found else "is unknown"
     raise BackendError(f"The back end {name!r} {fault}. Found: {usable}. Not found:{reasons}")
 
 
-def choose_backend(launch: Launch, store: Store, size: int) -> str:
+def choose_backend(launch: Launch, store: Store, size: int, device: torch.device) -> str:
     """The ranks choose together, since NCCL and XCCL need a separate GPU for each."""
-    device = local_device(launch, "gloo")
-    usable = [
-        name for name, kind in GPU_BACKENDS.items() if kind == device.type and not _PROBES[name]()
+    usable = [name for name in _PROBES if GPU_BACKENDS.get(name) == device.type]
+    usable = [name for name in usable if not _PROBES[name]()]
+    marks = _marks_of(device) if usable else ("", "")
+    counts = [
+        len(set(gather_text(store, topic, launch.rank, size, mark)) - {""})
+        for topic, mark in zip(("gpu", "bus"), marks, strict=True)
     ]
-    gpu = str(torch.get_device_module(device).get_device_properties(device).uuid) if usable else ""
-    if len(set(gather_text(store, "gpu", launch.rank, size, gpu)) - {""}) == size:
+    if counts == [size, size]:
         return usable[0]
     name = _choose_host_backend(launch, store, size)
     if usable and launch.rank == 0:
         warnings.warn(f"Not every rank has a GPU of its own, so they use {name}.", stacklevel=5)
     return name
+
+
+def _marks_of(gpu: torch.device) -> tuple[str, str]:
+    """Its UUID and its place. MIG slices differ in the first, but NCCL goes by the second."""
+    if gpu.type != "cuda":
+        return gpu_uuid(gpu), gpu_uuid(gpu)
+    card: Any = torch.cuda.get_device_properties(gpu)
+    bus = f"{card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}"
+    return gpu_uuid(gpu), f"{host_identity()} {bus}"
 
 
 def _choose_host_backend(launch: Launch, store: Store, size: int) -> str:
@@ -108,15 +121,3 @@ def mpi_mismatch(launch: Launch) -> str | None:
     if library.Query_thread() < library.THREAD_MULTIPLE:
         return "MPI was started with less than the MPI_THREAD_MULTIPLE that Inspan needs"
     return None
-
-
-def local_device(launch: Launch, backend: str) -> torch.device:
-    """The device that this rank uses, by its local rank."""
-    kind = GPU_BACKENDS.get(backend)
-    devices = [device for device in default_devices() if kind in (None, device.type)]
-    if not devices:
-        raise BackendError(f"{backend} needs a {kind} device, but $INSPAN_DEVICES names none.")
-    module = torch.get_device_module(devices[0])
-    if has_streams(devices[0]) and module.is_initialized() and module.current_device():
-        return torch.device(devices[0].type, module.current_device())  # set by the program
-    return devices[launch.local_rank % len(devices)]

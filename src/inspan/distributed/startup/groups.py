@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import PrefixStore, ProcessGroup, Store
 
-from inspan.core import transfer
+from inspan.core.devices import default_devices
 from inspan.core.errors import InspanError
 from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.distributed.errors import BackendError, CommunicationError
-from inspan.distributed.runtime import communicator
+from inspan.distributed.runtime import binding, communicator
 from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
 from inspan.distributed.startup import discovery, handshake, rendezvous
 from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
@@ -121,6 +121,7 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     global _world
     if group is None or group is torch_distributed.group.WORLD:
         _world = None
+        binding.bind(None)
         communicator.close(None)
     elif isinstance(group, ProcessGroup):
         communicator.close(group)
@@ -168,6 +169,7 @@ def _start(
     launch = read_launch(os.environ)
     if name:
         discovery.require(name)
+    device, device_id = None, options.get("device_id")
     try:
         if "rank" not in options:
             store, size = rendezvous.connect(launch, name == "mpi", timeout)
@@ -177,14 +179,14 @@ def _start(
                     "too, or set $RANK and $WORLD_SIZE."
                 )
             options = options | {"store": store, "rank": launch.rank, "world_size": size}
-            name = _agree_on_backend(launch, store, size, name, check)
+            name, device = _agree_on_backend(launch, store, size, name, check, device_id)
+            binding.bind(device)
         assert name is not None
-        device = torch.device(options.get("device_id") or discovery.local_device(launch, name))
-        if transfer.has_streams(device):
-            torch.get_device_module(device).set_device(device)
         torch_distributed.init_process_group(
-            _torch_backend(name, device), timeout=timeout, **options
+            _torch_backend(name, device or default_devices()[0]), timeout=timeout, **options
         )
+        if device is None:  # torch made the rendezvous, so only now is there a store
+            binding.bind(device := _device_in_default_group(None))
     except InspanError:
         raise
     except (RuntimeError, TimeoutError) as error:
@@ -202,20 +204,27 @@ def _start(
 
 
 def _agree_on_backend(
-    launch: Launch, store: Store, size: int, name: str | None, check: bool | None
-) -> str:
-    """Returns the back end, once the ranks agree on it and on the call check.
+    launch: Launch,
+    store: Store,
+    size: int,
+    name: str | None,
+    check: bool | None,
+    device_id: torch.device | int | None,
+) -> tuple[str, torch.device]:
+    """Returns the back end and this rank's device, once the ranks agree on their settings.
 
     A rank with the check off would mistake another's signature for data.
     """
     require_same = partial(handshake.require_same, store, launch.rank)
     require_same("the back end", name or "the default", "Give all ranks the same.")
-    name = name or discovery.choose_backend(launch, store, size)
+    kind = GPU_BACKENDS.get(name or "")
+    device = binding.choose_device(store, launch.rank, size, launch.local_rank, kind, device_id)
+    name = name or discovery.choose_backend(launch, store, size, device)
     check = communicator.check_setting(check)
     is_on = name not in GPU_BACKENDS if check is None else check
     advice = f"Set check=, or ${communicator.CHECK_VARIABLE}, alike on all ranks."
     require_same("the check", "on" if is_on else "off", advice)
-    return name
+    return name, device
 
 
 def _attach(
@@ -244,9 +253,17 @@ def _adopt() -> World:
     default = communicator_of(None)
     assert default is not None
     for kind, transport in default.gpu_transports.items():
-        device = torch.device(kind, torch.get_device_module(kind).current_device())
+        binding.bind(device := _device_in_default_group(kind))
         return World(default, transport.name, device)
-    return World(default, "gloo", discovery.local_device(read_launch(os.environ), "gloo"))
+    return World(default, "gloo", _device_in_default_group(None))
+
+
+def _device_in_default_group(kind: str | None) -> torch.device:
+    group: Any = torch_distributed.group.WORLD
+    launch, rank = read_launch(os.environ), group.rank()
+    local_rank = launch.local_rank if launch.launcher else rank  # as under torch's `spawn`
+    store = PrefixStore("inspan", group.get_group_store())
+    return binding.choose_device(store, rank, group.size(), local_rank, kind, group.bound_device_id)
 
 
 def _shut_down_at_exit() -> None:

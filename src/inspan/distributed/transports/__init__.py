@@ -11,7 +11,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-GPU_BACKENDS = {"nccl": "cuda", "xccl": "xpu"}
+# From 2.14, torch has several implementations of NCCL, each under a name of its own.
+GPU_BACKENDS = dict.fromkeys(["nccl", "nccl2", "nccl-lazy", "nccl-legacy"], "cuda")
+GPU_BACKENDS["xccl"] = "xpu"
 FOREVER = timedelta(days=3650)
 TAGS_PER_BAND = 1 << 24
 WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
