@@ -34,23 +34,20 @@ attempt("nn", lambda: dist.nn.all_reduce(torch.ones(1).expand(1 + HUGE * world.r
 dist.barrier()
 
 x, flat_input = torch.ones(2), algorithms.flat_input
-algorithms.flat_input = lambda *given: allocate() or flat_input(*given)
-groups = [dist.new_group() for _ in range(2)]
-attempt("blocking", lambda: dist.all_reduce(x, group=groups[0]))
-attempt("afterwards", lambda: dist.barrier(groups[0]))
-attempt("later", lambda: dist.all_reduce(x, group=groups[1], async_op=True).wait())
+algorithms.flat_input = lambda *given: (given[0] is x and allocate()) or flat_input(*given)
+attempt("blocking", lambda: dist.all_reduce(x))
+attempt("later", lambda: dist.all_reduce(x, async_op=True).wait())
 attempt("collective in run", lambda: world.run(lambda group: group.all_reduce(x)))
+dist.barrier()
 """
-LOST = "CommunicationError"
 EXPECTED = {
     "run": ("memory", "memory"),
     "python": ("memory", "memory"),
     "map": ("memory", "memory"),
     "nn": ("MismatchError", "memory"),
-    "blocking": (LOST, "memory"),
-    "afterwards": (LOST, LOST),
-    "later": (LOST, "memory"),
-    "collective in run": (LOST, "memory"),
+    "blocking": ("MismatchError", "memory"),
+    "later": ("MismatchError", "memory"),
+    "collective in run": ("memory", "memory"),
 }
 
 

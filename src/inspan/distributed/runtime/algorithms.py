@@ -112,8 +112,10 @@ def all_to_all(
 def _all_reduce_flat(transport: Transport, flat: Tensor, reduction: Reduction) -> None:
     if not flat.numel():
         return
-    if reduction.factor is not None:
-        flat.copy_(_scaled(flat, reduction))
+    if reduction.factor is not None:  # on a copy, so that a mismatch leaves the tensor as it was
+        _all_reduce_flat(transport, scaled := _scaled(flat, reduction), Reduction(reduction.op))
+        flat.copy_(scaled)
+        return
     if _is_summable(transport, flat, reduction.op):
         transport.sum(_as_real(flat))
         _average(flat, reduction.op, transport.size)

@@ -6,16 +6,17 @@ exchanged only after a mismatch, for the error message.
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from inspan.core.out_of_memory import is_out_of_memory
 from inspan.core.views import describe
 from inspan.distributed.errors import MismatchError
-from inspan.distributed.transports import HostTransport
+from inspan.distributed.transports import HostTransport, Transport
 
 _RECORD = struct.Struct("<2Q")
 _MODULUS = 1 << 64
@@ -28,6 +29,39 @@ class CallSignature(NamedTuple):
     common: str  # must be equal on all ranks
     detail: str = ""  # only appears in the error message
     checksum: int = 0  # must add up to 0 over the ranks, modulo 2⁶⁴
+
+
+class CheckingTransport:
+    """A `Transport` that runs a check just before its first transfer.
+
+    By then a call has copied its views and allocated most of its buffers. So a rank that fails at
+    those can still tell the others, and the group stays usable.
+    """
+
+    def __init__(self, transport: Transport, check: Callable[[], None]) -> None:
+        self.rank, self.size = transport.rank, transport.size
+        self.on_host, self.summable = transport.on_host, transport.summable
+        self.has_begun = False
+        self._transport, self._check = transport, check
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._check()
+
+    def __getattr__(self, transfer: str) -> Any:
+        self.begin()
+        return getattr(self._transport, transfer)
+
+
+def refusal(name: str, error: Exception) -> CallSignature:
+    """The signature of a call that this rank cannot make.
+
+    An allocator's message is not sent, since the others would take it for a sign that they had run
+    out of memory themselves.
+    """
+    reason = "it ran out of memory" if is_out_of_memory(error) else error
+    return CallSignature(f"{name}, refused", f": {reason}")
 
 
 def tensor_signature(tensor: Tensor) -> str:

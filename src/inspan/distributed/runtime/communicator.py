@@ -16,13 +16,14 @@ from torch.distributed import ProcessGroup
 
 from inspan.core.devices import HOST
 from inspan.core.errors import InspanError
-from inspan.core.out_of_memory import (
-    is_out_of_memory,
-    raise_if_out_of_memory,
-    reports_out_of_memory,
-)
+from inspan.core.out_of_memory import is_out_of_memory, raise_if_out_of_memory
 from inspan.distributed.errors import CommunicationError, MismatchError
-from inspan.distributed.runtime.call_check import CallSignature, compare_signatures
+from inspan.distributed.runtime.call_check import (
+    CallSignature,
+    CheckingTransport,
+    compare_signatures,
+    refusal,
+)
 from inspan.distributed.runtime.work import Handle, WorkQueue, on_side_stream
 from inspan.distributed.transports import (
     FOREVER,
@@ -31,7 +32,7 @@ from inspan.distributed.transports import (
     P2PTransport,
     Transport,
 )
-from inspan.distributed.transports.builtin import GlooTransport, GpuTransport, TorchP2PTransport
+from inspan.distributed.transports.builtin import GpuTransport, TorchP2PTransport, connect_gloo
 from inspan.distributed.transports.mpi import MpiTransport
 
 Result = TypeVar("Result")
@@ -66,7 +67,7 @@ class Communicator:
         group: ProcessGroup,
         check: bool | None,
         timeout: timedelta,
-        connect: Callable[[ProcessGroup, timedelta], HostTransport] = GlooTransport,
+        connect: Callable[[ProcessGroup, timedelta], HostTransport] = connect_gloo,
     ) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = torch_distributed.get_process_group_ranks(group)
@@ -79,7 +80,9 @@ class Communicator:
             pair.split(":") for pair in torch_distributed.get_backend_config(group).split(",")
         )
         self.gpu_transports = {
-            kind: GpuTransport(group, name) for kind, name in config.items() if name in GPU_BACKENDS
+            kind: GpuTransport(group, name, kind)
+            for kind, name in config.items()
+            if name in GPU_BACKENDS
         }
         self._group, self._connect = weakref.ref(group), connect
         self._host: Any = None
@@ -123,53 +126,48 @@ class Communicator:
 
     def run(self, call: Call, async_op: bool) -> Handle | None:
         self._begun += 1
-        if self._checked_threads and self.checks_all:
-            call = call._replace(is_always_checked=True)
         tensors = call.outputs or call.inputs
         device = tensors[0].device if tensors else HOST
-        if transport := self.gpu_transports.get(device.type):
-            if self.checks_all:
-                self.check_call(_with_transport(call.signature, transport))
-            job = partial(call.perform, transport)
-            if async_op:
-                return on_side_stream(job, call.inputs, call.outputs)
-            reports_out_of_memory(job)()
-        elif async_op:
-            job = partial(self.guarded, call.signature.common, self._perform_on_host, call)
-            return self._queue.submit(job, call.outputs, device)
-        else:
-            self._queue.drain()
-            self.guarded(call.signature.common, self._perform_on_host, call)
-        return None
+        gpu = self.gpu_transports.get(device.type) if self.gpu_transports else None
+        is_checked = call.is_always_checked or self._checks(on_gpu=gpu is not None)
+        activity = call.signature.common
+        if not async_op if gpu is None else is_checked:  # this thread will use the host transport
+            self.guarded(activity, self._queue.drain)
+        if not async_op:
+            self._perform(call, gpu, is_checked)
+            return None
+        job = partial(self._perform, call, gpu, is_checked)
+        if gpu is None:
+            return self.guarded(activity, self._queue.submit, job, call.outputs, device)
+        handle = self.guarded(activity, on_side_stream, job, call.inputs, call.outputs)
+        if error := handle.exception():  # the job has run, and nobody may wait for its handle
+            raise error
+        return handle
 
     def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
-        """Tells the other ranks that this one cannot make a call, if such calls are checked.
+        """Keeps the other ranks from pairing their call with this rank's next one.
 
-        Otherwise they would pair their call with this rank's next one.
+        Where nobody compares calls, bad arguments are left to the program, as they are in torch:
+        its ranks may all have caught the same error.
         """
-        lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
-        kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
-        is_on_gpu = bool(self.gpu_transports) and kinds != {"cpu"}
-        if self.checks_all or (self.check is None and not is_on_gpu):
+        if self._checks(self._is_on_gpu(arguments)):
             self.announce_refusal(name, error)
+        elif not isinstance(error, TypeError | ValueError):
+            self._fail(name)
 
     def announce_refusal(self, name: str, error: Exception) -> None:
-        if not is_out_of_memory(error):
-            self.check_call(CallSignature(f"{name}, refused", f": {error}"))
-            return
-        # This rank keeps its own error. The allocator's message is not sent, since the others
-        # would take it for a sign that they had run out of memory themselves.
-        with suppress(MismatchError):
-            self.check_call(CallSignature(f"{name}, refused", ": it ran out of memory"))
+        """A rank that ran out of memory keeps its own error."""
+        with suppress(*[MismatchError] * is_out_of_memory(error)):
+            self.check_call(refusal(name, error))
 
     @contextmanager
     def refusing(self, name: str, arguments: Sequence[Any]) -> Iterator[None]:
-        """Wraps the preparation of a collective, and calls `refuse` if it fails before the call."""
+        """Wraps a call that has work of its own before its collectives, or between them."""
         begun = self._begun
         try:
             yield
         except Exception as error:
-            if self._begun == begun:
+            if self._begun == begun or not self._checks(self._is_on_gpu(arguments)):
                 self.refuse(name, error, arguments)
             raise_if_out_of_memory(error)
             raise
@@ -186,11 +184,11 @@ class Communicator:
         except BaseException as error:
             if isinstance(error, InspanError) and not is_out_of_memory(error):
                 raise
-            self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
-            if isinstance(self._host, GlooTransport):
-                GlooTransport.close(self._host)
+            self._fail(activity)
             raise_if_out_of_memory(error)
-            if is_out_of_memory(error) or not isinstance(error, RuntimeError | TimeoutError):
+            if is_out_of_memory(error) or not isinstance(
+                error, RuntimeError | TimeoutError | ConnectionError
+            ):
                 raise
             raise CommunicationError(
                 f"{self._failure} Another rank may have died, or not have made this call within "
@@ -214,11 +212,44 @@ class Communicator:
         finally:
             self._failure = "it was destroyed."
 
-    def _perform_on_host(self, call: Call) -> None:
-        transport = self.host()
-        if self.check is not False or call.is_always_checked:
-            compare_signatures(transport, call.signature, call.timeout)
-        call.perform(transport)
+    def _checks(self, on_gpu: bool) -> bool:
+        return (self.check is None and not on_gpu) or self.checks_all
+
+    def _is_on_gpu(self, arguments: Sequence[Any]) -> bool:
+        lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
+        kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
+        return bool(self.gpu_transports) and kinds != {"cpu"}
+
+    def _perform(self, call: Call, gpu: GpuTransport | None, is_checked: bool) -> None:
+        if refused := self.guarded(call.signature.common, self._attempt, call, gpu, is_checked):
+            raise_if_out_of_memory(refused)
+            raise refused
+
+    def _attempt(self, call: Call, gpu: GpuTransport | None, is_checked: bool) -> Exception | None:
+        """Returns an error if it came so early that the other ranks could be told in the check."""
+        transport = gpu or self.host()
+        if not is_checked:
+            call.perform(transport)
+            return None
+        signature = _with_transport(call.signature, gpu) if gpu else call.signature
+        check = partial(compare_signatures, self.host(), signature, call.timeout)
+        checking = CheckingTransport(transport, check)
+        try:
+            call.perform(checking)
+        except Exception as error:
+            if checking.has_begun:
+                raise
+            with suppress(MismatchError):
+                compare_signatures(self.host(), refusal(call.signature.common, error))
+            return error
+        checking.begin()  # for a call that has moved nothing
+        return None
+
+    def _fail(self, activity: str) -> None:
+        if not self._failure:
+            self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
+            for transport in filter(None, (self._host, *self.gpu_transports.values())):
+                transport.abort()
 
 
 def communicator_of(group: ProcessGroup | None) -> Communicator | None:

@@ -22,7 +22,7 @@ from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
 from inspan.distributed.startup.launchers import Launch, read_launch
 from inspan.distributed.team.world import World
 from inspan.distributed.transports import GPU_BACKENDS, mpi, oneccl
-from inspan.distributed.transports.builtin import GlooTransport
+from inspan.distributed.transports.builtin import connect_gloo
 from inspan.distributed.transports.oneccl import CclTransport
 
 Seconds = timedelta | float
@@ -239,7 +239,7 @@ def _attach(
         return default.host().subgroup(ranks, timeout) if default else mpi.world(timeout)
 
     has_oneccl = name == "ccl" and not oneccl.why_unavailable()
-    connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else GlooTransport
+    connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else connect_gloo
     attached = Communicator(group, check, timeout, connect)
     if not attached.gpu_transports or has_oneccl:  # a group of GPUs may never need the host
         transport = attached.guarded("Connecting", attached.host)

@@ -63,10 +63,20 @@ class HostTransport(ABC):
     16-bit floats are not `summable`, since libraries round them at every step, or worse.
     """
 
+    name: str
     rank: int
     size: int
     on_host = True
     summable = WORD_DTYPES
+
+    @abstractmethod
+    def sum(self, tensor: Tensor) -> None: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, output: Tensor, input: Tensor) -> None: ...
 
     @abstractmethod
     def all_to_all(
@@ -78,8 +88,12 @@ class HostTransport(ABC):
         """All-gathers records of equal length, and returns them concatenated."""
 
     @abstractmethod
+    def abort(self) -> None:
+        """Makes the other ranks' calls fail, after this rank's has. Any thread may call it."""
+
+    @abstractmethod
     def close(self) -> None:
-        """Closes the connections. After a failure, this is how the other ranks learn of it."""
+        """Closes the connections, once no call is in flight."""
 
     def sum_scatter(self, output: Tensor, input: Tensor) -> None:
         parts, sizes = torch.empty_like(input), [output.nbytes] * self.size

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import PrefixStore, ProcessGroup
 
-from inspan.distributed.transports import WORD_DTYPES, HostTransport
+from inspan.distributed.transports import WORD_DTYPES, HostTransport, shared_memory
 
 
 class GlooTransport(HostTransport):
@@ -46,8 +47,16 @@ class GlooTransport(HostTransport):
         self._gloo.alltoall_base(records, copies, [], [], *limit).wait()
         return records.numpy().tobytes()
 
+    def abort(self) -> None:
+        self._gloo = None
+
     def close(self) -> None:
         self._gloo = None
+
+
+def connect_gloo(group: ProcessGroup, timeout: timedelta) -> HostTransport:
+    """Gloo sends through TCP even within a host, so there it only introduces the ranks."""
+    return shared_memory.upgraded(GlooTransport(group, timeout), timeout)
 
 
 class GpuTransport:
@@ -56,9 +65,9 @@ class GpuTransport:
     on_host = False
     summable = WORD_DTYPES | {torch.int8, torch.uint8, torch.float16, torch.bfloat16}
 
-    def __init__(self, group: ProcessGroup, name: str) -> None:
+    def __init__(self, group: ProcessGroup, name: str, kind: str) -> None:
         self.name, self.rank, self.size = name, group.rank(), group.size()
-        self._group = weakref.ref(group)
+        self._group, self._kind = weakref.ref(group), kind
 
     def sum(self, tensor: Tensor) -> None:
         torch_distributed.all_reduce(tensor, group=self._group())
@@ -79,6 +88,16 @@ class GpuTransport:
     ) -> None:
         sizes = list(output_sizes), list(input_sizes)
         torch_distributed.all_to_all_single(output, input, *sizes, group=self._group())
+
+    def abort(self) -> None:
+        """Stops torch's own calls on this group too. Earlier calls end first.
+
+        Otherwise their kernels would be cut short, and nothing would mark their results as wrong.
+        """
+        with suppress(RuntimeError):  # the GPU itself may be what failed
+            torch.get_device_module(self._kind).synchronize()
+        if group := self._group():
+            group.abort()
 
 
 class TorchP2PTransport:

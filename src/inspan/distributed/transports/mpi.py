@@ -74,6 +74,7 @@ class MpiTransport(HostTransport):
         self._mpi, self._communicator, self._timeout = library(), communicator, timeout
         self._types = {dtype: getattr(self._mpi, name) for dtype, name in _TYPES.items()}
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
+        self._alarms = communicator.Dup()  # see `abort`
         self._band_tags = min((_largest_tag() + 1) // _TAG_BANDS, TAGS_PER_BAND)
 
     def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> "MpiTransport":
@@ -126,9 +127,16 @@ class MpiTransport(HostTransport):
                 _abandoned.append(error)
                 raise
 
+    def abort(self) -> None:
+        """MPI has no connection to close, so ranks that have waited a while look for an alarm."""
+        if not self._mpi.Is_finalized():
+            peers = set(range(self.size)) - {self.rank}
+            _abandoned.append([self._alarms.Isend(b"", peer) for peer in peers])
+
     def close(self) -> None:
         if self._communicator and not _abandoned and not self._mpi.Is_finalized():
             self._communicator.Free()
+            self._alarms.Free()
 
     def _memory(self, tensor: Tensor) -> Any:
         return self._mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
@@ -173,6 +181,8 @@ class MpiTransport(HostTransport):
             while not request.Test(status):
                 if (waited := time.monotonic() - start) > seconds:
                     raise TimeoutError(f"MPI had no answer within {seconds:g} s")
+                if waited > _BUSY_WAIT_SECONDS and self._alarms.Iprobe():
+                    raise ConnectionError("another rank has failed")
                 if timeout and waited > _BUSY_WAIT_SECONDS:
                     time.sleep(_SLEEP_SECONDS)
                 else:

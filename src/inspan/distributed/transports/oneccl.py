@@ -91,6 +91,7 @@ class CclTransport(GlooTransport):
             self._communicator = c_void_p()
 
     def _run(self, name: str, *arguments: int) -> None:
+        self.gather_bytes(b"\0")  # nobody may enter unless all do, since nothing ends a wait there
         _call(name, *arguments, self._communicator, None)
 
 
