@@ -43,6 +43,7 @@ def partition_small_jobs(monkeypatch):
     monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.GPU_SPEED", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.team_size.fewest_members", len)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from inspan.quantum.scheduling.requests import (
     PauliHvp,
     Request,
     Vjp,
+    request_for,
 )
 from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.statevector.forward_mode import couple, tangent_observables, uncoupled_gradients
@@ -150,7 +151,7 @@ class Simulator:
 
     def _split(self, jobs: Sequence[Job], derivative: Derivative) -> ConeSplit:
         """Callers still place the whole jobs, so that refusals do not depend on the cones."""
-        return ConeSplit(jobs, derivative, self._dispatcher.job_time)
+        return ConeSplit(jobs, derivative, self._dispatcher.job_time(request_for(jobs, derivative)))
 
     def _take_kept(self, jobs: Sequence[Job], split: ConeSplit) -> KeptStates:
         if not jobs:

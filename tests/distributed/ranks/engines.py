@@ -26,6 +26,7 @@ def dealing_small_jobs():
     with pytest.MonkeyPatch.context() as patch:
         for module in "scheduling.partition", "scheduling.dispatch":
             patch.setattr(f"inspan.quantum.{module}.MIN_WORK", 1)
+        patch.setattr("inspan.quantum.scheduling.team_size.fewest_members", len)
         yield
 
 

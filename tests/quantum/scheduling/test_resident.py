@@ -313,13 +313,13 @@ def test_only_the_latest_token_holds_large_states(monkeypatch):
     assert not tokens[-1].states
 
 
-def test_what_is_not_resident(limit_memory, monkeypatch):
+def test_what_is_not_resident(limit_memory, request):
     case = Case(6, energy, 4)
     assert case.resident("cpu,cpu").device == torch.device("cpu")
     sharding = Simulator(Pool("cpu,cpu"), torch.complex128, True, None, shard=True)
     assert sharding.resident(case.job, case.gather) is None
     assert Case(3, lambda wires: [qml.density_matrix(wires)]).resident() is None
-    monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
+    request.getfixturevalue("partition_small_jobs")
     assert case.resident("cpu,cpu") is None
     assert case.resident() is not None
     for room in (20_000, 100):  # for a part of the batch, and for nothing

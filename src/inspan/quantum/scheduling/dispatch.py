@@ -1,7 +1,7 @@
 """Deciding where each job runs: in chunks on single members, or sharded over all."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,13 +23,20 @@ from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GP
 from inspan.quantum.scheduling.cost_model import estimate_cost, result_bytes
 from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
-from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition
+from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition_jobs
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.repeats import Repeats
 from inspan.quantum.scheduling.requests import Request
 from inspan.quantum.scheduling.resident import ResidentJob, free_memory
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
 from inspan.quantum.scheduling.tasks import Task, perform, perform_in_what_fits
+from inspan.quantum.scheduling.team_size import (
+    CHUNK_SECONDS,
+    CPU_RATE,
+    GPU_RATE,
+    Timing,
+    members_that_help,
+)
 from inspan.quantum.statevector.device_job import DeviceJob, needs_host
 from inspan.quantum.statevector.worker import Worker
 
@@ -97,7 +104,7 @@ class Dispatcher:
             return None
         if sharded or needs_host(job):
             return None
-        fastest, task_lists = self._tasks_for(costs, budgets)
+        fastest, task_lists = self._tasks_for(request, costs, budgets)
         backend = self._backend_for(self._team.devices[fastest[0]])
         if not backend.without_waits() or sum(map(len, task_lists)) > 1:
             return None
@@ -109,8 +116,9 @@ class Dispatcher:
 
     def _replayed(self, request: Request) -> list[ChunkResults] | None:
         """Replays run in the caller's thread, so several jobs for several members do not."""
-        is_shared_out = self._team.size > 1 and len(request.jobs) > 1
-        if not isinstance(self._team, Pool) or is_shared_out or current_task():
+        if not isinstance(self._team, Pool) or current_task():
+            return None
+        if len(request.jobs) > 1 and self._is_shared_out(request):
             return None
         try:
             return self._repeats.run(request, partial(self.resident, gather=None))
@@ -120,6 +128,13 @@ class Dispatcher:
         # The usual path can make smaller chunks, or leave a failed member's work to the others.
         self._repeats.clear()
         return None
+
+    def _is_shared_out(self, request: Request) -> bool:
+        if self._team.size == 1:
+            return False
+        costs = self._costs(request)
+        _, task_lists = self._tasks_for(request, costs, self._budgets(request, costs, None))
+        return len(set(self._owners(task_lists, range(self._team.size)))) > 1
 
     def _place(self, request: Request) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
@@ -131,19 +146,26 @@ class Dispatcher:
             probe.check_results(self._result_bytes(request.jobs, sharded))
         return Placement(request, whole, budgets, sharded, budget)
 
-    @cached_property
-    def job_time(self) -> int:
-        """The work that the team does while the host prepares one more job."""
-        return sum(JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds)
+    def job_time(self, request: Request) -> int:
+        """The work that the members which help with `request` do while the host prepares a job."""
+        times = [JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds]
+        if self._team.size == 1:
+            return times[0]
+        fastest = self._fastest(range(self._team.size))
+        members = self._members(request, self._costs(request), fastest)
+        return sum(times) if self._options.shard else members * max(times)
+
+    def _costs(self, request: Request) -> _Costs:
+        return {
+            at: estimate_cost(job, request.jacobian_rows(job), self._options.dtype.itemsize)
+            for at, job in enumerate(request.jobs)
+        }
 
     def _divide(self, request: Request) -> tuple[_Costs, _Costs, MemoryProbe | None]:
         """The jobs whose states stay whole, and those whose states are sharded."""
         jobs, size, itemsize = request.jobs, self._team.size, self._options.dtype.itemsize
-        whole = {
-            at: estimate_cost(job, request.jacobian_rows(job), itemsize)
-            for at, job in enumerate(jobs)
-        }
-        probe, results = None, self._result_bytes(jobs, range(len(jobs)))
+        whole, probe = self._costs(request), None
+        results = self._result_bytes(jobs, range(len(jobs)))
         if results > SMALL_BYTES or not all(map(_is_small, jobs, whole.values())):
             probe = self._probe(request, max(each.min_bytes for each in whole.values()), results)
         sharded = {}
@@ -198,29 +220,51 @@ class Dispatcher:
         return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost))
 
     def _tasks_for(
-        self, costs: _Costs, budgets: dict[int, int]
+        self, request: Request, costs: _Costs, budgets: dict[int, int]
     ) -> tuple[list[int], list[list[Task]]]:
         """The fastest ranks that have room, and the lists of tasks to share among them."""
-        best = max(self._speeds[rank] for rank in budgets)
-        fastest = [rank for rank in budgets if self._speeds[rank] == best]
-        return fastest, self._partition(costs, len(fastest), min(budgets[rank] for rank in fastest))
+        fastest = self._fastest(budgets)
+        members = self._members(request, costs, fastest)
+        task_lists = self._partition(costs, members, min(budgets[rank] for rank in fastest))
+        if members == len(fastest) or len(task_lists) <= members:
+            return fastest, task_lists
+        # A team wakes one member for each list.
+        merged: dict[int, list[Task]] = {}
+        for tasks, owner in zip(
+            task_lists, self._owners(task_lists, fastest[:members]), strict=True
+        ):
+            merged.setdefault(owner, []).extend(tasks)
+        return fastest, list(merged.values())
+
+    def _fastest(self, ranks: Collection[int]) -> list[int]:
+        best = max(self._speeds[rank] for rank in ranks)
+        return [rank for rank in ranks if self._speeds[rank] == best]
+
+    def _members(self, request: Request, costs: _Costs, ranks: Sequence[int]) -> int:
+        """How many of `ranks` help. They are all as fast."""
+        timing = self._timing(ranks[0], CHUNK_SECONDS)
+        if len(ranks) == 1 or sum(cost.work for cost in costs.values()) < MIN_WORK:
+            return 1
+        options = self._options.batch_obs, request.keeps_states
+        return members_that_help(list(costs.values()), len(ranks), timing, *options)
+
+    def _timing(self, rank: int, call_seconds: float) -> Timing:
+        rate = CPU_RATE if self._kinds[rank] == "cpu" else GPU_RATE
+        return Timing(rate, call_seconds, self._rank_check.has_processes)
+
+    def _owners(self, task_lists: list[list[Task]], ranks: Iterable[int]) -> list[int]:
+        works = [sum(task.chunk.work_for(task.cost) for task in tasks) for tasks in task_lists]
+        return assign(works, {rank: self._speeds[rank] for rank in ranks})
 
     def _run_whole(self, request: Request, costs: _Costs, budgets: dict[int, int]) -> _Done:
-        speeds = {rank: self._speeds[rank] for rank in budgets}
-        fastest, task_lists = self._tasks_for(costs, budgets)
+        fastest, task_lists = self._tasks_for(request, costs, budgets)
         _drop_unusable(request, [task for tasks in task_lists for task in tasks], sharded=False)
 
         def run_tasks(tasks: list[Task], device: torch.device) -> _Done:
             worker = Worker(self._backend_for(device))
             return [(task.position, perform_in_what_fits(request, worker, task)) for task in tasks]
 
-        owners = None
-        if len(fastest) < self._team.size:
-            cuts = Counter(task.position for tasks in task_lists for task in tasks)
-            works = [
-                sum(task.cost.work / cuts[task.position] for task in tasks) for tasks in task_lists
-            ]
-            owners = assign(works, speeds)
+        owners = self._owners(task_lists, budgets) if len(fastest) < self._team.size else None
         done = map_with_failover(
             self._team, run_tasks, task_lists, owners, [fastest, list(budgets)]
         )
@@ -246,16 +290,12 @@ class Dispatcher:
         return by_rank[min(by_rank)]
 
     def _partition(self, costs: _Costs, members: int, budget: int) -> list[list[Task]]:
-        # Whole jobs make the best chunks, so each job is split only for its share of the team.
-        total = sum(cost.work for cost in costs.values())
+        positions, each = list(costs), list(costs.values())
         task_lists = [
-            [Task(position, chunk, cost, budget) for chunk in tasks]
-            for position, cost in costs.items()
-            for tasks in partition(
-                cost, -(-members * cost.work // total), budget, self._options.batch_obs
-            )
+            [Task(positions[at], chunk, each[at], budget) for chunk in chunks]
+            for at, chunks in partition_jobs(each, members, budget, self._options.batch_obs)
         ]
-        if total < MIN_WORK:
+        if sum(cost.work for cost in each) < MIN_WORK:
             return [[task for tasks in task_lists for task in tasks]]
         return task_lists
 

@@ -63,6 +63,24 @@ class Chunk(NamedTuple):
         each = cost.state_bytes * (1 + _length(self.rows)) + cost.spare_bytes
         return _length(self.elements) * each
 
+    def work_for(self, cost: CostEstimate) -> float:
+        rows = _length(self.rows)
+        terms = cost.observable_work * (rows / cost.rows if cost.rows else 1) / self.share.parts
+        return _length(self.elements) * (cost.circuit_work * (1 + BACKWARD_COST * rows) + terms)
+
+
+def partition_jobs(
+    costs: Sequence[CostEstimate], members: int, budget: int, batch_obs: bool | int
+) -> list[tuple[int, list[Chunk]]]:
+    """The lists of `partition` for several jobs, each with the position of its job."""
+    # Whole jobs make the best chunks, so each job is split only for its share of the team.
+    total = sum(cost.work for cost in costs)
+    by_cost = {
+        cost: partition(cost, _ceil_div(members * cost.work, total), budget, batch_obs)
+        for cost in set(costs)
+    }
+    return [(position, chunks) for position, cost in enumerate(costs) for chunks in by_cost[cost]]
+
 
 def partition(
     cost: CostEstimate, members: int, budget: int, batch_obs: bool | int

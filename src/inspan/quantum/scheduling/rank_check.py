@@ -19,9 +19,13 @@ class RankCheck:
         self._team = team
         self._digests = RankDigests(team)
 
+    @property
+    def has_processes(self) -> bool:
+        return self._digests.has_processes
+
     def checked(self, jobs: Sequence[Job], request: object) -> Sequence[Job]:
         """The jobs with the seeds of rank 0. `request` is all else that the results depend on."""
-        if not self._digests.has_processes:
+        if not self.has_processes:
             return jobs
         if rank := self._differing_rank((jobs, request)):
             raise ValueError(
@@ -35,8 +39,7 @@ class RankCheck:
         return [job._replace(draws=each) for job, each in zip(jobs, draws, strict=True)]
 
     def holds_on_all(self, condition: bool) -> bool:
-        has_processes = self._digests.has_processes
-        return all(self._team.run(lambda _: condition)) if has_processes else condition
+        return all(self._team.run(lambda _: condition)) if self.has_processes else condition
 
     def _differing_rank(self, value: object) -> int | None:
         if not self._digests.differing_rank(lambda: digest_of(value)):

@@ -16,6 +16,7 @@ from inspan.quantum.compiler.frame import Shard
 from inspan.quantum.compiler.lowering import program_of
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.measurements import Expectation
+from inspan.quantum.scheduling.cone_split import Derivative
 from inspan.quantum.scheduling.merging import ChunkResult, Results
 from inspan.quantum.scheduling.partition import Chunk
 from inspan.quantum.statevector.adjoint import FinalStates
@@ -46,6 +47,11 @@ class Request(ABC):
         """The numbers other than the jobs' that the results depend on, for ranks to compare."""
         return None
 
+    @property
+    def keeps_states(self) -> bool:
+        """Whether a forward pass and its gradient share their states, unless the job is cut."""
+        return bool(self.reusable)
+
     def can_reuse(self, worker: Worker) -> bool:
         return _place_of(worker) in self.reusable
 
@@ -66,6 +72,10 @@ class Evaluation(Request):
 
     def jacobian_rows(self, job: Job) -> int:
         return int(self.keeps and _is_energy(job))
+
+    @property
+    def keeps_states(self) -> bool:
+        return self.keeps
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
@@ -176,6 +186,13 @@ class PauliHvp(Vjp):
     @property
     def vectors(self) -> object:
         return self.cotangents, self.scales
+
+
+def request_for(jobs: Sequence[Job], derivative: Derivative) -> Request:
+    """A request that can be planned, but has no cotangents to run with."""
+    if derivative is Derivative.VJP:
+        return Vjp(jobs, [])
+    return Jacobian(jobs) if derivative is Derivative.JACOBIAN else Evaluation(jobs)
 
 
 def _place_of(worker: Worker) -> tuple[torch.device, Shard]:
