@@ -66,21 +66,31 @@ def no_ambient_devices(monkeypatch):
     monkeypatch.delenv("INSPAN_DEVICES", raising=False)
 
 
+@pytest.fixture
+def mock_gpus(request):
+    """Four strict GPUs on the CPU. An indirect parameter gives `mocked_gpus` other options."""
+    from tests.mock_cuda import mocked_gpus
+
+    with mocked_gpus(**getattr(request, "param", {})) as machine:
+        yield machine
+
+
 def _pool(*devices):
     marks = [pytest.mark.gpu] if "cuda:0" in devices else []
     return pytest.param(list(devices), id="+".join(devices), marks=marks)
 
 
-@pytest.fixture(
-    params=[
-        _pool("cpu"),
-        _pool("cpu", "cpu"),
-        _pool("cpu", "cpu", "cpu"),
-        _pool("cuda:0"),
-        _pool("cuda:0", "cuda:0"),
-        _pool("cuda:0", "cpu"),
-        _pool("cpu", "cuda:0", "cuda:0"),
-    ]
-)
+POOLS = [
+    _pool("cpu"),
+    _pool("cpu", "cpu"),
+    _pool("cpu", "cpu", "cpu"),
+    _pool("cuda:0"),
+    _pool("cuda:0", "cuda:0"),
+    _pool("cuda:0", "cpu"),
+    _pool("cpu", "cuda:0", "cuda:0"),
+]
+
+
+@pytest.fixture(params=POOLS)
 def devices(request):
     return request.param
