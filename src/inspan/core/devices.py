@@ -13,13 +13,14 @@ from inspan.core.errors import DeviceError
 DeviceNames = str | torch.device | Iterable[str | torch.device]
 
 HOST = torch.device("cpu")
+GPU_TYPES = "cuda", "xpu"
 DEVICES_VARIABLE = "INSPAN_DEVICES"
 _NAME = re.compile(r"(cpu|cuda|xpu|mps)(?::([0-9]+))?")
 
 
-def gpus() -> list[torch.device]:
+def gpus(kinds: Iterable[str] = GPU_TYPES) -> list[torch.device]:
     """Every CUDA, ROCm or XPU device. MPS lacks float64, so it is used only when named."""
-    return [torch.device(kind, index) for kind in ("cuda", "xpu") for index in range(_count(kind))]
+    return [torch.device(kind, index) for kind in kinds for index in range(_count(kind))]
 
 
 def default_devices() -> list[torch.device]:
@@ -58,7 +59,7 @@ def has_peer_access(device: torch.device, peer: torch.device) -> bool:
 
 
 def model_name(device: torch.device) -> str:
-    if device.type in ("cuda", "xpu"):
+    if device.type in GPU_TYPES:
         return str(torch.get_device_module(device).get_device_name(device))
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists() and (found := re.search(r"model name\s*: (.+)", cpuinfo.read_text())):

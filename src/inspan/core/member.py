@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from inspan.core import transfer
+from inspan.core.streams import CallerStreams, MemberStreams
 
 
 class Cancelled(BaseException):
@@ -50,7 +49,7 @@ class Member:
     def __init__(self, rank: int, device: torch.device) -> None:
         self.rank = rank
         self.device = device
-        self._stream: Any = None
+        self._streams = MemberStreams(device)
         self._busy = threading.Lock()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon, unlike an executor's thread, still serves calls made from exit handlers.
@@ -63,15 +62,20 @@ class Member:
         self._tasks.put(None)
 
     @contextmanager
-    def running(self, context: TaskContext, after: transfer.Event) -> Iterator[None]:
-        """Runs the block on this member's device and stream, and waits for what it queued."""
+    def running(self, context: TaskContext, caller: CallerStreams) -> Iterator[None]:
+        """Runs the block on this member's device and streams, and waits for what it queued."""
         _current.context = context
         try:
-            if transfer.has_streams(self.device):
-                with self._on_stream(context, after):
-                    yield
-            else:
+            # If the device is lost already, a task that needs it finds out, and others go on.
+            context.fault_is_known = not self._streams.follow(caller)
+            try:
                 yield
+            finally:
+                try:
+                    self._streams.finish(caller)
+                except torch.AcceleratorError:
+                    if not context.fault_is_known:
+                        raise
         finally:
             _current.context = None
 
@@ -88,29 +92,6 @@ class Member:
                 yield
             finally:
                 _current.context = outer
-
-    @contextmanager
-    def _on_stream(self, context: TaskContext, after: transfer.Event) -> Iterator[None]:
-        try:
-            if self._stream is None:
-                module = torch.get_device_module(self.device)
-                module.set_device(self.device)
-                self._stream = module.Stream(self.device)
-                module.set_stream(self._stream)
-            transfer.wait(after, self.device)
-            self._stream.query()
-        except torch.AcceleratorError:
-            # The device is lost already. A task that needs it finds out, and others go on.
-            context.fault_is_known = True
-        try:
-            yield
-        finally:
-            try:
-                if self._stream is not None:
-                    self._stream.synchronize()
-            except torch.AcceleratorError:
-                if not context.fault_is_known:
-                    raise
 
     def _serve(self) -> None:
         # This sets up torch's threads under the GIL. After a fork, two that do so at once fail.

@@ -15,6 +15,7 @@ from inspan.core.devices import DeviceNames, default_devices, parse_devices
 from inspan.core.forks import ProcessLock
 from inspan.core.group import Rendezvous, ThreadGroup
 from inspan.core.member import Cancelled, Member, TaskContext, checkpoint, current_task
+from inspan.core.streams import CallerStreams, caller_streams
 from inspan.core.team import Group, Item, Result, Team
 
 _SIGNAL_POLL_SECONDS = 0.1
@@ -212,10 +213,11 @@ class _Call:
         outer = current_task()
         cores = outer.cores if outer else torch.get_num_threads()
         cpu_members = sum(member.device.type == "cpu" for member in members)
+        caller = caller_streams(member.device for member in members)
         for member in members:
             context = TaskContext(member, self._cancelled, max(cores // max(cpu_members, 1), 1))
             finished = threading.Event()
-            member.submit(partial(self._perform, context, _queued_work(member.device), finished))
+            member.submit(partial(self._perform, context, caller, finished))
             self._finished.append(finished)
             self.members.append(member)
             backlog[member.rank] += 1
@@ -237,12 +239,12 @@ class _Call:
             raise self._failures.pop()
 
     def _perform(
-        self, context: TaskContext, after: transfer.Event, finished: threading.Event
+        self, context: TaskContext, caller: CallerStreams, finished: threading.Event
     ) -> None:
         member = context.member
         try:
             with (
-                member.running(context, after),
+                member.running(context, caller),
                 torch.inference_mode(self._inference_mode),
                 torch.set_grad_enabled(self._grad_mode),
             ):
@@ -256,13 +258,6 @@ class _Call:
             self.cancel()
         finally:
             finished.set()
-
-
-def _queued_work(device: torch.device) -> transfer.Event:
-    try:
-        return transfer.mark(device)
-    except torch.AcceleratorError:  # the device is lost, which its member will find too
-        return None
 
 
 def is_member_of(team: Team) -> bool:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from inspan.core.devices import has_peer_access
+from inspan.core.devices import GPU_TYPES, gpus, has_peer_access
 
 Event = Any  # a torch.cuda.Event or torch.xpu.Event; None for a device without streams
+Stream = Any
 
 STAGING_BYTES = 32 << 20
 # Below this size the driver's own staging of pageable memory is as fast as ours.
@@ -17,7 +18,13 @@ MIN_EXCHANGE_BYTES, MAX_EXCHANGE_BYTES = 512 << 10, 128 << 20
 
 
 def has_streams(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
+    return device.type in GPU_TYPES
+
+
+def current_streams() -> dict[torch.device, Stream]:
+    """This thread's stream on each GPU, if torch has started any. It starts none itself."""
+    kinds = [kind for kind in GPU_TYPES if torch.get_device_module(kind).is_initialized()]
+    return {device: _current_stream(device) for device in gpus(kinds)}
 
 
 def mark(device: torch.device) -> Event:
@@ -81,7 +88,7 @@ def exchange_bytes(tensor: torch.Tensor) -> int:
     return min(max(tensor.nbytes // _EXCHANGE_FRACTION, MIN_EXCHANGE_BYTES), MAX_EXCHANGE_BYTES)
 
 
-def _current_stream(device: torch.device) -> Any:
+def _current_stream(device: torch.device) -> Stream:
     return torch.get_device_module(device).current_stream(device)
 
 
