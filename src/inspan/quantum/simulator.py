@@ -26,6 +26,7 @@ from inspan.quantum.scheduling.requests import (
     request_for,
 )
 from inspan.quantum.scheduling.resident import ResidentJob
+from inspan.quantum.scheduling.team_job import TeamJob
 from inspan.quantum.statevector.forward_mode import couple, tangent_observables, uncoupled_gradients
 
 
@@ -78,6 +79,13 @@ class Simulator:
         return self._dispatcher.resident(
             Vjp([job], []) if is_trainable else Evaluation([job]), gather
         )
+
+    def team_job(self, job: Job, gather: AngleGather, derivative: Derivative) -> TeamJob | None:
+        """As `resident`, for values on the host, where several members would keep a part each."""
+        if self.team.size == 1:
+            return None
+        self._kept.clear()
+        return self._dispatcher.team_job(job, gather, derivative)
 
     def cuts_cones(self, job: Job, gradient: bool) -> bool:
         """Whether `job` runs as the light cones of its measurements. A resident job never does."""

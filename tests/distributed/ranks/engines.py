@@ -14,7 +14,7 @@ from inspan import fhe
 from inspan.fhe import backends
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.runtime.partition import Speed
-from inspan.quantum import metric_tensor
+from inspan.quantum import jit, metric_tensor
 from inspan.quantum.backends import select_backend
 from tests.failures import failing_member
 from tests.fhe.circuits.netlists import adder
@@ -68,6 +68,27 @@ def check_dealt_programs(world):
         ):
             programs.assert_as_on_one_device(program, devices=world)
         programs.assert_as_on_one_device(programs.samples, devices=world, seed=5 + world.rank)
+
+
+def check_resident_subjobs(world):
+    def circuit(weights):
+        qml.StronglyEntanglingLayers(weights, range(6))
+        return [qml.expval(qml.Z(wire)) for wire in range(6)]
+
+    ours, oracle = (
+        qml.jacobian(lambda weights, node=node: qml.math.stack(node(weights)))
+        for node in (
+            jit(qml.QNode(circuit, qml.device("inspan.qubit", devices=world))),
+            qml.QNode(circuit, qml.device("default.qubit")),
+        )
+    )
+    with dealing_small_jobs(), pytest.MonkeyPatch.context() as patch:
+        for seed in range(3):
+            weights = qml.numpy.array(programs.random_angles((2, 6, 3), seed))
+            programs.assert_close(ours(weights), oracle(weights))
+            patch.setattr("inspan.quantum.scheduling.dispatch.Dispatcher.place", None)
+    with pytest.raises(ValueError, match="Rank 1 has another circuit"):
+        ours(weights + world.rank)
 
 
 def check_a_metric_tensor(world):

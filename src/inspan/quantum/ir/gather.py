@@ -17,6 +17,10 @@ class AngleGather:
     scales: np.ndarray
     offsets: np.ndarray
 
+    def select(self, elements: slice) -> "AngleGather":
+        tables = self.sources, self.scales, self.offsets
+        return AngleGather(self.size, *(table[:, elements] for table in tables))
+
     def angles(self, values: np.ndarray) -> np.ndarray:
         """[copy, value] → [angle, copy × batch]."""
         return np.asarray(self.tangents(values) + np.tile(self.offsets, len(values)))

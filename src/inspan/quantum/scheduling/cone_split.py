@@ -5,6 +5,7 @@ Time is counted in the unit of one block on one amplitude, going forward.
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count, pairwise
 from typing import NamedTuple
@@ -31,6 +32,9 @@ class Derivative(Enum):
     NONE = auto()
     VJP = auto()
     JACOBIAN = auto()
+
+    def rows(self, measurements: int) -> int:
+        return measurements if self is Derivative.JACOBIAN else int(self is Derivative.VJP)
 
 
 class _Part(NamedTuple):
@@ -90,8 +94,32 @@ def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[_Part, ..
     most = model.on_device(circuit.wire_count, len(circuit), len(measurements))
     if most < 2 * job_time or not has_cones(job):
         return ()
-    supports = tuple(support_of(measurements[a:b]) for a, b in _bundles(len(measurements)))
-    return _plan(circuit, supports, len(measurements), model).parts
+    return _plan(circuit, _supports(job), len(measurements), model).parts
+
+
+def parts_by_member(
+    job: Job, derivative: Derivative, job_time: int, members: int
+) -> list[list[_Part]]:
+    """As `parts_of`, in lists that take about as long as each other, for up to so many members.
+
+    The longest cone goes first. Each joins a part or begins one, wherever it would end soonest.
+    """
+    if members == 1 or not has_cones(job):
+        return [list(parts)] if (parts := parts_of(job, derivative, job_time)) else []
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time)
+    time_of = partial(model.of_part, blocks=_block_gates(job.circuit))
+    lists: list[list[_Part]] = [[] for _ in range(members)]
+    loads = [0] * members
+    single = _single_parts(job.circuit, _supports(job), len(job.measurements))
+    for part in sorted(single, key=time_of, reverse=True):
+        offers = []
+        for member, own in enumerate(lists):
+            added = [time_of(other.union(part)) - time_of(other) for other in own] + [time_of(part)]
+            offers += [(loads[member] + time, member, at) for at, time in enumerate(added)]
+        load, member, at = min(offers)
+        loads[member], own = load, lists[member]
+        own[at : at + 1] = [own[at].union(part) if at < len(own) else part]
+    return [own for own in lists if own]
 
 
 class _TimeModel(NamedTuple):
@@ -100,7 +128,7 @@ class _TimeModel(NamedTuple):
     job_time: int
 
     def on_device(self, wires: int, blocks: int, measurements: int) -> int:
-        rows = {Derivative.NONE: 0, Derivative.VJP: 1}.get(self.derivative, measurements)
+        rows = self.derivative.rows(measurements)
         forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
         backward = BACKWARD_COST * (blocks + _TRIP_COST)
         return self.batch_size * (forward + rows * backward) << wires
@@ -127,12 +155,20 @@ def _plan(
     def time_of(part: _Part) -> int:
         return model.of_part(part, blocks)
 
-    owners = (tuple(range(*ends)) for ends in _bundles(measurements))
-    parts = _merged(list(map(_Part, light_cones(circuit, supports), owners)), time_of)
+    parts = _merged(_single_parts(circuit, supports, measurements), time_of)
     everything = Cone((1 << len(circuit)) - 1, (1 << circuit.wire_count) - 1)
     whole = _Part(everything, tuple(range(measurements)))
     pays = sum(map(time_of, parts)) <= _MAX_SHARE * time_of(whole)
     return _Plan(tuple(parts) if pays else (), len(circuit) + 256)
+
+
+def _supports(job: Job) -> tuple[Support, ...]:
+    return tuple(support_of(job.measurements[a:b]) for a, b in _bundles(len(job.measurements)))
+
+
+def _single_parts(circuit: Circuit, supports: Sequence[Support], measurements: int) -> list[_Part]:
+    owners = (tuple(range(*ends)) for ends in _bundles(measurements))
+    return list(map(_Part, light_cones(circuit, supports), owners))
 
 
 def _merged(parts: Sequence[_Part], time_of: Callable[[_Part], int]) -> list[_Part]:

@@ -59,6 +59,11 @@ def result_bytes(job: Job, amplitude_bytes: int) -> int:
     return job.inputs.batch_size * (of_shots + reals * amplitude_bytes // 2)
 
 
+def resident_bytes(job: Job, cost: CostEstimate, amplitude_bytes: int) -> int:
+    """A resident job has its results and their cotangents on the device too."""
+    return cost.uncut_bytes + 2 * result_bytes(job, amplitude_bytes)
+
+
 def _spare_bytes(
     measurement: Measurement, rows: int, state_bytes: int, amplitude_bytes: int
 ) -> int:

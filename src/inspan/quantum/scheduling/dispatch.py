@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from inspan.core.errors import DeviceError, OutOfMemoryError
-from inspan.core.faults import map_with_failover
+from inspan.core.faults import inspect_each, map_with_failover
 from inspan.core.lazy import cached_property
 from inspan.core.member import current_task
 from inspan.core.out_of_memory import SMALL_BYTES, is_out_of_memory
@@ -19,21 +20,24 @@ from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.gf2 import bits_of
-from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GPU
-from inspan.quantum.scheduling.cost_model import estimate_cost, result_bytes
+from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GPU, Derivative
+from inspan.quantum.scheduling.cost_model import estimate_cost, resident_bytes, result_bytes
 from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
 from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition_jobs
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.repeats import Repeats
-from inspan.quantum.scheduling.requests import Request
+from inspan.quantum.scheduling.requests import Request, request_for
 from inspan.quantum.scheduling.resident import ResidentJob, free_memory
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
+from inspan.quantum.scheduling.subjobs import Subjob, divide
 from inspan.quantum.scheduling.tasks import Task, perform, perform_in_what_fits
+from inspan.quantum.scheduling.team_job import Members, TeamJob
 from inspan.quantum.scheduling.team_size import (
     CHUNK_SECONDS,
     CPU_RATE,
     GPU_RATE,
+    RESIDENT_SECONDS,
     Timing,
     members_that_help,
 )
@@ -42,6 +46,8 @@ from inspan.quantum.statevector.worker import Worker
 
 # A GPU's speed over a CPU's. It is a high guess, since a CPU that is late holds up every GPU.
 GPU_SPEED = 64
+# A member that needs more resident subjobs is short of memory, and then the host's time is small.
+_MAX_SUBJOBS = 32
 
 _Done = list[tuple[int, ChunkResults]]  # with the position of the job
 _Costs = dict[int, CostEstimate]
@@ -89,7 +95,7 @@ class Dispatcher:
             return self._place(request)
         except OutOfMemoryError:
             # Ranks may not all have memory to free, but must all make the same calls.
-            if not (free_memory() and isinstance(self._team, Pool)):
+            if not (free_memory() or self._rank_check.has_processes):
                 raise
         return self._place(request)
 
@@ -108,11 +114,49 @@ class Dispatcher:
         backend = self._backend_for(self._team.devices[fastest[0]])
         if not backend.without_waits() or sum(map(len, task_lists)) > 1:
             return None
-        # The results and their cotangents are on the device too.
-        nbytes = costs[0].uncut_bytes + 2 * result_bytes(job, self._options.dtype.itemsize)
+        nbytes = resident_bytes(job, costs[0], self._options.dtype.itemsize)
         if nbytes > budgets[fastest[0]]:
             return None
         return ResidentJob(DeviceJob(job, gather), backend, nbytes)
+
+    def team_job(self, job: Job, gather: AngleGather, derivative: Derivative) -> TeamJob | None:
+        """The job as resident subjobs, unless it needs the host or a pool would not divide it."""
+        self._rank_check.checked([], (gather.size, gather.sources, gather.scales))
+        try:
+            _, _, budgets, sharded, _ = self.place(request_for([job], derivative))
+        except OutOfMemoryError:
+            return None
+        is_finite = np.isfinite(gather.scales + gather.offsets).all()
+        if sharded or not (job.inputs.batch_size and is_finite) or needs_host(job):
+            return None
+        ranks, itemsize = self._fastest(budgets), self._options.dtype.itemsize
+        calls = 2 if derivative is Derivative.VJP else 1  # forward, and then backward
+        timing, batch_obs = (
+            self._timing(ranks[0], calls * RESIDENT_SECONDS),
+            self._options.batch_obs,
+        )
+        whole = Subjob.whole(job, derivative, itemsize)
+        lists = divide(whole, len(ranks), timing, self._job_times[ranks[0]], batch_obs)
+        if len(lists) == 1 and isinstance(self._team, Pool):
+            return None
+        budget = min(budgets[rank] for rank in ranks)
+        owners = {
+            part: rank
+            for rank, subjobs in zip(ranks, lists, strict=False)
+            for subjob in subjobs
+            for part in subjob.within(budget, batch_obs)
+        }
+        if len(owners) > _MAX_SUBJOBS * len(lists) or any(
+            needs_host(each.job) or resident_bytes(each.job, each.cost, itemsize) > budget
+            for each in owners
+        ):
+            return None
+        able = inspect_each(self._team, lambda on: bool(self._backend_for(on).without_waits()))
+        if not all(able[rank] is True for rank in ranks):
+            return None
+        failover = ranks, [rank for rank in budgets if able[rank] is True]
+        members = Members(self._team, self._rank_check, self._backend_for, failover)
+        return TeamJob(job, gather, owners, members)
 
     def _replayed(self, request: Request) -> list[ChunkResults] | None:
         """Replays run in the caller's thread, so several jobs for several members do not."""
@@ -148,7 +192,7 @@ class Dispatcher:
 
     def job_time(self, request: Request) -> int:
         """The work that the members which help with `request` do while the host prepares a job."""
-        times = [JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds]
+        times = self._job_times
         if self._team.size == 1:
             return times[0]
         fastest = self._fastest(range(self._team.size))
@@ -302,6 +346,10 @@ class Dispatcher:
     @cached_property
     def _kinds(self) -> list[str]:
         return device_types(self._team)
+
+    @property
+    def _job_times(self) -> list[int]:
+        return [JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds]
 
     @cached_property
     def _speeds(self) -> list[float]:

@@ -55,8 +55,8 @@ def metric_of(dispatcher: Dispatcher, job: Job, tangents: Inputs) -> np.ndarray:
 
 def _metric(dispatcher: Dispatcher, job: Job, tangents: Inputs) -> np.ndarray:
     coupling_time = _BLOCKS_PER_COUPLING << job.circuit.wire_count + 1
-    rows = job._replace(inputs=job.inputs._replace(angles=tangents.angles))
-    job_time = dispatcher.job_time(_MetricRows([rows], job, tangents))
+    as_batch = job._replace(inputs=job.inputs._replace(angles=tangents.angles))
+    job_time = dispatcher.job_time(_MetricRows([as_batch], job, tangents))
     groups = list(_groups(tangents, _JOBS_PER_GROUP * job_time // coupling_time))
     coupled = [_coupled(job, tangents.select(group)) for group in groups]
     try:

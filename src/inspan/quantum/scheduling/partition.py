@@ -102,9 +102,9 @@ def partition(
     if not isinstance(batch_obs, bool) and cost.rows:
         held_elements = min(held_elements, batch_obs // held_rows)
 
-    elements = _cut(cost.batch_size, max(wanted, _ceil_div(cost.batch_size, held_elements)))
+    elements = even_slices(cost.batch_size, max(wanted, _ceil_div(cost.batch_size, held_elements)))
     wanted = _ceil_div(wanted, len(elements)) if batch_obs else 1
-    rows = _cut(cost.rows, max(wanted, _ceil_div(cost.rows, max(held_rows, 1))))
+    rows = even_slices(cost.rows, max(wanted, _ceil_div(cost.rows, max(held_rows, 1))))
     wanted = _ceil_div(min(wanted, members), len(rows))
     shares = wanted if cost.observable_work > cost.sweep_work else 1
 
@@ -125,6 +125,11 @@ def assign(works: Sequence[float], speeds: dict[int, float]) -> list[int]:
     return owners
 
 
+def even_slices(count: int, parts: int) -> list[slice]:
+    parts = max(min(parts, count), 1)
+    return [slice(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
+
+
 def _length(part: slice) -> int:
     return int(part.stop - part.start)
 
@@ -132,11 +137,6 @@ def _length(part: slice) -> int:
 def _halves(part: slice) -> tuple[slice, slice]:
     middle = (part.start + part.stop) // 2
     return slice(part.start, middle), slice(middle, part.stop)
-
-
-def _cut(count: int, parts: int) -> list[slice]:
-    parts = max(min(parts, count), 1)
-    return [slice(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

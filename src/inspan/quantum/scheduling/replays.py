@@ -1,6 +1,7 @@
 """Recorded launches with their buffers, and the one bounded cache that all of them live in."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from itertools import count
@@ -13,6 +14,7 @@ from inspan.core.forks import ProcessLock
 from inspan.quantum.backends.protocol import Recorder
 from inspan.quantum.statevector.device_job import DeviceJob, copy
 
+# For each rank, so that the members of a team do not evict each other's replays.
 MAX_CACHED_BYTES = 384 << 20
 MAX_CACHED_REPLAYS = 64
 _MAX_FAR_RESULTS = 1 << 10
@@ -161,6 +163,9 @@ class BorrowingReplay(Replay):
 class Shelf(dict[Hashable, Replay]):
     """The replays of one job. They die with it, or sooner if the cache needs their room."""
 
+    def __init__(self, rank: int = 0) -> None:
+        self.rank = rank
+
     def add(self, key: Hashable, replay: Replay) -> Replay:
         with _lock():
             _shelves[id(self)] = ref(self)
@@ -193,10 +198,12 @@ def _evict(most: int, most_bytes: int) -> list[Replay]:
             entries += [(replay.last_use, shelf, key) for key, replay in shelf.items()]
         else:
             del _shelves[identity]
-    evicted, total = [], 0
+    evicted, counts, totals = [], Counter[int](), Counter[int]()
     entries.sort(key=lambda entry: -entry[0])
-    for place, (_, shelf, key) in enumerate(entries):
-        total += shelf[key].nbytes
-        if place >= most or (place and total > most_bytes):
+    for _, shelf, key in entries:
+        counts[shelf.rank] += 1
+        totals[shelf.rank] += shelf[key].nbytes
+        newer = counts[shelf.rank] - 1
+        if newer >= most or (newer and totals[shelf.rank] > most_bytes):
             evicted.append(shelf.pop(key))
     return evicted

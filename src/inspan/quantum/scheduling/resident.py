@@ -46,13 +46,13 @@ class _HeldStates:
     states: list[FinalStates]  # Popping is atomic, so threads need no lock.
 
 
-# Only the latest token on a device keeps its states, so forward passes in a loop do not pile up.
-_latest: WeakValueDictionary[torch.device, _HeldStates] = WeakValueDictionary()
+# Only a member's latest token keeps its states, so forward passes in a loop do not pile up.
+_latest: WeakValueDictionary[tuple[torch.device, int], _HeldStates] = WeakValueDictionary()
 
 
 def free_memory() -> bool:
     """Drops all that resident jobs keep between calls, and returns whether there was any."""
-    had_states = [_release(device) for device in list(_latest)]
+    had_states = [_release(token()) for token in _latest.valuerefs()]
     return drop_replays() or any(had_states)
 
 
@@ -66,15 +66,18 @@ class ResidentJob:
     be captured into a graph after one warm call, and that graph is valid while this object lives.
     """
 
-    def __init__(self, job: DeviceJob, backend: Backend, nbytes: int) -> None:
-        """`backend` can work without waits, and `nbytes` is the memory that a call needs."""
-        self.device = backend.device
+    def __init__(self, job: DeviceJob, backend: Backend, nbytes: int, rank: int = 0) -> None:
+        """`backend` can work without waits, and `nbytes` is the memory that a call needs.
+
+        Jobs of different `rank` do not take each other's room for replays and kept states.
+        """
+        self.device, self._member = backend.device, (backend.device, rank)
         self.has_scalar_result = job.is_energy and job.result_count == 1
         self._job, self._backend, self._nbytes = job, backend, nbytes
         self.is_replayed = nbytes <= MAX_REPLAYED_BYTES and backend.recorder() is not None
         may_borrow = self.device.type == "cuda" and nbytes <= _MAX_BORROWED_BYTES
         self.replays_jacobians = self.is_replayed or (may_borrow and backend.recorder() is not None)
-        self._replays = Shelf()
+        self._replays = Shelf(rank)
         self._fence, self._fence_lock = backend.fence(job), ProcessLock()
 
     def results(self, values: Any, gradient_follows: bool) -> tuple[Any, object]:
@@ -150,7 +153,7 @@ class ResidentJob:
     def _results(self, kind: Kind, values: Flat) -> tuple[Flat, object]:
         results, states = self._forward(values, reversible=kind is Kind.VJP)
         token = _HeldStates(self._job, self._backend.stream(), [states] * (kind is Kind.VJP))
-        _latest[self.device] = token
+        _latest[self._member] = token
         return self._finished(values, results)[0], token
 
     def _vjp(self, kind: Kind, values: Flat, cotangents: Flat, token: object) -> Flat:
@@ -174,7 +177,7 @@ class ResidentJob:
             _filled(target, source)
 
     def _jacobian_in_borrowed_memory(self, values: Flat) -> list[Flat]:
-        _release(self.device)
+        _release(_latest.get(self._member))
         key = Kind.JACOBIAN, (on_host := isinstance(values, np.ndarray))
         replay = self._replays.take(key)  # No other thread can use it meanwhile.
         if not (isinstance(replay, BorrowingReplay) and replay.borrow()):
@@ -192,7 +195,7 @@ class ResidentJob:
         return results, self._job.forward(self._backend_for(values), numbers, results, reversible)
 
     def _begin(self, values: Flat) -> tuple[torch.Tensor, torch.Tensor]:
-        _release(self.device)
+        _release(_latest.get(self._member))
         self._require(self._nbytes)
         numbers = _filled(self._backend.numbers((self._job.value_count,)), values)
         return numbers, self._backend.reals((self._job.result_count,))
@@ -226,8 +229,8 @@ class ResidentJob:
         return [(t if t.device == HOST else transfer.copy_to(HOST, t)).numpy() for t in outputs]
 
 
-def _release(device: torch.device) -> bool:
-    if not ((token := _latest.get(device)) and token.states):
+def _release(token: _HeldStates | None) -> bool:
+    if not (token and token.states):
         return False
     token.states.clear()
     return True

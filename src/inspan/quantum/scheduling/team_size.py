@@ -14,6 +14,8 @@ from inspan.quantum.scheduling.partition import CostEstimate, partition_jobs
 CPU_RATE, GPU_RATE = 5.3e9, 2.9e12
 # The host's time for a chunk. Two more of them added 2.2 ms to `batch` in the projection.
 CHUNK_SECONDS = 1.1e-3
+# The same for a resident job: a whole step of `layers` on 8 qubits under `jit`, on a CPU.
+RESIDENT_SECONDS = 0.27e-3
 # More members are taken only for this gain, since the estimates are rough.
 _MIN_GAIN = 1.1
 _AMPLE_BYTES = 1 << 80

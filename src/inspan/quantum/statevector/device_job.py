@@ -34,6 +34,12 @@ def needs_host(job: Job) -> bool:
     )
 
 
+def varying_angles(gather: AngleGather) -> np.ndarray:
+    """For each angle, whether it may differ between batch elements."""
+    tables = gather.sources, gather.scales, gather.offsets
+    return np.asarray(np.any([varying_rows(table) for table in tables], axis=0))
+
+
 class DeviceJob:
     """Without a gather, the values are the angles [angle, batch] themselves.
 
@@ -45,7 +51,6 @@ class DeviceJob:
         self._shape, self._arrays = job.inputs.angles.shape, job.inputs.arrays
         self._constants: dict[Hashable, Any] = {}
         self._gather: SparseMap | None = None
-        tables: Sequence[np.ndarray] = [job.inputs.angles]
         if gather:
             if gather.sources.shape != self._shape:
                 raise ValueError(
@@ -54,8 +59,7 @@ class DeviceJob:
                 )
             self._gather = map_of(gather)
             self._value_sums = value_sums(gather, self._program.undone_rotations.thetas)
-            tables = gather.sources, gather.scales, gather.offsets
-        self._varying = np.any([varying_rows(table) for table in tables], axis=0)
+        self._varying = varying_angles(gather) if gather else varying_rows(job.inputs.angles)
         self.value_count = gather.size if gather else job.inputs.angles.size
         self.result_count = result_starts(job.measurements)[-1] * job.inputs.batch_size
         self.rows = len(job.measurements)  # of the Jacobian, if all are expectations

@@ -18,7 +18,9 @@ from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot
 from inspan.quantum.plugin.gradients.habit import Habit
 from inspan.quantum.plugin.gradients.wiring import Layout, Wiring, laid_out
+from inspan.quantum.scheduling.cone_split import Derivative
 from inspan.quantum.scheduling.resident import ResidentJob
+from inspan.quantum.scheduling.team_job import TeamJob
 from inspan.quantum.simulator import Simulator
 
 _MAX_PATTERNS = 64
@@ -107,6 +109,20 @@ class CircuitFunction:
             return None
         return self.simulator.resident(wiring.job, wiring.gather)
 
+    def team_job(self, values: Any, by_rows: bool = False) -> TeamJob | None:
+        """What computes it at these values [copy, real], if several members keep a part each."""
+        if not (self.is_reused and isinstance(values, np.ndarray) and len(values) == 1):
+            return None
+        if by_rows not in self._team_jobs:
+            (wiring, *others), job = self.wirings, None
+            if not (others or wiring.array_slots):
+                derivative = Derivative.VJP if self.is_trainable else Derivative.NONE
+                derivative = Derivative.JACOBIAN if by_rows else derivative
+                job = self.simulator.team_job(wiring.job, wiring.gather, derivative)
+            self._team_jobs[by_rows] = job
+        job = self._team_jobs[by_rows]
+        return job if job and np.isfinite(values).all() else None
+
     @cached_property
     def has_cones(self) -> bool:
         return self.simulator.cuts_cones(self.wirings[0].job, self.is_trainable)
@@ -135,6 +151,7 @@ class CircuitFunction:
         self.is_trainable = any(wiring.is_trainable for wiring in wirings)
         self.only_expectations = all(wiring.job.only_expectations for wiring in wirings)
         self.habit = Habit()
+        self._team_jobs: dict[bool, TeamJob | None] = {}
         self._narrowed: dict[tuple[Operand, ...], CircuitFunction] = {}
 
 

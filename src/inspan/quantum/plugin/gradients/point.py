@@ -13,6 +13,7 @@ from inspan.quantum.plugin.gradients.habit import Sequel
 from inspan.quantum.plugin.gradients.wiring import flattened
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.scheduling.resident import ResidentJob
+from inspan.quantum.scheduling.team_job import TeamJob
 
 # Up to so many wires, a gradient costs less than a second call, in which to compute it if asked.
 _MAX_EAGER_WIRES = {"cpu": 10, "cuda": 18}
@@ -23,6 +24,8 @@ ONE_GRADIENT = {"batches": 1, "simulations": 1, "executions": 1, "vjp_batches": 
 
 def point_at(function: CircuitFunction, values: Any) -> "Point":
     """`values` may be a tensor only if the function takes tensors on its device."""
+    if team_job := function.team_job(values):
+        return _ResidentPoint(function, values, team_job)
     if len(values) > 1 or (resident := function.resident) is None:
         return Point(function, values)
     if isinstance(values, np.ndarray) and function.has_cones:
@@ -141,7 +144,10 @@ class Point:
         return self._pulled_back([_weighted(*part) for part in parts])
 
     def _compute_jacobians(self) -> list[Results]:
-        pairs = self.function.simulator.jacobians(self._jobs)
+        if team_job := self.function.team_job(self.values, by_rows=True):
+            pairs = [team_job.jacobian(self.values[0])]
+        else:
+            pairs = self.function.simulator.jacobians(self._jobs)
         self._jacobians = [rows for _, rows in pairs]
         return [results for results, _ in pairs]
 
@@ -166,7 +172,9 @@ class _ResidentPoint(Point):
     _token: object = None
     _gradient: Any = None
 
-    def __init__(self, function: CircuitFunction, values: Any, resident: ResidentJob) -> None:
+    def __init__(
+        self, function: CircuitFunction, values: Any, resident: ResidentJob | TeamJob
+    ) -> None:
         super().__init__(function, values)
         self._resident = resident
 
