@@ -83,6 +83,7 @@ def render() -> str:
         fhe.section(_records("fhe-*")),
         circuits.section(_records("circuits-*")),
         *map(distributed.section, _records("distributed")),
+        distributed.ddp_section(_records("ddp-*")),
     ]
     return "\n".join([INTRODUCTION, *sections])
 

@@ -22,7 +22,7 @@ LAYERS = {
     "operators autograd functional bare conversion parallel modules dataflow fusing selfcheck",
     "fhe": "errors parameters scheme io backends runtime circuits arrays keys evaluator loading "
     "sharing selfcheck",
-    "distributed": "errors transports runtime collectives p2p team startup nn training",
+    "distributed": "errors transports runtime collectives p2p team startup backend nn training",
 }
 MAX_ENTRIES = 14  # at the top of `quantum` and of `fhe`
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.glob("*/**/*.py"))

@@ -12,9 +12,23 @@ METHOD = """\
 
 Two ranks on one host sum a contiguous tensor: complex64 for Inspan, and float32 of the same bytes
 for torch, over Gloo. Contenders take turns in 41 rounds. Times are medians in microseconds, with
-the speed-up over torch. Ranks compare their calls, except where a column says otherwise.
+the speed-up over torch. Inspan's ranks compare their calls.
+
+The middle columns are Inspan's own `all_reduce`. On one host its `"gloo"` moves the data through
+shared memory. The TCP column turns that off, to show the path between hosts. The last column is
+torch's `all_reduce` on the back end `"inspan"`, which under `mpiexec` takes MPICH.
 """
-COLUMNS = {"gloo, unchecked": "Gloo, unchecked", "gloo": "Gloo", "mpi": "MPICH"}
+COLUMNS = {"gloo": '`"gloo"`', "tcp": '`"gloo"`, by TCP', "mpi": "MPICH", "inspan": '`"inspan"`'}
+DDP_METHOD = """\
+## A DDP step
+
+```sh
+.venv/bin/torchrun --standalone --nproc-per-node 2 -m benchmarks.ddp    # or under mpiexec
+```
+
+Two copies of a transformer encoder train under torch's DDP, one on torch's own back end and one on
+`"inspan"`. Their weights are compared, and they then take turns in 21 rounds. Times are medians.
+"""
 
 
 def section(record: dict[str, Any]) -> str:
@@ -23,4 +37,25 @@ def section(record: dict[str, Any]) -> str:
         return [format_bytes(size), f"{1e6 * seconds['torch']:,.0f}", *ours]
 
     rows = (row(each["bytes"], each["seconds"]) for each in record["sizes"])
-    return "\n".join([METHOD, machine(record), table(["Size", "torch", *COLUMNS.values()], rows)])
+    times = table(["Size", "torch", *COLUMNS.values()], rows)
+    loading = f"Being installed adds {1e3 * record['import_seconds']:.1f} ms to `import torch`.\n"
+    return "\n".join([METHOD, machine(record), times, loading])
+
+
+def ddp_section(records: list[dict[str, Any]]) -> str:
+    def row(record: dict[str, Any]) -> list[str]:
+        torchs, ours = record["seconds"]["torch"], record["seconds"]["inspan"]
+        return [
+            f"{record['ranks']} ranks, {record['parameters'] / 1e6:.1f} M parameters",
+            f"{1e3 * torchs:.1f} ms over {record['peer']}",
+            f"{1e3 * ours:.1f} ms over {record['transport']}",
+            f"{torchs / ours:.2f}×",
+        ]
+
+    parts = [DDP_METHOD]
+    for text in dict.fromkeys(map(machine, records)):
+        rows = (row(record) for record in records if machine(record) == text)
+        parts += [text, table(["Job", "torch", '`"inspan"`', "Speed-up"], rows)]
+    if all(record["transport"] != "nccl" for record in records):
+        parts.append("It has not been measured over NCCL.\n")
+    return "\n".join(parts)

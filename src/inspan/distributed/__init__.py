@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as _torch_distributed
 
+import _inspan_autoload
 from inspan.distributed import nn, p2p
 from inspan.distributed.collectives import (
     all_gather,
@@ -72,6 +73,8 @@ __all__ = [
     "scatter",
     "send",
 ]
+
+_inspan_autoload.announce()  # in case torch's loading of entry points is turned off
 
 # Pickles from release 0.1.0 name these modules.
 _sys.modules[f"{__name__}.messages"] = p2p

@@ -162,7 +162,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
         return []
     peers = [_peer(communicator, op) for op in p2p_op_list]
     if {op.tensor.device.type for op in p2p_op_list} <= communicator.gpu_transports.keys():
-        return [_on_gpu(p2p_op_list, peers)] * len(peers)
+        return [_on_gpu(communicator, p2p_op_list, peers)] * len(peers)
     return [handle for op in p2p_op_list if (handle := _start(op))]
 
 
@@ -206,7 +206,7 @@ def _start(op: P2POp) -> Handle | None:
         return None
     peer, tensor = _peer(communicator, op), op.tensor
     if tensor.device.type in communicator.gpu_transports:
-        return _on_gpu([op], [peer], as_batch=False)
+        return _on_gpu(communicator, [op], [peer], as_batch=False)
 
     def wait_or_raise(wait: Callable[[float], bool]) -> None:
         if not wait(communicator.timeout.total_seconds()):
@@ -277,14 +277,16 @@ def _receive(
         return p2p.receive(as_bytes(flat), peer, tag).wait(timeout)
 
 
-def _on_gpu(ops: Sequence[P2POp], peers: list[int | None], as_batch: bool = True) -> Handle:
+def _on_gpu(
+    communicator: Communicator, ops: Sequence[P2POp], peers: list[int | None], as_batch: bool = True
+) -> Handle:
     def job() -> int | None:
         flats = [flat_input(op.tensor, op.tensor.device) for op in ops]
         functions = [
             torch_distributed.isend if _sends(op) else torch_distributed.irecv for op in ops
         ]
         arguments = [
-            (as_bytes(flat), None, op.group, op.tag, peer)
+            (as_bytes(flat), None, communicator.group(), op.tag, peer)
             for op, flat, peer in zip(ops, flats, peers, strict=True)
         ]
         if as_batch:

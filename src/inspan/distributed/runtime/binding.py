@@ -76,6 +76,15 @@ def bound_device(kind: str) -> torch.device | None:
     return current if thread is threading.current_thread() else device
 
 
+def devices_in_use(kind: str) -> list[torch.device]:
+    """The bound GPU, or else those that hold tensors. Touching another would give it a context."""
+    if device := bound_device(kind):
+        return [device]
+    module = torch.get_device_module(kind)
+    count = module.device_count() if _current_device(kind) else 0
+    return [torch.device(kind, index) for index in range(count) if module.memory_reserved(index)]
+
+
 def gpu_uuid(device: torch.device) -> str:
     return str(torch.get_device_module(device).get_device_properties(device).uuid)
 

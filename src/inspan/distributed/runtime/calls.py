@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from inspan.core import transfer
-from inspan.distributed.runtime import algorithms
+from inspan.distributed.runtime import algorithms, binding
 from inspan.distributed.runtime.arguments import (
     check_shape,
     check_size,
@@ -135,8 +134,8 @@ def all_to_all_single(
 def barrier(group: Communicator, timeout: timedelta | None) -> Call:
     """As in torch, it also waits for this rank's stream, if the group works on GPUs."""
     for kind in group.gpu_transports:
-        device = torch.device(kind, torch.get_device_module(kind).current_device())
-        transfer.finish(device)
+        for device in binding.devices_in_use(kind):
+            transfer.finish(device)
     return Call(
         CallSignature("barrier()"), lambda transport: None, is_always_checked=True, timeout=timeout
     )

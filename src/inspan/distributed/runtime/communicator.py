@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -60,7 +60,11 @@ class Call(NamedTuple):
 
 
 class Communicator:
-    """A process group's transports, work queues, call check and failure state."""
+    """A process group's transports, work queues, call check and failure state.
+
+    `backend` is None for a group that torch alone made. With the back end "inspan", programs see
+    `front`, whose methods lead here, and `group` only carries Inspan's own calls of torch.
+    """
 
     def __init__(
         self,
@@ -68,10 +72,12 @@ class Communicator:
         check: bool | None,
         timeout: timedelta,
         connect: Callable[[ProcessGroup, timedelta], HostTransport] = connect_gloo,
+        backend: str | None = None,
+        front: ProcessGroup | None = None,
     ) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = torch_distributed.get_process_group_ranks(group)
-        self.check, self.timeout = check_setting(check), timeout
+        self.backend, self.check, self.timeout = backend, check_setting(check), timeout
         self.p2p: P2PTransport = TorchP2PTransport(group)
         self.send_queues: dict[object, WorkQueue] = {}
         self.recv_queues: dict[object, WorkQueue] = {}
@@ -84,18 +90,19 @@ class Communicator:
             for kind, name in config.items()
             if name in GPU_BACKENDS
         }
-        self._group, self._connect = weakref.ref(group), connect
+        self.group, self._connect = weakref.ref(group), connect
         self._host: Any = None
         self._queue = WorkQueue()
         self._failure: str | None = None
         self._begun = 0  # the number of collectives so far
         self._checked_threads: set[int] = set()  # see `forcing_checks`
-        _communicators[group] = self
+        self._on_host = threading.Lock()  # a host transport serves one thread at a time
+        _communicators[front or group] = self
 
     def host(self) -> Any:
         """The `HostTransport`. All ranks connect together, at their first collective."""
         if self._host is None:
-            self._host = self._connect(self._group(), self.timeout)  # type: ignore[arg-type]
+            self._host = self._connect(self.group(), self.timeout)  # type: ignore[arg-type]
         return self._host
 
     @property
@@ -153,7 +160,7 @@ class Communicator:
         if self._checks(self._is_on_gpu(arguments)):
             self.announce_refusal(name, error)
         elif not isinstance(error, TypeError | ValueError):
-            self._fail(name)
+            self.fail(name)
 
     def announce_refusal(self, name: str, error: Exception) -> None:
         """A rank that ran out of memory keeps its own error."""
@@ -184,7 +191,7 @@ class Communicator:
         except BaseException as error:
             if isinstance(error, InspanError) and not is_out_of_memory(error):
                 raise
-            self._fail(activity)
+            self.fail(activity)
             raise_if_out_of_memory(error)
             if is_out_of_memory(error) or not isinstance(
                 error, RuntimeError | TimeoutError | ConnectionError
@@ -194,6 +201,13 @@ class Communicator:
                 f"{self._failure} Another rank may have died, or not have made this call within "
                 f"the timeout of {self.timeout.total_seconds():g} s. The cause: {error}"
             ) from error
+
+    def fail(self, activity: str) -> None:
+        """Makes the group refuse all further calls, here and on the other ranks."""
+        if not self._failure:
+            self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
+            for transport in filter(None, (self._host, *self.gpu_transports.values())):
+                transport.abort()
 
     def close(self, is_last: bool) -> None:
         """Completes the calls in flight, except receives, whose message may never come."""
@@ -221,7 +235,9 @@ class Communicator:
         return bool(self.gpu_transports) and kinds != {"cpu"}
 
     def _perform(self, call: Call, gpu: GpuTransport | None, is_checked: bool) -> None:
-        if refused := self.guarded(call.signature.common, self._attempt, call, gpu, is_checked):
+        with self._on_host if is_checked or gpu is None else nullcontext():
+            refused = self.guarded(call.signature.common, self._attempt, call, gpu, is_checked)
+        if refused:
             raise_if_out_of_memory(refused)
             raise refused
 
@@ -244,12 +260,6 @@ class Communicator:
             return error
         checking.begin()  # for a call that has moved nothing
         return None
-
-    def _fail(self, activity: str) -> None:
-        if not self._failure:
-            self._failure = f"{activity} failed on rank {self.rank} of {self.size}."
-            for transport in filter(None, (self._host, *self.gpu_transports.values())):
-                transport.abort()
 
 
 def communicator_of(group: ProcessGroup | None) -> Communicator | None:

@@ -36,7 +36,7 @@ class Handle(Work):
     ) -> None:
         super().__init__()
         self._timeout_guard, self._is_watched = timeout_guard, False
-        self._tensors, self._device = list(tensors), device
+        self.tensors, self._device = list(tensors), device
         self._done = threading.Event()
         self._error: BaseException | None = None
         self._queued: transfer.Event = None
@@ -70,7 +70,7 @@ class Handle(Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._tensors
+        return self.tensors
 
     def get_future(self) -> Future[list[Tensor]]:
         self._is_watched = True
@@ -93,7 +93,7 @@ class Handle(Work):
         if self._error:
             self._future.set_exception(self._error)  # type: ignore[arg-type]
         else:
-            self._future.set_result(self._tensors)
+            self._future.set_result(self.tensors)
 
 
 class WorkQueue:

@@ -4,26 +4,22 @@ import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
-from inspan.core.devices import default_devices
 from inspan.core.errors import InspanError
 from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.distributed.errors import BackendError, CommunicationError
 from inspan.distributed.runtime import binding, communicator
-from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, Communicator, communicator_of
-from inspan.distributed.startup import discovery, handshake, rendezvous
+from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, communicator_of
+from inspan.distributed.startup import attachment, discovery, rendezvous
 from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
 from inspan.distributed.startup.launchers import Launch, read_launch
 from inspan.distributed.team.world import World
-from inspan.distributed.transports import GPU_BACKENDS, mpi, oneccl
-from inspan.distributed.transports.builtin import connect_gloo
-from inspan.distributed.transports.oneccl import CclTransport
+from inspan.distributed.transports import mpi
 
 Seconds = timedelta | float
 
@@ -40,6 +36,7 @@ def init(
 
     Args:
         backend: "nccl", "xccl", "gloo", "mpi" or "ccl". By default the best that is available.
+            "inspan" takes that too, and sends torch's own calls through it as well.
         check: Whether ranks compare their calls. By default $INSPAN_CHECK, else yes on the host and
             no over NCCL or XCCL.
         timeout: How long a rank waits for the others, as a timedelta or in seconds. A group that
@@ -61,10 +58,13 @@ def init(
     if not isinstance(check, bool | None):
         raise TypeError(f"Expected check to be True, False or None, but got {check!r}.")
     if not torch_distributed.is_initialized():
-        return _start(name, check, limit, {})
+        if name != "inspan":
+            return _start(name, check, limit, {})
+        torch_distributed.init_process_group(name, timeout=limit)
     if not (_world and _world._communicator is communicator_of(None)):
         _world = _adopt()
-    if name not in (None, _world.backend):
+    is_ours_too = name == "inspan" == torch_distributed.get_backend()
+    if name not in (None, _world.backend) and not is_ours_too:
         raise BackendError(
             f"This process already uses {_world.backend!r}, so it cannot start {name!r}. "
             "Call destroy_process_group() first."
@@ -109,7 +109,7 @@ def init_process_group(
     if name in discovery.NAMES:
         discovery.require(name)
     torch_distributed.init_process_group(backend, timeout=timeout, **joining, **options)  # type: ignore[arg-type]
-    _shut_down_at_exit()
+    shut_down_at_exit()
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
@@ -149,16 +149,15 @@ def new_group(
     """
     default = communicator_of(None)
     assert default is not None
-    ours = _world.backend if _world and _world._communicator is default else None
-    name = ours if backend is None else str(backend).lower()
+    name = default.backend if backend is None else str(backend).lower()
     if name in ("mpi", "ccl"):
-        if name != ours:
+        if name != default.backend:
             raise BackendError(f"A group can use {name!r} only if the whole job does.")
         backend = None
     limit = _as_timedelta(timeout or default.timeout)
     group: ProcessGroup = torch_distributed.new_group(ranks, limit, backend, *arguments, **options)
-    if isinstance(group, ProcessGroup):
-        _attach(group, name, default.check, limit, default)
+    if type(group) is ProcessGroup:  # a group of the back end "inspan" is attached already
+        attachment.attach(group, name, default.check, limit, default)
     return group
 
 
@@ -179,11 +178,11 @@ def _start(
                     "too, or set $RANK and $WORLD_SIZE."
                 )
             options = options | {"store": store, "rank": launch.rank, "world_size": size}
-            name, device = _agree_on_backend(launch, store, size, name, check, device_id)
+            name, device = attachment.agree_on_backend(launch, store, size, name, check, device_id)
             binding.bind(device)
         assert name is not None
         torch_distributed.init_process_group(
-            _torch_backend(name, device or default_devices()[0]), timeout=timeout, **options
+            attachment.torch_backend(name), timeout=timeout, **options
         )
         if device is None:  # torch made the rendezvous, so only now is there a store
             binding.bind(device := _device_in_default_group(None))
@@ -195,57 +194,12 @@ def _start(
     group = torch_distributed.group.WORLD
     assert group is not None
     try:
-        _world = World(_attach(group, name, check, timeout, None), name, device)
+        _world = World(attachment.attach(group, name, check, timeout, None), name, device)
     except BaseException:
         destroy_process_group()
         raise
-    _shut_down_at_exit()
+    shut_down_at_exit()
     return _world
-
-
-def _agree_on_backend(
-    launch: Launch,
-    store: Store,
-    size: int,
-    name: str | None,
-    check: bool | None,
-    device_id: torch.device | int | None,
-) -> tuple[str, torch.device]:
-    """Returns the back end and this rank's device, once the ranks agree on their settings.
-
-    A rank with the check off would mistake another's signature for data.
-    """
-    require_same = partial(handshake.require_same, store, launch.rank)
-    require_same("the back end", name or "the default", "Give all ranks the same.")
-    kind = GPU_BACKENDS.get(name or "")
-    device = binding.choose_device(store, launch.rank, size, launch.local_rank, kind, device_id)
-    name = name or discovery.choose_backend(launch, store, size, device)
-    check = communicator.check_setting(check)
-    is_on = name not in GPU_BACKENDS if check is None else check
-    advice = f"Set check=, or ${communicator.CHECK_VARIABLE}, alike on all ranks."
-    require_same("the check", "on" if is_on else "off", advice)
-    return name, device
-
-
-def _attach(
-    group: ProcessGroup,
-    name: str | None,
-    check: bool | None,
-    timeout: timedelta,
-    default: Communicator | None,
-) -> Communicator:
-    def over_mpi(group: ProcessGroup, timeout: timedelta) -> mpi.MpiTransport:
-        ranks = torch_distributed.get_process_group_ranks(group)
-        return default.host().subgroup(ranks, timeout) if default else mpi.world(timeout)
-
-    has_oneccl = name == "ccl" and not oneccl.why_unavailable()
-    connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else connect_gloo
-    attached = Communicator(group, check, timeout, connect)
-    if not attached.gpu_transports or has_oneccl:  # a group of GPUs may never need the host
-        transport = attached.guarded("Connecting", attached.host)
-        if name == "mpi":
-            attached.p2p = transport
-    return attached
 
 
 def _adopt() -> World:
@@ -254,8 +208,8 @@ def _adopt() -> World:
     assert default is not None
     for kind, transport in default.gpu_transports.items():
         binding.bind(device := _device_in_default_group(kind))
-        return World(default, transport.name, device)
-    return World(default, "gloo", _device_in_default_group(None))
+        return World(default, default.backend or transport.name, device)
+    return World(default, default.backend or "gloo", _device_in_default_group(None))
 
 
 def _device_in_default_group(kind: str | None) -> torch.device:
@@ -266,7 +220,7 @@ def _device_in_default_group(kind: str | None) -> torch.device:
     return binding.choose_device(store, rank, group.size(), local_rank, kind, group.bound_device_id)
 
 
-def _shut_down_at_exit() -> None:
+def shut_down_at_exit() -> None:
     atexit.unregister(_shut_down)
     atexit.register(_shut_down)
 
@@ -275,12 +229,6 @@ def _shut_down() -> None:
     """Completes what is in flight. Threads of Gloo that outlive the interpreter could abort it."""
     if torch_distributed.is_initialized() and not mpi.is_crashing():
         destroy_process_group()
-
-
-def _torch_backend(name: str, device: torch.device) -> str:
-    if name == "ccl" and device.type == "xpu":
-        return "cpu:gloo,xpu:xccl"
-    return name if name in GPU_BACKENDS else "gloo"
 
 
 def _timeout_message(launch: Launch, timeout: timedelta, cause: Exception) -> str:

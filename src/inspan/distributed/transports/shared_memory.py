@@ -45,7 +45,7 @@ class SharedMemoryTransport(HostTransport):
         self._turn = 0
         with torch.inference_mode(False):  # later calls may be made outside that mode
             sets = torch.frombuffer(self._memory, dtype=torch.uint8).view(2, self.size, -1)
-            self._slots = {
+            self._slots: dict[torch.dtype, list[Sequence[Tensor]]] = {
                 dtype: [each.unbind() for each in sets.view(dtype)]
                 for dtype in (torch.uint8, *self.summable)
             }
@@ -146,7 +146,7 @@ def _chunks(tensor: Tensor) -> Sequence[Tensor]:
     """Like a library's writes, those through `data` leave the tensor's version as it is."""
     if tensor.nbytes <= _SLOT_BYTES:
         return [tensor.data]
-    return tensor.data.split(_SLOT_BYTES // tensor.itemsize)
+    return torch.split(tensor.data, _SLOT_BYTES // tensor.itemsize)
 
 
 def _add(parts: Sequence[Tensor], total: Tensor) -> None:

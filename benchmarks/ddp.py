@@ -1,0 +1,63 @@
+"""Times a DDP step on "inspan" beside torch's own back end: torchrun ... -m benchmarks.ddp"""
+
+import copy
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as torch_distributed
+import typer
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import inspan.distributed as dist
+from benchmarks import report
+from benchmarks.distributed import seconds
+from inspan.core import transfer
+
+# The width, the number of layers, and a rank's sequences and their length. A GPU gets BERT's.
+SIZES = {"cpu": (256, 4, 2, 32), "gpu": (768, 12, 16, 512)}
+ROUNDS, STEPS = 21, 5
+
+
+def steps_of(model: nn.Module, group: dist.ProcessGroup | None, x: Tensor) -> Callable[[], None]:
+    wrapped = DistributedDataParallel(model, process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def steps() -> None:
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=not x.is_cpu):
+                loss = (wrapped(x) - x).square().mean()
+            loss.backward()
+            optimizer.step()
+        transfer.finish(x.device)
+
+    return steps
+
+
+def main() -> None:
+    """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
+    world = dist.init("inspan")
+    kind = "cpu" if world.device.type == "cpu" else "gpu"
+    width, depth, *rows = SIZES[kind]
+    torch.manual_seed(world.rank)
+    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
+    model = nn.TransformerEncoder(layer, depth).to(world.device)
+    x, twin = torch.randn(*rows, width, device=world.device), copy.deepcopy(model)
+    peer = world.backend if world.backend in ("nccl", "xccl") else "gloo"
+    calls = {"torch": steps_of(twin, torch_distributed.new_group(backend=peer), x)}
+    calls["inspan"] = steps_of(model, None, x)
+    for call in calls.values():
+        call()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-3)
+    rounds = [{name: seconds(call, 1) for name, call in calls.items()} for _ in range(ROUNDS)]
+    medians = {name: statistics.median(each[name] for each in rounds) / STEPS for name in calls}
+    if world.rank == 0:
+        results = {"ranks": world.size, "transport": world.backend, "peer": peer}
+        results |= {"parameters": sum(map(Tensor.numel, model.parameters())), "seconds": medians}
+        print(f"Wrote {report.save(f'ddp-{world.backend}', world.device, results)}.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,104 @@
+"""Programs that name the back end "inspan", and import only torch."""
+
+import re
+
+import pytest
+
+from tests.distributed import jobs
+
+pytestmark = pytest.mark.slow
+
+TORCH = "import os, sys, torch, torch.distributed as td\n"
+SUM_A_COLUMN = """
+table = torch.arange(4).view(2, 2)
+td.all_reduce(table[:, 0])
+assert table.tolist() == [[0, 1], [2 * td.get_world_size(), 3]]
+from inspan.distributed.runtime.communicator import communicator_of
+print(f"<{td.get_backend()} over {communicator_of(None).host().name}>", flush=True)
+"""
+
+
+def shown(program, size=2, launcher="spawn", **variables):
+    return re.findall("<(.*?)>", jobs.output_of(["-c", program], size, launcher, **variables))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name", "variables", "transport"),
+    [
+        ("torchrun", "inspan", {}, "shared memory"),
+        ("mpiexec", "inspan", {}, "mpi"),
+        ("mpiexec", "inspan", {"INSPAN_TRANSPORT": "gloo", "INSPAN_NO_SHARED_MEMORY": 1}, "gloo"),
+        ("mpiexec", "ccl", {}, "ccl"),
+    ],
+)
+def test_it_starts_ends_and_starts_again(launcher, name, variables, transport):
+    once = f"td.init_process_group({name!r}){SUM_A_COLUMN}"
+    program = f"{TORCH}{once}td.destroy_process_group()\n{once}"
+    assert shown(program, 2, launcher, **variables) == [f"{name} over {transport}"] * 4
+
+
+def test_with_no_launcher_and_no_loading_of_entry_points():
+    program = f"{TORCH}del os.environ['RANK'], os.environ['WORLD_SIZE']\n"
+    program += "assert not td.is_backend_available('inspan')\nimport inspan.distributed\n"
+    program += f"td.init_process_group('inspan'){SUM_A_COLUMN}"
+    assert shown(program, 1, TORCH_DEVICE_BACKEND_AUTOLOAD=0) == ["inspan over shared memory"]
+
+
+def test_a_group_of_it_in_a_job_of_gloo_that_names_its_own_ranks(tmp_path):
+    program = f"""{TORCH}
+rank = 1 - int(os.environ["RANK"])
+for name in "inspan", "gloo":
+    td.init_process_group(name, {(tmp_path / "store").as_uri()!r} + name, rank=rank, world_size=2)
+    group, table = td.new_group(backend="inspan"), torch.ones(2, 2)
+    td.all_reduce(table[:, 0], group=group)
+    print(f"<{{table.tolist()}}>")
+    td.destroy_process_group()
+"""
+    assert shown(program) == ["[[2.0, 1.0], [2.0, 1.0]]"] * 4
+
+
+def test_a_broken_inspan_leaves_torch_as_it_is(tmp_path):
+    (tmp_path / "inspan.py").write_text("raise SystemError('broken')")
+    program = f"""import sys; sys.path.insert(0, {str(tmp_path)!r})
+{TORCH}
+assert td.is_backend_available("inspan") and not td.is_backend_available("ccl")
+td.init_process_group("cpu:gloo")
+assert td.group.WORLD.name() == "gloo"
+td.destroy_process_group()
+print("<torch works>", flush=True)
+td.init_process_group("inspan")
+"""
+    ((status, output),) = jobs.run(["-c", program], 1)
+    assert status == 1
+    assert re.search("<torch works>(.|\n)*SystemError: broken", output), output
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"INSPAN_TRANSPORT": "pigeon"}, "'pigeon' is unknown"),
+        ({"INSPAN_TRANSPORT": "mpi"}, "'mpi' cannot serve this job"),
+    ],
+)
+def test_a_transport_that_cannot_serve_is_named(variables, cause):
+    for status, output in jobs.run(
+        ["-c", f"{TORCH}td.init_process_group('inspan')"], 2, **variables
+    ):
+        assert status == 1
+        assert re.search(f"BackendError: .*{cause}", output), output
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), 9)", "raise KeyError", "sys.exit()"])
+def test_a_rank_that_fails_under_ddp_is_an_error_on_the_other(fault):
+    program = f"""{TORCH}
+td.init_process_group("inspan")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+for step in range(5):
+    loss = model(torch.ones(2)).sum()
+    if step == 3 and td.get_rank() == 1:
+        {fault}
+    loss.backward()
+"""
+    (status, output), _ = jobs.run(["-c", program], 2, seconds=60)
+    assert status == 1, output
+    assert re.search("CommunicationError: all_reduce.*may have died", output), output
