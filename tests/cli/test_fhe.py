@@ -220,15 +220,20 @@ class TestWithKeys:
 
     @pytest.mark.parametrize(
         ("number", "during"),
-        [(signal.SIGINT, "execution._Wires.store"), (signal.SIGTERM, "os.fsync")],
+        [(signal.SIGINT, "wires.Wires.store"), (signal.SIGTERM, "os.fsync")],
     )
     @pytest.mark.slow
     def test_an_interrupted_run_leaves_no_file(self, number, during):
         program = f"""
 import os, time
 from inspan.cli import app
-from inspan.fhe.circuits import execution
-{during} = lambda *_: (os.kill(os.getpid(), {number}), time.sleep(60))
+from inspan.core.member import checkpoint
+from inspan.fhe.circuits import wires
+def interrupted(*_):
+    os.kill(os.getpid(), {number})
+    for _ in range(6000):
+        time.sleep(0.01), checkpoint()
+{during} = interrupted
 app("fhe run add8.txt a a -o sum".split())
 """
         before = set(Path().iterdir())

@@ -95,7 +95,9 @@ class Evaluator:
         self._team = as_team(devices)
         self._digests = RankDigests(self._team)
         self._scheduler = Scheduler(
-            self._team, lambda device: cloud_key._backend(select_backend(device, backend), device)
+            self._team,
+            self._identity.parameters,
+            lambda device: cloud_key._backend(select_backend(device, backend), device),
         )
 
     def __repr__(self) -> str:

@@ -138,5 +138,9 @@ def test_dead_wires_are_used_again():
 def test_carries_ripple_once_the_batch_fills_the_devices(elements, depth):
     addition = Operation("+", 64, False, ((0, False), (1, False)))
     signature = (bytes([Bit.SECRET]) * 64,) * 2
-    plan = quickest_plan(addition, signature, fhe.DEFAULT, lambda gates: max(gates * elements, 200))
+
+    def seconds(levels):
+        return sum(max(gates * elements, 200) for gates in levels)
+
+    plan = quickest_plan(addition, signature, fhe.DEFAULT, seconds)
     assert plan.cost.depth == depth

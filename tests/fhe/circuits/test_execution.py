@@ -1,7 +1,6 @@
 """Circuits from files, under encryption."""
 
 import os
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,7 @@ from numpy.testing import assert_array_equal
 from inspan import OutOfMemoryError, fhe
 from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
-from inspan.fhe.runtime.partition import Speed
-from inspan.fhe.runtime.scheduler import Scheduler
+from inspan.fhe.runtime import workers
 from inspan.fhe.scheme.plaintext import bits_of
 from tests.fhe.circuits.netlists import adder, bristol_text, plain_wires, random_gates
 from tests.fhe.clear import clear_evaluator
@@ -58,20 +56,6 @@ def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
     assert_runs_the_random_circuit(fhe.Evaluator(cloud, **where), secret, coins, encrypted)
 
 
-def test_each_depth_is_partitioned_over_the_pool(devices, secret, cloud, coins, monkeypatch):
-    vm, threads, compute = fhe.Evaluator(cloud, devices), set(), Scheduler._compute
-
-    def spy(self, batch, *arguments):
-        if batch.bootstrapped:
-            threads.add(threading.get_ident())
-        return compute(self, batch, *arguments)
-
-    monkeypatch.setattr(Scheduler, "_compute", spy)
-    vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * len(devices)  # so that every member works
-    assert_runs_the_random_circuit(vm, secret, coins, (True, False, True))
-    assert len(threads) == len(devices)
-
-
 @pytest.mark.parametrize(("room", "chunks"), [(1, 6), (5, 3), (8, 2), (12, 1)])
 def test_a_batch_is_cut_to_fit(room, chunks, secret, coins, monkeypatch):
     vm, backend = clear_evaluator()
@@ -79,7 +63,7 @@ def test_a_batch_is_cut_to_fit(room, chunks, secret, coins, monkeypatch):
     each = (plan.wires + 87) * 4 * secret.parameters.lwe_size
     monkeypatch.setattr(execution, "SMALL_BYTES", 0)
     each, results = each + 24 * 24, 6 * 87 * 4 * secret.parameters.lwe_size
-    monkeypatch.setattr(vm._scheduler, "free_wire_memory", lambda: results + room * each)
+    monkeypatch.setattr(workers, "memory_of", lambda _: Memory(results + room * each, 0))
     assert_runs_the_random_circuit(vm, secret, coins)
     assert backend.batches == [width * 6 // chunks for width in plan.batch_sizes] * chunks
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,13 +15,19 @@ from inspan import OutOfMemoryError, Pool, fhe
 from inspan.core import memory
 from inspan.core.memory import Memory
 from inspan.fhe.backends import select_backend
-from inspan.fhe.runtime import batch, partition, scheduler
-from inspan.fhe.runtime.partition import Speed
+from inspan.fhe.runtime import batch, measurement, partition, scheduler
+from inspan.fhe.runtime.partition import Overhead, Speed
 from tests.failures import failing_member
 from tests.fhe import oracle
 from tests.fhe.pairs import TUNED
 
 GPU, CPU = Speed(1.4e-3, 125_000, 1056), Speed(27e-3, 5000, 128)
+SPEEDS = st.lists(
+    st.builds(Speed, st.floats(1e-4, 1), st.floats(1, 1e6), st.just(8), st.just(0)),
+    min_size=1,
+    max_size=9,
+)
+WIDE, NARROW = [1000] * 50, [2] * 64  # the bootstraps at each depth of a circuit
 
 
 def homes(bits):
@@ -101,9 +108,24 @@ def test_free_gates_load_no_key():
 def test_a_member_that_sits_out_is_timed_again(secret, cloud, monkeypatch):
     vm, bits = fhe.Evaluator(cloud, "cpu,cpu"), secret.encrypt([True] * 5000)
     monkeypatch.setattr(scheduler, "_REMEASURE_SECONDS", 0)
-    monkeypatch.setattr(scheduler, "try_on_each", lambda *_: [Speed(0, 1, 1 << 30)] * 2)
+    monkeypatch.setattr(measurement, "speeds_of", lambda *_: [Speed(0, 1, 64)] * 2)
     vm._scheduler._speeds = [GPU, CPU._replace(throughput=1)]
     assert [len(homes(vm.or_(bits, bits))) for _ in range(2)] == [1, 2]
+
+
+def test_the_overhead_of_a_call_is_measured(secret, cloud, monkeypatch):
+    now = [0]
+
+    def taking_a_second(*arguments):
+        now.append(1)
+        return batch.compute(*arguments)
+
+    monkeypatch.setattr(measurement, "time", SimpleNamespace(perf_counter=lambda: sum(now)))
+    monkeypatch.setattr(measurement, "compute", taking_a_second)
+    monkeypatch.setattr(measurement, "speeds_of", lambda *_: [Speed(0, 100, 12)] * 3)
+    vm, bits = fhe.Evaluator(cloud, "cpu,cpu,cpu"), secret.encrypt([True] * 900)
+    assert [len(homes(vm.or_(bits[:n], bits[:n]))) for n in (100, 400, 900)] == [1, 2, 3]
+    assert vm._scheduler._overhead == (1, 1)
 
 
 @pytest.mark.parametrize("calls_before", [0, 1], ids=["from the start", "in mid-run"])
@@ -225,21 +247,66 @@ class TestPartitioning:
         ],
     )
     def test_cases(self, gates, speeds, expected):
-        assert partition.shares(gates, 1, speeds) == expected
+        assert partition.shares(gates, 1, speeds, Overhead()) == expected
 
-    @given(
-        gates=st.integers(1, 1 << 31),
-        speeds=st.lists(
-            st.builds(Speed, st.floats(1e-4, 1), st.floats(1, 1e6), st.just(8)),
-            min_size=1,
-            max_size=9,
-        ),
-    )
+    @given(gates=st.integers(1, 1 << 31), speeds=SPEEDS)
     def test_all_is_assigned_and_none_is_much_slower_than_one_member(self, gates, speeds):
-        shares = partition.shares(gates, 2, speeds)
+        shares = partition.shares(gates, 2, speeds, Overhead())
         assert (sum(shares), min(shares) >= 0) == (gates, True)
         slowest = max(p.seconds(2 * (n - 1)) for p, n in zip(speeds, shares, strict=True) if n)
         assert slowest <= 1.06 * min(speed.seconds(2 * gates) for speed in speeds)
+
+    @pytest.mark.parametrize(("gates", "members"), [(200, 1), (1000, 3), (8192, 6), (10**6, 8)])
+    def test_a_member_joins_only_if_it_saves_more_than_it_costs(self, gates, members):
+        shares = partition.shares(gates, 1, [GPU] * 8, Overhead(member=1e-3))
+        assert sum(map(bool, shares)) == members
+
+    @pytest.mark.parametrize(
+        ("levels", "elements", "speeds", "expected"),
+        [
+            (WIDE, 512, [GPU] * 8, [64] * 8),
+            (WIDE, 512, [GPU, GPU._replace(throughput=120_000)], [256, 256]),
+            (WIDE, 300, [GPU, GPU._replace(throughput=62_500)], [200, 100]),
+            (WIDE, 20, [CPU, GPU], [0, 20]),
+            (WIDE, 20, [GPU, partition.FAILED, GPU], [10, 0, 10]),
+            (WIDE, 1, [GPU] * 8, None),
+            (WIDE, 3, [GPU] * 2, None),
+            (NARROW, 1, [GPU] * 8, [1] + [0] * 7),
+            (NARROW, 80, [GPU] * 8, [80] + [0] * 7),
+            (NARROW, 240, [GPU] * 8, [80] * 3 + [0] * 5),
+        ],
+    )
+    def test_circuits(self, levels, elements, speeds, expected):
+        split = partition.split_circuit(levels, elements, speeds, Overhead(1e-4, 1e-4))
+        assert split.elements == expected
+
+    def test_part_of_a_wave_is_interpolated(self):
+        speed = Speed(latency=1, throughput=10, wave=80, eighth=4)
+        found = [speed.seconds(rotations) for rotations in (0.5, 1, 4, 10, 45, 80, 160)]
+        assert found == pytest.approx([1, 1, 2, 4, 6, 8, 16])
+        # So a batch that fills no GPU is still split, where that costs little.
+        speeds = [GPU._replace(eighth=2.8e-3)] * 2
+        assert partition.split_circuit(NARROW, 80, speeds, Overhead(0, 1e-3)).elements == [40, 40]
+
+    def test_levels_are_not_partitioned_over_a_slow_link(self):
+        assert partition.split_circuit(WIDE, 1, [GPU] * 2, Overhead(0.01)).elements == [1, 0]
+
+    @given(
+        levels=st.lists(st.integers(1, 5000), min_size=1, max_size=9),
+        elements=st.integers(1, 10_000),
+        speeds=SPEEDS,
+        overhead=st.builds(Overhead, st.floats(0, 1), st.floats(0, 1)),
+    )
+    def test_no_circuit_is_slower_than_on_one_member(self, levels, elements, speeds, overhead):
+        def seconds(speed, count):
+            return sum(speed.seconds(count * gates) for gates in levels) + overhead.call
+
+        estimate, shares = partition.split_circuit(levels, elements, speeds, overhead)
+        assert estimate <= 1.000001 * min(seconds(speed, elements) for speed in speeds)
+        if shares:
+            assert (sum(shares), min(shares) >= 0) == (elements, True)
+            times = [seconds(speed, n) for speed, n in zip(speeds, shares, strict=True) if n]
+            assert estimate == pytest.approx(max(times) + (len(times) - 1) * overhead.member)
 
     def test_only_a_significant_timing_revises_a_speed(self):
         assert GPU.revised(10, 1.0) == GPU.revised(125_000, 1.05) == GPU

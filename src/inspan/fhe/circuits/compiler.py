@@ -72,15 +72,15 @@ def quickest_plan(
     generator: CircuitGenerator,
     signature: Signature,
     parameters: Parameters,
-    seconds: Callable[[int], float],
+    seconds: Callable[[Sequence[int]], float],
 ) -> Plan:
     """Chooses between the plan with the fewest bootstraps and the shallow one.
 
-    `seconds` estimates the time for a level of so many gates, over the whole batch.
+    `seconds` estimates the time for levels of so many gates each, over the whole batch.
     """
     small = plan_of(generator, signature, parameters, False)
     # If a single gate fills the devices, only the number of gates counts.
-    if not (generator.has_shallow_form and small.batch_sizes) or seconds(2) >= 2 * seconds(1):
+    if not (generator.has_shallow_form and small.batch_sizes) or seconds([2]) >= seconds([1, 1]):
         return small
     shallow = plan_of(generator, signature, parameters, True)
-    return min(small, shallow, key=lambda plan: sum(map(seconds, plan.batch_sizes)))
+    return min(small, shallow, key=lambda plan: seconds(plan.batch_sizes))

@@ -1,6 +1,6 @@
 """Flat batches of gates, and how one member computes its share of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -16,11 +16,14 @@ from inspan.core.memory import format_bytes, memory_of
 from inspan.core.out_of_memory import SMALL_BYTES, retry_in_parts
 from inspan.fhe.backends import Backend
 from inspan.fhe.parameters import EIGHTH, Parameters
+from inspan.fhe.runtime.prefetch import Read
 from inspan.fhe.scheme.capacity import size_in_bytes
 from inspan.fhe.scheme.gates import FormulaTable
 from inspan.fhe.scheme.lwe_list import CHUNK_SIZE, LweList, allocate
 
 _WAVES_AT_ONCE = 8  # a fraction of a second, after which Ctrl-C is noticed
+
+Advance = Callable[[int], None]  # tells the progress bar of so many more gates
 
 
 class Batch(Protocol):
@@ -47,6 +50,12 @@ class Batch(Protocol):
     def sums(self, chunk: slice, device: torch.device) -> Tensor:
         """Returns the linear combinations of these gates, as [term, gate, n + 1]."""
 
+    def reads(self, share: slice) -> Iterable[Read]:
+        """What these gates read that is worth prefetching, if it is on another GPU."""
+
+    def reading(self, nearest: Callable[[LweList], LweList]) -> "Batch":
+        """Returns the same batch, with each list of `reads` replaced."""
+
 
 class GateBatch(NamedTuple):
     """A batch in which every element takes the same gate."""
@@ -56,6 +65,13 @@ class GateBatch(NamedTuple):
     formulas: FormulaTable
     operands: list[tuple[LweList, np.ndarray]]  # the encrypted ones, with an index for each gate
     combinations: np.ndarray | None  # each gate's plain operands as a binary number, if any
+
+    @classmethod
+    def bootstrapping(cls, sums: LweList) -> "GateBatch":
+        """The batch that only bootstraps these linear combinations."""
+        formulas = FormulaTable(np.ones((1, 1, 1), np.int32), np.zeros((1, 1), np.int32), True)
+        operands = [(sums, np.arange(len(sums)))]
+        return cls(sums.identity.parameters, len(sums), formulas, operands, None)
 
     @property
     def terms(self) -> int:
@@ -68,6 +84,13 @@ class GateBatch(NamedTuple):
     @property
     def ciphertexts_per_gate(self) -> int:
         return 2 * len(self.operands) + self.terms
+
+    def reads(self, share: slice) -> list[Read]:
+        operands = self.operands if self.bootstrapped else []  # else no GPU is busy for long
+        return [(lwe_list, indices[share]) for lwe_list, indices in operands]
+
+    def reading(self, nearest: Callable[[LweList], LweList]) -> "GateBatch":
+        return self._replace(operands=[(nearest(each), indices) for each, indices in self.operands])
 
     def sums(self, chunk: slice, device: torch.device) -> Tensor:
         words = self.parameters.lwe_size
@@ -101,7 +124,7 @@ def compute(
     share: slice,
     device: torch.device,
     backend: Backend | None,
-    advance: Callable[[int], None],
+    advance: Advance,
 ) -> Tensor:
     """Computes one member's share of a batch, in chunks that fit its memory.
 
@@ -131,6 +154,10 @@ def compute(
             earlier = transfer.mark(device)
         advance(chunk.stop - chunk.start)
     return results
+
+
+def uncounted(steps: int) -> None:
+    """An `Advance` for work that the progress bar leaves out."""
 
 
 def _evaluate(batch: Batch, chunk: slice, device: torch.device, backend: Backend | None) -> Tensor:

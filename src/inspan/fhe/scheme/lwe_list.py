@@ -66,15 +66,32 @@ class LweList:
                 put(shard, local, source.read(source_indices[chunk][places], shard.device))
                 synchronize(shard.device)
 
-    def gather(self, indices: np.ndarray) -> "LweList":
-        """Copies these ciphertexts into a new list, on the device of the first one."""
+    def gather(self, indices: np.ndarray, device: torch.device | None = None) -> "LweList":
+        """Copies these ciphertexts into a new list, by default on the device of the first one."""
         shards = []
         if len(indices):
-            shards.append(allocate(self.identity.parameters, len(indices), self.device_of(indices)))
+            device = device or self.device_of(indices)
+            shards.append(allocate(self.identity.parameters, len(indices), device))
             for chunk in chunks(len(indices)):
                 put(shards[0], chunk, self.read(indices[chunk], shards[0].device))
             synchronize(shards[0].device)
         return LweList(self.identity, shards, self.seed_of(indices))
+
+    def is_gathered_elsewhere(self, indices: np.ndarray, device: torch.device) -> bool:
+        """Whether reading these on `device` may take a kernel on another GPU, not only a copy."""
+        if not any(_is_remote(shard, device) for shard in self.shards):
+            return False
+        if not len(indices) or isinstance(_simplest(indices), slice):
+            return False
+        first, last = np.searchsorted(self._starts, [indices.min(), indices.max()], "right")
+        return any(_is_remote(shard, device) for shard in self.shards[first - 1 : last])
+
+    def prefetched(self, indices: np.ndarray, device: torch.device) -> "LweList":
+        """Returns a list to read from, which has copies on `device` of those on other GPUs."""
+        are_remote = np.array([_is_remote(shard, device) for shard in self.shards])
+        owners = np.searchsorted(self._starts, indices, "right") - 1
+        remote = np.unique(indices[are_remote[owners]])
+        return _Prefetched(self, remote, self.gather(remote, device)) if len(remote) else self
 
     def is_all(self, indices: np.ndarray) -> bool:
         """Whether `indices` is the whole list, in order."""
@@ -100,15 +117,35 @@ class LweList:
             yield self.shards[owner], places, indices[places] - self._starts[owner]
 
 
+class _Prefetched(LweList):
+    """A list followed by copies of some of its ciphertexts, which are read in their place."""
+
+    def __init__(self, original: LweList, copied: np.ndarray, copies: LweList) -> None:
+        super().__init__(original.identity, [*original.shards, *copies.shards])
+        self._copied, self._first_copy = copied, len(original)  # `copied` is sorted
+
+    def _locate(self, indices: np.ndarray) -> Iterator[tuple[Tensor, _Places, np.ndarray]]:
+        places = np.searchsorted(self._copied[:-1], indices)
+        have_copies = self._copied[places] == indices
+        return super()._locate(np.where(have_copies, self._first_copy + places, indices))
+
+
+def _is_remote(shard: Tensor, device: torch.device) -> bool:
+    return not shard.is_cpu and shard.device != device
+
+
 def _empty(parameters: Parameters, count: int, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be written to afterwards.
     with torch.inference_mode(False):
         return torch.empty((count, parameters.lwe_size), dtype=torch.int32, device=device)
 
 
-def allocate(parameters: Parameters, count: int, device: torch.device) -> Tensor:
-    """Allocates a shard on `device` if that leaves half its free memory, or else on the host."""
-    size = size_in_bytes(parameters, count)
+def allocate(parameters: Parameters, count: int, device: torch.device, later: int = 0) -> Tensor:
+    """Allocates a shard on `device` if that leaves half its free memory, or else on the host.
+
+    `later` counts further ciphertexts that would follow the shard to `device`.
+    """
+    size = size_in_bytes(parameters, count + later)
     if device != HOST and (size < SMALL_BYTES or 2 * size <= memory.memory_of(device).free):
         try:
             return _empty(parameters, count, device)
