@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from inspan import Pool
+from inspan import DeviceError, Pool
 from inspan.core.faults import Fault, map_with_failover, try_on_each
+from inspan.core.streams import MemberStreams
 from tests.failures import own_rank
 
 
@@ -69,6 +70,54 @@ def test_a_member_may_share_out_work_itself():
         lambda *_: map_with_failover(pool, lambda item, _: -item, [1, 2], [0, 1]), [0]
     )
     assert results == [[-1, -2]]
+
+
+@pytest.fixture
+def lose_gpus(mock_gpus, monkeypatch):
+    """Negates two items on cuda:1 and cuda:2. The first loses GPUs once the second has ended."""
+    has_ended, finish = threading.Event(), MemberStreams.finish
+    monkeypatch.setattr(MemberStreams, "finish", lambda *given: (finish(*given), has_ended.set()))
+
+    def lose_gpus(names, lost, tried):
+        def negate(item, device):
+            if device.index == 1:
+                assert has_ended.wait(60)
+                mock_gpus.lost = lost
+            tried.append(str(device))
+            return -torch.tensor(item, device=device)
+
+        return map_with_failover(Pool(names), negate, [5, 6], [0, 1])
+
+    return lose_gpus
+
+
+@pytest.mark.parametrize(
+    ("lost", "homes"), [({0, 1, 2, 3}, ["cpu", "cpu"]), ({1}, ["cuda:2", "cuda:2"])]
+)
+def test_only_members_that_still_work_take_over_from_a_lost_gpu(lose_gpus, lost, homes):
+    tried = []
+    with pytest.warns(RuntimeWarning, match=r"(?s)cuda:1 failed .* illegal memory.*Restart"):
+        results = lose_gpus("cuda:1,cuda:2,cuda:3,cpu", lost, tried)
+    assert [(str(each.device), each.item()) for each in results] == [(homes[0], -5), (homes[1], -6)]
+    assert set(tried[2:]) == set(homes)
+
+
+def test_no_gpu_takes_over_after_an_illegal_address(lose_gpus):
+    tried = []
+    with pytest.raises(DeviceError, match=r"(?s)cuda:1 .* illegal memory.*Restart.*No member is"):
+        lose_gpus("cuda:1,cuda:2,cuda:3", {0, 1, 2, 3}, tried)
+    assert tried == ["cuda:2", "cuda:1"]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_pools_error_says_whether_the_gpu_is_lost(mock_gpus, is_lost):
+    def fail(group):
+        mock_gpus.lost = {1, 2} if is_lost else set()
+        raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
+
+    with pytest.raises(RuntimeError) as caught:
+        Pool("cuda:1,cuda:2").run(fail)
+    assert any("Restart the process" in note for note in caught.value.__notes__) == is_lost
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from inspan.core.devices import DeviceNames, default_devices, parse_devices
 from inspan.core.forks import ProcessLock
 from inspan.core.group import Rendezvous, ThreadGroup
 from inspan.core.member import Cancelled, Member, TaskContext, checkpoint, current_task
-from inspan.core.streams import CallerStreams, caller_streams
+from inspan.core.streams import LOST_GPU_ADVICE, CallerStreams, caller_streams, is_lost
 from inspan.core.team import Group, Item, Result, Team
 
 _SIGNAL_POLL_SECONDS = 0.1
@@ -254,6 +254,8 @@ class _Call:
             pass
         except BaseException as error:
             error.add_note(f"Raised in member {member.rank} of the pool, on {member.device}.")
+            if isinstance(error, RuntimeError) and is_lost(member.device):
+                error.add_note(LOST_GPU_ADVICE)
             self._failures.append(error)
             self.cancel()
         finally:

@@ -11,6 +11,12 @@ from typing import NamedTuple
 import torch
 
 from inspan.core import transfer
+from inspan.core.out_of_memory import is_out_of_memory
+
+LOST_GPU_ADVICE = (
+    "That GPU is lost to this process. After a fault in a kernel, such as an illegal address, so "
+    "are all its other GPUs, and all tensors on them. Restart the process to use them again."
+)
 
 
 class CallerStreams(NamedTuple):
@@ -26,6 +32,16 @@ def caller_streams(devices: Iterable[torch.device]) -> CallerStreams:
         with suppress(torch.AcceleratorError):  # The device is lost, which its member finds too.
             marks[device] = transfer.mark(device)
     return CallerStreams(transfer.current_streams(), marks)
+
+
+def is_lost(device: torch.device) -> bool:
+    """Whether a GPU now refuses all work. An error's text would not tell, as cuBLAS has its own."""
+    try:
+        if transfer.has_streams(device):
+            torch.get_device_module(device).current_stream(device).query()
+    except RuntimeError as error:
+        return isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
+    return False
 
 
 class MemberStreams:
