@@ -1,4 +1,4 @@
-"""The order of a pool's work and its caller's, on mock GPUs."""
+"""The order of a pool's work and its caller's."""
 
 import threading
 
@@ -7,6 +7,7 @@ import torch
 
 import inspan
 from inspan.core import transfer
+from tests.mock_cuda import Violation
 
 
 @pytest.mark.parametrize("names", ["cuda:1,cuda:2", "cuda:2,cuda:3", "cuda:1,cpu", "cpu"])
@@ -62,3 +63,24 @@ def test_copies_through_pinned_memory(mock_gpus, route, monkeypatch):
     assert torch.equal(transfer.copy_to(there, source).cpu(), source.cpu())
     parts = [work for work in mock_gpus.log if " to " in work.name and work.nbytes <= 300_000]
     assert sum(work.nbytes for work in parts) == source.nbytes * route.count("cuda")
+
+
+def test_the_mock_notices_a_collective_that_does_not_wait(mock_gpus, monkeypatch):
+    monkeypatch.setattr(transfer, "wait", lambda event, device: None)
+    with pytest.raises(Violation, match=r"not ordered after the write by ones"):
+        inspan.Pool().run(lambda group: group.all_reduce(torch.ones(4, device=group.device)))
+    mock_gpus.violations.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cpu", "cuda:0", "cuda:1"])
+def test_a_real_copy_waits_for_a_slow_side_stream(name):
+    if name == "cuda:1" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    pool, tensor = inspan.Pool(name), torch.zeros(1, device="cuda:0")
+    pool.map(lambda item, device: item.to(device).item(), [tensor])  # Starting a GPU would wait.
+    with torch.cuda.stream(torch.cuda.Stream("cuda:0")):
+        tensor.fill_(0)
+        torch.cuda._sleep(200_000_000)
+        tensor.fill_(7)
+        assert pool.map(lambda item, device: item.to(device).item(), [tensor]) == [7]

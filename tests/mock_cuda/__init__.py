@@ -9,9 +9,9 @@ each stream keeps a vector clock. A `Violation` is raised for:
 - two uses of the same bytes, one of them a write, that no event or synchronization orders;
 - an allocation that could reuse freed memory while another stream still works on it.
 
-It does not see time, stream capture, NCCL or cuBLAS. Autograd runs in the caller's thread, on its
-current streams. What one thread has synchronized counts as complete for all. Threads are watched
-only if they start inside the mock, so make pools there.
+It does not see time, stream capture, autocast, NCCL or cuBLAS. Autograd runs in the caller's
+thread, on its current streams. What one thread has synchronized counts as complete for all. Threads
+are watched only if they start inside the mock, so make pools there.
 """
 
 import gc

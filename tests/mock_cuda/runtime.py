@@ -153,6 +153,9 @@ def install(patch):
     }
     for name, replacement in replacements.items():
         patch.setattr(torch.cuda, name, replacement)
+    # A future with devices would order streams by itself. These do not, which is only stricter.
+    start = torch.futures.Future.__init__
+    patch.setattr(torch.futures.Future, "__init__", lambda self, devices=None: start(self))
     private = {
         "_cuda_getDevice": lambda: machine.current_device,
         "_cuda_getCurrentRawStream": lambda index: machine.current_queue(index).handle,

@@ -85,12 +85,18 @@ class _Watcher(TorchDispatchMode):
             return function(*args, **kwargs)
         with unwatched():
             result = function(*args, **kwargs)
-        _account_for(function, args, kwargs, _tensors(result))
+        if function.__name__.startswith("_foreach_"):  # Each position may have its own device.
+            for at in range(len(args[0])):
+                own = [each[at] if isinstance(each, list) else each for each in args]
+                _account_for(function, own, kwargs, [result[at]] if result else [])
+        else:
+            _account_for(function, args, kwargs, _tensors(result))
         return result
 
 
 def _account_for(function, args, kwargs, results):
     name, inputs = function.overloadpacket.__name__, _tensors((args, kwargs))
+    results = [each for each in results if not each.is_meta]
     new = [each for each in results if all(_storage(each) is not _storage(old) for old in inputs)]
     if not any(map(memory_of, inputs)):
         if all(_is_floating(each) for each in inputs):
