@@ -1,7 +1,8 @@
 """Comparing the ranks' calls before any data moves.
 
 Each rank describes its call by a signature, and all exchange 16 bytes of digests. The texts are
-exchanged only after a mismatch, for the error message.
+exchanged only after a mismatch, for the error message. Where a round is slow, the terms of a small
+sum travel with the digests.
 """
 
 import hashlib
@@ -11,12 +12,13 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from inspan.core.out_of_memory import is_out_of_memory
 from inspan.core.views import describe
 from inspan.distributed.errors import MismatchError
-from inspan.distributed.transports import HostTransport, Transport
+from inspan.distributed.transports import HostTransport, Transport, add_in_order
 
 _RECORD = struct.Struct("<2Q")
 _MODULUS = 1 << 64
@@ -38,16 +40,25 @@ class CheckingTransport:
     those can still tell the others, and the group stays usable.
     """
 
-    def __init__(self, transport: Transport, check: Callable[[], None]) -> None:
+    def __init__(self, transport: Transport, check: Callable[[bytes], bytes]) -> None:
         self.rank, self.size = transport.rank, transport.size
         self.on_host, self.summable = transport.on_host, transport.summable
         self.has_begun = False
         self._transport, self._check = transport, check
 
-    def begin(self) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            self._check()
+    def begin(self, rider: bytes = b"") -> bytes:
+        """Returns all ranks' records, unless the check has run before."""
+        has_begun, self.has_begun = self.has_begun, True
+        return b"" if has_begun else self._check(rider)
+
+    def sum(self, tensor: Tensor) -> None:
+        if self.has_begun or tensor.nbytes > self._transport.rider_bytes:
+            self.begin()
+            self._transport.sum(tensor)
+            return
+        records = bytearray(self.begin(tensor.numpy().tobytes()))
+        rows = torch.frombuffer(records, dtype=tensor.dtype).view(self.size, -1)
+        add_in_order(rows.narrow(1, _RECORD.size // tensor.itemsize, len(tensor)), tensor)
 
     def __getattr__(self, transfer: str) -> Any:
         self.begin()
@@ -81,18 +92,25 @@ def pairwise_checksum(rank: int, sent: Iterable[object], expected: Iterable[obje
 
 
 def compare_signatures(
-    transport: HostTransport, signature: CallSignature, timeout: timedelta | None = None
-) -> None:
-    """Waits for all ranks, and raises `MismatchError` on each unless their signatures match."""
-    record = _RECORD.pack(_digest(signature.common), signature.checksum)
+    transport: HostTransport,
+    signature: CallSignature,
+    timeout: timedelta | None = None,
+    rider: bytes = b"",
+) -> bytes:
+    """Waits for all ranks, and raises `MismatchError` on each unless their signatures match.
+
+    It returns their records. Each has one length, whatever the call, and ends with its `rider`.
+    """
+    head = _RECORD.pack(_digest(signature.common), signature.checksum)
+    record = head + rider.ljust(transport.rider_bytes)
     records = transport.gather_bytes(record, timeout)
-    if not signature.checksum and records == record * transport.size:
-        return
-    digests, checksums = zip(*_RECORD.iter_unpack(records), strict=True)
-    if len(set(digests)) > 1 or sum(checksums) % _MODULUS:
-        raise MismatchError(
-            _mismatch_message(transport.gather_text(signature.common + signature.detail))
-        )
+    if signature.checksum or records != record * transport.size:
+        starts = range(0, len(records), len(record))
+        digests, checksums = zip(*(_RECORD.unpack_from(records, at) for at in starts), strict=True)
+        if len(set(digests)) > 1 or sum(checksums) % _MODULUS:
+            calls = transport.gather_text(signature.common + signature.detail)
+            raise MismatchError(_mismatch_message(calls))
+    return records
 
 
 def _mismatch_message(calls: list[str]) -> str:

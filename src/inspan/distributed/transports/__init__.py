@@ -31,6 +31,17 @@ def host_identity() -> str:
     return " ".join(marks)
 
 
+def add_in_order(parts: Sequence[Tensor] | Tensor, total: Tensor) -> None:
+    """Ranks that each add the same parts end with the same bits, whatever their processors.
+
+    Like a library's writes, those through `data` leave the tensor's version as it is.
+    """
+    first, *others = parts
+    total = total.data.copy_(first)
+    for part in others:
+        total.add_(part)
+
+
 class Transport(Protocol):
     """One group's collectives. On the host they block, and on a GPU they are stream-ordered.
 
@@ -43,6 +54,7 @@ class Transport(Protocol):
     size: int
     on_host: bool
     summable: frozenset[torch.dtype]
+    rider_bytes: int  # the largest sum that is quicker in the call check's round than in its own
 
     def sum(self, tensor: Tensor) -> None: ...
 
@@ -68,6 +80,7 @@ class HostTransport(ABC):
     size: int
     on_host = True
     summable = WORD_DTYPES
+    rider_bytes = 0
 
     @abstractmethod
     def sum(self, tensor: Tensor) -> None: ...

@@ -11,13 +11,16 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import PrefixStore, ProcessGroup
 
-from inspan.distributed.transports import WORD_DTYPES, HostTransport, shared_memory
+from inspan.distributed.transports import WORD_DTYPES, HostTransport, add_in_order, shared_memory
+
+_MAX_ONE_ROUND_BYTES = 256 << 10  # beyond this, Gloo's ring of several rounds sends much less
 
 
 class GlooTransport(HostTransport):
     """Gloo, on connections of its own, so that its calls need no ordering against torch's."""
 
     name = "gloo"
+    rider_bytes = 240
 
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         self.rank, self.size = group.rank(), group.size()
@@ -26,7 +29,12 @@ class GlooTransport(HostTransport):
         self._gloo: Any = torch_distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def sum(self, tensor: Tensor) -> None:
-        self._gloo.allreduce([tensor]).wait()
+        if self.size * tensor.nbytes > _MAX_ONE_ROUND_BYTES:
+            self._gloo.allreduce([tensor]).wait()
+            return
+        parts = torch.empty_like(copies := tensor.repeat(self.size))
+        self._gloo.alltoall_base(parts, copies, [], []).wait()
+        add_in_order(parts.view(self.size, -1), tensor)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._gloo.broadcast(tensor, root).wait()
@@ -64,6 +72,7 @@ class GpuTransport:
 
     on_host = False
     summable = WORD_DTYPES | {torch.int8, torch.uint8, torch.float16, torch.bfloat16}
+    rider_bytes = 0
 
     def __init__(self, group: ProcessGroup, name: str, kind: str) -> None:
         self.name, self.rank, self.size = name, group.rank(), group.size()

@@ -118,7 +118,7 @@ class MpiTransport(HostTransport):
         request = self._communicator.Irecv(self._bytes(tensor), source, self._tag(tag))
         return _Request(self, request, tensor)
 
-    def leave(self, final_check: Callable[["MpiTransport"], None]) -> None:
+    def leave(self, final_check: Callable[["MpiTransport"], object]) -> None:
         """Runs a last call check. An ending MPI rank keeps its connections, so peers would hang."""
         if not (_abandoned or self._mpi.Is_finalized()):
             try:

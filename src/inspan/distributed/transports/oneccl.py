@@ -54,6 +54,7 @@ def why_unavailable() -> str | None:
 
 class CclTransport(GlooTransport):
     name = "ccl"
+    rider_bytes = 0  # whoever names oneCCL gets it for every sum
 
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         super().__init__(group, timeout)

@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from inspan.distributed.transports import HostTransport, host_identity
+from inspan.distributed.transports import HostTransport, add_in_order, host_identity
 from inspan.distributed.transports.local_sockets import SocketMesh
 
 DISABLING_VARIABLE = "INSPAN_NO_SHARED_MEMORY"
@@ -57,10 +57,12 @@ class SharedMemoryTransport(HostTransport):
             if self.size == 2:
                 chunk.add_(parts[1 - self.rank])
             elif self.size * chunk.nbytes <= _MAX_REDUNDANT_BYTES:
-                _add(parts, chunk)
+                add_in_order(parts, chunk)
             else:
                 pieces = chunk.tensor_split(self.size)
-                _add([each.tensor_split(self.size)[self.rank] for each in parts], pieces[self.rank])
+                add_in_order(
+                    [each.tensor_split(self.size)[self.rank] for each in parts], pieces[self.rank]
+                )
                 slots = self._next_slots(chunk.dtype)
                 slots[self.rank][: len(pieces[self.rank])].copy_(pieces[self.rank])
                 self._mesh.barrier()
@@ -147,9 +149,3 @@ def _chunks(tensor: Tensor) -> Sequence[Tensor]:
     if tensor.nbytes <= _SLOT_BYTES:
         return [tensor.data]
     return torch.split(tensor.data, _SLOT_BYTES // tensor.itemsize)
-
-
-def _add(parts: Sequence[Tensor], total: Tensor) -> None:
-    torch.add(parts[0], parts[1], out=total)
-    for part in parts[2:]:
-        total.add_(part)
