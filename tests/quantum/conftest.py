@@ -4,6 +4,7 @@ import pytest
 
 from inspan.core.memory import Memory
 from inspan.quantum.statevector.adjoint import FinalStates
+from tests.quantum.programs import small_slabs
 
 
 @pytest.fixture(
@@ -44,6 +45,12 @@ def partition_small_jobs(monkeypatch):
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.dispatch.GPU_SPEED", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.team_size.fewest_members", len)
+
+
+@pytest.fixture
+def slabs_for_small_shards():
+    with small_slabs():
+        yield
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 """Programs that between them use all that a team can do. Each takes a device, and gives arrays."""
 
+from contextlib import contextmanager
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pennylane as qml
+import pytest
 import torch
 
 import inspan.distributed as dist
@@ -20,6 +23,17 @@ from tests.quantum.circuits import (
 from tests.quantum.oracle import assert_close, value_and_gradients
 
 WIDTH = 9
+
+
+@contextmanager
+def small_slabs():
+    """Shards of 10 qubits get slabs, which no back end pads, and every exchange is pipelined."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("inspan.quantum.compiler.routing.MIN_BITS_FOR_SLABS", 10)
+        patch.setattr("inspan.quantum.compiler.lowering._programs", WeakKeyDictionary())
+        for module in "routing", "remapping":
+            patch.setattr(f"inspan.quantum.compiler.{module}.MIN_PIPELINED_FLIPS", 1)
+        yield
 
 
 def differentiated(circuit, device, *arguments, interface="torch"):
@@ -147,6 +161,16 @@ def tapes(device):
 
     qnode = qml.QNode(circuit, device, diff_method="parameter-shift")
     return [qml.grad(qnode)(qml.numpy.array(random_angles(12)))]
+
+
+def layers(device):
+    """It is wide enough for `small_slabs` on four members, and is not among the `PROGRAMS`."""
+
+    def circuit(weights):
+        qml.StronglyEntanglingLayers(weights, range(12))
+        return qml.expval(qml.sum(*map(qml.X, range(12)), qml.Z(0) @ qml.Y(7), qml.Z(11)))
+
+    return differentiated(circuit, device, random_angles((3, 12, 3)))
 
 
 PROGRAMS = [

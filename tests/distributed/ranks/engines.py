@@ -132,6 +132,16 @@ def check_sharded_programs(world):
         programs.assert_as_on_one_device(program, mpi=True, seed=5 + world.rank)
 
 
+def check_exchanges_beside_passes(world):
+    with programs.small_slabs():
+        programs.assert_as_on_one_device(programs.layers, mpi=True)
+        with (
+            failing_member(1, simulators(world), "undo", calls_before=1),
+            pytest.raises(RuntimeError, match="it broke"),
+        ):
+            programs.layers(qml.device("inspan.qubit", mpi=True))
+
+
 def check_shards_that_are_larger_than_the_buffers(world):
     def circuit(weights):
         qml.StronglyEntanglingLayers(weights, range(19))

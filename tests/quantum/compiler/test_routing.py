@@ -9,9 +9,13 @@ from inspan.quantum.backends.shard_grid import grid_within
 from inspan.quantum.compiler.exchanges import exchanged, most_local_flips, plan_shears, sheared
 from inspan.quantum.compiler.frame import Frame, Shard
 from inspan.quantum.compiler.lowering import lower
-from inspan.quantum.compiler.steps import ExchangeStep
+from inspan.quantum.compiler.paulis import WHOLE
+from inspan.quantum.compiler.remapping import readout_plan
+from inspan.quantum.compiler.steps import ExchangeStep, PipelinedStep
+from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.circuit import Circuit, Gate
 from inspan.quantum.ir.gf2 import combinations_of, parity
+from inspan.quantum.ir.measurements import PauliWords
 from tests.quantum.compiler.test_planning import layers
 
 BITS = 7
@@ -36,6 +40,27 @@ def test_an_exchange_moves_amplitudes_as_it_says_and_makes_flips_local(shard, fl
     assert len(shears) <= 2 * shard.bits
 
 
+@given(
+    shard_bits=st.integers(1, 2),
+    slab_bits=st.integers(1, 2),
+    flips=st.lists(st.integers(0, 2**BITS - 1), max_size=10),
+    into_slabs=st.booleans(),
+)
+def test_an_exchange_of_slabs(shard_bits, slab_bits, flips, into_slabs):
+    frame, flips = Frame(UNITS, UNITS, Shard(shard_bits, 0), slab_bits), [1 << BITS - 1, *flips]
+    shears, held = plan_shears(frame, flips, into_slabs), np.arange(2**BITS)
+    for bit, mask in shears:
+        assert frame.is_local(bit)
+        held = held[[place ^ bit * parity(place & mask) for place in range(2**BITS)]]
+    held = held.reshape(2**shard_bits, 2**slab_bits, 2**shard_bits, -1).swapaxes(0, 2).ravel()
+    after = exchanged(sheared(frame, shears))
+    places, most = combinations_of(after.flips), most_local_flips(BITS, shard_bits)
+    assert held[places].tolist() == list(range(2**BITS))
+    assert all(map(after.is_local, places[flips[:most]].tolist()))
+    if into_slabs:
+        assert all(map(after.is_in_slab, places[flips[: most - slab_bits]].tolist()))
+
+
 @given(shards, st.permutations(range(BITS)), st.integers(0, 4), st.integers(0, 3), st.randoms())
 def test_a_grid_holds_the_shards_part_of_a_subsystem(shard, order, owned, free, random):
     vectors = [1 << bit | random.getrandbits(BITS) & (1 << bit) - 1 for bit in order]
@@ -55,7 +80,17 @@ def test_a_grid_holds_the_shards_part_of_a_subsystem(shard, order, owned, free, 
 
 def exchanges(gates, shard):
     steps = lower(Circuit(28, 1, tuple(gates)), shard).steps
-    return sum(isinstance(step, ExchangeStep) for step in steps)
+    return sum(isinstance(step, ExchangeStep | PipelinedStep) for step in steps)
+
+
+def test_all_that_follows_the_exchange_of_large_shards_overlaps_it():
+    circuit, flipped = Circuit(31, 1, tuple(layers(31, 4))), [1 << wire for wire in range(31)]
+    program = lower(circuit, Shard(3, 5), flipped)
+    assert list(map(type, program.steps)) == [Sweep, PipelinedStep]
+    words = PauliWords(np.array(flipped), np.zeros(31, np.int64))
+    stages = readout_plan((words,), program.frame, WHOLE).stages
+    assert [type(step) for remapping, _ in stages for step in remapping.forward] == [ExchangeStep]
+    assert sum(len(terms) for _, terms in stages if terms.slabs) > 20
 
 
 @pytest.mark.parametrize("shard", [Shard(1, 0), Shard(2, 3), Shard(3, 5)])

@@ -5,7 +5,7 @@ engine records that map instead of moving amplitudes, so these gates cost nothin
 measurements are translated through it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class Frame:
     flips: Sequence[int]  # XOR an index with flips[wire] to flip that wire alone
     reads: Sequence[int]  # the mask that reads a wire's value from an index
     shard: Shard = UNSHARDED  # the part of the state that this member holds
+    slab_bits: int = 0  # so many of the top local bits number the slabs of a shard
 
     @property
     def local_bits(self) -> int:
@@ -35,6 +36,15 @@ class Frame:
     def is_local(self, flip: int) -> bool:
         """Whether `flip` leads from one amplitude of the shard to another."""
         return not flip >> self.local_bits
+
+    def is_in_slab(self, flip: int) -> bool:
+        return self.is_local(flip << self.slab_bits)
+
+    def slabs(self) -> Iterator["Frame"]:
+        """Frames whose `local_mask` takes a shard's masks to those of each slab."""
+        for slab in range(1 << self.slab_bits):
+            bits, rank = self.shard.bits + self.slab_bits, self.shard.rank << self.slab_bits | slab
+            yield Frame(self.flips, self.reads, Shard(bits, rank))
 
     def local_mask(self, mask: int) -> int:
         """The mask that reads the same from an index within the shard."""

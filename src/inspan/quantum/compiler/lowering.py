@@ -21,8 +21,8 @@ from inspan.quantum.compiler.steps import (
     ReflectionStep,
     Step,
     is_trainable,
+    sweep_in,
 )
-from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate, Job
 from inspan.quantum.ir.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
 from inspan.quantum.ir.gates import Rotation, rotations_of
@@ -50,7 +50,7 @@ class Program:
     @cached_property
     def undone_rotations(self) -> Rotations:
         """Those that the adjoint pass goes through, in the order in which they act."""
-        sweeps = [step for step in self.steps[self.first_trainable :] if isinstance(step, Sweep)]
+        sweeps = filter(None, map(sweep_in, self.steps[self.first_trainable :]))
         parts = [self.initial.rotations] if self.initial.trainable else []
         return Rotations.joined(parts + [sweep.rotations for sweep in sweeps])
 

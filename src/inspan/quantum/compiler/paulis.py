@@ -1,7 +1,7 @@
 """Sums of Pauli words, translated through a frame and sorted for the back ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class PauliSum:
     imaginary: np.ndarray
     words: np.ndarray  # the word that each term stands for
     signs: np.ndarray
+    slabs: tuple["PauliSum", ...] = ()  # the same as each slab sees it, if it stays within them
 
     def __len__(self) -> int:
         return len(self.flips)
@@ -45,6 +46,13 @@ class PauliSum:
     def select(self, which: np.ndarray) -> "PauliSum":
         columns = self.flips, self.masks, self.imaginary, self.words, self.signs
         return PauliSum(self.bits, *(column[which] for column in columns))
+
+    def with_slabs(self, frame: Frame) -> "PauliSum":
+        def within(slab: Frame) -> PauliSum:
+            masks = np.array(list(map(slab.local_mask, self.masks.tolist())), np.int64)
+            return replace(self, bits=slab.local_bits, masks=masks)
+
+        return replace(self, slabs=tuple(map(within, frame.slabs())))
 
 
 def sorted_terms(lists: Sequence[PauliWords], frame: Frame) -> PauliSum:

@@ -3,18 +3,25 @@
 Each is undone after the measurement. An unsharded state needs none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from inspan.core.plan_cache import cached_plans
-from inspan.quantum.compiler.exchanges import exchanged, local_run, plan_shears, sheared
+from inspan.quantum.compiler.exchanges import (
+    MIN_PIPELINED_FLIPS,
+    exchange_step,
+    exchanged,
+    local_run,
+    plan_shears,
+    sheared,
+)
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.fusion import Run, sweep_of
 from inspan.quantum.compiler.paulis import PauliSum, Share, sorted_terms
-from inspan.quantum.compiler.steps import ExchangeStep, UnitaryStep
+from inspan.quantum.compiler.steps import UnitaryStep
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import PauliWords, Wires
 
@@ -54,17 +61,31 @@ def readout_plan(lists: Sequence[PauliWords], frame: Frame, share: Share) -> Rea
         are_local = terms.flips >> frame.local_bits == 0
         stages.append((remapping, terms.select(are_local)))
         if are_local.all():
-            return ReadoutPlan(stages)
+            return ReadoutPlan(
+                list(_by_slabs(stages)) if frame.slab_bits and stages[1:] else stages
+            )
         waiting[terms.words[are_local]] = False
         remapping = _remapping(remapping.frame, np.unique(terms.flips[~are_local]).tolist())
         terms = sorted_terms(lists, remapping.frame)
+
+
+def _by_slabs(stages: Sequence[tuple[Remapping, PauliSum]]) -> Iterator[tuple[Remapping, PauliSum]]:
+    """Stages are measured last first. So terms within slabs get to follow an exchange at once."""
+    for remapping, terms in stages:
+        frame = remapping.frame
+        stay = terms.flips >> frame.local_bits - frame.slab_bits == 0
+        if stay.all() or len(np.unique(terms.flips[stay])) >= MIN_PIPELINED_FLIPS:
+            yield remapping, terms.select(~stay)
+            yield Remapping(frame), terms.select(stay).with_slabs(frame)
+        else:
+            yield remapping, terms
 
 
 def _remapping(frame: Frame, flips: Sequence[int]) -> Remapping:
     def swept(runs: Sequence[Run]) -> list[UnitaryStep]:
         return [sweep_of(runs, frame.local_bits)] if runs else []
 
-    shears, step = plan_shears(frame, flips), ExchangeStep(frame.local_bits)
+    shears, step = plan_shears(frame, flips), exchange_step(frame)
     runs = [local_run(frame, shear.run) for shear in shears]
     return Remapping(
         exchanged(sheared(frame, shears)), [*swept(runs), step], [step, *swept(runs[::-1])]

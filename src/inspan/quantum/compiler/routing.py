@@ -1,19 +1,32 @@
 """Dividing a sweep into segments that need no other member, with few exchanges between them."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from inspan.quantum.compiler.exchanges import exchanged, local_run, plan_shears, sheared
+from inspan.quantum.compiler.exchanges import (
+    MIN_PIPELINED_FLIPS,
+    Shear,
+    exchange_step,
+    exchanged,
+    local_run,
+    pipelined_step,
+    plan_shears,
+    sheared,
+)
 from inspan.quantum.compiler.frame import Frame, Shard
 from inspan.quantum.compiler.fusion import Run, sweep_of
-from inspan.quantum.compiler.steps import ExchangeStep
+from inspan.quantum.compiler.steps import ExchangeStep, PipelinedStep
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.gf2 import ONE, Span, parity, set_bits
 
 # How many runs a segment steps over in search of more. A bound keeps planning linear in time.
 _LOOKAHEAD = 1024
+# Slabs of a smaller shard would cross a fast link in less time than a collective takes to start.
+MIN_BITS_FOR_SLABS = 26
+# Each bit halves the part of an exchange that no pass hides, but takes a direction from the passes.
+_SLAB_BITS = 2
 
 
 class Router:
@@ -25,8 +38,10 @@ class Router:
     def __init__(self, bits: int, shard: Shard, may_reorder: bool) -> None:
         """`may_reorder` is whether the initial product state can have its bits in any order."""
         identity = tuple(1 << bit for bit in range(bits))
-        self.layout = Frame(identity, identity, shard)  # It maps the unsharded index's bits.
         self.is_sharded = shard.bits > 0
+        has_slabs = bits - shard.bits >= max(MIN_BITS_FOR_SLABS, shard.bits + _SLAB_BITS)
+        # It maps the unsharded index's bits.
+        self.layout = Frame(identity, identity, shard, _SLAB_BITS * (self.is_sharded and has_slabs))
         self.initial_order = list(range(bits))  # the bits as they are stored at first, lowest first
         self._may_reorder = may_reorder
 
@@ -34,11 +49,11 @@ class Router:
         flips, reads = frame.flips, frame.reads
         if self.is_sharded:
             flips, reads = list(map(self._flip, flips)), list(map(self._mask, reads))
-        return Frame(tuple(flips), tuple(reads), self.layout.shard)
+        return replace(self.layout, flips=tuple(flips), reads=tuple(reads))
 
     def steps(
         self, runs: Sequence[Run], required: Sequence[int] = (), preferred: Sequence[int] = ()
-    ) -> Iterator[Sweep | ExchangeStep]:
+    ) -> Iterator[Sweep | ExchangeStep | PipelinedStep]:
         """Yields steps that apply `runs`, and leave the flips in `required` local.
 
         Those in `preferred` are made local where an exchange happens anyway. For the rest, the last
@@ -51,17 +66,33 @@ class Router:
         if self._may_reorder:
             self._begin(chain(_next_flips(waiting), required, preferred))
         while True:
-            segment = [local_run(self.layout, self._stored_run(run)) for run in self._take(waiting)]
+            segment = self._segment(waiting)
             if not waiting and all(map(self._is_local, required)):
                 break
+            is_pipelined = self.layout.slab_bits > 0 and len(waiting) >= MIN_PIPELINED_FLIPS
+            flips = map(self._flip, chain(_next_flips(waiting), required, preferred))
             yield from self._sweep(
-                segment + self._shear_for(chain(_next_flips(waiting), required, preferred))
+                segment + self._shear(plan_shears(self.layout, flips, is_pipelined))
             )
-            yield ExchangeStep(self.layout.local_bits)
             self.layout = exchanged(self.layout)
-        if segment and (unmet := [flip for flip in preferred if not self._is_local(flip)]):
-            segment += self._shear_for(unmet)
+            yield (
+                self._pipelined(waiting, required, preferred)
+                if is_pipelined
+                else exchange_step(self.layout)
+            )
+        if segment:
+            segment += self._shear(self._last_shears(preferred))
         yield from self._sweep(segment)
+
+    def _pipelined(
+        self, waiting: deque[Run], required: Sequence[int], preferred: Sequence[int]
+    ) -> PipelinedStep:
+        runs = self._segment(waiting, in_slab=True)
+        if not waiting and all(map(self._is_local, required)):
+            shears = self._last_shears(preferred)
+            if all(self.layout.is_in_slab(shear.bit) for shear in shears):
+                runs += self._shear(shears)
+        return pipelined_step(self.layout, runs)
 
     def _begin(self, flips: Iterable[int]) -> None:
         """Chooses the initial layout: the bits that are flipped last become the global bits."""
@@ -70,15 +101,22 @@ class Router:
         top = order[self.layout.local_bits :]
         self.initial_order.sort(key=top.__contains__)
         places = tuple(1 << self.initial_order.index(bit) for bit in range(len(order)))
-        self.layout, self._may_reorder = Frame(places, places, self.layout.shard), False
+        self.layout, self._may_reorder = replace(self.layout, flips=places, reads=places), False
 
-    def _shear_for(self, flips: Iterable[int]) -> list[Run]:
-        shears = plan_shears(self.layout, map(self._flip, flips))
+    def _segment(self, waiting: deque[Run], in_slab: bool = False) -> list[Run]:
+        runs = self._take(waiting, self.layout.is_in_slab if in_slab else self.layout.is_local)
+        return [local_run(self.layout, self._stored_run(run), in_slab) for run in runs]
+
+    def _last_shears(self, preferred: Sequence[int]) -> list[Shear]:
+        unmet = [self._flip(flip) for flip in preferred if not self._is_local(flip)]
+        return plan_shears(self.layout, unmet) if unmet else []
+
+    def _shear(self, shears: Sequence[Shear]) -> list[Run]:
         self.layout = sheared(self.layout, shears)
         return [local_run(self.layout, shear.run) for shear in shears]
 
-    def _take(self, waiting: deque[Run]) -> list[Run]:
-        """Takes the earliest runs that are local, and later ones that commute past the rest."""
+    def _take(self, waiting: deque[Run], stays: Callable[[int], bool]) -> list[Run]:
+        """Takes the earliest runs whose flips stay, and later ones that commute past the rest."""
         taken: list[Run] = []
         skipped: list[Run] = []
         flips, masks = Span(), Span()  # of those skipped
@@ -86,7 +124,7 @@ class Router:
             run = waiting.popleft()
             flip = 0 if run.is_phase else run.flip
             if (
-                self._is_local(flip)
+                stays(self._flip(flip))
                 and not any(parity(flip & mask) for mask in masks.basis)
                 and not any(parity(other & mask) for other in flips.basis for mask in run.masks)
             ):

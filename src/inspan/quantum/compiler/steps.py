@@ -65,6 +65,16 @@ class ExchangeStep:
     """An all-to-all between shards, which swaps the global bits with the top local bits."""
 
     local_bits: int
+    slab_bits: int = 0  # Each slab is exchanged apart, so these bits of the index stay.
+
+
+@dataclass(frozen=True)
+class PipelinedStep:
+    """An exchange, and then a sweep that stays within the slabs, so that the two can overlap."""
+
+    slab_bits: int
+    sweep: Sweep
+    slabs: tuple[Sweep, ...]  # that sweep, as each slab sees it
 
 
 @dataclass(frozen=True)
@@ -101,15 +111,21 @@ class DrawStep:
     layout: Frame  # where each bit of that frame's index is stored
 
 
-UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep
+UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep | PipelinedStep
 StochasticStep = PostselectStep | MeasureStep | DrawStep
 Step = UnitaryStep | StochasticStep
+
+
+def sweep_in(step: Step) -> Sweep | None:
+    if isinstance(step, PipelinedStep):
+        return step.sweep
+    return step if isinstance(step, Sweep) else None
 
 
 def is_trainable(step: Step) -> bool:
     if isinstance(step, DenseStep):
         return step.gate.trainable
-    return isinstance(step, Sweep) and step.trainable
+    return (sweep := sweep_in(step)) is not None and sweep.trainable
 
 
 def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

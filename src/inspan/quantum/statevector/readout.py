@@ -13,9 +13,9 @@ import torch
 from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
 from inspan.quantum.backends.shard_grid import grid_of
 from inspan.quantum.compiler.frame import Frame
-from inspan.quantum.compiler.paulis import WHOLE, Share
+from inspan.quantum.compiler.paulis import WHOLE, PauliSum, Share
 from inspan.quantum.compiler.remapping import remapping_for
-from inspan.quantum.compiler.steps import UnitaryStep
+from inspan.quantum.compiler.steps import ExchangeStep, UnitaryStep
 from inspan.quantum.ir.circuit import Inputs
 from inspan.quantum.ir.measurements import (
     Amplitudes,
@@ -33,6 +33,7 @@ from inspan.quantum.statevector import host_readout
 from inspan.quantum.statevector.inputs import HostInputs
 from inspan.quantum.statevector.matrix_terms import expect_term
 from inspan.quantum.statevector.pauli_readout import WordTable, is_light, term_sums, word_tables
+from inspan.quantum.statevector.pipeline import exchange_then, slabs_of
 from inspan.quantum.statevector.steps import ForwardPass, forward
 from inspan.quantum.statevector.worker import Worker
 
@@ -263,20 +264,49 @@ class Readout:
         adds: bool,
     ) -> None:
         """Measures while undoing the remappings, so that a new Hψ is exchanged one way only."""
-        for table in tables:
-            self._move(table.remapping.forward, self._state, image if adds else None)
+        steps: Sequence[UnitaryStep] = [s for table in tables for s in table.remapping.forward]
         is_first = True
         for remapping, terms, coefficients, rows in reversed(tables):
+            has_image = adds or not is_first
+            follows_exchange = bool(steps) and isinstance(steps[-1], ExchangeStep)
+            overlaps = bool(terms and terms.slabs) and follows_exchange and len(self._state) == 1
+            self._move(steps[: len(steps) - overlaps], self._state, image if has_image else None)
             if len(terms):
                 own = coefficients[None]
                 if weights and rows is not None:
                     own = self._backend.weigh(coefficients, rows, weights.table)
                 part = value if is_first or value is None else torch.empty_like(value)
-                self._backend.observe(terms, own, self._state, image, adds or not is_first, part)
+                observe = self._observe_arriving if overlaps else self._backend.observe
+                observe(terms, own, self._state, image, has_image, part)
                 if value is not None and part is not None and not is_first:
                     value += part
                 is_first = False
-            self._move(remapping.reverse, self._state, image)
+            steps = remapping.reverse
+
+    def _observe_arriving(
+        self,
+        terms: PauliSum,
+        coefficients: torch.Tensor,
+        state: torch.Tensor,
+        image: torch.Tensor | None,
+        adds: bool,
+        value: torch.Tensor | None,
+    ) -> None:
+        """An exchange, and the back end's `observe` on each slab while the next one moves."""
+        count = len(terms.slabs)
+        images = [None] * count if image is None else slabs_of(image, count)
+        parts = self._backend.reals((count, 1))
+        works = [
+            partial(self._backend.observe, own, coefficients, slab, its_image, adds, part)
+            for own, slab, its_image, part in zip(
+                terms.slabs, slabs_of(state, count), images, parts, strict=True
+            )
+        ]
+        exchange_then(
+            self._worker, [state, image] if adds and image is not None else [state], works
+        )
+        if value is not None:
+            torch.sum(parts, 0, out=value)
 
     @contextmanager
     def _made_local(self, wires: Iterable[int], image: torch.Tensor | None) -> Iterator[Frame]:

@@ -7,6 +7,7 @@ needs, which undoes the step on ψ and on the adjoint states λ, and adds to the
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_li
 from inspan.quantum.compiler.steps import (
     DenseStep,
     ExchangeStep,
+    PipelinedStep,
     PostselectStep,
     ReflectionStep,
     Step,
@@ -24,6 +26,7 @@ from inspan.quantum.compiler.steps import (
 )
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.statevector.inputs import StepInputs
+from inspan.quantum.statevector.pipeline import exchange_then, slabs_of, then_exchange
 from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.tangent_norms import normalise_tangents, pull_back_normalising
 from inspan.quantum.statevector.worker import Worker
@@ -133,12 +136,44 @@ class _Exchange(AppliedStep):
     """An all-to-all between the shards, which is its own inverse."""
 
     def __init__(self, step: ExchangeStep, run: ForwardPass) -> None:
-        self._local_bits = step.local_bits
-        run.worker.exchange(run.state, step.local_bits)
+        self._bits = step.local_bits, step.slab_bits
+        run.worker.exchange(run.state, *self._bits)
 
     def backward(self, run: BackwardPass) -> None:
-        run.worker.exchange(run.state, self._local_bits)
-        run.worker.exchange(run.adjoints, self._local_bits)
+        run.worker.exchange(run.state, *self._bits)
+        run.worker.exchange(run.adjoints, *self._bits)
+
+
+class _Pipelined(AppliedStep):
+    """An exchange and a sweep. They overlap for a single state, and else come in turn."""
+
+    def __init__(self, step: PipelinedStep, run: ForwardPass) -> None:
+        (worker, numbers, state, _), self._step = run, step
+        apply, self._bits = worker.backend.apply, (step.sweep.bits, step.slab_bits)
+        self._parameters = numbers.parameters(worker.backend, step.sweep.rotations)
+        if len(state) > 1:
+            worker.exchange(state, *self._bits)
+            apply(step.sweep, self._parameters, state)
+            return
+        pairs = zip(step.slabs, slabs_of(state, len(step.slabs)), strict=True)
+        works = [partial(apply, sweep, self._parameters, slab) for sweep, slab in pairs]
+        exchange_then(worker, [state], works)
+
+    def backward(self, run: BackwardPass) -> None:
+        step, worker, states = self._step, run.worker, (run.state, run.adjoints)
+        undo, overlaps = worker.backend.undo, run.take_overlaps(step.sweep.overlap_count)
+        if run.adjoints.shape[:2] != (1, 1):
+            undo(step.sweep, self._parameters, *states, overlaps)
+            for each in states:
+                worker.exchange(each, *self._bits)
+            return
+        parts = worker.backend.numbers((len(step.slabs), *overlaps.shape))
+        slabs = zip(
+            step.slabs, *(slabs_of(each, len(parts)) for each in states), parts, strict=True
+        )
+        works = [partial(undo, sweep, self._parameters, *tensors) for sweep, *tensors in slabs]
+        then_exchange(worker, states, works)
+        torch.sum(parts, 0, out=overlaps)
 
 
 class Postselection(AppliedStep):
@@ -189,5 +224,6 @@ _KINDS: dict[type, Callable[[Any, ForwardPass], AppliedStep]] = {
     DenseStep: _Dense,
     ReflectionStep: _Reflection,
     ExchangeStep: _Exchange,
+    PipelinedStep: _Pipelined,
     PostselectStep: Postselection,
 }

@@ -50,10 +50,10 @@ class Worker(NamedTuple):
         self.group.all_gather(torch.from_numpy(addends), torch.from_numpy(addend))
         return np.asarray(reduce(np.add, addends))
 
-    def exchange(self, states: torch.Tensor, local_bits: int) -> None:
-        """Swaps the top local bits of the index with the global bits. It is its own inverse."""
+    def exchange(self, states: torch.Tensor, local_bits: int, slab_bits: int = 0) -> None:
+        """Swaps the top bits of a slab's index with the global bits. It is its own inverse."""
         assert self.group
-        shards = states.view(-1, states.shape[-1])[:, : 1 << local_bits]
+        shards = states.view(-1, states.shape[-1] >> slab_bits)[:, : 1 << local_bits - slab_bits]
         # One shard is contiguous, and needs no copy. Small ones are quicker together.
         for some in shards.split(max(MIN_EXCHANGE_BYTES // shards[0].nbytes, 1)):
             checkpoint()
