@@ -1,6 +1,7 @@
 """The circuits of integer operations, evaluated without encryption, against NumPy."""
 
 import operator
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan import fhe
+from inspan.fhe.circuits.arithmetic import Arithmetic
 from inspan.fhe.circuits.compiler import Bit, plan_of
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
 from inspan.fhe.scheme.plaintext import bits_of, integers_of
@@ -100,6 +102,31 @@ def test_wider_values(dtype, data):
         operands = [a, b][: 1 + (name in BINARY)]
         for shallow in (False, True):
             assert_agrees(name, operands, [Bit.SECRET] * len(operands), shallow)
+
+
+class WeightedSum(NamedTuple):
+    terms: tuple  # the inputs' literals are 2, 4 and so on
+    width: int
+    constant: int
+
+    def build(self, netlist, operands, shallow):
+        return Arithmetic(netlist, shallow).weighted_sum(*self)
+
+
+@settings(max_examples=200)
+@given(
+    terms=st.lists(st.tuples(st.integers(0, 17), st.integers(-300, 300)), max_size=20),
+    width=st.integers(1, 16),
+    constant=st.integers(-2000, 2000),
+    shallow=st.booleans(),
+)
+def test_any_weighted_sum(terms, width, constant, shallow):
+    bits = bits_of(np.arange(256), 8).T
+    values = np.vstack([np.zeros(256, int), bits])
+    expected = sum(((values[x >> 1] ^ x & 1) * w for x, w in terms), np.full(256, constant))
+    generator = WeightedSum(tuple(terms), width, constant)
+    plan = plan_of(generator, (bytes([Bit.SECRET]) * 8,), fhe.DEFAULT, shallow)
+    np.testing.assert_array_equal(plan.evaluate(bits).T, bits_of(expected % 2**width, width))
 
 
 SECRET = bytes([Bit.SECRET]) * 64

@@ -1,10 +1,19 @@
 """Integer arithmetic as gates, in two's complement. Operands are of one width."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
+
+Term = tuple[int, int]  # a literal, and the integer that it is worth if it is true
+
+
+def terms_of(word: Word, signed: bool, factor: int = 1) -> list[Term]:
+    """The terms of an integer times a plain factor, for `Arithmetic.weighted_sum`."""
+    top = len(word) - 1 if signed else None
+    return [(bit, (-factor if place == top else factor) << place) for place, bit in enumerate(word)]
 
 
 def resized(word: Word, width: int, signed: bool) -> Word:
@@ -74,15 +83,29 @@ class Arithmetic:
         )
 
     def total(self, words: Sequence[Word], width: int, signed: bool) -> Word:
-        """Adds many words. Signed ones are biased to unsigned, which saves sign extension."""
-        offset = -len(words) << len(words[0]) - 1 if signed else 0
-        words = [[*word[:-1], word[-1] ^ signed] for word in words]
-        return self._add_columns(
-            [
-                [offset >> place & 1, *(w[place] for w in words if place < len(w))]
-                for place in range(width)
-            ]
-        )
+        return self.weighted_sum((term for word in words for term in terms_of(word, signed)), width)
+
+    def weighted_sum(self, terms: Iterable[Term], width: int, constant: int = 0) -> Word:
+        """Returns constant + Σ bit × weight, modulo 2^width, from one adder tree.
+
+        Bits above the sum's range take no gate: they are false, or copies of the sign.
+        """
+        weights: dict[int, int] = defaultdict(int)
+        for bit, weight in terms:
+            constant += weight * (bit & 1)
+            weights[bit & ~1] += -weight if bit & 1 else weight
+        weights = {bit: _centred(weight, width) for bit, weight in weights.items() if bit != FALSE}
+        low = _centred(constant + sum(min(weight, 0) for weight in weights.values()), width)
+        high = low + sum(map(abs, weights.values()))
+        needed = max(high, ~low, 0).bit_length() + (low < 0)
+        columns: list[Word] = [[] for _ in range(min(max(needed, 1), width))]
+        for bit, weight in weights.items():
+            for place, digit in _signed_digits(weight, len(columns)):
+                columns[place].append(bit ^ (digit < 0))  # −b is (not b) − 1
+                constant -= (digit < 0) << place
+        for place, column in enumerate(columns):
+            column.append(constant >> place & 1)
+        return resized(self._add_columns(columns), width, signed=low < 0)
 
     def divide(self, a: Word, b: Word, signed: bool) -> tuple[Word, Word]:
         """Floor division, whose remainder has the sign of `b`. Both results are 0 if `b` is."""
@@ -179,6 +202,20 @@ class Arithmetic:
 def _constant(word: Word) -> int | None:
     is_constant = all(bit in (FALSE, TRUE) for bit in word)
     return sum(bit << place for place, bit in enumerate(word)) if is_constant else None
+
+
+def _centred(number: int, width: int) -> int:
+    """Of the numbers that equal this one modulo 2^width, returns the nearest to 0."""
+    half = 1 << width - 1
+    return half - (half - number) % (2 * half)
+
+
+def _signed_digits(number: int, width: int) -> Iterator[tuple[int, int]]:
+    """Yields (place, ±1) of the non-adjacent form, in which a run of ones has two digits."""
+    while number and (place := (number & -number).bit_length() - 1) < width:
+        digit = 2 - (number >> place & 3)
+        number -= digit << place
+        yield place, digit
 
 
 def _without_pairs(

@@ -5,7 +5,9 @@ false. AND and OR are majorities with a constant. Constants are folded, and stru
 each distinct gate only once.
 """
 
+from collections.abc import Iterable
 from enum import IntEnum
+from functools import reduce
 
 FALSE, TRUE = 0, 1
 
@@ -48,6 +50,10 @@ class Netlist:
 
     def or_(self, a: int, b: int) -> int:
         return self.and_(a ^ 1, b ^ 1) ^ 1
+
+    def one_of(self, bits: Iterable[int]) -> int:
+        """The OR of bits of which at most one is true, whatever the circuit's inputs are."""
+        return reduce(self.xor, bits, FALSE)
 
     def xor(self, a: int, b: int) -> int:
         flip = (a ^ b) & 1
