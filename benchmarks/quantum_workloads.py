@@ -23,6 +23,11 @@ class Call(NamedTuple):
 
 
 Device = str | Callable[..., Any]  # a name, or what makes one from `wires=`
+Wrap = Callable[[Any], Any]  # what stands in for a QNode, such as its `jit`
+
+
+def _plain(node: Any) -> Any:
+    return node
 
 
 def _adjoint(device: Device, qubits: int, circuit: Callable[..., Any], **options: Any) -> Any:
@@ -52,14 +57,14 @@ def layers(device: Device, qubits: int) -> Call:
     return energy_gradient(device, qubits, ansatz, energy, (4, qubits, 3))
 
 
-def jacobian(device: Device, qubits: int) -> Call:
+def jacobian(device: Device, qubits: int, wrap: Wrap = _plain) -> Call:
     """The Jacobian of Z on every wire after two strongly entangling layers."""
 
     def circuit(weights: Any) -> Any:
         qml.StronglyEntanglingLayers(weights, range(qubits))
         return [qml.expval(qml.Z(wire)) for wire in range(qubits)]
 
-    qnode = _adjoint(device, qubits, circuit)
+    qnode = wrap(_adjoint(device, qubits, circuit))
     derivative = qml.jacobian(lambda weights: qml.math.stack(qnode(weights)))
     return Call(lambda angles: derivative(qml.numpy.array(angles)), (2, qubits, 3), node=qnode)
 
@@ -116,7 +121,7 @@ def features_of(qubits: int) -> np.ndarray:
     return np.random.default_rng(3).uniform(0, np.pi, (128, qubits))
 
 
-def batch(device: Device, qubits: int) -> Call:
+def batch(device: Device, qubits: int, wrap: Wrap = _plain) -> Call:
     """A training step of a four-layer classifier on 128 broadcast samples, under torch."""
     features = features_of(qubits)
 
@@ -125,7 +130,7 @@ def batch(device: Device, qubits: int) -> Call:
         qml.StronglyEntanglingLayers(weights, range(qubits))
         return [qml.expval(qml.Z(wire)) for wire in range(4)]
 
-    qnode = _adjoint(device, qubits, circuit, device_vjp=True)
+    qnode = wrap(_adjoint(device, qubits, circuit, device_vjp=True))
 
     def train(angles: np.ndarray) -> Any:
         weights = torch.tensor(angles, requires_grad=True)

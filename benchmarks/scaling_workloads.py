@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import count
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from benchmarks import quantum_workloads
+from benchmarks.scaling_circuits import aes
 from inspan import Team, fhe
 from inspan.core import transfer
 from inspan.linear import MLP
+from inspan.quantum import jit
 
 import pennylane as qml  # isort: skip
 
@@ -21,14 +24,25 @@ Call = Callable[[], np.ndarray]
 class Workload(NamedTuple):
     description: str
     build: Callable[[Team, int], Call]
-    sizes: dict[str, int]  # on GPUs, and on the CPU
+    sizes: dict[str, int]  # on GPUs, on the CPU, and in a rehearsal
     tolerance: float  # the largest difference from one member's results
+    kind: Literal["plain", "long", "quantum", "sharded"] = "plain"
+
+    def repeats(self, wanted: int) -> int:
+        return 1 if self.kind == "long" else wanted
 
 
 def _quantum(build: Any, team: Team, qubits: int, shard: bool | None = None) -> Call:
     call = build(partial(qml.device, "inspan.qubit", devices=team, shard=shard), qubits)
     rng = np.random.default_rng(0)
     return lambda: np.asarray(call.run(rng.uniform(-1, 1, call.shape)))
+
+
+def _jitted(build: Any, team: Team, qubits: int) -> Call:
+    call = _quantum(partial(build, wrap=jit), team, qubits)
+    for _ in range(2):  # From the third call on, the derivatives come with the results.
+        call()
+    return call
 
 
 def _nands(team: Team, gates: int) -> Call:
@@ -71,25 +85,31 @@ def _keys() -> tuple[fhe.SecretKey, fhe.CloudKey]:
     return fhe.keygen()
 
 
+def _sharded(sizes: dict[str, int]) -> Workload:
+    build = partial(_quantum, quantum_workloads.layers, shard=True)
+    return Workload("`layers` on {} qubits, sharded", build, sizes, 1e-10, "sharded")
+
+
+def _divided(name: str, sizes: dict[str, int], is_jitted: bool = False) -> Workload:
+    description = f"`{name}`{' under `jit`' * is_jitted} on {{}} qubits"
+    build = partial(_jitted if is_jitted else _quantum, getattr(quantum_workloads, name))
+    return Workload(description, build, sizes, 1e-10, "quantum")
+
+
+def aes_workload(path: Path) -> Workload:
+    """It is left out on the CPU, where a block takes minutes."""
+    return Workload("{:,} AES blocks", partial(aes, path), {"gpu": 512, "tiny": 2}, 0, "long")
+
+
 WORKLOADS = {
-    "gates": Workload("{:,} NANDs", _nands, {"gpu": 8192, "cpu": 256}, 0),
-    "jacobian": Workload(
-        "`jacobian` on {} qubits",
-        partial(_quantum, quantum_workloads.jacobian),
-        {"gpu": 24, "cpu": 20},
-        1e-10,
+    "gates": Workload("{:,} NANDs", _nands, {"gpu": 8192, "cpu": 256, "tiny": 16}, 0),
+    "jacobian": _divided("jacobian", {"gpu": 24, "cpu": 20, "tiny": 8}),
+    "jitted_jacobian": _divided("jacobian", {"gpu": 26, "cpu": 20, "tiny": 18}, is_jitted=True),
+    "batch": _divided("batch", {"gpu": 14, "cpu": 14, "tiny": 6}),
+    "jitted_batch": _divided("batch", {"gpu": 14, "cpu": 14, "tiny": 12}, is_jitted=True),
+    "sharded": _sharded({"gpu": 28, "cpu": 22, "tiny": 12}),
+    "large_sharded": _sharded({"gpu": 31, "tiny": 21}),
+    "mlp": Workload(
+        "A step of an `MLP` of width {:,}", _mlp, {"gpu": 8192, "cpu": 1024, "tiny": 64}, 0.03
     ),
-    "batch": Workload(
-        "`batch` on {} qubits",
-        partial(_quantum, quantum_workloads.batch),
-        {"gpu": 14, "cpu": 14},
-        1e-10,
-    ),
-    "sharded": Workload(
-        "`layers` on {} qubits, sharded",
-        partial(_quantum, quantum_workloads.layers, shard=True),
-        {"gpu": 28, "cpu": 22},
-        1e-10,
-    ),
-    "mlp": Workload("A step of an `MLP` of width {:,}", _mlp, {"gpu": 8192, "cpu": 1024}, 0.03),
 }

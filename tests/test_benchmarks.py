@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import floors
+from benchmarks.overlap_trace import Trace
 from benchmarks.pages import fhe, linear, models, scaling, training
 from inspan.fhe import DEFAULT
 
@@ -79,6 +80,33 @@ def test_a_floor_is_the_longer_of_moving_and_computing():
 def test_the_projection_adds_links_copies_and_calls_to_the_work():
     row = {"seconds": 0.1, "bytes": 3e9, "calls": 10}
     assert scaling.projected_seconds(row, 30e9) == pytest.approx(0.1 + 0.1 + 0.002 + 0.003)
+    assert scaling.projected_seconds(row, 30e9, 0.06) == pytest.approx(0.1 + 0.04 + 0.002 + 0.003)
+    assert scaling.projected_seconds(row, 30e9, 5) == pytest.approx(0.1 + 0.002 + 0.003)
+
+
+def test_a_trace_hides_only_what_passes_cover_on_every_member():
+    trace = Trace()
+    trace.exchanges |= {0: [(0, 2), (4, 6)], 1: [(0, 8)]}
+    trace.passes |= {0: [(1, 4.5), (7, 9)], 1: [(6, 9)]}
+    assert (trace.hidden_seconds(), trace.hidden_share()) == (1.5, 0.25)
+
+
+@pytest.mark.slow
+def test_a_rehearsal_of_the_projection(tmp_path):
+    """A circuit of one gate for each output stands in for AES."""
+    gates = [f"2 1 {bit} {128 + bit} {256 + bit} {'XOR' if bit else 'AND'}" for bit in range(128)]
+    circuit = tmp_path / "circuit.txt"
+    circuit.write_text("\n".join(["128 384", "2 128 128", "1 128", "", *gates]))
+    command = sys.executable, "-m", "benchmarks.scaling", "--project", "--tiny", "--repeats=1"
+    only = [f"--only={name}" for name in ("jitted_jacobian", "sharded", "large_sharded", "aes")]
+    options = "--devices=cpu", f"--aes={circuit}", *only
+    root = Path(__file__).parents[1]
+    result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=root)
+    assert result.returncode == 0, result.stderr
+    assert "| `jacobian` under `jit` on 18 qubits | 8 |" in result.stdout
+    assert "| 2 AES blocks | 8 |" in result.stdout
+    assert re.search(r"on 21 qubits, sharded \| 2 \|.*% hidden", result.stdout)
+    assert not re.search(r"on 12 qubits, sharded.*hidden", result.stdout)
 
 
 def test_the_training_page_shows_each_way_over_the_peer():

@@ -16,7 +16,9 @@ and backward, in bf16 on a GPU and float32 on the CPU.
 
 A team and its first member alone are timed alternately, after their results have been compared.
 Medians are shown. Each CPU member has one core, in a team or alone, whatever number of threads the
-heading gives. *Memory* is the peak of one member, as a multiple of its share of two states.
+heading gives. *Memory* is the peak of one member, as a multiple of its share of two states. With
+`--only large_sharded`, GPUs take 31 qubits, and a trace adds the share of the exchanges' time in
+which passes ran too. Each table describes the code of its date.
 
 A shared virtual machine can flatter a team, even to over twice the speed of one. Its cores' speed
 drifts by a third and more, and fresh memory can take as long to fault in as to compute on. The
@@ -35,7 +37,8 @@ PROJECTION = f"""\
 **These figures are a model's. Inspan has not run on several GPUs.**
 
 ```sh
-.venv/bin/python -m benchmarks.scaling --project
+.venv/bin/python -m benchmarks.scaling --project --aes aes_128.txt    # --aes is optional
+.venv/bin/python -m benchmarks.scaling --project --tiny               # a rehearsal, on any device
 ```
 
 One GPU simulates each member in turn, with collectives that only count bytes. *Work* is what that
@@ -43,10 +46,21 @@ measures: the caller's own time, and that of the slowest member. To it the model
 
 - the bytes that a member sends, over {_RATES};
 - one more copy of those bytes within the GPU, at {COPY_RATE / 1e12:g} TB/s;
-- {CALL_SECONDS * 1e6:g} µs for each collective.
+- {CALL_SECONDS * 1e6:g} µs for each collective, and for each call that wakes several members.
+
+Overlap counts only as far as a trace shows it. For each link, one more run holds every exchange up
+for its time on that link, and records for how long passes ran meanwhile. The least of any member is
+taken off the first item, and is shown as *hidden*.
 
 Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
+"""
+EARLIER_PROJECTION = """\
+**The table below describes older code:** commit e84e87a, from before release 0.1.0. That had no
+`jit`, no light cones and no overlap, and its planner did not weigh the host's time. The model did
+not yet charge for waking members, and its one member did not replay. Today's code has not been
+projected, since that needs a GPU. The command now also projects `jacobian` under `jit` on 26
+qubits, `batch` under `jit`, sharded `layers` on 31 qubits, and 512 AES blocks.
 """
 
 
@@ -54,36 +68,53 @@ def section(teams: list[dict[str, Any]], projections: list[dict[str, Any]]) -> s
     return "\n".join([HEADING + METHOD, *map(_team, teams), *map(_projection, projections)])
 
 
-def projected_seconds(row: dict[str, Any], link_rate: float) -> float:
-    moving = row["bytes"] / link_rate + row["bytes"] / COPY_RATE
+def projected_seconds(row: dict[str, Any], link_rate: float, hidden: float = 0) -> float:
+    """Only the time on the link can be hidden."""
+    moving = max(row["bytes"] / link_rate - hidden, 0) + row["bytes"] / COPY_RATE
     return row["seconds"] + moving + row["calls"] * CALL_SECONDS
 
 
-def _team(record: dict[str, Any]) -> str:
-    rows = [
+def team_table(rows: list[dict[str, Any]]) -> str:
+    is_traced = any(row.get("hidden") for row in rows)
+    lines = [
         [
             row["work"],
             *(f"{1000 * row[whose]:,.1f} ms" for whose in ("one", "team")),
             f"{row['one'] / row['team']:.2f}×",
             f"{row['peak']:.2f}×" if "peak" in row else "",
+            *[f"{row['hidden']:.0%}" if "hidden" in row else ""] * is_traced,
         ]
-        for row in record["rows"]
+        for row in rows
     ]
     header = ["Workload", "One member", "The team", "Speed-up", "Memory"]
-    return "\n".join([f"### {record['team']}\n", machine(record), table(header, rows)])
+    return table(header + ["Exchanges beside passes"] * is_traced, lines)
 
 
-def _projection(record: dict[str, Any]) -> str:
-    alone = {row["work"]: row["seconds"] for row in record["rows"] if row["members"] == 1}
-    rows = [
+def projection_table(rows: list[dict[str, Any]]) -> str:
+    alone = {row["work"]: row["seconds"] for row in rows if row["members"] == 1}
+
+    def speed_up(row: dict[str, Any], link: str) -> str:
+        rate, hidden = LINKS[link], row.get("hidden", {}).get(link, 0)
+        share = f" ({hidden * rate / row['bytes']:.0%} hidden)" if hidden else ""
+        return f"{alone[row['work']] / projected_seconds(row, rate, hidden):.1f}×{share}"
+
+    lines = [
         [
             row["work"],
             row["members"],
             f"{1000 * row['seconds']:,.1f} ms",
             f"{row['bytes'] / 1e6:,.0f} MB",
-            *(f"{alone[row['work']] / projected_seconds(row, r):.1f}×" for r in LINKS.values()),
+            *(speed_up(row, link) for link in LINKS),
         ]
-        for row in record["rows"]
+        for row in rows
     ]
-    header = ["Workload", "GPUs", "Work", "Sent", *LINKS]
-    return "\n".join([PROJECTION, machine(record), table(header, rows)])
+    return table(["Workload", "GPUs", "Work", "Sent", *LINKS], lines)
+
+
+def _team(record: dict[str, Any]) -> str:
+    return "\n".join([f"### {record['team']}\n", machine(record), team_table(record["rows"])])
+
+
+def _projection(record: dict[str, Any]) -> str:
+    caveat = [] if "hidden" in record["rows"][0] else [EARLIER_PROJECTION]
+    return "\n".join([PROJECTION, *caveat, machine(record), projection_table(record["rows"])])
