@@ -38,13 +38,26 @@ class Network(nn.Module):
         return self.head((z * self.second.weight[0]).abs().to(self.head.weight.dtype)).float()
 
 
+class Scaled(Network):
+    """It has a real scalar, and a complex one that a child shares."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.7))
+        self.second.phase = self.phase = nn.Parameter(torch.tensor(0.6 + 0.8j))
+
+    def forward(self, z):
+        assert self.scale.shape == self.phase.shape == ()
+        return super().forward(z * self.phase) * self.scale + self.second.phase.imag / 4
+
+
 def networks(world, kind=Network):
     torch.manual_seed(0)
     network = kind().to(world.device)
     return network, copy.deepcopy(network)
 
 
-def train(world, model, share, optimizer=torch.optim.SGD, scaler=None):
+def train(world, model, share, optimizer=torch.optim.SGD, scaler=None, clip=None):
     generator = torch.Generator().manual_seed(1)
     optimizer = optimizer(model.parameters(), lr=0.02 if optimizer is torch.optim.Adam else 0.4)
     scaler = scaler or dist.GradScaler(world.device.type, enabled=False)
@@ -52,6 +65,8 @@ def train(world, model, share, optimizer=torch.optim.SGD, scaler=None):
         z = torch.randn(12, 5, dtype=torch.complex64, generator=generator).to(world.device) / 2
         optimizer.zero_grad()
         scaler.scale((model(z[share]) - z[share, :1].real).square().mean()).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
         scaler.step(optimizer)
         scaler.update()
 
@@ -59,7 +74,7 @@ def train(world, model, share, optimizer=torch.optim.SGD, scaler=None):
 def assert_trains_alike(world, wrapped, state_of, alone, tolerance=1e-5, **options):
     before = copy.deepcopy(alone.state_dict())
     train(world, wrapped, slice(world.rank, None, world.size), **options)
-    train(world, alone, slice(None), options.get("optimizer", torch.optim.SGD))
+    train(world, alone, slice(None), **options | {"scaler": None})
     assert all(
         (alone.state_dict()[key] - value).abs().max() > 3 * tolerance
         for key, value in before.items()
@@ -108,6 +123,75 @@ def check_fsdp(world):
         )
 
 
+def check_fsdp_with_scalars(world):
+    half = MixedPrecisionPolicy(torch.float16, torch.float32)
+    for shard_options, tolerance, options in (
+        ({}, 1e-5, {"optimizer": torch.optim.Adam}),
+        ({"reshard_after_forward": True}, 1e-5, {"scaler": dist.GradScaler(world.device.type)}),
+        ({"shard_placement_fn": lambda p: Shard(-p.dim())}, 1e-5, {"clip": 0.2}),
+        ({"mp_policy": half}, 3e-4, {}),
+    ):
+        network, alone = networks(world, Scaled)
+        sharded(world, network, **shard_options)
+        state = partial(whole_state, network)
+        assert_trains_alike(world, network, state, alone, tolerance, **options)
+
+
+def check_fsdp_with_scalars_accumulates_gradients(world):
+    """It also takes the paths that a GPU does by default, where shards and scalars share a call."""
+    network, alone = networks(world, Scaled)
+    sharded(world, network, reshard_after_forward=2 if world.size == 4 else False)
+    z = torch.randn(3, world.size, 2, 5, dtype=torch.complex64).to(world.device)
+    for model, share in (network, world.rank), (alone, slice(None)):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, eps=0.1, foreach=True)
+        for index, batch in enumerate(z):
+            network.set_requires_gradient_sync(index == 2)
+            model(batch[share]).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.2, foreach=True)
+        optimizer.step()
+    torch.testing.assert_close(whole_state(network), alone.state_dict())
+
+
+def check_fsdp_with_scalars_compiled(world):
+    network, alone = networks(world, Scaled)
+    compiled = torch.compile(sharded(world, network), backend="aot_eager")
+    assert_trains_alike(world, compiled, partial(whole_state, network), alone)
+
+
+def check_fsdp_with_scalars_on_replicas(world):
+    for shape in (world.size, 1), (1, world.size):
+        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicas", "shards"))
+        network, alone = networks(world, Scaled)
+        dist.fully_shard(network, mesh=mesh)
+        assert_trains_alike(world, network, partial(whole_state, network), alone, clip=0.2)
+
+
+def check_fsdp_takes_the_first_ranks_scalar_and_can_thaw_it(world):
+    network, alone = networks(world, Scaled)
+    network.scale.requires_grad_(False).add_(world.rank)
+    sharded(world, network)(torch.ones(1, 5, dtype=torch.complex64, device=world.device)).backward()
+    assert network.scale.grad is None
+    network.scale.requires_grad_()
+    assert_trains_alike(world, network, partial(whole_state, network), alone)
+
+
+def check_fsdp_resets_scalars_in_their_own_shape(world):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.empty((), dtype=torch.complex64, device="meta"))
+
+        def reset_parameters(self):
+            self.gain.fill_(2j + self.gain.dim())
+
+        def forward(self, x):
+            return x * self.gain
+
+    layer = dist.fully_shard(Gain(), mesh=init_device_mesh(world.device.type, (world.size,)))
+    layer.to_empty(device=world.device).reset_parameters()
+    assert layer(torch.tensor(3.0, device=world.device)).tolist() == 6j
+
+
 def check_fsdp_in_mixed_precision(world):
     network, alone = networks(world)
     sharded(world, network, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
@@ -151,6 +235,7 @@ class Calling(nn.Module):
         super().__init__()
         self.layer = Mixed()
         self.more = nn.ParameterDict({"gain": torch.randn(5, dtype=torch.complex64)})
+        self.layer.scale, self.more["phase"] = nn.Parameter(torch.tensor(2.0)), torch.tensor(1j)
 
     def forward(self, function):
         return function(self)
@@ -164,11 +249,12 @@ def check_fsdp_shows_one_parameter_by_every_route(world):
         doubled = {name: 2 * each for name, each in layer.named_parameters()}
         with torch.no_grad():
             layer.weight.mul_(2)
+            layer.scale.clamp_(max=1.5)
         return (
             torch.func.grad(lambda x: layer(x * z).abs().sum())(z.real.clone()),
             torch.func.functional_call(layer, doubled, (z,)),
             layer(z),
-            torch.autograd.grad(layer(z).abs().sum(), list(layer.parameters())),
+            torch.autograd.grad(layer(z).abs().sum() * layer.scale, list(layer.parameters())),
             [each * 1 for each in model.more.values()],
             model.get_parameter("layer.bias") * 1,
             [(each is weight, each.shape) for each in model.parameters()],
@@ -248,12 +334,12 @@ def check_fsdp_leaves_a_refused_model_as_it_was(world):
 
     def failing(error):
         def place(parameter):
-            if parameter is network.head.bias:  # the last, so the others are sharded already
+            if parameter is network.head.bias:  # a late one, so others are sharded already
                 raise error
 
         return {"shard_placement_fn": place}
 
-    network, alone = networks(world)
+    network, alone = networks(world, Scaled)
     mesh, before = init_device_mesh(world.device.type, (world.size,)), description(network)
     for options, error in (
         ({"reshard_after_forward": "yes"}, ValueError),
@@ -264,12 +350,6 @@ def check_fsdp_leaves_a_refused_model_as_it_was(world):
     ):
         with pytest.raises(error):
             dist.fully_shard(network, mesh=mesh, **options)
-        assert description(network) == before
-    for scalar in 1.0, 1j:
-        network.scale = nn.Parameter(torch.tensor(scalar))
-        with pytest.raises(ValueError, match="scalar"):
-            dist.fully_shard(network, mesh=mesh)
-        del network.scale
         assert description(network) == before
     assert_trains_alike(world, sharded(world, network), partial(whole_state, network), alone)
 
