@@ -42,16 +42,17 @@ def synthesise(count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 class ComplexConvolution(nn.Module):
-    """A complex kernel, then a real threshold on the magnitude, which keeps the phase."""
+    """A complex kernel, batch norm over all ranks, and a real threshold on the magnitude."""
 
     def __init__(self, inputs: int, outputs: int, size: int) -> None:
         super().__init__()
         weight = torch.randn(outputs, inputs, size, size, dtype=torch.complex64)
         self.weight = nn.Parameter(weight / weight[0].numel() ** 0.5)
+        self.norm = dist.ComplexBatchNorm(outputs, momentum=0.3, bias=False)
         self.bias = nn.Parameter(torch.zeros(outputs, 1, 1))
 
     def forward(self, z: Tensor) -> Tensor:
-        z = functional.conv2d(z, self.weight)
+        z = self.norm(functional.conv2d(z, self.weight))
         return z.sgn() * functional.relu(z.abs() + self.bias)
 
 
@@ -109,7 +110,7 @@ def main(
 
     signals, kinds = my_share(world, TEST_SIGNALS, seed=steps)
     with torch.no_grad():
-        scores = model(signals)
+        scores = model.eval()(signals)
     totals = torch.stack(
         [
             functional.cross_entropy(scores, kinds, reduction="sum"),

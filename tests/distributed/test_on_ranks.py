@@ -3,7 +3,16 @@
 import pytest
 
 from tests.distributed import jobs
-from tests.distributed.ranks import behaviour, engines, gradients, matrix, training
+from tests.distributed.ranks import (
+    batch_norm,
+    behaviour,
+    checkpoints,
+    engines,
+    gradients,
+    matrix,
+    training,
+    zero,
+)
 
 gpu = pytest.mark.gpu
 GLOO, THREE, MPI, CCL = ("gloo", 2, "cpu"), ("gloo", 3, "cpu"), ("mpi", 2, "cpu"), ("ccl", 2, "cpu")
@@ -14,6 +23,9 @@ SUITES = {
     behaviour: [GLOO, THREE, MPI, CCL, NCCL, STAGED],
     gradients: [THREE, NCCL, STAGED],
     training: [GLOO, MPI, NCCL],
+    batch_norm: [THREE, NCCL],
+    zero: [THREE, MPI, NCCL],
+    checkpoints: [THREE, NCCL],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED],
 }
 QUICK = {(matrix, GLOO), (training, GLOO)}

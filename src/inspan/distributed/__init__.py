@@ -1,7 +1,7 @@
 """torch.distributed, right for every dtype and view. Names that are not listed here are torch's."""
 
 import sys as _sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as _torch_distributed
 
@@ -24,6 +24,7 @@ from inspan.distributed.collectives import (
     scatter,
 )
 from inspan.distributed.errors import BackendError, CommunicationError, MismatchError
+from inspan.distributed.nn.batch_norm import ComplexBatchNorm
 from inspan.distributed.p2p import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from inspan.distributed.startup.groups import (
     destroy_process_group,
@@ -37,13 +38,18 @@ from inspan.distributed.training.hooks import allreduce_hook, bf16_hook, fp16_ho
 from inspan.distributed.training.scaling import GradScaler
 from inspan.distributed.training.sharding import fully_shard
 
+if TYPE_CHECKING:
+    from inspan.distributed.training.zero import ZeroRedundancyOptimizer
+
 __all__ = [
     "BackendError",
     "CommunicationError",
+    "ComplexBatchNorm",
     "GradScaler",
     "MismatchError",
     "P2POp",
     "World",
+    "ZeroRedundancyOptimizer",
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_single",
@@ -82,6 +88,10 @@ _sys.modules[f"{__name__}.world"] = _world_module
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ZeroRedundancyOptimizer":  # Its base class takes a second to import.
+        from inspan.distributed.training.zero import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer
     if name.startswith("__") or not hasattr(_torch_distributed, name):
         raise AttributeError(f"Neither inspan.distributed nor torch.distributed has {name!r}.")
     return getattr(_torch_distributed, name)
