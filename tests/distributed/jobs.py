@@ -1,4 +1,4 @@
-"""Starting real jobs, on the loopback interface alone."""
+"""Starting real jobs, on the loopback interface alone or in a network of their own."""
 
 import json
 import os
@@ -13,12 +13,28 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 # Unlike the usual mpiexec, this one listens on no port.
 MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
 ONECCL = Path(sys.prefix, "ccl")  # where `make setup` puts it
 PREAMBLE = "import os, sys, time, torch, inspan.distributed as dist\n"
+# NCCL refuses two ranks on one GPU only if it takes them for one host. So each gets its own
+# $NCCL_HOSTID, and these leave them only sockets. Two channels keep their kernels small.
+NCCL_ON_ONE_GPU = {
+    "NCCL_NET": "Socket",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_SOCKET_FAMILY": "AF_INET",
+    "NCCL_MAX_NCHANNELS": 2,
+    "NCCL_DEBUG": "WARN",
+    **{f"NCCL_{name}_DISABLE": 1 for name in ("IB", "P2P", "SHM")},
+    **{f"NCCL_{name}_ENABLE": 0 for name in ("NVLS", "MNNVL", "RAS", "CUMEM_HOST")},
+}
+# Jobs for `assert_passed`: ranks that share one GPU, and ranks that have one each.
+NCCL_RANKS = [("nccl", size, device) for device in ("cuda:0", "cuda") for size in (2, 4)]
+SUITE_SECONDS = 300
 
 
 def environment(**more):
@@ -36,9 +52,14 @@ def free_port():
 
 @contextmanager
 def started(arguments, size, launcher="spawn", absent=(), **more):
-    """The processes of `python arguments`. None outlives the block."""
+    """The processes of `python arguments`. None outlives the block.
+
+    A `launcher` that is a function gives the command line that starts the whole job.
+    """
     command = [sys.executable, *map(str, arguments)]
-    if launcher == "mpiexec":
+    if callable(launcher):
+        plans = [(launcher(command, size), {})]
+    elif launcher == "mpiexec":
         plans = [([MPIEXEC, "-n", str(size), *command], {})]
     elif launcher == "torchrun":  # with a file, it opens no store of its own to the network
         endpoint = Path(tempfile.gettempdir(), f"inspan-{uuid.uuid4()}")
@@ -48,7 +69,11 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
         plans = [([*torchrun, *command], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})]
     else:
         job = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        plans = [(command, job | {"RANK": rank}) for rank in range(size) if rank not in absent]
+        ranks = [job | {"RANK": rank} for rank in range(size)]
+        if size > 1 and more.get("INSPAN_DEVICES") == "cuda:0":
+            for rank, own in enumerate(ranks):
+                own |= NCCL_ON_ONE_GPU | {"LOCAL_RANK": rank, "NCCL_HOSTID": f"inspan-host-{rank}"}
+        plans = [(command, own) for rank, own in enumerate(ranks) if rank not in absent]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
     processes = [
         subprocess.Popen(each, cwd=ROOT, env=environment(**own | more), **output)
@@ -84,12 +109,17 @@ def output_of(arguments, size, launcher="spawn", **more):
 
 
 @cache
-def outcomes(suite, backend, size, device):
-    """Runs all checks of a module of `ranks` in one job, and gives each rank's errors by name."""
-    launcher = "mpiexec" if backend in ("mpi", "ccl") else "spawn"
+def outcomes(suite, backend, size, device, launcher=None):
+    """Runs all checks of a module of `ranks` in one job, and gives each rank's errors by name.
+
+    The ranks share `device`, except that with "cuda" each has a GPU of its own.
+    """
+    launcher = launcher or ("mpiexec" if backend in ("mpi", "ccl") else "spawn")
+    if device == "cuda":
+        device = ",".join(f"cuda:{rank}" for rank in range(size))
     with tempfile.TemporaryDirectory() as folder:
         arguments = "-m", "tests.distributed.ranks.main", suite, backend, folder
-        ends = run(arguments, size, launcher, seconds=300, INSPAN_DEVICES=device)
+        ends = run(arguments, size, launcher, seconds=SUITE_SECONDS + 30, INSPAN_DEVICES=device)
         return ends, [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
 
 
@@ -97,8 +127,26 @@ def checks_of(suite):
     return [name for name in vars(suite) if name.startswith("check_")]
 
 
-def assert_passed(suite, check, backend, size, device):
-    ends, ranks = outcomes(suite.__name__, backend, size, device)
+def not_over_nccl(reason):
+    """Marks a check that several NCCL ranks cannot make. Its test is skipped, with the reason."""
+
+    def mark(check):
+        check.not_over_nccl = reason
+        return check
+
+    return mark
+
+
+def why_skipped(check, backend, size):
+    return getattr(check, "not_over_nccl", None) if backend == "nccl" and size > 1 else None
+
+
+def assert_passed(suite, check, backend, size, device, launcher=None):
+    if reason := why_skipped(getattr(suite, check), backend, size):
+        pytest.skip(reason)
+    if device == "cuda" and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    ends, ranks = outcomes(suite.__name__, backend, size, device, launcher)
     errors = [errors.get(check, "It did not end.") for errors in ranks]
     assert errors == [None] * size, "\n".join([*filter(None, errors), *(text for _, text in ends)])
     assert not any(status for status, _ in ends), ends

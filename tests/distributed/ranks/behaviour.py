@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,24 @@ import inspan
 import inspan.distributed as dist
 from inspan.distributed.runtime.communicator import communicator_of
 from inspan.distributed.team.serialization import Deserializer
+from tests.distributed.jobs import not_over_nccl
 
 
 def make(world, values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=world.device)
+
+
+def comparing_calls(check):
+    """Ranks compare their calls by default, but over NCCL only when they are told to."""
+
+    @wraps(check)
+    def run(world):
+        with pytest.MonkeyPatch.context() as patch:
+            if world.backend == "nccl":
+                patch.setattr(world._communicator, "check", True)
+            check(world)
+
+    return run
 
 
 def check_what_torch_gets_wrong(world):
@@ -113,6 +128,7 @@ def check_calls_in_flight_keep_their_order_among_torchs(world):
     assert isinstance(works[0], dist.Work)
 
 
+@not_over_nccl("a group's first call blocks until all its ranks have made it")
 def check_first_calls_on_two_groups_in_either_order(world):
     for make_group in dist.new_group, torch_distributed.new_group:
         groups, tensor = [make_group(), make_group()], make(world, [[1], [2]])
@@ -135,6 +151,7 @@ def check_a_callback_may_wait_for_a_further_call(world):
     assert tensor == world.size**2
 
 
+@not_over_nccl("NCCL's timeout counts from the call, and not from the wait")
 def check_a_receive_may_be_posted_long_before(world):
     group, box = dist.new_group(timeout=2), make(world, [world.rank])
     if world.rank == 1:
@@ -147,6 +164,7 @@ def check_a_receive_may_be_posted_long_before(world):
         dist.send(box[0], 1, group)
 
 
+@not_over_nccl("over NCCL, a mismatch is raised by the call itself")
 def check_an_error_that_nobody_waits_for_is_told(world):
     if world.size > 1:
         dist.all_reduce(make(world, [1] * (world.rank + 1)), async_op=True)
@@ -154,6 +172,7 @@ def check_an_error_that_nobody_waits_for_is_told(world):
             dist.barrier()
 
 
+@not_over_nccl("NCCL may deadlock if ranks order a message and a collective differently")
 def check_a_call_in_flight_blocks_nobody(world):
     if world.size > 1:
         note, tensor = make(world, [7]), make(world, [1])
@@ -167,6 +186,7 @@ def check_a_call_in_flight_blocks_nobody(world):
         assert tensor == world.size
 
 
+@not_over_nccl("NCCL ignores tags")
 def check_messages_keep_their_order_and_tags(world):
     if world.rank == 0 < world.size - 1:
         sends = [dist.isend(make(world, [turn]), 1, tag=turn % 2) for turn in range(20)]
@@ -190,13 +210,15 @@ def check_subgroups(world):
         dist.reduce(tensor, group=group, group_dst=0)
         assert tensor == 1j * members[-1] * (len(members) if world.rank == 0 else 1)
         if len(members) > 1 and world.rank == 0:
-            assert dist.recv(tensor, group=group) == members[-1]
+            source = members[-1] if world.backend == "nccl" else None  # NCCL needs to be told
+            assert dist.recv(tensor, source, group) == members[-1]
         elif len(members) > 1:
             dist.send(tensor, 0, group)
         dist.barrier(group)
         dist.destroy_process_group(group)
 
 
+@comparing_calls
 def check_mismatches(world):
     if world.size == 1:
         return
@@ -224,8 +246,15 @@ def check_mismatches(world):
             dist.MismatchError, match=rf"ranks? 0.*\n  rank {world.size - 1}: .*{shown}"
         ):
             (other if odd else usual)()
-    if world.rank == 0:
-        dist.send(zeros(5), 1)
+    dist.all_reduce(one.add_(1))
+    assert (one == world.size).all()
+
+
+@not_over_nccl("messages over NCCL are not compared")
+def check_a_mismatched_message(world):
+    one = make(world, [0.0] * 4)
+    if world.rank == 0 < world.size - 1:
+        dist.send(make(world, [0.0] * 5), 1)
     elif world.rank == 1:
         with pytest.raises(dist.MismatchError, match=r"sent float32\[5\].*expected float32\[4\]"):
             dist.recv(one, 0)
@@ -233,6 +262,7 @@ def check_mismatches(world):
     assert (one == world.size).all()
 
 
+@comparing_calls
 def check_a_call_that_one_rank_cannot_make_leaves_none_a_step_behind(world):
     if world.size == 1:
         return
@@ -305,8 +335,8 @@ def check_the_world_is_a_team(world):
             [b"x", None],
         )
     for _ in range(2):
-        assert world.map(lambda item, device: (item**2, str(device)), range(9)) == [
-            (item**2, str(world.device)) for item in range(9)
+        assert world.map(lambda item, device: (item**2, device == world.device), range(9)) == [
+            (item**2, True) for item in range(9)
         ]
 
 
@@ -343,6 +373,7 @@ def check_a_large_all_to_all_in_place_or_not(world):
         assert torch.equal(received, expected)
 
 
+@not_over_nccl("a first receive blocks until its sender has connected")
 def check_unchecked_calls_may_be_in_flight_across_a_run(world):
     if world.size > 1:
         world._communicator.check, note = False, make(world, [world.rank])

@@ -32,7 +32,7 @@ class Case:
         self.rank, self.size, self.device = world.rank, world.size, world.device
         self.dtype, self.view, self.shape = dtype, view, SHAPES.get(view, (3, 2))
         self.is_exact = not (dtype.is_floating_point or dtype.is_complex)
-        self.made = []
+        self.made, self.backend = [], world.backend
         # [rank, part, ...], the same on all ranks. Every dtype holds these, and their products.
         generator = np.random.default_rng(DTYPES.index(dtype))
         low, high = (-3 if dtype.is_signed else 0), (2 if dtype == torch.bool else 4)
@@ -194,5 +194,6 @@ def check_messages(c, call, root):
     if c.size > 1 and c.rank == root:
         dist.send(c.tensor(c.values[root, 1]), after, tag=5)
     elif c.size > 1 and before == root:
-        assert dist.recv(received, tag=5) == root
+        source = root if c.backend == "nccl" else None  # NCCL cannot receive from any rank
+        assert dist.recv(received, source, tag=5) == root
         c.holds(received, c.values[root, 1])

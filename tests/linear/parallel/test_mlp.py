@@ -21,15 +21,16 @@ from tests.linear.parallel.splitting import assert_close, inputs, nested, pair, 
 GPU = "cuda:0"
 POOLS = [["cpu"] * 2, ["cpu"] * 4, [GPU] * 2, [GPU] * 4, [GPU, "cpu"]]
 SUITES = {
-    everything: [("gloo", 2, "cpu")],
-    brief: [("gloo", 4, "cpu"), ("mpi", 2, "cpu")],
+    everything: [("gloo", 2, "cpu"), ("nccl", 2, GPU), ("nccl", 2, "cuda"), ("nccl", 4, "cuda")],
+    # Four NCCL ranks take turns on their GPU at each collective, and `split` makes thousands.
+    brief: [("gloo", 4, "cpu"), ("mpi", 2, "cpu"), ("nccl", 4, GPU)],
     split: [("gloo", 2, GPU), ("gloo", 4, GPU)],
-    data_parallel: [("nccl", 1, GPU)],  # FSDP2 takes NCCL, whose ranks cannot share a GPU
+    data_parallel: [("nccl", 1, GPU), ("nccl", 4, GPU)],
 }
 
 
 def case(place, *more):
-    marks = [pytest.mark.gpu] if GPU in place else []
+    marks = [pytest.mark.gpu] if {GPU, "cuda"} & set(place) else []
     return pytest.param(place, *more, id="-".join(map(str, [*place, *more[-1:]])), marks=marks)
 
 
