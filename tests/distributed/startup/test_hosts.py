@@ -1,63 +1,64 @@
-"""Two hosts of one name, as two network namespaces that reach only each other."""
+"""Finding rank 0's host, and watching the way to it. `hosts/` has real jobs on two."""
 
-import shutil
-import subprocess
+import os
+import socket
 import sys
-from types import SimpleNamespace
+from datetime import timedelta
 
 import pytest
+from torch.distributed import PrefixStore
 
 from inspan.distributed import BackendError
-from inspan.distributed.startup import rendezvous
-from tests.distributed import jobs
-from tests.distributed.jobs import PREAMBLE
+from inspan.distributed.startup import hosts, keepalive, rendezvous
 
-pytestmark = pytest.mark.slow
-
-APART = ["unshare", "--map-root-user", "--net", "--mount", "--uts", "sh", "-ec"]
-NETWORK = """
-mount -t tmpfs none /run
-ip netns add far
-ip link add near type veth peer name away netns far
-ip address add 192.0.2.1/24 dev near; ip link set near up; ip link set lo up
-ip -n far address add 192.0.2.2/24 dev away; ip -n far link set away up; ip -n far link set lo up
-hostname twin
-echo "127.0.1.1 twin" > /run/hosts; mount --bind /run/hosts /etc/hosts
-"""
-JOB = """
-export WORLD_SIZE=2
-RANK=1 ip netns exec far "$0" -c "$1" &
-RANK=0 "$0" -c "$1"
-wait $!
-"""
-RANK = f"""{PREAMBLE}
-for port, own_name in (1001, "192.0.2.1"), (1002, "twin"):
-    del os.environ["GLOO_SOCKET_IFNAME"]
-    address = own_name if os.environ["RANK"] == "0" else "192.0.2.1"
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    world = dist.init(timeout=30)
-    dist.all_reduce(total := torch.tensor(10 ** world.rank), group=dist.new_group())
-    torch.distributed.all_reduce(total)
-    print(f"{{total}} over {{os.environ['GLOO_SOCKET_IFNAME']}};")
-    dist.destroy_process_group()
-"""
+DOCKER = "127.0.0.1/8 172.17.0.1/16"
 
 
-def test_hosts_whose_own_name_leads_to_the_loopback_interface():
-    if not shutil.which("unshare") or subprocess.run([*APART, NETWORK]).returncode:
-        pytest.skip("needs iproute2, and the right to make namespaces")
-    program = f"import os, sys; os.execvp('unshare', {[*APART, NETWORK + JOB]} + sys.argv[1:])"
-    output = jobs.output_of(["-c", program, sys.executable, RANK], 1)
-    assert (output.count("22 over near;"), output.count("22 over away;")) == (2, 2), output
+def first_host(identities, places=(), given="", interfaces=()):
+    """As the ranks' answers decide it, which MPI would gather in this order."""
+    rounds = iter([identities, ["a"], places, [given], interfaces])
+    return hosts.first_host(lambda own: next(rounds))
 
 
-def test_where_mpi_says_that_rank_0_is():
-    def first_host(*answers):
-        rounds = iter(answers)
-        return rendezvous._first_host(SimpleNamespace(gather_text=lambda own: next(rounds)))
+def test_one_host_needs_only_loopback():
+    assert first_host("aa") == "127.0.0.1"
 
-    assert first_host(["a 1", "a 1"]) == "127.0.0.1"
-    assert first_host(["a 1", "a 1", "b 2"], ["a", "a", "b"]) == "a"
-    assert first_host(["a 1", "a 2"], ["a", "a"], ["192.0.2.1", ""]) == "192.0.2.1"
-    with pytest.raises(BackendError, match=r"Several hosts are named 'a'. Set \$MASTER_ADDR"):
-        first_host(["a 1", "a 2"], ["a", "a"], ["", ""])
+
+@pytest.mark.parametrize("own", ["here", "elsewhere"])
+def test_a_name_serves_if_it_leads_away_from_the_other_hosts(own):
+    assert first_host("aab", [own, own, "elsewhere"], "192.0.2.9") == "a"
+
+
+@pytest.mark.parametrize("places", [["here", "here"], ["here", ""], ["", "elsewhere"]])
+def test_other_names_give_way_to_the_users_address_or_to_a_shared_subnet(places):
+    shared = [f"{DOCKER} 198.51.100.1/24 192.0.2.1/24", f"{DOCKER} 192.0.2.2/24"]
+    assert first_host("ab", places, "192.0.2.9", shared) == "192.0.2.9"
+    assert first_host("ab", places, "", shared) == "192.0.2.1"
+    assert first_host("ab", places, "localhost", shared) == "192.0.2.1"
+    with pytest.raises(BackendError, match=r"'a', does not lead there.*Set \$MASTER_ADDR"):
+        first_host("ab", places, "", [shared[0], f"{DOCKER} 203.0.113.2/24"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these options")
+@pytest.mark.parametrize(("seconds", "limit"), [(0.5, 1000), (600, 600_000), (1e9, 2**31 - 1)])
+def test_only_the_stores_connection_is_watched(seconds, limit, monkeypatch):
+    def limit_of(connection):
+        return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+
+    listener = socket.create_server((hosts.LOOPBACK, 0))
+    address = listener.getsockname()
+    store = rendezvous._store(*address, listener, timedelta(seconds=30))
+    monkeypatch.setattr(hosts, "is_loopback", lambda host: False)
+    with (
+        socket.create_server((hosts.LOOPBACK, 0)) as server,
+        socket.create_connection(server.getsockname()) as other,
+    ):
+        socket.setdefaulttimeout(1)  # with which Python makes the sockets that it sees non-blocking
+        try:
+            keepalive.watch(PrefixStore("job", store), timedelta(seconds=seconds))
+        finally:
+            socket.setdefaulttimeout(None)
+        found = keepalive._connections_to(*address)
+        assert [(limit_of(it), os.get_blocking(it.fileno())) for it in found] == [(limit, True)]
+        assert (limit_of(other), os.get_blocking(other.fileno())) == (0, True)
+    assert store.add("key", 2) == 2

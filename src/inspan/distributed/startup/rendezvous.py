@@ -10,11 +10,10 @@ import torch.distributed as torch_distributed
 from torch.distributed import PrefixStore, Store
 
 from inspan.distributed.errors import BackendError
-from inspan.distributed.startup import discovery, handshake, hosts
+from inspan.distributed.startup import discovery, handshake, hosts, keepalive
 from inspan.distributed.startup.launchers import Launch, first_slurm_host
-from inspan.distributed.transports import host_identity, mpi, mpi_probe
+from inspan.distributed.transports import mpi, mpi_probe
 
-_LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torch's
 _SLURM_PORTS = range(20000, 30000)  # below Linux's ephemeral ports
 
@@ -48,6 +47,7 @@ def connect(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store,
         listener = _listen(*address) if launch.rank == 0 and not has_agent else None
         _stores[address] = _store(*address, listener, timeout)
     _stores[address].set_timeout(timeout)
+    keepalive.watch(_stores[address], timeout)
     if has_agent:  # torchrun's agent assigns the ranks, so they need no check
         store = _namespaced(_stores[address], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     else:
@@ -60,8 +60,8 @@ def connect(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store,
 def _single_process_store(timeout: timedelta) -> Store:
     if hasattr(torch_distributed, "HashStore"):  # which Windows lacks
         return torch_distributed.HashStore()
-    listener = _listen(_LOOPBACK, 0)
-    return _store(_LOOPBACK, listener.getsockname()[1], listener, timeout)
+    listener = _listen(hosts.LOOPBACK, 0)
+    return _store(hosts.LOOPBACK, listener.getsockname()[1], listener, timeout)
 
 
 def _namespaced(store: Store, attempt: str) -> Store:
@@ -71,31 +71,19 @@ def _namespaced(store: Store, attempt: str) -> Store:
 
 def _connect_over_mpi(timeout: timedelta) -> tuple[Store, int]:
     world = mpi.world(timeout)
-    host = _first_host(world)
+    host = hosts.first_host(world.gather_text)
     listener = _listen(host, 0) if world.rank == 0 else None
     port = int(world.gather_text(str(listener.getsockname()[1]) if listener else "")[0])
     world.close()
     store = _store(host, port, listener, timeout)
+    keepalive.watch(store, timeout)
     hosts.choose_interface(store, world.rank, world.size, host)
     return store, world.size
 
 
-def _first_host(world: mpi.MpiTransport) -> str:
-    identities = world.gather_text(host_identity())
-    if len(set(identities)) == 1:
-        return _LOOPBACK
-    names = dict(zip(identities, world.gather_text(socket.gethostname()), strict=True))
-    first, *others = names.values()
-    if first not in others:
-        return first
-    if given := world.gather_text(os.environ.get("MASTER_ADDR", ""))[0]:
-        return given
-    raise BackendError(f"Several hosts are named {first!r}. Set $MASTER_ADDR to that of rank 0.")
-
-
 def _default_host(launch: Launch) -> str:
     if launch.local_size == launch.size or os.environ.get("SLURM_STEP_NUM_NODES") == "1":
-        return _LOOPBACK
+        return hosts.LOOPBACK
     return first_slurm_host(os.environ.get("SLURM_STEP_NODELIST", ""))
 
 
