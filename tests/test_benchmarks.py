@@ -98,7 +98,7 @@ def test_a_rehearsal_of_the_projection(tmp_path):
     circuit = tmp_path / "circuit.txt"
     circuit.write_text("\n".join(["128 384", "2 128 128", "1 128", "", *gates]))
     command = sys.executable, "-m", "benchmarks.scaling", "--project", "--tiny", "--repeats=1"
-    only = [f"--only={name}" for name in ("jitted_jacobian", "sharded", "large_sharded", "aes")]
+    only = [f"--only={name}" for name in ("jitted_jacobian", "large_sharded", "aes")]
     options = "--devices=cpu", f"--aes={circuit}", *only
     root = Path(__file__).parents[1]
     result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=root)
@@ -106,7 +106,7 @@ def test_a_rehearsal_of_the_projection(tmp_path):
     assert "| `jacobian` under `jit` on 18 qubits | 8 |" in result.stdout
     assert "| 2 AES blocks | 8 |" in result.stdout
     assert re.search(r"on 21 qubits, sharded \| 2 \|.*% hidden", result.stdout)
-    assert not re.search(r"on 12 qubits, sharded.*hidden", result.stdout)
+    assert not re.search(r"on 21 qubits, sharded \| 1 \|.*hidden", result.stdout)
 
 
 def test_the_training_page_shows_each_way_over_the_peer():

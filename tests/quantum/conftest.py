@@ -42,8 +42,8 @@ def jax():
 def partition_small_jobs(monkeypatch):
     """Cuts jobs that are small enough for the oracle as if they were large."""
     monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.GPU_SPEED", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.GPU_SPEED", 1)
     monkeypatch.setattr("inspan.quantum.scheduling.team_size.fewest_members", len)
 
 

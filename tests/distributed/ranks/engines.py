@@ -24,7 +24,7 @@ from tests.quantum import programs
 @contextmanager
 def dealing_small_jobs():
     with pytest.MonkeyPatch.context() as patch:
-        for module in "scheduling.partition", "scheduling.dispatch":
+        for module in "scheduling.partition", "scheduling.roster":
             patch.setattr(f"inspan.quantum.{module}.MIN_WORK", 1)
         patch.setattr("inspan.quantum.scheduling.team_size.fewest_members", len)
         yield
@@ -122,7 +122,7 @@ def check_light_cones(world):
     expected = jacobian(devices=world.device)
     with dealing_small_jobs(), pytest.MonkeyPatch.context() as patch:
         for kind in "CPU", "GPU":
-            patch.setattr(f"inspan.quantum.scheduling.dispatch.JOB_TIME_ON_{kind}", 0)
+            patch.setattr(f"inspan.quantum.scheduling.roster.JOB_TIME_ON_{kind}", 0)
         programs.assert_close(jacobian(devices=world), expected)
         programs.assert_close(jacobian(mpi=True), expected)
 

@@ -29,8 +29,8 @@ CLIFFORDS = [k for k in KINDS if k.name in ("CNOT", "CZ", "SWAP", "Hadamard", "P
 @pytest.fixture
 def widths(monkeypatch):
     """Makes jobs free for the host, so that small ones are cut. Lists the cut jobs' wire counts."""
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.JOB_TIME_ON_CPU", 0)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.JOB_TIME_ON_GPU", 0)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.JOB_TIME_ON_CPU", 0)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.JOB_TIME_ON_GPU", 0)
     counts, cut = [], cone_split.cut
 
     def spy(*arguments):

@@ -73,7 +73,7 @@ def ranks(monkeypatch, partition_small_jobs):
         return call(*arguments)
 
     monkeypatch.setattr(ResidentJob, "_call", spy)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.RESIDENT_SECONDS", 0)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.RESIDENT_SECONDS", 0)
     monkeypatch.setattr("inspan.quantum.scheduling.cost_model._TERMS_PER_BLOCK", 1)
     return seen
 

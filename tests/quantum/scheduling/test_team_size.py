@@ -104,8 +104,8 @@ def test_faster_members_are_fewer(rate, fewest, most, monkeypatch):
     pool.run(lambda group: None)
     monkeypatch.setattr(Pool, "_dispatch", spy)
     monkeypatch.setattr("inspan.quantum.scheduling.partition.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.MIN_WORK", 1)
-    monkeypatch.setattr("inspan.quantum.scheduling.dispatch.CPU_RATE", rate)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.MIN_WORK", 1)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.CPU_RATE", rate)
     tape = tape_of(12, 6, batch_size=64, measured=12)
     found = qml.execute([tape], qml.device("inspan.qubit", devices=pool))
     assert fewest <= max(woken) <= most

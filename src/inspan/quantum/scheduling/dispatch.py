@@ -1,7 +1,7 @@
 """Deciding where each job runs: in chunks on single members, or sharded over all."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,46 +11,35 @@ import torch
 
 from inspan.core.errors import DeviceError, OutOfMemoryError
 from inspan.core.faults import inspect_each, map_with_failover
-from inspan.core.lazy import cached_property
 from inspan.core.member import current_task
 from inspan.core.out_of_memory import SMALL_BYTES, is_out_of_memory
-from inspan.core.pool import Pool, device_types
+from inspan.core.pool import Pool
 from inspan.core.team import Group, Team
 from inspan.quantum.backends import Backend, select_backend
 from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.gf2 import bits_of
-from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_CPU, JOB_TIME_ON_GPU, Derivative
+from inspan.quantum.scheduling.cone_split import Derivative
 from inspan.quantum.scheduling.cost_model import estimate_cost, resident_bytes, result_bytes
 from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
-from inspan.quantum.scheduling.partition import MIN_WORK, CostEstimate, assign, partition_jobs
+from inspan.quantum.scheduling.partition import CostEstimate
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.repeats import Repeats
 from inspan.quantum.scheduling.requests import Request, request_for
 from inspan.quantum.scheduling.resident import ResidentJob, free_memory
+from inspan.quantum.scheduling.roster import Costs, Roster
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
-from inspan.quantum.scheduling.subjobs import Subjob, divide
+from inspan.quantum.scheduling.subjobs import Subjob
 from inspan.quantum.scheduling.tasks import Task, perform, perform_in_what_fits
 from inspan.quantum.scheduling.team_job import Members, TeamJob
-from inspan.quantum.scheduling.team_size import (
-    CHUNK_SECONDS,
-    CPU_RATE,
-    GPU_RATE,
-    RESIDENT_SECONDS,
-    Timing,
-    members_that_help,
-)
 from inspan.quantum.statevector.device_job import DeviceJob, needs_host
 from inspan.quantum.statevector.worker import Worker
 
-# A GPU's speed over a CPU's. It is a high guess, since a CPU that is late holds up every GPU.
-GPU_SPEED = 64
 # A member that needs more resident subjobs is short of memory, and then the host's time is small.
 _MAX_SUBJOBS = 32
 
 _Done = list[tuple[int, ChunkResults]]  # with the position of the job
-_Costs = dict[int, CostEstimate]
 
 
 class Options(NamedTuple):
@@ -62,9 +51,9 @@ class Options(NamedTuple):
 
 class Placement(NamedTuple):
     request: Request  # with the seeds of rank 0
-    whole: _Costs
+    whole: Costs
     budgets: dict[int, int]  # in bytes, for each rank that can hold the whole states
-    sharded: _Costs
+    sharded: Costs
     shard_budget: int
 
 
@@ -73,6 +62,7 @@ class Dispatcher:
         self._team = team
         self._options = options
         self._rank_check = RankCheck(team)
+        self._roster = Roster(team, self._rank_check, options.batch_obs)
         self._repeats = Repeats()
 
     def run(self, request: Request) -> list[ChunkResults]:
@@ -110,7 +100,8 @@ class Dispatcher:
             return None
         if sharded or needs_host(job):
             return None
-        fastest, task_lists = self._tasks_for(request, costs, budgets)
+        fastest = self._roster.fastest(budgets)
+        task_lists = self._roster.task_lists(costs, budgets, request.keeps_states)
         backend = self._backend_for(self._team.devices[fastest[0]])
         if not backend.without_waits() or sum(map(len, task_lists)) > 1:
             return None
@@ -129,34 +120,36 @@ class Dispatcher:
         is_finite = np.isfinite(gather.scales + gather.offsets).all()
         if sharded or not (job.inputs.batch_size and is_finite) or needs_host(job):
             return None
-        ranks, itemsize = self._fastest(budgets), self._options.dtype.itemsize
-        calls = 2 if derivative is Derivative.VJP else 1  # forward, and then backward
-        timing, batch_obs = (
-            self._timing(ranks[0], calls * RESIDENT_SECONDS),
-            self._options.batch_obs,
-        )
-        whole = Subjob.whole(job, derivative, itemsize)
-        lists = divide(whole, len(ranks), timing, self._job_times[ranks[0]], batch_obs)
-        if len(lists) == 1 and isinstance(self._team, Pool):
-            return None
-        budget = min(budgets[rank] for rank in ranks)
-        owners = {
-            part: rank
-            for rank, subjobs in zip(ranks, lists, strict=False)
-            for subjob in subjobs
-            for part in subjob.within(budget, batch_obs)
-        }
-        if len(owners) > _MAX_SUBJOBS * len(lists) or any(
-            needs_host(each.job) or resident_bytes(each.job, each.cost, itemsize) > budget
-            for each in owners
+        itemsize = self._options.dtype.itemsize
+        owners = self._roster.subjobs(Subjob.whole(job, derivative, itemsize), budgets)
+        counts = Counter(owners.values())
+        if max(counts.values()) > _MAX_SUBJOBS or (
+            len(counts) == 1 and isinstance(self._team, Pool)
         ):
             return None
-        able = inspect_each(self._team, lambda on: bool(self._backend_for(on).without_waits()))
-        if not all(able[rank] is True for rank in ranks):
+        for each, rank in owners.items():
+            if (
+                needs_host(each.job)
+                or resident_bytes(each.job, each.cost, itemsize) > budgets[rank]
+            ):
+                return None
+        answers = inspect_each(self._team, lambda on: bool(self._backend_for(on).without_waits()))
+        able = [rank for rank in budgets if answers[rank] is True]
+        if counts.keys() - able:
             return None
-        failover = ranks, [rank for rank in budgets if able[rank] is True]
+        failover = self._roster.fastest(able), able
         members = Members(self._team, self._rank_check, self._backend_for, failover)
         return TeamJob(job, gather, owners, members)
+
+    def job_time(self, request: Request) -> int:
+        """The work that the members which help with `request` do while the host prepares a job."""
+        times = self._roster.job_times
+        if self._team.size == 1:
+            return times[0]
+        helpers = self._roster.helpers(
+            self._costs(request), range(len(times)), request.keeps_states
+        )
+        return sum(times) if self._options.shard else sum(times[rank] for rank in helpers)
 
     def _replayed(self, request: Request) -> list[ChunkResults] | None:
         """Replays run in the caller's thread, so several jobs for several members do not."""
@@ -177,8 +170,9 @@ class Dispatcher:
         if self._team.size == 1:
             return False
         costs = self._costs(request)
-        _, task_lists = self._tasks_for(request, costs, self._budgets(request, costs, None))
-        return len(set(self._owners(task_lists, range(self._team.size)))) > 1
+        budgets = self._budgets(request, costs, None)
+        task_lists = self._roster.task_lists(costs, budgets, request.keeps_states)
+        return len(set(self._roster.owners(task_lists, budgets))) > 1
 
     def _place(self, request: Request) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
@@ -190,22 +184,13 @@ class Dispatcher:
             probe.check_results(self._result_bytes(request.jobs, sharded))
         return Placement(request, whole, budgets, sharded, budget)
 
-    def job_time(self, request: Request) -> int:
-        """The work that the members which help with `request` do while the host prepares a job."""
-        times = self._job_times
-        if self._team.size == 1:
-            return times[0]
-        fastest = self._fastest(range(self._team.size))
-        members = self._members(request, self._costs(request), fastest)
-        return sum(times) if self._options.shard else members * max(times)
-
-    def _costs(self, request: Request) -> _Costs:
+    def _costs(self, request: Request) -> Costs:
         return {
             at: estimate_cost(job, request.jacobian_rows(job), self._options.dtype.itemsize)
             for at, job in enumerate(request.jobs)
         }
 
-    def _divide(self, request: Request) -> tuple[_Costs, _Costs, MemoryProbe | None]:
+    def _divide(self, request: Request) -> tuple[Costs, Costs, MemoryProbe | None]:
         """The jobs whose states stay whole, and those whose states are sharded."""
         jobs, size, itemsize = request.jobs, self._team.size, self._options.dtype.itemsize
         whole, probe = self._costs(request), None
@@ -225,7 +210,7 @@ class Dispatcher:
             held[device] += states.nbytes
         ask = partial(MemoryProbe, self._team, self._backend_for, held, result_bytes)
         # Probing the host's memory takes a millisecond, so it is skipped if a GPU has room.
-        has_both = len(set(self._speeds)) > 1 and not self._options.shard
+        has_both = len(set(self._roster.speeds)) > 1 and not self._options.shard
         if has_both and (probe := ask(asks_cpus=False)).has_room(needed):
             return probe
         return ask(asks_cpus=True)
@@ -245,9 +230,7 @@ class Dispatcher:
             or job_obstacle(job, self._team.size)
         )
 
-    def _budgets(
-        self, request: Request, costs: _Costs, probe: MemoryProbe | None
-    ) -> dict[int, int]:
+    def _budgets(self, request: Request, costs: Costs, probe: MemoryProbe | None) -> dict[int, int]:
         if not probe:
             return dict.fromkeys(range(self._team.size), 2 * SMALL_BYTES)
         job, cost = _largest(request, costs)
@@ -255,7 +238,7 @@ class Dispatcher:
         advice = f"It is not sharded, since {obstacle}. " if obstacle else ""
         return probe.budgets(cost.min_bytes, self._describe(job, cost), advice)
 
-    def _shard_budget(self, request: Request, costs: _Costs, probe: MemoryProbe | None) -> int:
+    def _shard_budget(self, request: Request, costs: Costs, probe: MemoryProbe | None) -> int:
         if not probe:
             return 2 * SMALL_BYTES
         for fault in probe.faults:
@@ -263,59 +246,25 @@ class Dispatcher:
         job, cost = _largest(request, costs)
         return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost))
 
-    def _tasks_for(
-        self, request: Request, costs: _Costs, budgets: dict[int, int]
-    ) -> tuple[list[int], list[list[Task]]]:
-        """The fastest ranks that have room, and the lists of tasks to share among them."""
-        fastest = self._fastest(budgets)
-        members = self._members(request, costs, fastest)
-        task_lists = self._partition(costs, members, min(budgets[rank] for rank in fastest))
-        if members == len(fastest) or len(task_lists) <= members:
-            return fastest, task_lists
-        # A team wakes one member for each list.
-        merged: dict[int, list[Task]] = {}
-        for tasks, owner in zip(
-            task_lists, self._owners(task_lists, fastest[:members]), strict=True
-        ):
-            merged.setdefault(owner, []).extend(tasks)
-        return fastest, list(merged.values())
-
-    def _fastest(self, ranks: Collection[int]) -> list[int]:
-        best = max(self._speeds[rank] for rank in ranks)
-        return [rank for rank in ranks if self._speeds[rank] == best]
-
-    def _members(self, request: Request, costs: _Costs, ranks: Sequence[int]) -> int:
-        """How many of `ranks` help. They are all as fast."""
-        timing = self._timing(ranks[0], CHUNK_SECONDS)
-        if len(ranks) == 1 or sum(cost.work for cost in costs.values()) < MIN_WORK:
-            return 1
-        options = self._options.batch_obs, request.keeps_states
-        return members_that_help(list(costs.values()), len(ranks), timing, *options)
-
-    def _timing(self, rank: int, call_seconds: float) -> Timing:
-        rate = CPU_RATE if self._kinds[rank] == "cpu" else GPU_RATE
-        return Timing(rate, call_seconds, self._rank_check.has_processes)
-
-    def _owners(self, task_lists: list[list[Task]], ranks: Iterable[int]) -> list[int]:
-        works = [sum(task.chunk.work_for(task.cost) for task in tasks) for tasks in task_lists]
-        return assign(works, {rank: self._speeds[rank] for rank in ranks})
-
-    def _run_whole(self, request: Request, costs: _Costs, budgets: dict[int, int]) -> _Done:
-        fastest, task_lists = self._tasks_for(request, costs, budgets)
+    def _run_whole(self, request: Request, costs: Costs, budgets: dict[int, int]) -> _Done:
+        fastest = self._roster.fastest(budgets)
+        task_lists = self._roster.task_lists(costs, budgets, request.keeps_states)
         _drop_unusable(request, [task for tasks in task_lists for task in tasks], sharded=False)
 
         def run_tasks(tasks: list[Task], device: torch.device) -> _Done:
             worker = Worker(self._backend_for(device))
             return [(task.position, perform_in_what_fits(request, worker, task)) for task in tasks]
 
-        owners = self._owners(task_lists, budgets) if len(fastest) < self._team.size else None
+        owners = (
+            self._roster.owners(task_lists, budgets) if len(fastest) < self._team.size else None
+        )
         done = map_with_failover(
             self._team, run_tasks, task_lists, owners, [fastest, list(budgets)]
         )
         return [each for tasks in done for each in tasks]
 
-    def _run_sharded(self, request: Request, costs: _Costs, budget: int) -> _Done:
-        tasks = [task for each in self._partition(costs, 1, budget) for task in each]
+    def _run_sharded(self, request: Request, costs: Costs, budget: int) -> _Done:
+        tasks = [task for each in self._roster.partition(costs, 1, budget) for task in each]
         _drop_unusable(request, tasks, sharded=True)
         if any(cost.rows for cost in costs.values()) and not self._rank_check.holds_on_all(
             bool(request.reusable)
@@ -333,28 +282,6 @@ class Dispatcher:
         self._team.run(run_shard)
         return by_rank[min(by_rank)]
 
-    def _partition(self, costs: _Costs, members: int, budget: int) -> list[list[Task]]:
-        positions, each = list(costs), list(costs.values())
-        task_lists = [
-            [Task(positions[at], chunk, each[at], budget) for chunk in chunks]
-            for at, chunks in partition_jobs(each, members, budget, self._options.batch_obs)
-        ]
-        if sum(cost.work for cost in each) < MIN_WORK:
-            return [[task for tasks in task_lists for task in tasks]]
-        return task_lists
-
-    @cached_property
-    def _kinds(self) -> list[str]:
-        return device_types(self._team)
-
-    @property
-    def _job_times(self) -> list[int]:
-        return [JOB_TIME_ON_CPU if kind == "cpu" else JOB_TIME_ON_GPU for kind in self._kinds]
-
-    @cached_property
-    def _speeds(self) -> list[float]:
-        return [1 if kind == "cpu" else GPU_SPEED for kind in self._kinds]
-
     def _describe(self, job: Job, cost: CostEstimate) -> str:
         kind = "gradient" if cost.rows else "state"
         dtype = str(self._options.dtype).removeprefix("torch.")
@@ -370,7 +297,7 @@ def _is_small(job: Job, cost: CostEstimate) -> bool:
     return cost.uncut_bytes * (1 + job.circuit.counts[MEASURE]) <= SMALL_BYTES
 
 
-def _largest(request: Request, costs: _Costs) -> tuple[Job, CostEstimate]:
+def _largest(request: Request, costs: Costs) -> tuple[Job, CostEstimate]:
     position = max(costs, key=lambda position: costs[position].min_bytes)
     return request.jobs[position], costs[position]
 

@@ -118,6 +118,11 @@ class Vjp(Request):
     def vectors(self) -> object:
         return self.cotangents
 
+    @property
+    def keeps_states(self) -> bool:
+        """One without cotangents is only planned, and stands for a forward pass too."""
+        return bool(self.reusable) or not self.cotangents
+
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
         states = self._forward(job, chunk, worker)

@@ -67,7 +67,7 @@ def _seconds(
             [chunk.work_for(costs[position]) for chunk in chunks]
             for position, chunks in partition_jobs(costs, members, _AMPLE_BYTES, batch_obs)
         ]
-        if keeps_states and len(task_lists) > 1:
+        if keeps_states and len(costs) == 1 and len(task_lists) > 1:
             again = costs[0].batch_size * costs[0].circuit_work / len(task_lists)
             task_lists = [[works[0] + again, *works[1:]] for works in task_lists]
         return timing.seconds(task_lists, members)
