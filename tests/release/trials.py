@@ -35,6 +35,7 @@ EXTRAS = {
             training("gloo"),
             refusal("examples/vqe.py", "quantum"),
             refusal("examples/private_ranking.py", "fhe"),
+            refusal("examples/private_digits.py", "examples"),
             refusal("examples/quantum_classifier.py", "examples"),
             refusal("examples/faster_transformer.py", "examples"),
             refusal("examples/complex_training.py --backend mpi", "mpi"),

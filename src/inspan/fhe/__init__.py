@@ -15,6 +15,8 @@ require_extra("fhe", "numba", "safetensors")
 from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
 from inspan.fhe.arrays.functions import maximum, minimum, where
 from inspan.fhe.arrays.joining import concatenate, roll, stack
+from inspan.fhe.arrays.routines.indexing import lookup
+from inspan.fhe.arrays.tracing.jit import jit
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.errors import FileFormatError, KeyMismatchError
 from inspan.fhe.evaluator import Evaluator
@@ -37,8 +39,10 @@ __all__ = [
     "Parameters",
     "SecretKey",
     "concatenate",
+    "jit",
     "keygen",
     "load",
+    "lookup",
     "maximum",
     "minimum",
     "roll",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NoReturn, Self, overload
+from typing import NoReturn, Self, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,6 +25,7 @@ from inspan.fhe.arrays.bits_and_integers import (
     shape_of,
 )
 from inspan.fhe.arrays.context import evaluators
+from inspan.fhe.arrays.storage import active_trace
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.circuits import operands as circuit_operands
 from inspan.fhe.circuits.circuit import Circuit, output_type
@@ -256,6 +257,8 @@ class Evaluator:
                 f"The gate {gate} takes bits, but got encrypted integers. Use their operators, or "
                 "fhe.where, inside `with evaluator:`."
             )
+        if trace := active_trace.get():
+            return cast(EncryptedBits, trace.admit(self._identity)._apply(gate, *operands))
         shape = common_shape(list(map(shape_of, operands)), gate)
         count, parameters = math.prod(shape), self._identity.parameters
         require_capacity(parameters, count)
@@ -293,6 +296,8 @@ class Evaluator:
         what: str,
     ) -> tuple[list[LweList], tuple[int, ...]]:
         """Runs a circuit. Returns the ciphertexts of each output, and the shape of the batch."""
+        if trace := active_trace.get():
+            return trace.admit(self._identity)._compute(generator, operands, widths, what)  # type: ignore[no-any-return]
         for each in operands:
             if isinstance(each, circuit_operands.Encrypted):
                 self._identity.merged(each.lwe_list.identity, "this evaluator's cloud key")

@@ -191,7 +191,7 @@ def test_misuse(secret):
     bits = secret.encrypt([True, False])
     for misuse, error, reason in [
         (lambda: bool(bits[0]), TypeError, r"no truth value.*fhe\.where"),
-        (lambda: np.concatenate([bits, bits]), TypeError, r"fhe\.concatenate"),
+        (lambda: np.array([bits, bits]), TypeError, r"fhe\.concatenate"),
         (lambda: bits[bits], TypeError, "as an index"),
         (lambda: bits[2], IndexError, "out of bounds"),
         (lambda: list(bits[0]), TypeError, "unsized"),
@@ -199,7 +199,7 @@ def test_misuse(secret):
         (lambda: fhe.stack([]), ValueError, "at least one array of encrypted"),
         (lambda: fhe.concatenate([bits, [True]]), TypeError, "Encrypt plain values first"),
         (lambda: bits.__setitem__(0, False), TypeError, "Encrypt plain values first"),
-        (lambda: np.array_equal(bits, bits), TypeError, "does not take encrypted bits"),
+        (lambda: np.nonzero(bits), TypeError, "does not take encrypted bits"),
         (lambda: fhe.EncryptedBits([True], (1,)), TypeError, "come from"),
     ]:
         with pytest.raises(error, match=reason):

@@ -287,7 +287,7 @@ def test_misuse(vm):
         (lambda: operator.iadd(x, np.uint8([[1], [2]])), ValueError, r"\(2, 2\)"),
         (lambda: x.sum(1), np.exceptions.AxisError, "out of bounds"),
         (lambda: x.__setitem__(0, 5), TypeError, "Encrypt plain values first"),
-        (lambda: np.sum(x), TypeError, "does not take encrypted"),
+        (lambda: np.mean(x), TypeError, "does not take encrypted"),
         (lambda: fhe.minimum(1, 2), TypeError, "needs an encrypted operand"),
         (lambda: vm.and_(x, x), TypeError, "takes bits"),
         (lambda: encrypt(2**64), OverflowError, "fit no type"),

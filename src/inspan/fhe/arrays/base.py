@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.arrays import dispatch, storage
 from inspan.fhe.circuits.operands import Encrypted, EncryptedInput
 from inspan.fhe.io import saving
 from inspan.fhe.io.atomic import Destination
 from inspan.fhe.io.saving import Saveable
 from inspan.fhe.parameters import Parameters
-from inspan.fhe.scheme.capacity import check_count, require_capacity
+from inspan.fhe.scheme.capacity import check_count
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import width_of
@@ -30,8 +31,7 @@ _ADVANCED_INDICES = list, tuple, np.ndarray
 
 
 class EncryptedArray(Saveable, EncryptedInput):
-    # NumPy then leaves `plain + encrypted` to our reflected operators
-    __array_ufunc__ = None
+    __array_ufunc__ = dispatch.UfuncHook()
 
     def __init__(self, lwe_list: LweList, indices: np.ndarray, dtype: DTypeLike = bool) -> None:
         if not isinstance(lwe_list, LweList):
@@ -96,6 +96,7 @@ class EncryptedArray(Saveable, EncryptedInput):
     @reports_out_of_memory
     def __setitem__(self, key: Any, value: "EncryptedArray") -> None:
         identity = common_identity([self, value])
+        storage.check_writable(self._lwe_list)
         check_count(_selected_count(self._indices, key))
         value = value if value.dtype == self.dtype else value.astype(self.dtype)
         targets = np.asarray(self._indices[key])
@@ -107,7 +108,10 @@ class EncryptedArray(Saveable, EncryptedInput):
         targets, sources = (self._flat_indices(each) for each in (targets, sources))
         lwe_list = value._lwe_list
         if lwe_list is self._lwe_list:  # source and target may overlap
-            lwe_list, sources = lwe_list.gather(sources), np.arange(len(sources))
+            lwe_list, sources = (
+                storage.gathered(identity, [lwe_list], sources),
+                np.arange(len(sources)),
+            )
         self._lwe_list.identity = identity
         try:
             self._lwe_list.write(targets, lwe_list, sources)
@@ -135,7 +139,7 @@ class EncryptedArray(Saveable, EncryptedInput):
     @reports_out_of_memory
     def copy(self) -> Self:
         """Returns an array with the same ciphertexts, in memory of its own."""
-        return self._gathered(self._lwe_list, self._indices)
+        return self._gathered(self._indices)
 
     __copy__ = copy
 
@@ -163,21 +167,19 @@ class EncryptedArray(Saveable, EncryptedInput):
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError(
             "Encrypted values cannot become a NumPy array, or serve as plain values or as an "
-            "index. Join them with fhe.stack or fhe.concatenate, or decrypt them."
+            "index. Join them with fhe.stack or fhe.concatenate, read a table at them with "
+            "fhe.lookup, or decrypt them."
         )
 
-    def __array_function__(self, function: Any, *details: object) -> NoReturn:
-        raise TypeError(
-            f"numpy.{function.__name__} does not take encrypted bits or integers. Use their own "
-            "methods, or fhe.concatenate, fhe.stack, fhe.roll, fhe.where, fhe.minimum or "
-            "fhe.maximum."
-        )
+    def __array_function__(
+        self, function: Any, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return dispatch.call(function, args, kwargs)
 
     def _require_capacity(self, elements: int, dtype: np.dtype | None = None) -> None:
         """Refuses a result of this many elements, of our type or `dtype`, if it cannot fit."""
-        require_capacity(
-            self.parameters, elements * width_of(self.dtype if dtype is None else dtype)
-        )
+        width = width_of(self.dtype if dtype is None else dtype)
+        storage.require_capacity(self._lwe_list.identity, elements * width)
 
     def _as_operand(self) -> Encrypted:
         return Encrypted(self._lwe_list, self._bit_indices())
@@ -195,6 +197,7 @@ class EncryptedArray(Saveable, EncryptedInput):
     @reports_out_of_memory
     def _assign_result(self, result: "EncryptedArray") -> Self:
         """Assigns a new result in place. A whole array takes its shards without a copy."""
+        storage.check_writable(self._lwe_list)
         alike = (result.shape, result.dtype) == (self.shape, self.dtype)
         if alike and self._lwe_list.is_all(self._flat_indices()):
             self._lwe_list.take_over(result._lwe_list)
@@ -206,12 +209,14 @@ class EncryptedArray(Saveable, EncryptedInput):
         """Returns a view if NumPy made `indices` as one, and otherwise a copy."""
         if np.may_share_memory(indices, self._indices):
             return type(self)(self._lwe_list, indices, self.dtype)
-        return self._gathered(self._lwe_list, indices)
+        return self._gathered(indices)
 
-    def _gathered(self, lwe_list: LweList, indices: np.ndarray) -> Self:
-        """Returns a new array of this type, from these elements of `lwe_list`."""
+    def _gathered(self, indices: np.ndarray) -> Self:
+        """Returns a new array of these elements."""
         self._require_capacity(indices.size)
-        return self._of(lwe_list.gather(self._flat_indices(indices)), indices.shape, self.dtype)
+        own = self._lwe_list
+        lwe_list = storage.gathered(own.identity, [own], self._flat_indices(indices))
+        return self._of(lwe_list, indices.shape, self.dtype)
 
 
 def _selected_count(indices: np.ndarray, key: Any) -> int:

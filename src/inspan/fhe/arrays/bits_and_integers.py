@@ -14,13 +14,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.arrays import dispatch, storage
 from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.context import current_evaluator
-from inspan.fhe.arrays.promotion import call_of, lowered
-from inspan.fhe.arrays.reductions import Axes, summed
+from inspan.fhe.arrays.promotion import call_of, lowered, result_count
+from inspan.fhe.circuits.operands import Encrypted
 from inspan.fhe.scheme.lwe_list import LweList, chunks
 from inspan.fhe.scheme.plaintext import as_array, common_shape, common_type, width_of
 
+Axes: TypeAlias = int | tuple[int, ...] | None
 Operand: TypeAlias = "EncryptedBits | ArrayLike"
 Number: TypeAlias = EncryptedArray | ArrayLike
 BitsOrIntegers: TypeAlias = "EncryptedBits | EncryptedIntegers"
@@ -58,7 +60,7 @@ class _Array(EncryptedArray):
         if dtype.kind == "b":
             return compute("!=", self, 0)[0]
         self._require_capacity(self.size, dtype)
-        lwe_list = self._as_operand().resized(width_of(dtype), self.dtype.kind == "i")
+        lwe_list = storage.resized(self._as_operand(), width_of(dtype), self.dtype.kind == "i")
         return EncryptedIntegers._of(lwe_list, self.shape, dtype)
 
     @reports_out_of_memory
@@ -80,7 +82,132 @@ class _Array(EncryptedArray):
         ...     int(secret.decrypt(votes.sum()))
         2
         """
-        return EncryptedIntegers._of(*summed(self, axis, dtype, keepdims))
+        return cast("EncryptedIntegers", self._numpy(np.sum, axis, dtype, keepdims=keepdims))
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> "EncryptedBits":
+        """Returns whether any element is not 0, as `numpy.any` does.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all of them.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast("EncryptedBits", self._numpy(np.any, axis, keepdims=keepdims))
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> "EncryptedBits":
+        """Returns whether no element is 0, as `numpy.all` does.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all of them.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast("EncryptedBits", self._numpy(np.all, axis, keepdims=keepdims))
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        """Returns the smallest element, as `numpy.min` does.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all of them.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast(Self, self._numpy(np.min, axis, keepdims=keepdims))
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        """Returns the largest element, as `numpy.max` does.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all of them.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast(Self, self._numpy(np.max, axis, keepdims=keepdims))
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "EncryptedIntegers":
+        """Returns the index of the first smallest element, as `numpy.argmin` does.
+
+        Args:
+            axis: The axis to search along. By default the array counts as flat.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast("EncryptedIntegers", self._numpy(np.argmin, axis, keepdims=keepdims))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "EncryptedIntegers":
+        """Returns the index of the first largest element, as `numpy.argmax` does.
+
+        Args:
+            axis: The axis to search along. By default the array counts as flat.
+            keepdims: Whether the reduced axes stay, with a length of 1.
+        """
+        return cast("EncryptedIntegers", self._numpy(np.argmax, axis, keepdims=keepdims))
+
+    def cumsum(
+        self, axis: int | None = None, dtype: DTypeLike | None = None
+    ) -> "EncryptedIntegers":
+        """Returns the running sums, as `numpy.cumsum` does.
+
+        Args:
+            axis: The axis to sum along. By default the array counts as flat.
+            dtype: The integer type of the result. By default it has 64 bits.
+        """
+        return cast("EncryptedIntegers", self._numpy(np.cumsum, axis, dtype))
+
+    def sort(self, axis: int = -1) -> None:
+        """Sorts the array in place. `numpy.sort` gives a sorted copy.
+
+        Args:
+            axis: The axis to sort along.
+        """
+        self._assign_result(self._numpy(np.sort, operator.index(axis)))
+
+    def clip(self, min: "Number | None" = None, max: "Number | None" = None) -> BitsOrIntegers:
+        """Returns the elements limited to a range, as `numpy.clip` does.
+
+        Args:
+            min: The lower bound, encrypted or plain, or None.
+            max: The upper bound, likewise.
+        """
+        return cast(BitsOrIntegers, self._numpy(np.clip, min, max))
+
+    def dot(self, b: Number) -> BitsOrIntegers:
+        """Returns the product that `numpy.dot` gives.
+
+        Args:
+            b: The other factor, encrypted or plain.
+        """
+        return cast(BitsOrIntegers, self._numpy(np.dot, b))
+
+    def take(self, indices: Number, axis: int | None = None) -> Self:
+        """Returns the elements at `indices`, as `numpy.take` does.
+
+        Args:
+            indices: Plain or encrypted integers. An encrypted one beyond the axis gives 0.
+            axis: The axis to take from. By default the array counts as flat.
+        """
+        return cast(Self, self._numpy(np.take, indices, axis))
+
+    def __matmul__(self, other: Number) -> BitsOrIntegers:
+        return cast(BitsOrIntegers, self._numpy(np.matmul, other))
+
+    def __rmatmul__(self, other: Number) -> BitsOrIntegers:
+        return cast(BitsOrIntegers, dispatch.call(np.matmul, (other, self), {}))
+
+    def __imatmul__(self, other: Number) -> Self:
+        return self._assign_checked("@", self @ other)
+
+    def _numpy(self, function: object, *args: object, **kwargs: object) -> Any:
+        """Calls our form of a NumPy function. Those are in `routines/`, which imports this file."""
+        return dispatch.call(function, (self, *args), kwargs)
+
+    def _assign_checked(self, symbol: str, result: EncryptedArray) -> Self:
+        self._check_in_place(symbol, result.dtype, result.shape)
+        return self._assign_result(result)
+
+    def _check_in_place(self, symbol: str, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+        if not np.can_cast(dtype, self.dtype, "same_kind"):
+            raise TypeError(
+                f"The result of {symbol}= is {dtype}, which NumPy's rules do not cast to "
+                f"{self.dtype}. Convert the right side with astype."
+            )
+        if shape != self.shape:
+            raise ValueError(f"The result of {symbol}= has the shape {shape}, not {self.shape}.")
 
 
 def _in_place_arithmetic(
@@ -126,6 +253,37 @@ class EncryptedBits(_Array):
 
     def __repr__(self) -> str:
         return f"<EncryptedBits of shape {self.shape}, {self._lwe_list.identity}>"
+
+    @reports_out_of_memory
+    def to_integers(self, dtype: DTypeLike) -> "EncryptedIntegers":
+        """Returns the integers whose bits are on the last axis, with the lowest first.
+
+        This takes no gate. It is a view if each integer's bits lie together, and else a copy.
+
+        Args:
+            dtype: An integer type. If it is wider than the axis, the bits are extended with zeros,
+                or for a signed type with copies of the last.
+
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> secret.decrypt(secret.encrypt([False, True, True]).to_integers("uint8"))
+        array(6, dtype=uint8)
+        """
+        dtype = common_type(np.dtype(dtype))
+        if dtype.kind == "b":
+            raise TypeError("Expected an integer type, but got bool.")
+        width, indices = width_of(dtype), self._indices
+        if not (self.ndim and 0 < self.shape[-1] <= width):
+            raise ValueError(
+                f"{dtype} takes from 1 to {width} bits on the last axis, but got bits of shape "
+                f"{self.shape}."
+            )
+        view = EncryptedIntegers(self._lwe_list, np.asarray(indices[..., 0] // width), dtype)
+        if not len(self._lwe_list) % width and np.array_equal(view._bit_indices(), indices):
+            return view
+        self._require_capacity(view.size, dtype)
+        lwe_list = storage.resized(Encrypted(self._lwe_list, indices), width, dtype.kind == "i")
+        return EncryptedIntegers._of(lwe_list, view.shape, dtype)
 
     def __add__(self, other: Number) -> BitsOrIntegers:
         return compute("+", self, other)[0]
@@ -224,13 +382,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
     @reports_out_of_memory
     def in_place(self: "EncryptedIntegers", other: Number) -> "EncryptedIntegers":
         call = call_of(name, (self, other))
-        if not np.can_cast(call.dtype, self.dtype, "same_kind"):
-            raise TypeError(
-                f"The result of {name}= is {call.dtype}, which NumPy's rules do not cast to "
-                f"{self.dtype}. Convert the right side with astype."
-            )
-        if call.shape != self.shape:
-            raise ValueError(f"The result of {name}= has the shape {call.shape}, not {self.shape}.")
+        self._check_in_place(name, call.dtype, call.shape)
         return self._assign_result(forward(self, other))
 
     return forward, reflected, in_place
@@ -260,6 +412,18 @@ class EncryptedIntegers(_Array):
         identity = self._lwe_list.identity
         return f"<EncryptedIntegers of {self.dtype} and shape {self.shape}, {identity}>"
 
+    @reports_out_of_memory
+    def to_bits(self) -> EncryptedBits:
+        """Returns a view with a new last axis for each integer's bits, with the lowest first.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> secret.decrypt(secret.encrypt(np.uint8(6)).to_bits()[:4])
+        array([False,  True,  True, False])
+        """
+        return EncryptedBits(self._lwe_list, self._bit_indices())
+
     __add__, __radd__, __iadd__ = _operators("+")
     __sub__, __rsub__, __isub__ = _operators("-")
     __mul__, __rmul__, __imul__ = _operators("*")
@@ -279,6 +443,12 @@ class EncryptedIntegers(_Array):
 
     def __rdivmod__(self, other: Number) -> tuple["EncryptedIntegers", "EncryptedIntegers"]:
         return _divmod(other, self)
+
+    def __pow__(self, power: ArrayLike) -> "EncryptedIntegers":
+        return cast(EncryptedIntegers, self._numpy(np.power, power))
+
+    def __ipow__(self, power: ArrayLike) -> Self:
+        return self._assign_checked("**", self**power)
 
     def __neg__(self) -> "EncryptedIntegers":
         return _integers("negative", self)
@@ -311,7 +481,7 @@ def shape_of(operand: Operand) -> tuple[int, ...]:
 def compute(name: str, *values: Number) -> list[BitsOrIntegers]:
     """Runs an operation of `circuits/operations.py` on the current evaluator."""
     call = call_of(name, values)
-    widths = [width_of(call.dtype)] * (2 if name == "divmod" else 1)
+    widths = [width_of(call.dtype)] * result_count(name)
     outputs, shape = current_evaluator(name)._compute(*lowered(call), widths, name)
     return [array_of(lwe_list, shape, call.dtype) for lwe_list in outputs]
 

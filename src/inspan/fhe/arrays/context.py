@@ -1,10 +1,14 @@
-"""The evaluator that operators use, which is that of the innermost `with evaluator:` block."""
+"""The evaluator that operators use, which is that of the innermost `with evaluator:` block.
+
+Under `jit`, the trace takes its place.
+"""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from inspan.fhe.arrays.base import EncryptedArray
+from inspan.fhe.arrays.storage import active_trace
 from inspan.fhe.circuits.compiler import CircuitGenerator
 from inspan.fhe.circuits.operands import Operand
 from inspan.fhe.scheme.lwe_list import LweList
@@ -31,6 +35,9 @@ evaluators: ContextVar[tuple[EvaluatorLike, ...]] = ContextVar("evaluators", def
 
 
 def current_evaluator(operation: str) -> EvaluatorLike:
+    trace: EvaluatorLike | None = active_trace.get()
+    if trace is not None:
+        return trace
     if not evaluators.get():
         raise RuntimeError(
             f"{operation} on encrypted values needs an evaluator. Use it inside "

@@ -1,10 +1,11 @@
 """NumPy's element-wise choices, for encrypted arrays."""
 
-from typing import overload
+from typing import cast, overload
 
 import numpy as np
 
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.bits_and_integers import (
     BitsOrIntegers,
     EncryptedBits,
@@ -13,6 +14,7 @@ from inspan.fhe.arrays.bits_and_integers import (
     compute,
 )
 from inspan.fhe.arrays.promotion import call_of
+from inspan.fhe.arrays.storage import is_tracing
 from inspan.fhe.scheme.plaintext import as_integers_or_booleans
 
 
@@ -43,6 +45,8 @@ def where(condition: Number, x: Number, y: Number) -> BitsOrIntegers:
     ...     secret.decrypt(fhe.where(x < 0, 0, x))
     array([0, 3], dtype=int8)
     """
+    if _is_plain_run(condition, x, y):
+        return _plain("where", condition, x, y)
     call_of("where", (condition, x, y))  # refuses a bad call before any gate is spent
     if isinstance(condition, EncryptedIntegers):
         condition = condition != 0
@@ -74,7 +78,7 @@ def minimum(x: Number, y: Number) -> BitsOrIntegers:
     ...     secret.decrypt(fhe.minimum(x, 100))
     array([100,   7], dtype=uint8)
     """
-    return compute("minimum", x, y)[0]
+    return _plain("minimum", x, y) if _is_plain_run(x, y) else compute("minimum", x, y)[0]
 
 
 @overload
@@ -100,4 +104,13 @@ def maximum(x: Number, y: Number) -> BitsOrIntegers:
     ...     secret.decrypt(fhe.maximum(x, 100))
     array([200, 100], dtype=uint8)
     """
-    return compute("maximum", x, y)[0]
+    return _plain("maximum", x, y) if _is_plain_run(x, y) else compute("maximum", x, y)[0]
+
+
+def _is_plain_run(*values: Number) -> bool:
+    """A function under `jit` also runs on plain arrays."""
+    return is_tracing() and not any(isinstance(each, EncryptedArray) for each in values)
+
+
+def _plain(name: str, *values: Number) -> BitsOrIntegers:
+    return cast(BitsOrIntegers, getattr(np, name)(*values))

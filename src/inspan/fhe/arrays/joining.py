@@ -7,8 +7,8 @@ from typing import TypeVar, cast
 import numpy as np
 
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.fhe.arrays import storage
 from inspan.fhe.arrays.base import EncryptedArray, common_identity
-from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import common_type, width_of
 
 Array = TypeVar("Array", bound=EncryptedArray)
@@ -66,13 +66,15 @@ def roll(bits: Array, shift: _Places, axis: _Places | None = None) -> Array:
 @reports_out_of_memory
 def _joined(arrays: list[Array], join: Callable[[list[np.ndarray]], np.ndarray]) -> Array:
     """Applies `join` to the arrays' indices, offset as if their lists were laid end to end."""
+    if storage.is_tracing() and not any(isinstance(each, EncryptedArray) for each in arrays):
+        return cast(Array, join(list(map(np.asarray, arrays))))  # `jit` also takes plain arrays
     identity = common_identity(arrays)
     dtype = common_type(*(each.dtype for each in arrays))
     arrays[0]._require_capacity(sum(each.size for each in arrays), dtype)
     alike = [each if each.dtype == dtype else cast(Array, each.astype(dtype)) for each in arrays]
     starts = accumulate((len(each._lwe_list) // width_of(dtype) for each in alike), initial=0)
     indices = join([each._indices + start for each, start in zip(alike, starts, strict=False)])
-    shards = [shard for each in alike for shard in each._lwe_list.shards]
-    return alike[0]._gathered(
-        LweList(identity, shards) if alike[1:] else alike[0]._lwe_list, indices
+    lists, first = [each._lwe_list for each in alike], alike[0]
+    return first._of(
+        storage.gathered(identity, lists, first._flat_indices(indices)), indices.shape, dtype
     )

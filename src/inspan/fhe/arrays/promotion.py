@@ -38,15 +38,21 @@ def call_of(name: str, given: Sequence[Any]) -> Call:
         raise TypeError(f"fhe.{name} needs an encrypted operand. For plain ones, use NumPy's.")
     values = [_checked(value) for value in given]
     typed = values[1:] if name == "where" else values
-    dtype = np.dtype(bool)
+    dtype: np.dtype = np.dtype(bool)
     if name not in COMPARISONS:
         dtype = common_type(*(each if isinstance(each, int) else each.dtype for each in typed))
     if dtype.kind == "b" and name == "-":
         raise TypeError("As in NumPy, bits cannot be subtracted from bits. Use ^ or astype.")
+    if dtype.kind == "b" and name in ("//", "%", "divmod", "<<", ">>"):
+        dtype = np.dtype(np.int8)
     shape = common_shape([() if isinstance(each, int) else each.shape for each in values], name)
     encrypted = next(each for each in values if isinstance(each, EncryptedArray))
-    encrypted._require_capacity(math.prod(shape) * (2 if name == "divmod" else 1), dtype)
+    encrypted._require_capacity(math.prod(shape) * result_count(name), dtype)
     return Call(name, values, dtype, shape)
+
+
+def result_count(name: str) -> int:
+    return 2 if name in ("divmod", "sort") else 1
 
 
 def lowered(call: Call) -> tuple[Operation, list[Operand]]:

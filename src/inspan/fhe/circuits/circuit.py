@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
-from inspan.fhe.circuits import bristol
+from inspan.fhe.circuits import bristol, export
 from inspan.fhe.circuits.compiler import Bit, plan_of
 from inspan.fhe.circuits.operands import Encrypted, EncryptedInput, Operand, Plain, elements_of
 from inspan.fhe.circuits.plan import Cost, Plan
+from inspan.fhe.io.atomic import Destination, write_to_path, write_to_stream
+from inspan.fhe.io.saving import check_destination
 from inspan.fhe.parameters import DEFAULT, Parameters
 from inspan.fhe.scheme.capacity import USE_FEWER
 from inspan.fhe.scheme.lwe_list import chunks
@@ -31,7 +33,7 @@ _Input = EncryptedInput | np.ndarray
 
 
 class Circuit:
-    r"""A boolean circuit from `Circuit.load`, which `Evaluator.run` computes under encryption.
+    r"""A boolean circuit from `Circuit.load` or `jit`, which `Evaluator.run` computes.
 
     An input or output is an array of integers, or of bits on the last axis with the lowest first.
     Its other axes are a batch. Outputs of 8, 16, 32 or 64 bits are unsigned integers, and others
@@ -49,7 +51,7 @@ class Circuit:
 
     def __init__(self, netlist: bristol.BristolNetlist) -> None:
         if not isinstance(netlist, bristol.BristolNetlist):
-            raise TypeError("Circuits come from Circuit.load.")
+            raise TypeError("Circuits come from Circuit.load, or from a function under fhe.jit.")
         self._netlist = netlist
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,6 +80,19 @@ class Circuit:
             raise TypeError(f"Expected a path, bytes or a file, but got {type(file).__name__}.")
         label = getattr(file, "name", None)
         return cls(bristol.read(file, repr(label) if isinstance(label, str) else "The circuit"))
+
+    @reports_out_of_memory
+    def save(self, file: Destination) -> None:
+        """Writes the circuit in Bristol Fashion.
+
+        Args:
+            file: A path, which is written atomically, or an open binary file.
+        """
+        if isinstance(file, str | os.PathLike):
+            check_destination(file)
+            write_to_path(Path(file), export.as_text(self._netlist), private=False, overwrite=True)
+        else:
+            write_to_stream(file, export.as_text(self._netlist), private=False)
 
     @property
     def input_widths(self) -> tuple[int, ...]:

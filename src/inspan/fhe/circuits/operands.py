@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.fhe.circuits.compiler import Bit, Signature
-from inspan.fhe.scheme.encryption import with_false
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import common_shape
 
@@ -15,14 +14,6 @@ from inspan.fhe.scheme.plaintext import common_shape
 class Encrypted(NamedTuple):
     lwe_list: LweList
     array: np.ndarray  # [..., bit] of indices into the list
-
-    def resized(self, width: int, signed: bool) -> LweList:
-        """Copies each integer, truncated or extended to `width` bits. This takes no gate."""
-        lwe_list, false = with_false(self.lwe_list)
-        indices = self.array[..., :width]
-        fill = indices[..., -1:] if signed else np.full_like(indices[..., -1:], false)
-        extension = fill.repeat(width - indices.shape[-1], -1)
-        return lwe_list.gather(np.concatenate([indices, extension], -1).ravel())
 
 
 class Plain(NamedTuple):
