@@ -27,7 +27,7 @@ MODULES = [
 ]
 # Users get these from Inspan, so their constructors are free to change.
 NOT_CONSTRUCTED = {"Team", "Group", "World", "Parameters", "SecretKey", "CloudKey", "Circuit"}
-NOT_CONSTRUCTED |= {"EncryptedBits", "EncryptedIntegers"}
+NOT_CONSTRUCTED |= {"EncryptedBits", "EncryptedIntegers", "Packed", "PublicKey"}
 NOT_CONSTRUCTED |= {"LweSampleArray", "NuFHESecretKey", "NuFHECloudKey"}
 # Members of Parameters that only the engine's other modules read.
 NOT_FOR_USERS = {

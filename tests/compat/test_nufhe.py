@@ -278,6 +278,16 @@ class TestASeedUnderASecureKey:
             assert_unrelated(ours, theirs)
 
 
+def test_a_seeded_key_equals_the_one_that_release_0_1_0_stored():
+    key = seeded(7).make_secret_key()
+    description, tensors = oracle.unpack(key.dumps())
+    assert description.pop("repeatable")
+    assert (
+        nufhe.NuFHESecretKey.loads(oracle.pack(description | {"version": 1}, tensors), None) == key
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*made from a seed")
 def test_a_seed_gives_the_secret_key_that_it_always_gave():
     assert (
         fhe.load(seeded(7).make_secret_key().dumps()).key_id == "4e319f1c64c83be5ec9f27408a9fe303"

@@ -144,7 +144,34 @@ def rotate(bootstrap_key, sample):
 
 def bootstrap(keys, terms):
     accumulator = sum(rotate(keys[0], term) for term in terms)
+    accumulator[-1, 0] += (len(terms) - 1) * TORUS // 8
+    return switch_key(keys, accumulator)
+
+
+def switch_key(keys, accumulator):
     mask = centred(rotated(accumulator[:-1, ::-1], 1) * -1).ravel()
     result = -np.einsum("lj,ljw->w", np.sign(mask) * digits(abs(mask), 3, 5), keys[1])
-    result[-1] += accumulator[-1, 0] + (len(terms) - 1) * TORUS // 8
+    result[-1] += accumulator[-1, 0]
     return centred(result)
+
+
+def public_samples(public):
+    """[k, k + 1, N]."""
+    description, tensors = unpack(dumps(public))
+    k, size = tensors["bodies"].shape
+    key_masks = masks(description["seed"], b"public key", k, k, size)
+    return np.concatenate([key_masks, tensors["bodies"][:, None]], 1)
+
+
+def packed_samples(packed):
+    """[sample, k + 1, N], with zeros where the file has ended."""
+    description, tensors = unpack(dumps(packed))
+    shape = description["parameters"]["k"] + 1, description["parameters"]["N"]
+    bits = np.unpackbits(tensors["coefficients"], bitorder="little").reshape(-1, 12)
+    words = bits @ (1 << np.arange(20, 32))
+    return np.pad(words, (0, -len(words) % math.prod(shape))).reshape(-1, *shape)
+
+
+def glwe_phases(glwe_key, samples):
+    """[sample, N]."""
+    return centred(np.array([body - sum(map(product, mask, glwe_key)) for *mask, body in samples]))

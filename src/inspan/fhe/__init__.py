@@ -15,12 +15,13 @@ require_extra("fhe", "numba", "safetensors")
 from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
 from inspan.fhe.arrays.functions import maximum, minimum, where
 from inspan.fhe.arrays.joining import concatenate, roll, stack
+from inspan.fhe.arrays.packed import Packed
 from inspan.fhe.arrays.routines.indexing import lookup
 from inspan.fhe.arrays.tracing.jit import jit
 from inspan.fhe.circuits.circuit import Circuit
 from inspan.fhe.errors import FileFormatError, KeyMismatchError
 from inspan.fhe.evaluator import Evaluator
-from inspan.fhe.keys import CloudKey, SecretKey, keygen
+from inspan.fhe.keys import CloudKey, PublicKey, SecretKey, keygen
 from inspan.fhe.loading import load
 from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, LOW_FAILURE, Parameters
 from inspan.fhe.sharing import share
@@ -36,7 +37,9 @@ __all__ = [
     "Evaluator",
     "FileFormatError",
     "KeyMismatchError",
+    "Packed",
     "Parameters",
+    "PublicKey",
     "SecretKey",
     "concatenate",
     "jit",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn, Self, cast, overload
 
 import numpy as np
@@ -13,6 +14,7 @@ from inspan.core.pool import as_team
 from inspan.core.progress import counting
 from inspan.core.rank_check import RankDigests
 from inspan.core.team import Team
+from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.bits_and_integers import (
     BitsOrIntegers,
     BoolType,
@@ -25,17 +27,20 @@ from inspan.fhe.arrays.bits_and_integers import (
     shape_of,
 )
 from inspan.fhe.arrays.context import evaluators
-from inspan.fhe.arrays.storage import active_trace
+from inspan.fhe.arrays.packed import Packed
+from inspan.fhe.arrays.storage import SignalList, active_trace
 from inspan.fhe.backends import BackendName, select_backend
+from inspan.fhe.backends.packing import PackingKey
 from inspan.fhe.circuits import operands as circuit_operands
 from inspan.fhe.circuits.circuit import Circuit, output_type
 from inspan.fhe.circuits.compiler import CircuitGenerator
 from inspan.fhe.circuits.execution import execute
 from inspan.fhe.keys import CloudKey
+from inspan.fhe.runtime import packing
 from inspan.fhe.runtime.batch import GateBatch
 from inspan.fhe.runtime.rank_check import check_same_call
 from inspan.fhe.runtime.scheduler import Scheduler
-from inspan.fhe.scheme import gates
+from inspan.fhe.scheme import gates, glwe
 from inspan.fhe.scheme.capacity import USE_FEWER, require_capacity
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.plaintext import (
@@ -54,8 +59,8 @@ _INDEX_BYTES = 8
 class Evaluator:
     """Computes on encrypted values, with no way to read them.
 
-    Its methods are gates on bits, and `run` for circuit files. Inside `with evaluator:`, the
-    operators of encrypted bits and integers use it too.
+    Its methods are gates on bits, `run` for circuit files, and `pack` and `unpack`. Inside
+    `with evaluator:`, the operators of encrypted bits and integers use it too.
 
     A gate's operands broadcast as in NumPy, and any of them may be plain. A gate costs one
     bootstrap if its result still depends on two or three encrypted bits, and otherwise none. A
@@ -95,11 +100,13 @@ class Evaluator:
         self._identity = cloud_key._identity
         self._team = as_team(devices)
         self._digests = RankDigests(self._team)
-        self._scheduler = Scheduler(
-            self._team,
-            self._identity.parameters,
-            lambda device: cloud_key._backend(select_backend(device, backend), device),
+        # A secret key may have several cloud keys, which give different ciphertexts.
+        self._key_name = self._identity, cloud_key._evaluation_keys.seed
+        self._backend_on = lambda device: cloud_key._backend(
+            select_backend(device, backend), device
         )
+        self._packing_key_on = partial(cloud_key._backend, PackingKey)
+        self._scheduler = Scheduler(self._team, self._identity.parameters, self._backend_on)
 
     def __repr__(self) -> str:
         return f"<Evaluator on {self._team!r}, {self._identity}>"
@@ -250,6 +257,70 @@ class Evaluator:
         )
 
     @reports_out_of_memory
+    def pack(self, values: EncryptedArray) -> Packed:
+        """Returns encrypted `values` in a form for sending, over 500 times smaller in bulk.
+
+        It takes no bootstrap. `SecretKey.decrypt` reads the result as it is.
+
+        Args:
+            values: Encrypted bits or integers.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> secret.decrypt(fhe.Evaluator(cloud).pack(secret.encrypt(np.int8([-3, 7]))))
+        array([-3,  7], dtype=int8)
+        """
+        if not isinstance(values, EncryptedArray):
+            raise TypeError(
+                f"Expected encrypted bits or integers to pack, but got {type(values).__name__}."
+            )
+        if isinstance(values._lwe_list, SignalList):
+            raise TypeError("Values made under fhe.jit cannot be packed there. Return them first.")
+        self._identity.merged(values._lwe_list.identity, "this evaluator's cloud key")
+        glwe.require_capacity(values.parameters, values.size * width_of(values.dtype))
+        lwe_list, indices = values._lwe_list, values._flat_indices()
+        call = self._key_name, "pack", values.shape, values.dtype
+        check_same_call(self._digests, call, [(lwe_list, indices)])
+        with counting(f"Packing {len(indices):,} bits", len(indices)) as advance:
+            samples = packing.pack(
+                lwe_list, indices, self._scheduler, self._packing_key_on, advance
+            )
+        return Packed(self._identity, samples, values.shape, values.dtype)
+
+    @reports_out_of_memory
+    def unpack(self, packed: Packed) -> BitsOrIntegers:
+        """Returns `packed` as encrypted bits or integers, at one bootstrap for each bit.
+
+        Args:
+            packed: Values from `PublicKey.encrypt`, `pack` or `load`.
+
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> evaluator = fhe.Evaluator(cloud)
+        >>> a, b = evaluator.unpack(secret.public_key().encrypt([True, False]))
+        >>> secret.decrypt(evaluator.xor(a, b))
+        array(True)
+        """
+        if not isinstance(packed, Packed):
+            raise TypeError(
+                "Expected packed values, from PublicKey.encrypt or pack, but got "
+                f"{type(packed).__name__}."
+            )
+        self._identity.merged(packed._identity, "this evaluator's cloud key")
+        count, shards = packed._bit_count, []
+        require_capacity(packed.parameters, count)
+        call = self._key_name, "unpack", packed.shape, packed.dtype
+        check_same_call(self._digests, call, [packed._samples])
+        if count:
+            batch = packing.UnpackingBatch(
+                packed.parameters, count, packed._samples, self._backend_on
+            )
+            with counting(f"Unpacking {count:,} bits", count) as advance:
+                shards = self._scheduler.run(batch, advance)
+        return array_of(LweList(self._identity, shards), packed.shape, packed.dtype)
+
+    @reports_out_of_memory
     def _apply(self, gate: str, *operands: Operand) -> EncryptedBits:
         """Checks the operands of one of `gates.GATES`, and computes it as one flat batch."""
         if any(isinstance(each, EncryptedIntegers) for each in operands):
@@ -273,7 +344,7 @@ class Evaluator:
         )
 
         contents = (e if isinstance(e, np.ndarray) else (e._lwe_list, e._indices) for e in checked)
-        check_same_call(self._digests, (self._identity, gate), contents)
+        check_same_call(self._digests, (self._key_name, gate), contents)
         combinations = None
         for plain in (each for each in checked if isinstance(each, np.ndarray)):
             bits = _flattened(plain, shape).astype(np.uint8)
@@ -303,7 +374,7 @@ class Evaluator:
                 self._identity.merged(each.lwe_list.identity, "this evaluator's cloud key")
         shape = circuit_operands.batch_shape(operands, what)
         contents = (e if isinstance(e, circuit_operands.Encrypted) else e.array for e in operands)
-        check_same_call(self._digests, (self._identity, generator), contents)
+        check_same_call(self._digests, (self._key_name, generator), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
             generator, operands, shape, widths, self._identity, self._scheduler, activity

@@ -1,7 +1,7 @@
-"""The secret key, which stays with its owner, and the cloud key, which a server computes with."""
+"""The secret key for its owner, the cloud key for a server, and the public key for contributors."""
 
-from collections.abc import Sequence
-from typing import Self, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -18,12 +18,13 @@ from inspan.fhe.arrays.bits_and_integers import (
     EncryptedIntegers,
     array_of,
 )
-from inspan.fhe.backends import Backend
+from inspan.fhe.arrays.packed import Packed
 from inspan.fhe.io import saving
 from inspan.fhe.io.atomic import Destination
+from inspan.fhe.io.formats import Description, Kind
 from inspan.fhe.io.saving import Saveable
 from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Parameters
-from inspan.fhe.scheme import encryption, evaluation_keys
+from inspan.fhe.scheme import encryption, evaluation_keys, glwe
 from inspan.fhe.scheme.capacity import check_count, require_host_capacity
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
@@ -46,11 +47,14 @@ _Integers = TypeVar(
     "_Integers",
     bound=int | np.integer | NDArray[np.integer] | Sequence[int] | Sequence[Sequence[int]],
 )
+_OnDevice = TypeVar("_OnDevice")
 
 
 class _Key(Saveable):
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, tensors: list[np.ndarray], repeatable: bool) -> None:
         self._identity = identity
+        self._tensors = tensors  # as its file holds them
+        self._repeatable = repeatable  # whether the secret key was made from a seed
 
     @property
     def parameters(self) -> Parameters:
@@ -59,7 +63,7 @@ class _Key(Saveable):
 
     @property
     def key_id(self) -> str:
-        """A random identifier in hex, which both keys and all their ciphertexts share."""
+        """A random identifier in hex, which a secret key shares with its keys and ciphertexts."""
         return str(self._identity.key_id)
 
     def __repr__(self) -> str:
@@ -70,12 +74,17 @@ class _Key(Saveable):
 
     __copy__ = __deepcopy__
 
+    def _description(self, kind: Kind, seed: bytes | None = None) -> Description:
+        return Description(kind, self._identity, seed, repeatable=self._repeatable)
+
 
 class SecretKey(_Key):
     """Encrypts and decrypts. It comes from `keygen` or `load`, and only its owner may hold it."""
 
-    def __init__(self, identity: Identity, lwe_key: np.ndarray, glwe_key: np.ndarray) -> None:
-        super().__init__(identity)
+    def __init__(
+        self, identity: Identity, lwe_key: np.ndarray, glwe_key: np.ndarray, *, repeatable: bool
+    ) -> None:
+        super().__init__(identity, [lwe_key, glwe_key], repeatable)
         self._lwe_key = lwe_key
         self._glwe_key = glwe_key
 
@@ -108,11 +117,11 @@ class SecretKey(_Key):
         return self._encrypt(as_integers_or_booleans(values), system_entropy)
 
     @reports_out_of_memory
-    def decrypt(self, bits: EncryptedArray) -> np.ndarray:
+    def decrypt(self, bits: EncryptedArray | Packed) -> np.ndarray:
         """Returns the plain values, as a NumPy array of the same shape and type.
 
         Args:
-            bits: Encrypted bits or integers that belong to this key.
+            bits: Encrypted bits or integers that belong to this key. They may be packed.
 
         Raises:
             KeyMismatchError: They belong to another key.
@@ -123,18 +132,39 @@ class SecretKey(_Key):
         >>> secret.decrypt(secret.encrypt([True, False]))
         array([ True, False])
         """
-        if not isinstance(bits, EncryptedArray):
+        if isinstance(bits, Packed):
+            self._identity.merged(bits._identity, "this secret key")
+            phases = glwe.phases(self._glwe_key, bits._samples, bits._bit_count)
+        elif isinstance(bits, EncryptedArray):
+            self._identity.merged(bits._lwe_list.identity, "this secret key")
+            phases = encryption.phases(self._lwe_key, bits._lwe_list, bits._flat_indices())
+        else:
             raise TypeError(f"Expected encrypted bits or integers, but got {type(bits).__name__}.")
-        self._identity.merged(bits._lwe_list.identity, "this secret key")
-        phases = encryption.phases(self._lwe_key, bits._lwe_list, bits._flat_indices())
-        # A phase that is 1/16 off is over 40 standard deviations from any correct result.
+        # A phase that is 1/16 off is over 24 standard deviations from any correct result.
         if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
             raise ValueError(
                 f"{damaged:,} of these {len(phases):,} bits decrypt to neither true nor false. "
                 "They were damaged, or computed wrongly. Run `inspan doctor` where they were made."
             )
-        by_element = (phases > 0).reshape(bits.size, width_of(bits.dtype))
+        by_element = (phases > 0).reshape(-1, width_of(bits.dtype))
         return integers_of(by_element, bits.dtype).reshape(bits.shape)
+
+    def cloud_key(self) -> "CloudKey":
+        """Makes a new cloud key, which also computes on this key's existing ciphertexts.
+
+        >>> from inspan import fhe
+        >>> secret, _ = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> a, b = secret.encrypt([True, False])
+        >>> secret.decrypt(fhe.Evaluator(secret.cloud_key()).or_(a, b))
+        array(True)
+        """
+        return new_cloud_key(self, system_entropy)
+
+    @reports_out_of_memory
+    def public_key(self) -> "PublicKey":
+        """Makes a new public key, with which anyone can encrypt values for this key."""
+        zeros = glwe.encrypt_zeros(self.parameters, self._glwe_key, system_entropy)
+        return PublicKey(self._identity, zeros, self._repeatable)
 
     def save(self, file: Destination, *, overwrite: bool = False) -> None:
         """Writes the key, unencrypted, to a file that only its owner can read.
@@ -143,7 +173,7 @@ class SecretKey(_Key):
             file: A path, which is written atomically, or an open binary file. `fhe.load` reads it.
             overwrite: Whether to replace a file that is already at the path.
         """
-        saving.save_secret_key(file, self._identity, self._lwe_key, self._glwe_key, overwrite)
+        saving.save_secret_key(file, self._description("secret key"), self._tensors, overwrite)
 
     def _encrypt(self, values: np.ndarray, entropy: Entropy) -> BitsOrIntegers:
         dtype = common_type(values.dtype)
@@ -155,16 +185,61 @@ class SecretKey(_Key):
         return array_of(lwe_list, values.shape, dtype)
 
 
+class PublicKey(_Key):
+    """Encrypts, but cannot decrypt. It comes from `SecretKey.public_key` or `load`.
+
+    Anyone may hold it. Nothing proves that what they send is an honest encryption: see the security
+    notes in docs/fhe.md.
+    """
+
+    def __init__(self, identity: Identity, zeros: glwe.Zeros, repeatable: bool) -> None:
+        super().__init__(identity, [zeros.bodies], repeatable)
+        self._zeros = zeros
+
+    @reports_out_of_memory
+    def encrypt(self, values: ArrayLike) -> Packed:
+        """Encrypts `values` on the host, in packed form. `Evaluator.unpack` makes an array of them.
+
+        Args:
+            values: Booleans or integers, as for `SecretKey.encrypt`.
+
+        >>> import numpy as np
+        >>> from inspan import fhe
+        >>> secret, cloud = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)
+        >>> bids = secret.public_key().encrypt(np.uint16([950, 1200]))
+        >>> with fhe.Evaluator(cloud) as evaluator:
+        ...     secret.decrypt(evaluator.unpack(bids) > 1000)
+        array([False,  True])
+        """
+        plain = as_integers_or_booleans(values)
+        dtype = common_type(plain.dtype)
+        count = plain.size * width_of(dtype)
+        check_count(count)
+        glwe.require_capacity(self.parameters, count)
+        bits = bits_of(plain.ravel(), width_of(dtype)).ravel()
+        samples = glwe.round_in_place(glwe.encrypt(self._zeros, bits, system_entropy), count)
+        return Packed(self._identity, samples, plain.shape, dtype)
+
+    def save(self, file: Destination) -> None:
+        """Writes the key to `file`, from which `fhe.load` reads it.
+
+        Args:
+            file: A path, which is written atomically, or an open binary file.
+        """
+        saving.save(file, self._description("public key", self._zeros.seed), self._tensors)
+
+
 class CloudKey(_Key):
     """Lets an `Evaluator` compute on ciphertexts, but not decrypt them.
 
-    It holds the bootstrap key and the key switch key, and comes from `keygen` or `load`.
+    It holds the bootstrap key and the key switch key. It comes from `keygen`,
+    `SecretKey.cloud_key` or `load`.
     """
 
-    def __init__(self, identity: Identity, keys: EvaluationKeys) -> None:
-        super().__init__(identity)
+    def __init__(self, identity: Identity, keys: EvaluationKeys, repeatable: bool) -> None:
+        super().__init__(identity, [keys.bootstrap_bodies, keys.key_switch_bodies], repeatable)
         self._evaluation_keys = keys
-        self._backends: dict[tuple[type[Backend], torch.device], Backend] = {}
+        self._backends: dict[tuple[object, torch.device], Any] = {}
         self._loading: dict[torch.device, ProcessLock] = {}
 
     def save(self, file: Destination) -> None:
@@ -173,14 +248,16 @@ class CloudKey(_Key):
         Args:
             file: A path, which is written atomically, or an open binary file.
         """
-        saving.save_cloud_key(file, self._identity, self._evaluation_keys)
+        saving.save(file, self._description("cloud key", self._evaluation_keys.seed), self._tensors)
 
-    def _backend(self, kind: type[Backend], device: torch.device) -> Backend:
+    def _backend(
+        self, kind: Callable[[EvaluationKeys, torch.device], _OnDevice], device: torch.device
+    ) -> _OnDevice:
         """Loads the key onto a device once. It stays there for as long as this object lives."""
         loading = self._loading.setdefault(device, ProcessLock())
         with loading():
-            if backend := self._backends.get((kind, device)):
-                return backend
+            if loaded := self._backends.get((kind, device)):
+                return cast(_OnDevice, loaded)
             try:
                 with working(f"Loading the cloud key on {device}"):
                     backend = kind(self._evaluation_keys, device)
@@ -229,7 +306,8 @@ def new_secret_key(parameters: Parameters, entropy: Entropy) -> SecretKey:
     while not lwe_key.any():  # a tiny key could be all zeros, and would then ignore every mask
         lwe_key = secret_bits(entropy, parameters.lwe_dimension)
     glwe_key = secret_bits(entropy, parameters.glwe_dimension, parameters.polynomial_size)
-    return SecretKey(Identity(parameters, entropy(KEY_ID_BYTES, "public").hex()), lwe_key, glwe_key)
+    identity = Identity(parameters, entropy(KEY_ID_BYTES, "public").hex())
+    return SecretKey(identity, lwe_key, glwe_key, repeatable=entropy is not system_entropy)
 
 
 @reports_out_of_memory
@@ -239,4 +317,4 @@ def new_cloud_key(secret: SecretKey, entropy: Entropy) -> CloudKey:
         keys = evaluation_keys.generate(
             secret.parameters, secret._lwe_key, secret._glwe_key, entropy
         )
-    return CloudKey(secret._identity, keys)
+    return CloudKey(secret._identity, keys, secret._repeatable)

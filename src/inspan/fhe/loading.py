@@ -11,24 +11,28 @@ import numpy as np
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers, array_of
+from inspan.fhe.arrays.packed import Packed
 from inspan.fhe.errors import FileFormatError
-from inspan.fhe.io import container, formats
+from inspan.fhe.io import coefficients, container, formats
 from inspan.fhe.io.formats import Description, Kind
-from inspan.fhe.keys import CloudKey, SecretKey
+from inspan.fhe.keys import CloudKey, PublicKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
 from inspan.fhe.scheme import encryption
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
+from inspan.fhe.scheme.glwe import Zeros
 from inspan.fhe.scheme.lwe_list import LweList, allocate
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
-Loaded = SecretKey | CloudKey | EncryptedBits | EncryptedIntegers
+Loaded = SecretKey | CloudKey | PublicKey | EncryptedBits | EncryptedIntegers | Packed
 Expected = TypeVar("Expected", bound=Loaded)
 
 _KINDS: dict[type, Kind] = {
     SecretKey: "secret key",
     CloudKey: "cloud key",
+    PublicKey: "public key",
     EncryptedBits: "encrypted bits",
     EncryptedIntegers: "encrypted integers",
+    Packed: "packed array",
 }
 
 
@@ -38,12 +42,12 @@ def load(file: Origin, expected: None = None) -> Loaded: ...
 def load(file: Origin, expected: type[Expected]) -> Expected: ...
 @reports_out_of_memory
 def load(file: Origin, expected: type | None = None) -> Loaded:
-    """Reads a key or an encrypted array that a `save` wrote.
+    """Reads a key, or an encrypted or packed array, that a `save` wrote.
 
     Args:
         file: A path, the bytes themselves, or an open binary file. An open file is left just after
             what was read, so it may hold several objects in turn.
-        expected: The class of a key or of an encrypted array. Files of other kinds are refused.
+        expected: The class of a key or of an array. Files of other kinds are refused.
 
     Raises:
         FileFormatError: The file is damaged, too new, or of another kind than `expected`.
@@ -85,27 +89,45 @@ def _load(file: BinaryIO, name: str, kind: Kind | None, size: int | None) -> Loa
         )
     layout = description.layout()
     tensors = container.read_tensors(file, name, header, layout, size)
-    return _build(description, [tensors[key] for key in layout], name)
+    loaded = _build(description, [tensors[key] for key in layout], name)
+    _warn_if_weak(description, name)
+    return loaded
+
+
+def _warn_if_weak(description: Description, name: str) -> None:
+    encrypts = description.kind in ("secret key", "public key")
+    if encrypts and description.identity.parameters == INSECURE_FOR_TESTS:
+        warnings.warn(f"{name} is an insecure key for tests: it hides nothing.", stacklevel=5)
+    elif description.repeatable:
+        warnings.warn(
+            f"{name} is a key for tests, made from a seed: it hides nothing from anyone who knows "
+            "or guesses that seed.",
+            stacklevel=5,
+        )
 
 
 def _build(description: Description, tensors: list[np.ndarray], name: str) -> Loaded:
-    kind, identity, seed, shape, dtype = description
+    kind, identity, seed, shape, dtype, repeatable = description
+    parameters = identity.parameters
     if kind == "secret key":
         if any(tensor.max() > 1 for tensor in tensors):
             raise container.damaged(name, "its key is not binary")
         if not all(tensor.any() for tensor in tensors):
             raise container.damaged(name, "its key is all zeros, and would hide nothing")
-        if identity.parameters == INSECURE_FOR_TESTS:
-            warnings.warn(f"{name} is an insecure key for tests: it hides nothing.", stacklevel=5)
-        return SecretKey(identity, *tensors)
+        return SecretKey(identity, *tensors, repeatable=repeatable)
+    if kind == "packed array":
+        samples = coefficients.from_bytes(parameters, tensors[0], description.bit_count)
+        return Packed(identity, samples, shape, dtype)
     if seed is None:
         if identity.key_id is None and tensors[0][:, :-1].any():
             raise container.damaged(name, "its bits have masks, but it has no key id")
-        words = allocate(identity.parameters, len(tensors[0]), HOST)
+        words = allocate(parameters, len(tensors[0]), HOST)
         words.numpy().view(np.uint32)[:] = tensors[0]
         lwe_list = LweList(identity, [words])
     elif kind == "cloud key":
-        return CloudKey(identity, EvaluationKeys(identity.parameters, seed, *tensors))
+        return CloudKey(identity, EvaluationKeys(parameters, seed, *tensors), repeatable)
+    elif kind == "public key":
+        return PublicKey(identity, Zeros(parameters, seed, *tensors), repeatable)
     else:
         lwe_list = encryption.expand(identity, seed, *tensors)
     return array_of(lwe_list, shape, dtype)

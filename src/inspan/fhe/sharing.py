@@ -1,4 +1,4 @@
-"""Broadcasting a cloud key or ciphertexts from rank 0 of a job to the other ranks."""
+"""Broadcasting a cloud key, a public key or ciphertexts from rank 0 of a job to the other ranks."""
 
 import io
 from typing import TypeVar, cast, overload
@@ -7,10 +7,11 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.rank_check import RankDigests
 from inspan.core.team import Group, Team
 from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers
-from inspan.fhe.keys import CloudKey, SecretKey
+from inspan.fhe.arrays.packed import Packed
+from inspan.fhe.keys import CloudKey, PublicKey, SecretKey
 from inspan.fhe.loading import load
 
-Public = CloudKey | EncryptedBits | EncryptedIntegers
+Public = CloudKey | PublicKey | EncryptedBits | EncryptedIntegers | Packed
 Shared = TypeVar("Shared", bound=Public)
 
 
@@ -20,11 +21,11 @@ def share(value: None, team: Team) -> Public: ...
 def share(value: Shared | None, team: Team) -> Shared: ...
 @reports_out_of_memory
 def share(value: Public | None, team: Team) -> Public:
-    """Returns the cloud key or the encrypted array of rank 0, on every rank.
+    """Returns the key or the array of rank 0, on every rank.
 
     Args:
-        value: On rank 0, a cloud key or an encrypted array. A secret key is refused. The other
-            ranks may pass None.
+        value: On rank 0, a cloud or public key, or an encrypted or packed array. A secret key is
+            refused. The other ranks may pass None.
         team: The ranks, from `inspan.distributed.init()`. In one process, as with a `Pool`, `value`
             comes back as it is.
 

@@ -56,3 +56,17 @@ def check_ranks_agree_on_their_timings(world):
     ours, theirs = world.run(lambda _: (vm._scheduler._speeds, vm._scheduler._overhead))
     assert ours == theirs
     assert vm._scheduler._overhead.call > 0
+
+
+def check_packing(world):
+    secret, cloud = pair()
+    public, cloud = fhe.share(secret.public_key(), world), fhe.share(cloud, world)
+    vm, alone = fhe.Evaluator(cloud, world), fhe.Evaluator(cloud, [world.device])
+    vm._scheduler._speeds = [Speed(0, 1, 1 << 30)] * world.size
+    own = public.encrypt(np.arange(130, dtype=np.uint8))
+    with pytest.raises(ValueError, match="Rank 1 has another"):
+        vm.unpack(own)
+    packed = fhe.share(own, world)
+    values = vm.unpack(packed)
+    assert oracle.dumps(values) == oracle.dumps(alone.unpack(packed))
+    assert oracle.dumps(vm.pack(values)) == oracle.dumps(alone.pack(values))

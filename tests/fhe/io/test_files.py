@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +16,17 @@ from numpy.testing import assert_array_equal
 
 from inspan import OutOfMemoryError, fhe
 from tests.fhe import oracle
-from tests.fhe.pairs import pair
+from tests.fhe.pairs import SECURE, pair
 from tests.fhe.permissions import ordinary_users_folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*insecure key")
+pytestmark = pytest.mark.filterwarnings("ignore:.*key for tests")
 
-VERSION_1 = Path(__file__).parents[1] / "version_1"
 STORED_BITS = np.array([[1, 1, 0, 1], [1, 0, 1, 1]], bool)
 SMALL_FILES = [
     f"insecure-for-tests.{kind}" for kind in ("secret", "fresh", "computed", "fresh-integers")
 ]
+SMALL_FILES += ["insecure-for-tests.public", "insecure-for-tests.contributed"]
+SMALL_FILES += ["default.repeatable-secret"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -35,8 +36,10 @@ JSON = st.recursive(
 )
 
 
+@cache
 def stored(name):
-    return (VERSION_1 / f"{name}.safetensors").read_bytes()
+    (path,) = Path(__file__).parents[1].glob(f"version_*/{name}.safetensors")
+    return path.read_bytes()
 
 
 def with_header(content, change):
@@ -83,6 +86,65 @@ class TestVersion1:
         kinds = "secret", "cloud", "fresh"
         secret, cloud, bits = (fhe.load(stored(f"insecure-for-tests.{kind}")) for kind in kinds)
         assert_array_equal(secret.decrypt(fhe.Evaluator(cloud, "cpu").nand(*bits)), [0, 1, 1, 0])
+
+
+@pytest.mark.parametrize("name", ["default", "low-failure", "insecure-for-tests"])
+class TestVersion2:
+    """These never change either. They belong to the secret keys of version 1."""
+
+    def test_packed_arrays(self, name):
+        secret = fhe.load(stored(f"{name}.secret"))
+        contents = {
+            "contributed": STORED_BITS.ravel()[:7],
+            "packed": np.arange(-300, 300, 9, dtype=np.int16),
+        }
+        for kind, expected in contents.items():
+            packed = fhe.load(stored(f"{name}.{kind}"), fhe.Packed)
+            assert_array_equal(secret.decrypt(packed), expected, strict=True)
+            assert oracle.dumps(packed) == stored(f"{name}.{kind}")
+
+    def test_public_keys(self, name):
+        secret, public = fhe.load(stored(f"{name}.secret")), fhe.load(stored(f"{name}.public"))
+        assert_array_equal(secret.decrypt(public.encrypt(STORED_BITS)), STORED_BITS)
+        assert oracle.dumps(public) == stored(f"{name}.public")
+
+
+def test_stored_keys_pack_and_unpack():
+    kinds = "secret", "cloud", "fresh", "contributed"
+    secret, cloud, bits, packed = (fhe.load(stored(f"insecure-for-tests.{kind}")) for kind in kinds)
+    for key in cloud, secret.cloud_key():
+        vm = fhe.Evaluator(key, "cpu")
+        assert secret.decrypt(vm.pack(vm.xor(vm.unpack(packed)[:4], bits[1]))).tolist() == [
+            0,
+            1,
+            1,
+            0,
+        ]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("version_1/*")), ids=lambda p: p.stem
+)
+def test_what_version_1_can_hold_is_written_as_it_always_was(path):
+    assert oracle.dumps(fhe.load(path)) == path.read_bytes()
+
+
+def test_keys_made_from_a_seed_say_so():
+    with pytest.warns(UserWarning, match="made from a seed") as caught:
+        secret = fhe.load(stored("default.repeatable-secret"), fhe.SecretKey)
+    assert caught[0].filename == __file__
+    assert secret.key_id == "4e319f1c64c83be5ec9f27408a9fe303"  # DeterministicRNG(7)
+    for key in secret, secret.public_key(), secret.cloud_key():
+        with pytest.warns(UserWarning, match="made from a seed"):
+            fhe.load(oracle.dumps(key), type(key))
+    assert oracle.unpack(oracle.dumps(secret.encrypt(True)))[0]["version"] == 1
+
+
+@pytest.mark.parametrize("parameters", SECURE)
+def test_the_sizes_of_public_keys_and_packed_arrays(parameters):
+    public = pair(parameters)[0].public_key()
+    assert len(oracle.dumps(public)) < 16_000
+    assert len(oracle.dumps(public.encrypt(np.zeros(10_000, np.uint8)))) < 520_000
 
 
 def test_a_server_in_a_new_process(tmp_path, coins):
@@ -208,7 +270,7 @@ class TestRefusals:
     @pytest.mark.parametrize(
         ("change", "reason"),
         [
-            ({"version": 2, "kind": "new"}, "version 2, but this Inspan reads up to 1. Upgrade"),
+            ({"version": 3, "kind": "new"}, "version 3, but this Inspan reads up to 2. Upgrade"),
             ({"version": "1"}, "version is not a number"),
             ({"kind": "integers"}, "newer Inspan"),
             ({"dtype": "uint8"}, "newer Inspan"),
@@ -281,6 +343,21 @@ class TestRefusals:
             ("secret", {"seed": "00" * 32}, "no valid seed"),
             ("secret", {"shape": [2]}, "no valid shape"),
             ("cloud", {"shape": [2]}, "no valid shape"),
+            ("secret", {"repeatable": True}, "version 1 cannot hold"),
+            ("secret", {"repeatable": False, "version": 2}, "newer Inspan"),
+            ("fresh", {"repeatable": True, "version": 2}, "newer Inspan"),
+            ("public", {"version": 1}, "version 1 cannot hold"),
+            ("public", {"seed": None}, "no valid seed"),
+            ("public", {"key_id": None}, "no valid key id"),
+            ("public", {"shape": [2]}, "no valid shape"),
+            ("public", {"dtype": "bool"}, "newer Inspan"),
+            ("packed", {"version": 1}, "version 1 cannot hold"),
+            ("packed", {"seed": "00" * 32}, "no valid seed"),
+            ("packed", {"key_id": None}, "no valid key id"),
+            ("packed", {"dtype": "float16"}, "newer Inspan"),
+            ("packed", {"dtype": "int32"}, "tensors do not match"),
+            ("packed", {"shape": [1 << 26]}, "tensors do not match"),
+            ("packed", {"shape": [1 << 28]}, "more bits than the limit"),
         ],
     )
     def test_fields_that_contradict_the_contents(self, name, change, reason):
@@ -355,7 +432,7 @@ class TestFuzzing:
     @pytest.mark.slow
     def test_forged_descriptions_with_a_true_checksum(self, name, data, value):
         description, tensors = oracle.unpack(stored(name))
-        field = data.draw(st.sampled_from(["kind", "version", "parameters", "seed", "shape"]))
+        field = data.draw(st.sampled_from(sorted(description.keys() - {"key_id", "checksum"})))
         forged = oracle.pack(description | {field: value}, tensors)
         try:
             assert type(fhe.load(forged)) is type(fhe.load(stored(name)))

@@ -21,7 +21,12 @@ from inspan.fhe.scheme.plaintext import as_array, as_bits
 
 class _Key(Wrapper[Native]):
     def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and hmac.compare_digest(self.dumps(), other.dumps())
+        return type(other) is type(self) and hmac.compare_digest(self._content(), other._content())
+
+    def _content(self) -> bytes:
+        """Not the file's bytes, since only newer files say that a key was made from a seed."""
+        key = cast(fhe.SecretKey | fhe.CloudKey, self._native)
+        return key.key_id.encode() + b"".join(tensor.tobytes() for tensor in key._tensors)
 
     def __hash__(self) -> int:
         return hash(self._native.key_id)

@@ -32,6 +32,9 @@ class Backend(Protocol):
         one may be true: their accumulators are added up, and share one key switch.
         """
 
+    def switch_key(self, accumulators: Tensor) -> Tensor:
+        """The last two stages alone, from contiguous int32 [count, k + 1, N] to [count, n + 1]."""
+
 
 def select_backend(device: torch.device, name: BackendName = None) -> type[Backend]:
     """The fastest back end for `device`, unless `name` is "reference"."""

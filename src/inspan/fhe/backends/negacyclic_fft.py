@@ -31,6 +31,12 @@ def transform(polynomials: Tensor, twist: Tensor) -> Tensor:
     return values
 
 
+def inverse(values: Tensor, twist: Tensor) -> Tensor:
+    """Returns the int64 coefficients of a product, of which one factor was divided by N/2."""
+    folded = torch.fft.fft(values) * twist.conj()
+    return torch.cat([folded.real, folded.imag], -1).round().long()
+
+
 def key_spectrum(key: EvaluationKeys, device: torch.device, leaf_order: bool) -> Tensor:
     """Returns the bootstrap key in the Fourier domain: [step, polynomial, level, output, point].
 

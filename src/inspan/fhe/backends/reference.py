@@ -66,7 +66,7 @@ class ReferenceBackend:
         extracted = _extract_mask(accumulators)
         # Signed digits have a mean of −1/2, which would give each key a bias of its own.
         # Decomposing the magnitude and then restoring the sign removes it.
-        digits = _decompose(extracted.abs(), self._parameters.key_switch)
+        digits = decompose(extracted.abs(), self._parameters.key_switch)
         digits *= extracted.sign()[:, None]
         ciphertexts = -(digits.flatten(1).double() @ self._key_switch_key).long()
         ciphertexts[:, -1] += accumulators[:, -1, 0]
@@ -74,10 +74,9 @@ class ReferenceBackend:
 
     def _external_product(self, glwe: Tensor, ggsw: Tensor) -> Tensor:
         """Returns GGSW ⊡ GLWE: gadget decomposition, FFT, a product with the rows, inverse FFT."""
-        digits = _decompose(glwe, self._parameters.bootstrap).flatten(1, 2)
+        digits = decompose(glwe, self._parameters.bootstrap).flatten(1, 2)
         values = torch.einsum("crf,rof->cof", negacyclic_fft.transform(digits, self._twist), ggsw)
-        folded = torch.fft.fft(values) * self._twist.conj()
-        return torch.cat([folded.real, folded.imag], -1).round().long()
+        return negacyclic_fft.inverse(values, self._twist)
 
 
 def _extract_mask(accumulators: Tensor) -> Tensor:
@@ -92,7 +91,7 @@ def _times_monomial(polynomials: Tensor, powers: Tensor) -> Tensor:
     return torch.cat([polynomials, -polynomials], -1).gather(-1, sources.expand_as(polynomials))
 
 
-def _decompose(words: Tensor, gadget: Gadget) -> Tensor:
+def decompose(words: Tensor, gadget: Gadget) -> Tensor:
     """The gadget decomposition, as digits [..., level, word] from −base/2 to base/2 − 1."""
     rounded = words + gadget.offset
     fields = torch.stack([rounded >> shift for shift in gadget.shifts], -2)

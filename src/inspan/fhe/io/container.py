@@ -14,7 +14,7 @@ from inspan.core.out_of_memory import require_host_memory
 from inspan.fhe.errors import FileFormatError
 from inspan.fhe.scheme.capacity import USE_FEWER
 
-VERSION = 1
+VERSION = 2  # the latest
 
 _NAME = "inspan.fhe"
 _MAX_HEADER_BYTES = 1 << 16
@@ -38,8 +38,7 @@ def pack(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> bytes:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     size = sum(tensor.nbytes for tensor in tensors.values())
     require_host_memory(2 * size, "The contents of the file", USE_FEWER, _UNCHECKED_BYTES)
-    description = description | {"version": VERSION}
-    description["checksum"] = _checksum(description, tensors)
+    description = description | {"checksum": _checksum(description, tensors)}
     return safetensors.numpy.save(tensors, {_NAME: _canonical(description)})
 
 

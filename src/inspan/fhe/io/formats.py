@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 import numpy as np
 
 from inspan.fhe.errors import FileFormatError
+from inspan.fhe.io import coefficients
 from inspan.fhe.io.container import Layout, damaged
 from inspan.fhe.parameters import SETS, Parameters
 from inspan.fhe.scheme.capacity import MAX_BITS
@@ -15,11 +16,16 @@ from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
 from inspan.fhe.scheme.plaintext import width_of
 from inspan.fhe.scheme.randomness import SEED_BYTES
 
-Kind = Literal["secret key", "cloud key", "encrypted bits", "encrypted integers"]
+Kind = Literal[
+    "secret key", "cloud key", "public key", "encrypted bits", "encrypted integers", "packed array"
+]
+KEYS = "secret key", "cloud key", "public key"
 
 _MAX_DIMENSIONS = 64  # NumPy's
 _FIELDS = {"version", "kind", "parameters", "key_id", "seed", "shape", "checksum"}
 _INTEGER_TYPES = [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)]
+_TYPES = {"encrypted integers": _INTEGER_TYPES, "packed array": ["bool", *_INTEGER_TYPES]}
+_SINCE_VERSION_2 = "public key", "packed array"
 
 
 class Description(NamedTuple):
@@ -28,48 +34,66 @@ class Description(NamedTuple):
     seed: bytes | None = None
     shape: tuple[int, ...] = ()
     dtype: np.dtype = np.dtype(bool)
+    repeatable: bool = False  # whether the secret key was made from a seed
+
+    @property
+    def version(self) -> int:
+        """The earliest format that can hold this, so that as many releases as possible read it."""
+        return 2 if self.repeatable or self.kind in _SINCE_VERSION_2 else 1
+
+    @property
+    def bit_count(self) -> int:
+        return math.prod(self.shape) * width_of(self.dtype)
 
     def layout(self) -> Layout:
-        parameters, count = self.identity.parameters, math.prod(self.shape) * width_of(self.dtype)
+        parameters, count = self.identity.parameters, self.bit_count
+        glwe_shape = parameters.glwe_dimension, parameters.polynomial_size
         if self.kind == "secret key":
-            glwe_shape = parameters.glwe_dimension, parameters.polynomial_size
             return {"lwe_key": ("U8", (parameters.lwe_dimension,)), "glwe_key": ("U8", glwe_shape)}
         if self.kind == "cloud key":
             return {
                 "bootstrap_bodies": ("U32", bootstrap_shape(parameters)),
                 "key_switch_bodies": ("U32", key_switch_shape(parameters)),
             }
+        if self.kind == "public key":
+            return {"bodies": ("U32", glwe_shape)}
+        if self.kind == "packed array":
+            return {"coefficients": ("U8", (coefficients.byte_count(parameters, count),))}
         if self.seed:
             return {"bodies": ("U32", (count,))}
         return {"samples": ("U32", (count, parameters.lwe_size))}
 
     def as_json(self) -> dict[str, Any]:
-        return {
+        fields: dict[str, Any] = {
+            "version": self.version,
             "kind": self.kind,
             "parameters": _parameters_as_json(self.identity.parameters),
             "key_id": self.identity.key_id,
             "seed": self.seed.hex() if self.seed else None,
             "shape": self.shape,
-        } | ({"dtype": self.dtype.name} if self.kind == "encrypted integers" else {})
+        }
+        if self.kind in _TYPES:
+            fields["dtype"] = self.dtype.name
+        if self.repeatable:
+            fields["repeatable"] = True
+        return fields
 
 
 def parse(fields: dict[str, Any], name: str) -> Description:
     kind, key_id, seed, shape = map(fields.get, ("kind", "key_id", "seed", "shape"))
-    has_type = kind == "encrypted integers" and fields.get("dtype") in _INTEGER_TYPES
-    is_known = kind in get_args(Kind) and has_type == (kind == "encrypted integers")
-    if not is_known or fields.keys() != _FIELDS | ({"dtype"} if has_type else set()):
+    if not _has_known_fields(fields):
         raise FileFormatError(f"{name} is damaged, or holds a kind of data from a newer Inspan.")
-    dtype = np.dtype(fields["dtype"] if has_type else bool)
+    dtype = np.dtype(fields.get("dtype", bool))
     stated = fields.get("parameters")
     parameters = next((p for p in SETS.values() if _parameters_as_json(p) == stated), None)
     if parameters is None:
         raise FileFormatError(f"{name} is damaged, or has parameters from a newer Inspan.")
-    is_key = kind in ("secret key", "cloud key")
+    is_key, may_be_trivial = kind in KEYS, kind in ("encrypted bits", "encrypted integers")
     # Only trivial ciphertexts may lack a key id, and they have no seed, since they have no masks.
-    if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and seed is None and not is_key)):
+    if not (_is_hex(key_id, KEY_ID_BYTES) or (key_id is None and seed is None and may_be_trivial)):
         raise damaged(name, "it has no valid key id")
-    has_seed = _is_hex(seed, SEED_BYTES) and kind != "secret key"
-    if not (has_seed or (seed is None and kind != "cloud key")):
+    has_seed = _is_hex(seed, SEED_BYTES) and kind not in ("secret key", "packed array")
+    if not (has_seed or (seed is None and kind not in ("cloud key", "public key"))):
         raise damaged(name, "it has no valid seed")
     if not (
         isinstance(shape, list)
@@ -79,10 +103,23 @@ def parse(fields: dict[str, Any], name: str) -> Description:
         raise damaged(name, "it has no valid shape")
     if math.prod(max(size, 1) for size in shape) * width_of(dtype) > MAX_BITS:
         raise damaged(name, f"it claims more bits than the limit of {MAX_BITS:,}")
-    identity = Identity(parameters, key_id)
-    return Description(
-        cast(Kind, kind), identity, seed and bytes.fromhex(seed), tuple(shape), dtype
-    )
+    identity, seed = Identity(parameters, key_id), seed and bytes.fromhex(seed)
+    repeatable = "repeatable" in fields
+    description = Description(cast(Kind, kind), identity, seed, tuple(shape), dtype, repeatable)
+    if description.version > fields["version"]:
+        raise damaged(name, f"format version {fields['version']} cannot hold what it describes")
+    return description
+
+
+def _has_known_fields(fields: dict[str, Any]) -> bool:
+    kind, expected = fields.get("kind"), set(_FIELDS)
+    if kind not in get_args(Kind):
+        return False
+    if kind in _TYPES:
+        return fields.keys() == expected | {"dtype"} and fields["dtype"] in _TYPES[kind]
+    if kind in KEYS and fields.get("repeatable") is True:
+        expected.add("repeatable")
+    return fields.keys() == expected
 
 
 def _parameters_as_json(parameters: Parameters) -> dict[str, Any]:

@@ -11,11 +11,11 @@ import numpy as np
 from inspan.core.devices import HOST
 from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.fhe.errors import FileFormatError
-from inspan.fhe.io import container
+from inspan.fhe.io import coefficients, container
 from inspan.fhe.io.atomic import Destination, check_writable, write_to_path, write_to_stream
 from inspan.fhe.io.formats import Description, Kind
+from inspan.fhe.scheme import glwe
 from inspan.fhe.scheme.capacity import USE_FEWER, size_in_bytes
-from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList
 
@@ -34,22 +34,27 @@ class Saveable:
 
 
 def save_secret_key(
-    file: Destination,
-    identity: Identity,
-    lwe_key: np.ndarray,
-    glwe_key: np.ndarray,
-    overwrite: bool,
+    file: Destination, description: Description, keys: list[np.ndarray], overwrite: bool
 ) -> None:
     try:
-        _save(file, Description("secret key", identity), [lwe_key, glwe_key], overwrite)
+        save(file, description, keys, overwrite)
     except FileExistsError as error:
         advice = "A secret key replaces no file unasked. Delete it, or save with overwrite=True"
         raise FileExistsError(error.errno, advice, error.filename) from None
 
 
-def save_cloud_key(file: Destination, identity: Identity, keys: EvaluationKeys) -> None:
-    bodies = [keys.bootstrap_bodies, keys.key_switch_bodies]
-    _save(file, Description("cloud key", identity, keys.seed), bodies)
+@reports_out_of_memory
+def save_packed(
+    file: Destination,
+    identity: Identity,
+    samples: np.ndarray,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> None:
+    description = Description("packed array", identity, None, shape, dtype)
+    glwe.require_capacity(identity.parameters, description.bit_count)
+    octets = coefficients.to_bytes(identity.parameters, samples, description.bit_count)
+    save(file, description, [octets])
 
 
 def save_array(
@@ -64,11 +69,11 @@ def save_array(
             3 * size, f"While they are saved, {len(flat):,} encrypted bits", USE_FEWER
         )
     words = lwe_list.read(flat, HOST).numpy().view(np.uint32)
-    _save(file, description, [words[:, -1] if description.seed else words])
+    save(file, description, [words[:, -1] if description.seed else words])
 
 
 @reports_out_of_memory
-def _save(
+def save(
     file: Destination, description: Description, tensors: list[np.ndarray], overwrite: bool = True
 ) -> None:
     named = dict(zip(description.layout(), tensors, strict=True))

@@ -22,7 +22,7 @@ def encrypt(identity: Identity, lwe_key: np.ndarray, bits: np.ndarray, entropy: 
             count = chunk.stop - chunk.start
             words[chunk, :-1] = mask = _masks(parameters, seed, chunk)
             noise = gaussian(entropy, parameters.lwe_deviation, count)
-            words[chunk, -1] = mask @ key + _encode(bits[chunk]) + noise
+            words[chunk, -1] = mask @ key + encode(bits[chunk]) + noise
             advance(count)
     return LweList(identity, [shard], seed)
 
@@ -76,5 +76,5 @@ def _masks(parameters: Parameters, seed: bytes, chunk: slice) -> np.ndarray:
     return masks(seed, "bits", parameters.lwe_dimension, chunk.start, chunk.stop)
 
 
-def _encode(bits: np.ndarray) -> np.ndarray:
+def encode(bits: np.ndarray) -> np.ndarray:
     return np.where(bits, np.int32(EIGHTH), np.int32(-EIGHTH)).view(np.uint32)

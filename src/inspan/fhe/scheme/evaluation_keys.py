@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from inspan.fhe.parameters import Gadget, Parameters
+from inspan.fhe.scheme import glwe
 from inspan.fhe.scheme.randomness import SEED_BYTES, Entropy, gaussian, hedged, masks
 
 _BLAS_BYTES = 48 << 20
@@ -73,7 +74,7 @@ def generate(
     factors = np.concatenate([-z, np.eye(1, parameters.polynomial_size, dtype=np.uint32)])
     bootstrap = gaussian(entropy, parameters.glwe_deviation, *bootstrap_shape(parameters))
     bootstrap += s[:, None, None, None] * (factors[:, None] * _gadget_values(parameters.bootstrap))
-    bootstrap += _times_key(_bootstrap_masks(parameters, seed), glwe_key).reshape(bootstrap.shape)
+    bootstrap += glwe.dot(_bootstrap_masks(parameters, seed), glwe_key).reshape(bootstrap.shape)
 
     key_switch = gaussian(entropy, parameters.lwe_deviation, *key_switch_shape(parameters))
     key_switch += _gadget_values(parameters.key_switch) * z.ravel()
@@ -93,15 +94,6 @@ def _bootstrap_masks(parameters: Parameters, seed: bytes) -> np.ndarray:
 def _key_switch_masks(parameters: Parameters, seed: bytes) -> np.ndarray:
     rows = parameters.key_switch.levels * parameters.extracted_dimension
     return masks(seed, "key switch", parameters.lwe_dimension, 0, rows)
-
-
-def _times_key(mask: np.ndarray, glwe_key: np.ndarray) -> np.ndarray:
-    """Σ mask[p]·z[p] modulo X^N + 1. The sums stay under 2⁴⁴, so float64 is exact."""
-    size = glwe_key.shape[1]
-    lag = np.arange(size) - np.arange(size)[:, None]
-    matrix = (glwe_key[:, lag] * np.where(lag < 0, -1.0, 1.0)).reshape(-1, size)
-    product: np.ndarray = mask.astype(np.float64) @ matrix
-    return product.astype(np.int64).astype(np.uint32)
 
 
 def _as_tensor(words: np.ndarray) -> torch.Tensor:

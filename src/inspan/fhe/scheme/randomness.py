@@ -12,7 +12,7 @@ from inspan.fhe.parameters import TORUS_BITS
 
 Use = Literal["key", "noise", "public"]
 Entropy = Callable[[int, Use], bytes]
-Purpose = Literal["bits", "bootstrap", "key switch"]
+Purpose = Literal["bits", "bootstrap", "key switch", "public key"]
 
 SEED_BYTES = 32
 _BLOCK_WORDS = 1 << 18  # part of the file format

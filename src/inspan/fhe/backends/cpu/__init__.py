@@ -61,6 +61,16 @@ class CpuBackend:
         spread(work, len(shares))
         return torch.from_numpy(results)
 
+    def switch_key(self, accumulators: Tensor) -> Tensor:
+        words = accumulators.numpy()
+        results = np.empty((len(words), self._parameters.lwe_size), np.int32)
+
+        def work(begin: int, end: int) -> None:
+            results[begin:end] = self._switch_key(words[begin:end])
+
+        spread(work, len(words))
+        return torch.from_numpy(results)
+
     def _blind_rotate(self, ciphertexts: np.ndarray) -> np.ndarray:
         parameters, key, count = self._parameters, self._bootstrap_key, len(ciphertexts)
         size, gadget = parameters.polynomial_size, parameters.bootstrap

@@ -50,6 +50,9 @@ class CudaBackend:
             destination += 4 * size * self._parameters.glwe_size * self._parameters.polynomial_size
         return self._key_switch(accumulators)
 
+    def switch_key(self, accumulators: Tensor) -> Tensor:
+        return self._key_switch(accumulators[None])
+
     def _blind_rotate(self, shape: Shape, source: int, destination: int, count: int) -> None:
         key, steps = self._keys[shape].data_ptr(), self._parameters.lwe_dimension
         record = _ARGUMENTS.pack(source, key, destination, count, steps)
