@@ -104,6 +104,8 @@ def check_bad_input_on_one_rank_is_an_error_on_all(world):
 def check_compiled_as_one_graph(world):
     wrap = partial(torch.compile, backend="aot_eager", fullgraph=True)
     compare(world, [*range(world.size - 1), 6], correlated(20, 2, 3), wrap=wrap)
+    layer, z = dist.ComplexBatchNorm(2, device=world.device), correlated(3, 2).to(world.device)
+    assert_close(wrap(layer.eval())(z), layer(z))
 
 
 class Normalised(nn.Module):

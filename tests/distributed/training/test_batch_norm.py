@@ -71,6 +71,30 @@ def test_derivatives_by_finite_differences(z, is_training):
     assert gradgradcheck(function, inputs, fast_mode=True)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_under_torch_func():
+    layer = randomised(ComplexBatchNorm(2, track_running_stats=False, dtype=torch.complex128))
+    z = correlated(3, 5, 2)
+
+    def gradients(function):
+        return torch.func.grad(lambda each: function(each).abs().sum())
+
+    oracle = gradients(lambda each: whitened(each, layer.weight, layer.bias))
+    assert_close(torch.vmap(gradients(layer))(z), torch.stack([oracle(each) for each in z]))
+    frozen = randomised(ComplexBatchNorm(2, dtype=torch.complex128)).eval()
+    assert_close(torch.func.jvp(frozen, (z[0],), (z[1],))[1], frozen(z[0] + z[1]) - frozen(z[0]))
+
+
+def test_it_stays_on_its_own_gpu(mock_gpus):
+    mock_gpus.forbidden = {0}
+    z, results = correlated(5, 2), []
+    for device in "cuda:1", "cpu":
+        layer = ComplexBatchNorm(2, momentum=None, device=device)
+        layer(z.to(device)).abs().sum().backward()
+        results.append([layer.weight.grad.cpu(), layer.eval()(z.to(device)).cpu()])
+    assert_close(*results)
+
+
 def test_it_starts_with_unit_power():
     y = ComplexBatchNorm(2)(correlated(50, 2, dtype=torch.complex64))
     assert y.abs().square().mean(0).tolist() == pytest.approx([1, 1], abs=1e-4)

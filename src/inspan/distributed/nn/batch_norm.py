@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.distributed.nn import moments
-from inspan.distributed.nn.moments import Moments, per_channel
+from inspan.distributed.nn.moments import Moments, channel_sums, per_channel
 from inspan.distributed.runtime.communicator import communicator_of
 
 
@@ -149,7 +149,7 @@ class ComplexBatchNorm(nn.Module):
         z = input.to(torch.promote_types(input.dtype, torch.complex64)).resolve_conj()
         real, imag = torch.view_as_real(z).unbind(-1)
         if self.training or self.running_mean is None or self.running_var is None:
-            sums = [moments.channel_sums(part.detach()) for part in (real, imag)]
+            sums = [channel_sums(part.detach()) for part in (real, imag)]
             estimate = torch.stack(sums, -1) / max(z.numel() // self.num_features, 1)
             real, imag, origin = _centred(real, imag, estimate)
             batch = moments.local_moments(real, imag, origin)
@@ -164,9 +164,8 @@ class ComplexBatchNorm(nn.Module):
         matrix = matrix if self.weight is None else self.weight.double() @ matrix
         shift = (matrix * (origin - mean)[:, None]).sum(-1)
         shift = shift if self.bias is None else shift + self.bias
-        (rr, ri, ir, ii), (r, i) = per_channel(matrix.flatten(1), real), per_channel(shift, real)
-        parts = r.addcmul(rr, real).addcmul(ri, imag), i.addcmul(ir, real).addcmul(ii, imag)
-        output: Tensor = (_Complex.apply if self.training else torch.complex)(*parts)
+        transform = _Affine.apply if self.training else _Affine.forward  # which has a forward mode
+        output: Tensor = transform(real, imag, matrix.flatten(1), shift)
         return output.to(input.dtype)
 
     def _check(self, input: Tensor, group: ProcessGroup | None) -> None:
@@ -200,22 +199,31 @@ class ComplexBatchNorm(nn.Module):
             running.copy_(torch.where(is_counted, (1 - weight) * old + weight * new, old))
 
 
-class _Complex(torch.autograd.Function):
-    """`torch.complex`, which would keep both parts for a backward pass that needs neither."""
+class _Affine(torch.autograd.Function):
+    """A x + b in each channel, as complex numbers. Autograd would keep the result's parts too."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(real: Tensor, imag: Tensor) -> Tensor:
-        return torch.complex(real, imag)
+    def forward(real: Tensor, imag: Tensor, matrix: Tensor, shift: Tensor) -> Tensor:
+        (rr, ri, ir, ii), (r, i) = per_channel(matrix, real), per_channel(shift, real)
+        parts = r.addcmul(rr, real).addcmul_(ri, imag), i.addcmul(ir, real).addcmul_(ii, imag)
+        return torch.complex(*parts)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: object, output: object) -> None:
-        """Nothing is kept."""
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return torch.view_as_real(gradient.resolve_conj()).unbind(-1)
+        *inputs, matrix = ctx.saved_tensors
+        # Each part is read five times, which is faster from a dense copy.
+        r, i = map(torch.clone, torch.view_as_real(gradient.resolve_conj()).unbind(-1))
+        rr, ri, ir, ii = per_channel(matrix, r)
+        of_matrix = torch.stack([channel_sums(g * x) for g in (r, i) for x in inputs], -1)
+        of_shift = torch.stack([channel_sums(r), channel_sums(i)], -1)
+        of_inputs = (rr * r).addcmul_(ir, i), (ri * r).addcmul_(ii, i)
+        return *of_inputs, of_matrix.double(), of_shift.double()
 
 
 def _centred(real: Tensor, imag: Tensor, estimate: Tensor) -> tuple[Tensor, Tensor, Tensor]:

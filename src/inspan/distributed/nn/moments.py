@@ -94,9 +94,9 @@ class _PowerSums(torch.autograd.Function):
 
     @staticmethod
     def forward(real: Tensor, imag: Tensor) -> tuple[Tensor, Tensor]:
-        x, y = real.double(), imag.double()
-        products = [channel_sums(x * x), channel_sums(x * y), channel_sums(y * y)]
-        return torch.stack([channel_sums(x), channel_sums(y)], -1), torch.stack(products, -1)
+        x, y = real.to(torch.float64, copy=True), imag.to(torch.float64, copy=True)
+        sums, cross = torch.stack([channel_sums(x), channel_sums(y)], -1), channel_sums(x * y)
+        return sums, torch.stack([channel_sums(x.mul_(x)), cross, channel_sums(y.mul_(y))], -1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: object) -> None:
@@ -106,7 +106,7 @@ class _PowerSums(torch.autograd.Function):
     def backward(ctx: Any, of_sums: Tensor, of_products: Tensor) -> tuple[Tensor, Tensor]:
         x, y = ctx.saved_tensors
         (r, i), (rr, ri, ii) = per_channel(of_sums, x), per_channel(of_products, x)
-        return r.addcmul(2 * rr, x).addcmul(ri, y), i.addcmul(ri, x).addcmul(2 * ii, y)
+        return r.addcmul(2 * rr, x).addcmul_(ri, y), i.addcmul(ri, x).addcmul_(2 * ii, y)
 
 
 def _sum_over_ranks(tensor: Tensor, group_name: Any) -> Tensor:
