@@ -43,7 +43,7 @@ def fully_shard(module: _Modules, **options: Any) -> _Modules:
         `module`, which now also has the methods of torch's `FSDPModule`.
 
     Example:
-        >>> import torch.distributed as torch_distributed
+        >>> import torch
         >>> import inspan.distributed as dist
         >>> world = dist.init("gloo")
         >>> mesh = dist.init_device_mesh("cpu", (world.size,))
