@@ -20,9 +20,9 @@ class _Name:
         self._name = name
 
     def __get__(self, instance: object, owner: type) -> str:
-        from inspan.distributed.backend import register
+        from inspan.distributed.backend import prepare
 
-        register(self._name, _DEVICES)
+        prepare(self._name, _DEVICES)
         return self._name
 
 

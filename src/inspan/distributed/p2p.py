@@ -303,4 +303,6 @@ def _on_gpu(
                 write(op.tensor, flat)
         return peers[0]
 
-    return on_side_stream(job, [], [op.tensor for op in ops], stream_key=peers[0])
+    # On one stream, a send would queue behind a receive of another group, or from another peer.
+    guarded = partial(communicator.guarded, _activity(ops[0], peers[0]), job)
+    return on_side_stream(guarded, [], [op.tensor for op in ops], (id(communicator), peers[0]))

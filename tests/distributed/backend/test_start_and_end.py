@@ -102,3 +102,56 @@ for step in range(5):
     (status, output), _ = jobs.run(["-c", program], 2, seconds=60)
     assert status == 1, output
     assert re.search("CommunicationError: all_reduce.*may have died", output), output
+
+
+def test_only_this_back_end_starts_without_a_rank_and_never_beside_a_size():
+    program = f"""{TORCH}import pytest
+del os.environ["RANK"]
+for name, size in ("inspan", "2"), ("gloo", "1"):
+    os.environ["WORLD_SIZE"] = "1"
+    td.init_process_group("inspan"), td.get_backend(), td.destroy_process_group()
+    os.environ["WORLD_SIZE"] = size
+    with pytest.raises(ValueError, match="RANK expected"):
+        td.init_process_group(name)
+"""
+    jobs.output_of(["-c", program], 1)
+
+
+def test_a_store_that_holds_an_earlier_attempt_and_other_groups(tmp_path):
+    program = f"""{TORCH}from datetime import timedelta
+rank, store = int(os.environ["RANK"]), td.FileStore({str(tmp_path / "store")!r}, -1)
+def start(seconds):
+    store.set_timeout(timedelta(seconds=seconds))
+    td.init_process_group("inspan", store=store, rank=rank, world_size=3)
+if rank == 0:
+    try:
+        start(0.2)
+    except RuntimeError:
+        td.distributed_c10d._world.group_count = 0
+        store.set("failed", "")
+store.wait(["failed"])
+os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
+for members in [0, 1], [0, 2]:
+    start(30)
+    group = td.new_group(members, timedelta(seconds=30))
+    if rank in members:
+        td.all_reduce(total := torch.tensor(rank), group=group)
+        print(f"<{{total}}>")
+    td.barrier(), td.destroy_process_group()
+"""
+    assert sorted(shown(program, 3)) == ["1", "1", "2", "2"]
+
+
+def test_a_receive_that_is_pending_at_the_end():
+    program = f"""{TORCH}import time
+td.init_process_group("inspan")
+work = td.irecv(torch.ones(1), 1) if td.get_rank() == 0 else None
+td.barrier()
+if td.get_rank() == 1:
+    time.sleep(1), os._exit(0)
+td.destroy_process_group()
+import builtins, functools
+# This runs while the interpreter is being finalized, and the peer ends meanwhile.
+builtins.slow = type("Slow", (), {{"__del__": staticmethod(functools.partial(time.sleep, 3))}})()
+"""
+    jobs.output_of(["-c", program], 2)

@@ -90,6 +90,14 @@ def check_ddp(world):
         assert_as_one_process(model.state_dict())
 
 
+def check_ddp_with_uneven_inputs(world):
+    """Only rank 0 makes the last step, and takes all of its batch."""
+    wrapped = DistributedDataParallel(model := Mixed().to(world.device))
+    with wrapped.join(divide_by_initial_world_size=False):
+        train(wrapped, [*share(world)[:-1], *batches(world.device)[-1:][: world.rank == 0]])
+    assert_as_one_process(model.state_dict())
+
+
 def check_ddp_with_a_hook(world):
     for hook in default_hooks.allreduce_hook, dist.allreduce_hook:
         wrapped = DistributedDataParallel(model := Mixed().to(world.device))

@@ -215,6 +215,28 @@ def check_a_batch_of_gpu_messages_starts_as_one(world):
     td.destroy_process_group(group)
 
 
+def check_a_message_in_a_block_that_never_ended_is_an_error(world):
+    group = td.new_group()
+    with pytest.raises(KeyError), td._coalescing_manager(group, world.device):
+        raise KeyError
+    with pytest.raises(RuntimeError, match="has not started"):
+        td.send(own(world), (world.rank + 1) % world.size, group)
+
+
+def check_a_timeout_that_is_set_later_holds(world):
+    if world.backend == "mpi":  # where a failed group ends the job with an error
+        return
+    group = td.new_group()
+    td.barrier(group)
+    td.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3), group)
+    if world.rank == 0:
+        work = td.all_reduce(torch.ones(1), group=group, async_op=True)
+        with pytest.raises(RuntimeError, match="not complete after"):
+            work.wait(timedelta(milliseconds=1))
+        with pytest.raises(dist.CommunicationError, match=r"timeout of 0\.3 s"):
+            work.wait()
+
+
 def check_mismatches_raise_on_all_ranks(world):
     warnings.simplefilter("ignore", FutureWarning)
     odd, one, name = world.rank == world.size - 1, make(world, [1.0] * 4), td.group.WORLD.group_name

@@ -12,7 +12,7 @@ from torch.distributed import Backend
 
 import inspan.distributed as dist
 from inspan.distributed.runtime import binding
-from inspan.distributed.startup import discovery
+from inspan.distributed.startup import discovery, rendezvous
 from inspan.distributed.startup.launchers import Launch
 from inspan.distributed.transports import GPU_BACKENDS
 
@@ -72,9 +72,14 @@ def on_ranks(process, states, fn):
 )
 def test_a_rank_keeps_the_gpu_that_its_program_chose(process, current, expected):
     store, size = dist.HashStore(), len(current)
+
+    def choose(rank):
+        part = rendezvous.unused_part(store, rank, range(size))
+        return binding.choose_device(part, rank, size, rank)
+
     for states, indices in (([2] * size, [2] * size), (current, expected)):  # in the same store
         states = [{"current": index} for index in states]
-        chosen = on_ranks(process, states, lambda r: binding.choose_device(store, r, size, r))
+        chosen = on_ranks(process, states, choose)
         assert [device.index for device in chosen] == indices
 
 

@@ -4,31 +4,32 @@ import os
 from typing import Any
 
 import torch.distributed as torch_distributed
-from torch.distributed import PrefixStore, ProcessGroup, Store, distributed_c10d
+from torch.distributed import ProcessGroup, Store, distributed_c10d
 
 from inspan.distributed.backend import functional
-from inspan.distributed.backend.launch import launch_of, named_transport
+from inspan.distributed.backend.launch import launch_of, named_transport, restore_rendezvous
 from inspan.distributed.backend.process_group import InspanGroup
 from inspan.distributed.errors import BackendError
 from inspan.distributed.runtime.communicator import check_setting, communicator_of
-from inspan.distributed.startup import attachment, discovery, groups, hosts
+from inspan.distributed.startup import attachment, discovery, groups, hosts, rendezvous
 from inspan.distributed.startup.launchers import Launch
 
 
 def create_group(name: str | None, options: Any, torchs_options: Any) -> InspanGroup:
     """Torch calls this on each rank of a new group. `name` is the transport, if it is fixed."""
     rank, size, ranks = options.group_rank, options.group_size, options.global_ranks_in_group
-    # A launcher's store outlives a group, and the next one must not read stale addresses in it.
-    store = PrefixStore(f"inspan/{options.store.add(f'joins/{rank}', 1)}", options.store)
+    restore_rendezvous()
+    store = rendezvous.unused_part(options.store, rank, ranks or range(size))
     default = communicator_of(None) if ranks else None
     check = check_setting(default.check if default else None) is not False
+    name = name or (default.backend if default else None) or named_transport()
     if default is None:
-        name = _choose_transport(launch_of(rank, size), store, name or named_transport(), check)
-    elif name not in (None, default.backend):
+        name = _choose_transport(launch_of(rank, size), store, name, check)
+    elif name in ("mpi", "ccl") and name != default.backend:
         raise BackendError(f"A group can use {name!r} only if the whole job does.")
-    else:  # MPI can start only in a whole job, so this group has no launcher
+    elif not (name and name == default.backend):
         part = Launch(None, rank, size, launch_of(default.rank, default.size).local_rank, None)
-        name = default.backend or _choose_transport(part, store, None, check)
+        name = _choose_transport(part, store, name, check)
     backend = attachment.torch_backend(name, takes_host_tensors=True)
     carrier = _new_carrier(backend, store, options, torchs_options)
     try:

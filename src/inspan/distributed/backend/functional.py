@@ -69,9 +69,8 @@ def _batch(
         p2p.P2POp({"isend": p2p.isend, "irecv": p2p.irecv}[name], tensor, None, group, tag, peer)
         for name, peer, tag, tensor in zip(names, peers, tags, tensors, strict=True)
     ]
-    work = group.start_batch(ops)
     results = [op.tensor.new_empty(0) if op.op is p2p.isend else op.tensor for op in ops]
-    for result in results:
+    for result, work in zip(results, group.start_batch(ops), strict=True):
         _register_work(result, work)
     return results
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -16,24 +15,38 @@ from inspan.distributed.startup.launchers import Launch, read_launch
 
 TRANSPORT_VARIABLE = "INSPAN_TRANSPORT"
 
+_handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
 
-@cache
-def extend_rendezvous() -> None:
+
+class _Rendezvous:
     """Torch's "env://" needs $RANK. Only where it would raise for lack of that, ours takes over."""
-    handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    torchs = handlers["env"]
 
-    def handler(
-        url: str, timeout: timedelta = DEFAULT_TIMEOUT, **options: Any
+    def __init__(self, torchs: Any) -> None:
+        self.torchs = torchs
+
+    def __call__(
+        self, url: str, timeout: timedelta = DEFAULT_TIMEOUT, **options: Any
     ) -> Iterator[tuple[Store, int, int]]:
-        if os.environ.get("RANK") or url.rstrip("/") != "env:":
-            yield from torchs(url, timeout=timeout, **options)
-            return
-        launch = read_launch(os.environ)
-        store, size = rendezvous.connect(launch, named_transport() == "mpi", timeout)
-        yield store, launch.rank, size
+        restore_rendezvous()
+        is_torchs = os.environ.get("RANK") or url.rstrip("/") != "env:"
+        launch = None if is_torchs else read_launch(os.environ)
+        # With a size and no rank, running alone would hide a mistake.
+        if launch is None or (not launch.launcher and os.environ.get("WORLD_SIZE", "1") != "1"):
+            yield from self.torchs(url, timeout=timeout, **options)
+        else:
+            store, size = rendezvous.connect(launch, named_transport() == "mpi", timeout)
+            yield store, launch.rank, size
 
-    handlers["env"] = handler
+
+def extend_rendezvous() -> None:
+    """It lasts for one start, since torch does not tell a rendezvous its back end."""
+    restore_rendezvous()
+    _handlers["env"] = _Rendezvous(_handlers["env"])
+
+
+def restore_rendezvous() -> None:
+    if isinstance(_handlers["env"], _Rendezvous):
+        _handlers["env"] = _handlers["env"].torchs
 
 
 def named_transport() -> str | None:

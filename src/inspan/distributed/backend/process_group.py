@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import FrameType, FunctionType
@@ -17,12 +18,15 @@ from torch.distributed import Backend, ProcessGroup, ReduceOp, Store, Work
 
 from inspan.distributed import p2p
 from inspan.distributed.backend import calls as torch_calls
-from inspan.distributed.backend.work import BackendWork
+from inspan.distributed.backend.work import BackendWork, DeferredWork
 from inspan.distributed.runtime import calls, communicator
 from inspan.distributed.runtime.communicator import Call, Communicator, communicator_of
 from inspan.distributed.runtime.dispatch import submit
 
 _TORCHS_BATCH = torch_distributed.batch_isend_irecv.__code__
+_KEPT_COUNTS = 1024
+_BLOCKING = torch_distributed.AllreduceOptions()
+_BLOCKING.asyncOp = False
 
 
 def untraced(target: Any) -> Any:
@@ -46,7 +50,10 @@ class InspanGroup(ProcessGroup):
         super().__init__(carrier.rank(), carrier.size())  # type: ignore[call-arg]
         self._carrier = carrier
         self._coalesced: list[Any] | None = None  # the handles so far, inside a coalescing block
-        self._deferred: list[p2p.P2POp] = []
+        self._deferred: list[tuple[p2p.P2POp, DeferredWork]] = []
+        # DDP's `join` counts the ranks by a sum, and keeps only the C++ half of its work. Once the
+        # Python half is gone, that waits for ever.
+        self._counts: deque[Work] = deque(maxlen=_KEPT_COUNTS)
         # Torch asks a group's back ends for its name and devices. The last is the default one.
         for pair in torch_distributed.get_backend_config(carrier).split(","):
             kind, name = pair.split(":")
@@ -66,7 +73,10 @@ class InspanGroup(ProcessGroup):
         if isinstance(tensor, Tensor) and tensor.is_sparse:
             self._submit(torch_calls.sparse_all_reduce, _BLOCKING, tensor, _op(opts))
             return self._carrier.allreduce([tensor], _op(opts))
-        return self._submit(torch_calls.all_reduce, opts, tensor, _op(opts))
+        work = self._submit(torch_calls.all_reduce, opts, tensor, _op(opts))
+        if work.handles and tensor.numel() == 1:
+            self._counts.append(work)
+        return work
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         return self._submit(calls.broadcast, opts, _one(tensors), None, _root(opts))
@@ -131,15 +141,14 @@ class InspanGroup(ProcessGroup):
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
         return self._message(p2p.irecv, tensors, None, tag)
 
-    def start_batch(self, ops: Sequence[Any]) -> BackendWork:
+    def start_batch(self, ops: Sequence[Any]) -> list[BackendWork]:
         """Starts sends and receives together. They are `P2POp`s, ours or torch's."""
-        tensors = [_data(op.tensor) for op in ops]
         batch = [
-            p2p.P2POp(op.op, tensor, None, self, op.tag, op.group_peer)
-            for op, tensor in zip(ops, tensors, strict=True)
+            p2p.P2POp(op.op, _data(op.tensor), None, self, op.tag, op.group_peer) for op in ops
         ]
-        handles: list[Any] = p2p.batch_isend_irecv(batch) if batch else []
-        return BackendWork(handles, tensors)
+        with torch.inference_mode(any(op.tensor.is_inference() for op in batch)):
+            handles: list[Any] = p2p.batch_isend_irecv(batch) if batch else []
+        return [BackendWork([each], [op.tensor]) for each, op in zip(handles, batch, strict=True)]
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced, self._deferred = [], []
@@ -147,8 +156,10 @@ class InspanGroup(ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Work:
         handles, self._coalesced = self._coalesced or [], None
         deferred, self._deferred = self._deferred, []
-        handles += self.start_batch(deferred).handles
-        return BackendWork(handles, [])
+        started = self.start_batch([op for op, _ in deferred])
+        for (_, work), actual in zip(deferred, started, strict=True):
+            work.handles = actual.handles
+        return BackendWork([*handles, *(work.handles[0] for work in started)], [])
 
     def abort(self) -> None:
         self._carrier.abort()
@@ -175,7 +186,7 @@ class InspanGroup(ProcessGroup):
         assert found is not None
         return found
 
-    def _submit(self, build_call: Callable[..., Call], opts: Any, *arguments: Any) -> Work:
+    def _submit(self, build_call: Callable[..., Call], opts: Any, *arguments: Any) -> BackendWork:
         tensors: list[Tensor] = []
         plain = [_unwrapped(each, tensors) for each in arguments]
         if tensors and tensors[0].is_meta:
@@ -196,21 +207,22 @@ class InspanGroup(ProcessGroup):
         """Over NCCL, ranks that send to each other wait for ever unless each starts a batch.
 
         Torch's `batch_isend_irecv` makes none for a subclass, and starts the operations one by one.
-        So the first of them starts all, and the others return its work.
+        So the first of them starts all, and the others only return their works.
         """
         tensor = _data(_one(tensors))
         if self._coalesced is not None:
-            self._deferred.append(p2p.P2POp(start, tensor, None, self, tag, peer))
-            return BackendWork(self._coalesced, [tensor])
-        if tensor.device.type in self._communicator.gpu_transports and (batch := _torchs_batch()):
-            started: list[Work] = batch["reqs"]
-            return started[0] if started else self.start_batch(batch["p2p_op_list"])
+            work = DeferredWork([], [tensor])
+            self._deferred.append((p2p.P2POp(start, tensor, None, self, tag, peer), work))
+            return work
+        if batch := _torchs_batch():
+            earlier: list[BackendWork] = batch["reqs"]
+            if earlier:
+                return earlier[0].followers[len(earlier) - 1]
+            first, *others = self.start_batch(batch["p2p_op_list"])
+            first.followers = others
+            return first
         with torch.inference_mode(tensor.is_inference()):
             return BackendWork([start(tensor, None, self, tag, peer)], [tensor])
-
-
-_BLOCKING = torch_distributed.AllreduceOptions()
-_BLOCKING.asyncOp = False
 
 
 def _torchs_batch() -> dict[str, Any] | None:

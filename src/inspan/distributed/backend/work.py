@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import Work
+from torch.distributed import DistError, Work
 from torch.futures import Future
 
 from inspan.distributed.runtime.work import Handle
@@ -17,10 +17,14 @@ class BackendWork(Work):
     def __init__(self, handles: list[Handle], tensors: Sequence[Tensor]) -> None:
         super().__init__()
         self.handles, self._tensors = handles, tensors
+        self.followers: Sequence[BackendWork] = ()  # the rest of a batch that this one leads
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for handle in self.handles:
-            handle.wait(timeout)
+        try:
+            for handle in self.handles:
+                handle.wait(timeout)
+        except TimeoutError as error:  # code that was written for torch expects its error
+            raise DistError(error) from None
         return True
 
     def is_completed(self) -> bool:
@@ -41,7 +45,7 @@ class BackendWork(Work):
 
         One that is raised in a callback is an error to C++ too.
         """
-        if len(self.handles) == 1:
+        if len(self.handles) == 1 and not self.is_success():
             return self.handles[0].get_future().then(lambda done: done.value())
         future: Future[Any] = Future(devices=[*{t.device for t in self._tensors if not t.is_cpu}])
         future.set_result(self.result())
@@ -51,3 +55,15 @@ class BackendWork(Work):
         return self.handles[0].source_rank()
 
     _source_rank = source_rank
+
+
+class DeferredWork(BackendWork):
+    """A message in a coalescing block. The block's end starts it, and fills in `handles`."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.handles:
+            raise RuntimeError(
+                "This message has not started, since its coalescing block has not ended. If an "
+                "error left that block, the group can no longer send."
+            )
+        return super().wait(timeout)

@@ -38,8 +38,7 @@ def choose_device(
         current = _current_device(devices[0].type)
     else:
         raise BackendError(f"The back end needs a {kind} device, but $INSPAN_DEVICES names none.")
-    # A store can outlive a group, and hold the states of an earlier choice.
-    store = PrefixStore(f"device/{store.add(f'choices/{rank}', 1)}", store)
+    store = PrefixStore("device", store)
     if current is not None and (device_id is not None or current.index):
         store.set(str(rank), _CHOSEN)
         return current

@@ -40,6 +40,7 @@ Result = TypeVar("Result")
 CHECK_VARIABLE = "INSPAN_CHECK"
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
+_INTERRUPT_SECONDS = 5.0
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "": None}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -77,7 +78,9 @@ class Communicator:
     ) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = torch_distributed.get_process_group_ranks(group)
-        self.backend, self.check, self.timeout = backend, check_setting(check), timeout
+        self.backend, self.check, self._timeout = backend, check_setting(check), timeout
+        # Torch changes a group's timeout by writing to the options of its back ends.
+        self._options = _options_of(group) if front else None
         self.p2p: P2PTransport = TorchP2PTransport(group)
         self.send_queues: dict[object, WorkQueue] = {}
         self.recv_queues: dict[object, WorkQueue] = {}
@@ -104,6 +107,10 @@ class Communicator:
         if self._host is None:
             self._host = self._connect(self.group(), self.timeout)  # type: ignore[arg-type]
         return self._host
+
+    @property
+    def timeout(self) -> timedelta:
+        return getattr(self._options, "_timeout", self._timeout)
 
     @property
     def checks_all(self) -> bool:
@@ -146,7 +153,7 @@ class Communicator:
         job = partial(self._perform, call, gpu, is_checked)
         if gpu is None:
             return self.guarded(activity, self._queue.submit, job, call.outputs, device)
-        handle = self.guarded(activity, on_side_stream, job, call.inputs, call.outputs)
+        handle = self.guarded(activity, on_side_stream, job, call.inputs, call.outputs, id(self))
         if error := handle.exception():  # the job has run, and nobody may wait for its handle
             raise error
         return handle
@@ -225,6 +232,15 @@ class Communicator:
                 self._host.close()
         finally:
             self._failure = "it was destroyed."
+            self._end_receives()
+
+    def _end_receives(self) -> None:
+        """A thread that woke inside Gloo while the interpreter ends would abort the process."""
+        waiting = [queue for queue in self.recv_queues.values() if not queue.is_idle]
+        if waiting and isinstance(self.p2p, TorchP2PTransport):
+            self.p2p.interrupt()
+            for queue in waiting:
+                queue.join(_INTERRUPT_SECONDS)
 
     def _checks(self, on_gpu: bool) -> bool:
         return (self.check is None and not on_gpu) or self.checks_all
@@ -248,7 +264,7 @@ class Communicator:
             call.perform(transport)
             return None
         signature = _with_transport(call.signature, gpu) if gpu else call.signature
-        check = partial(compare_signatures, self.host(), signature, call.timeout)
+        check = partial(compare_signatures, self.host(), signature, call.timeout or self.timeout)
         checking = CheckingTransport(transport, check)
         try:
             call.perform(checking)
@@ -277,7 +293,8 @@ def communicator_of(group: ProcessGroup | None) -> Communicator | None:
     if group not in torch_distributed.distributed_c10d._world.pg_map:
         raise ValueError("This group has been destroyed.")
     world = _communicators.get(torch_distributed.group.WORLD)  # type: ignore[arg-type]
-    return Communicator(group, world.check if world else None, _timeout_of(group))
+    timeout = getattr(_options_of(group), "_timeout", DEFAULT_TIMEOUT)
+    return Communicator(group, world.check if world else None, timeout)
 
 
 def close(group: ProcessGroup | None) -> None:
@@ -287,9 +304,8 @@ def close(group: ProcessGroup | None) -> None:
             communicator.close(is_last=each is torch_distributed.group.WORLD)
 
 
-def _timeout_of(group: ProcessGroup) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", DEFAULT_TIMEOUT)
+def _options_of(group: ProcessGroup) -> object:
+    return getattr(group._get_backend(group._device_types[0]), "options", None)
 
 
 def check_setting(check: bool | None) -> bool | None:

@@ -147,12 +147,15 @@ class WorkQueue:
                 self._thread.start()
         return handle
 
-    def drain(self, seconds: float = math.inf) -> None:
-        """Waits for the queued jobs, and warns of failures that no caller has seen."""
+    def join(self, seconds: float) -> None:
         if self._runs_in_another_thread:
             deadline = time.monotonic() + seconds
             while (thread := self._thread) and time.monotonic() < deadline:
                 thread.join(_SIGNAL_POLL_SECONDS)
+
+    def drain(self, seconds: float = math.inf) -> None:
+        """Waits for the queued jobs, and warns of failures that no caller has seen."""
+        self.join(seconds)
         while self._failed:
             if not (handle := self._failed.pop())._is_watched:
                 warnings.warn(
@@ -172,7 +175,7 @@ def on_side_stream(
     job: Callable[[], object],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    stream_key: object = None,
+    stream_key: object,
 ) -> Handle:
     """Queues `job` after the current stream's work. Each `stream_key` has a stream of its own."""
     device = (*outputs, *inputs)[0].device

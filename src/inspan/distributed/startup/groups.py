@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as torch_distributed
-from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed import ProcessGroup, Store
 
 from inspan.core.errors import InspanError
 from inspan.core.out_of_memory import raise_if_out_of_memory
@@ -216,7 +216,7 @@ def _device_in_default_group(kind: str | None) -> torch.device:
     group: Any = torch_distributed.group.WORLD
     launch, rank = read_launch(os.environ), group.rank()
     local_rank = launch.local_rank if launch.launcher else rank  # as under torch's `spawn`
-    store = PrefixStore("inspan", group.get_group_store())
+    store = rendezvous.unused_part(group.get_group_store(), rank, range(group.size()))
     return binding.choose_device(store, rank, group.size(), local_rank, kind, group.bound_device_id)
 
 

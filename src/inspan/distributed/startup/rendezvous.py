@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
@@ -55,6 +56,15 @@ def connect(launch: Launch, needs_mpi: bool, timeout: timedelta) -> tuple[Store,
         handshake.register_rank(store, launch.rank, launch.size)
     hosts.choose_interface(store, launch.rank, launch.size, host)
     return store, launch.size
+
+
+def unused_part(store: Store, rank: int, members: Sequence[int]) -> Store:
+    """A part of a store from torch that holds no keys of an earlier group. All members call it.
+
+    Each counts its own visits. Those differ after a restart, or in a group of other members.
+    """
+    key = f"inspan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{hash(tuple(members))}"
+    return PrefixStore(f"{key}/{store.add(f'{key}/visits/{rank}', 1)}", store)
 
 
 def _single_process_store(timeout: timedelta) -> Store:

@@ -1,5 +1,6 @@
 """The libraries that torch brings: Gloo on the host, and NCCL or XCCL on GPUs."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +12,15 @@ import torch.distributed as torch_distributed
 from torch import Tensor
 from torch.distributed import PrefixStore, ProcessGroup
 
-from inspan.distributed.transports import WORD_DTYPES, HostTransport, add_in_order, shared_memory
+from inspan.distributed.transports import (
+    TAGS_PER_BAND,
+    WORD_DTYPES,
+    HostTransport,
+    add_in_order,
+    shared_memory,
+)
 
+_GRACE_SECONDS = 10.0
 _MAX_ONE_ROUND_BYTES = 256 << 10  # beyond this, Gloo's ring of several rounds sends much less
 
 
@@ -99,12 +107,20 @@ class GpuTransport:
         torch_distributed.all_to_all_single(output, input, *sizes, group=self._group())
 
     def abort(self) -> None:
-        """Stops torch's own calls on this group too. Earlier calls end first.
+        """Stops torch's own calls on this group too.
 
-        Otherwise their kernels would be cut short, and nothing would mark their results as wrong.
+        Earlier calls get some time to end, or their results would be wrong. It is limited, since
+        they may be waiting for a rank that has died.
         """
-        with suppress(RuntimeError):  # the GPU itself may be what failed
-            torch.get_device_module(self._kind).synchronize()
+        module = torch.get_device_module(self._kind)
+
+        def synchronize(device: object) -> None:
+            with suppress(RuntimeError):  # the GPU itself may be what failed
+                module.synchronize(device)
+
+        waiter = threading.Thread(target=synchronize, args=[module.current_device()], daemon=True)
+        waiter.start()
+        waiter.join(_GRACE_SECONDS)
         if group := self._group():
             group.abort()
 
@@ -121,6 +137,13 @@ class TorchP2PTransport:
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> "_Request":
         work = torch_distributed.irecv(tensor, None, self._group(), tag, peer)
         return _Request(work, peer, from_anyone=peer is None)
+
+    def interrupt(self) -> None:
+        """Ends all receives with an error. Gloo does that when any one of them times out."""
+        if group := self._group():
+            with suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                group.recv_anysource([nothing], 3 * TAGS_PER_BAND).wait(timedelta(milliseconds=1))
 
 
 class _Request:
