@@ -14,6 +14,9 @@ Sijacic and Smart. Times are for a whole call at the default parameters, with al
 and on the host. The first call is checked and left out. The median of three more is shown, or one
 more if it took over 5 s. *Planning* reads the file and works out its cost; the larger is ten
 AES in a chain.
+
+**These figures describe older code,** from before the planner elided bootstraps. Products and AES
+now take [fewer](fhe-circuits.md#circuits), and have not been timed again.
 """
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 
 from inspan import fhe
@@ -24,6 +25,17 @@ TUNED = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 @cache
 def pair(parameters=fhe.INSECURE_FOR_TESTS):
     return fhe.keygen(parameters, allow_insecure=True)
+
+
+def seeded_entropy(seed):
+    generator = np.random.default_rng(seed)
+    return lambda count, use: generator.bytes(count)
+
+
+@cache
+def seeded_pair(parameters):
+    secret = new_secret_key(parameters, seeded_entropy(0))
+    return secret, new_cloud_key(secret, seeded_entropy(1))
 
 
 @cache

@@ -52,6 +52,7 @@ from inspan.fhe.scheme.plaintext import (
     constant_type,
     width_of,
 )
+from inspan.fhe.scheme.zeros import Zeros
 
 _INDEX_BYTES = 8
 
@@ -98,6 +99,7 @@ class Evaluator:
         if backend not in (None, "reference"):
             raise ValueError(f"Expected the back end None or 'reference', but got {backend!r}.")
         self._identity = cloud_key._identity
+        self._zeros = Zeros(cloud_key._evaluation_keys)
         self._team = as_team(devices)
         self._digests = RankDigests(self._team)
         # A secret key may have several cloud keys, which give different ciphertexts.
@@ -377,7 +379,14 @@ class Evaluator:
         check_same_call(self._digests, (self._key_name, generator), contents)
         activity = f"Computing {what} on {math.prod(shape):,} elements"
         return execute(
-            generator, operands, shape, widths, self._identity, self._scheduler, activity
+            generator,
+            operands,
+            shape,
+            widths,
+            self._identity,
+            self._zeros,
+            self._scheduler,
+            activity,
         ), shape
 
 

@@ -134,7 +134,7 @@ SECRET = bytes([Bit.SECRET]) * 64
 
 @pytest.mark.parametrize(
     ("name", "bootstraps", "shallow_depth"),
-    [("+", 127, 7), ("<", 64, 7), ("minimum", 192, 8), ("*", 6020, 20), ("//", 6400, 470)],
+    [("+", 127, 7), ("<", 64, 7), ("minimum", 192, 8), ("*", 4700, 17), ("//", 6400, 470)],
 )
 def test_costs_at_64_bits(name, bootstraps, shallow_depth):
     assert plan_for(name, np.uint64, (SECRET, SECRET)).cost.bootstraps <= bootstraps
@@ -162,7 +162,7 @@ def test_a_constant_makes_the_circuit_smaller(name, constant, bootstraps):
     assert plan_for(name, np.uint64, signature).cost.bootstraps <= bootstraps
 
 
-@pytest.mark.parametrize(("name", "bootstraps"), [("^", 0), ("|", 0), (">>", 0), ("*", 4000)])
+@pytest.mark.parametrize(("name", "bootstraps"), [("^", 0), ("|", 0), (">>", 0), ("*", 2900)])
 def test_so_do_plain_values_that_differ(name, bootstraps):
     signature = SECRET, bytes([Bit.PUBLIC]) * 64
     assert plan_for(name, np.int64, signature).cost.bootstraps <= bootstraps

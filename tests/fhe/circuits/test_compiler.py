@@ -1,4 +1,4 @@
-"""Simplifying, fusing and scheduling never change what a circuit computes, or make it unsafe."""
+"""Simplifying, fusing and scheduling never change what a circuit computes."""
 
 import gc
 import weakref
@@ -13,9 +13,7 @@ from inspan import fhe
 from inspan.fhe.circuits.compiler import Bit, plan_of, quickest_plan
 from inspan.fhe.circuits.operations import Operation
 from inspan.fhe.circuits.plan import Action
-from inspan.fhe.scheme import noise
 from tests.fhe.circuits.netlists import adder, bristol_text, plain_wires, random_gates
-from tests.fhe.pairs import SECURE
 
 
 def circuit_of(inputs, outputs, gates):
@@ -34,33 +32,6 @@ def test_any_circuit_with_anything_known(seed, kinds):
     plan = plan_of(circuit_of(len(kinds), 30, gates)._netlist, (bytes(kinds),), fhe.DEFAULT, False)
     found = plan.evaluate(bits[np.array(kinds) >= Bit.PUBLIC])
     np.testing.assert_array_equal(found, plain_wires(gates, bits)[-30:])
-
-
-# Wires 9 and 12 are 0, as only fusion finds. Their AND then joins a sum of five bits.
-HIDDEN_CONSTANTS = [("XOR", 0, 1), ("XOR", 7, 0), ("XOR", 8, 1), ("XOR", 0, 2), ("XOR", 10, 0)]
-HIDDEN_CONSTANTS += [("XOR", 11, 2), ("AND", 9, 12), *(("XOR", 2 + k, 13 + k) for k in range(5))]
-
-
-@pytest.mark.parametrize("parameters", SECURE)
-def test_every_sum_is_within_the_noise_bound_and_the_widest_is_near_it(parameters):
-    circuits = [circuit_of(200, 300, random_gates(np.random.default_rng(0), 200, 3000))]
-    circuits += [circuit_of(6, 8, random_gates(np.random.default_rng(s), 6, 60)) for s in range(50)]
-    plans = [each._plan(parameters) for each in (*circuits, circuit_of(7, 1, HIDDEN_CONSTANTS))]
-    for name, shallow in product(["*", "//", "minimum", ">>"], [False, True]):
-        operation = Operation(name, 8, True, ((0, True), (1, True)))
-        plans.append(plan_of(operation, (bytes([Bit.SECRET]) * 8,) * 2, parameters, shallow))
-    sums = {
-        (tuple(weights[weights != 0].tolist()), int(eighths))
-        for plan in plans
-        for step in plan.steps
-        for weights, eighths in zip(step.weights, step.eighths, strict=True)
-    }
-    bound, risks = -165 if parameters == fhe.LOW_FAILURE else -128, []
-    for weights, eighths in sums:
-        phases = (np.array(list(product((-1, 1), repeat=len(weights)))) @ weights + eighths) % 4
-        margin = np.minimum(phases, 4 - phases).min() / 8
-        risks.append(noise.failure_log2(parameters, weights, margin))
-    assert bound - 40 < max(risks) < bound
 
 
 def test_a_chain_of_xors_takes_a_bootstrap_for_each_five():

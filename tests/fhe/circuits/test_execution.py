@@ -169,7 +169,7 @@ class TestPublished:
         assert_array_equal(secret.decrypt(found), wide(FIPS_197_ANSWER))
 
     @pytest.mark.parametrize(
-        ("name", "most"), [("adder64", 127), ("mult64", 6100), ("aes_128", 21500)]
+        ("name", "most"), [("adder64", 127), ("mult64", 4500), ("aes_128", 16500)]
     )
     def test_costs(self, name, most):
         assert published(name).cost().bootstraps <= most

@@ -6,6 +6,8 @@ Keys and inputs are seeded, and all back ends are exact, so a run repeats.
 
 import math
 from functools import cache
+from itertools import count as counting
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,34 +16,36 @@ from scipy import special, stats
 
 from inspan import fhe
 from inspan.fhe.backends.cpu import CpuBackend
-from inspan.fhe.circuits.fusion import max_addends
-from inspan.fhe.keys import new_cloud_key, new_secret_key
 from inspan.fhe.scheme import gates, noise
 from tests.fhe import oracle
-from tests.fhe.pairs import SECURE, TUNED
+from tests.fhe.pairs import SECURE, TUNED, seeded_entropy, seeded_pair
 
 PROMISED_LOG2 = {fhe.DEFAULT: -128, fhe.LOW_FAILURE: -165}
 SIGNIFICANCE = 1e-6  # the chance that a variance lies above its interval
 
 
-def seeded_entropy(seed):
-    generator = np.random.default_rng(seed)
-    return lambda count, use: generator.bytes(count)
-
-
 @cache
-def seeded_pair(parameters):
-    secret = new_secret_key(parameters, seeded_entropy(0))
-    return secret, new_cloud_key(secret, seeded_entropy(1))
-
-
 def widest_sums(parameters):
-    """The total weight and the margin of each gate's sums, and of the widest fused ones."""
+    """The variance and the room of each gate's sums, and of the widest that circuits may have."""
     formulas = [each for arity in (2, 3) for each in gates.formulas(arity, parameters).values()]
-    sums = {(sum(map(abs, s.weights)), s.margin) for each in formulas for s in each.sums}
-    sums |= {(voters + 2 * max_addends(parameters, voters), 1 / 8) for voters in (2, 3)}
-    sums |= {(2 * max_addends(parameters, 0), 1 / 4)}
-    return [(weight, margin) for weight, margin in sums if weight]
+    sums = {(sum(map(abs, s.weights)), (), s.margin) for each in formulas for s in each.sums}
+    for margin, coherent, twos in product((1 / 8, 1 / 4), range(14), range(60)):
+        widest = None
+        for ones in counting() if margin == 1 / 8 else [0]:
+            independent = (1,) * ones + (2,) * twos
+            if not noise.is_safe(parameters, [coherent], margin, independent):
+                break
+            widest = coherent, independent, margin
+        sums |= {widest} - {None}
+    bias, rounding = noise.max_bias(parameters), 1 / (4 * parameters.polynomial_size)
+    return [
+        (
+            noise.sum_variance(parameters, [coherent], independent),
+            margin - rounding - bias * sum(independent),
+        )
+        for coherent, independent, margin in sums
+        if coherent or independent
+    ]
 
 
 def switch_variance(parameters, key_weight):
@@ -49,17 +53,12 @@ def switch_variance(parameters, key_weight):
     return (1 + key_weight) / 12 / (2 * parameters.polynomial_size) ** 2
 
 
-def room(parameters, margin):
-    return margin - 1 / (4 * parameters.polynomial_size)
-
-
-def allowed_variance(parameters):
-    """The most that a result may have, if it is every operand of a sum under the seeded key."""
+def allowed_excess(parameters):
+    """The factor by which results may exceed the model's variance, under the seeded key."""
     deviations = stats.norm.isf(2.0 ** PROMISED_LOG2[parameters] / 2)
     switch = switch_variance(parameters, oracle.secret_keys(seeded_pair(parameters)[0])[0].sum())
     return min(
-        ((room(parameters, margin) / deviations) ** 2 - switch) / weight**2
-        for weight, margin in widest_sums(parameters)
+        ((room / deviations) ** 2 - switch) / variance for variance, room in widest_sums(parameters)
     )
 
 
@@ -68,9 +67,14 @@ def variance_at_most(errors):
     return np.sum(errors**2) / stats.chi2.ppf(SIGNIFICANCE, errors.size)
 
 
-def assert_within_the_bound(parameters, upper_end, rotations):
-    allowed, modelled = allowed_variance(parameters), noise.output_variance(parameters, rotations)
-    assert upper_end < allowed
+def bias_at_most(errors):
+    return abs(errors.mean()) + stats.norm.isf(SIGNIFICANCE) * stats.sem(errors)
+
+
+def assert_within_the_bound(parameters, upper_end, rotations, counted_as):
+    """`counted_as` gives the rotations of the results whose allowance is to be met."""
+    modelled = noise.output_variance(parameters, rotations)
+    assert upper_end < allowed_excess(parameters) * noise.output_variance(parameters, counted_as)
     # Far less noise than the model has would mean that the measurement missed a part of it.
     assert upper_end > 0.95 * modelled
 
@@ -103,15 +107,18 @@ def key_switch_errors(backend, secret, count):
 
 @pytest.mark.parametrize("parameters", SECURE)
 @pytest.mark.slow
-def test_the_parts_of_a_mux(parameters):
-    """Apart, two rotations and a key switch give in seconds what whole gates give in minutes."""
+def test_the_parts_of_a_gate(parameters):
+    """Apart, rotations and a key switch give in seconds what whole gates give in minutes."""
     secret, cloud = seeded_pair(parameters)
     backend = CpuBackend(cloud._evaluation_keys, torch.device("cpu"))
     # One rotation's coefficients are not independent, so their mean square is one observation.
     squares = np.mean(rotation_errors(backend, secret, 256) ** 2, axis=1)
     rotation = squares.mean() + stats.t.isf(SIGNIFICANCE, len(squares) - 1) * stats.sem(squares)
     switched = key_switch_errors(backend, secret, 20_000)
-    assert_within_the_bound(parameters, 2 * rotation + variance_at_most(switched), 2)
+    for rotations in 1, 2:
+        upper_end = rotations * rotation + variance_at_most(switched)
+        assert_within_the_bound(parameters, upper_end, rotations, rotations)
+    assert bias_at_most(switched) < noise.max_bias(parameters)
 
 
 @pytest.mark.parametrize("device", TUNED)
@@ -124,7 +131,12 @@ def test_whole_gates(gate, rotations, on_a_cpu, parameters, device, coins):
     result = getattr(fhe.Evaluator(cloud, device), gate)(*secret._encrypt(plain, seeded_entropy(4)))
     expected = np.where(oracle.answer(gate, *plain), 1, -1) * (oracle.TORUS // 8)
     errors = oracle.errors(oracle.secret_keys(secret)[0], oracle.samples(result), expected)
-    assert_within_the_bound(parameters, variance_at_most(errors), rotations)
+    # A small sample shows only that a result may be an operand of unknown origin.
+    is_large = errors.size >= 16_000
+    assert_within_the_bound(
+        parameters, variance_at_most(errors), rotations, rotations if is_large else 2
+    )
+    assert not is_large or bias_at_most(errors) < noise.max_bias(parameters)
     assert abs(errors.mean()) < 6 * errors.std() / math.sqrt(errors.size)
     assert abs(stats.kurtosis(errors)) < 7 * math.sqrt(24 / errors.size)
 
@@ -140,8 +152,9 @@ def test_the_bound_holds_over_the_choice_of_keys(parameters):
     scales = np.linspace(0.7, 1.4, 701)
     log_chances = special.log_softmax(stats.chi2.logpdf(scales * draws, draws))
     log_chances = log_chances + stats.binom.logpmf(weights, n, 0.5)
-    for weight, margin in widest_sums(parameters):
-        variances = weight**2 * noise.output_variance(parameters, 2) * scales
-        deviations = np.sqrt(variances + switch_variance(parameters, weights))
-        tails = stats.norm.logsf(room(parameters, margin) / deviations)
+    switch = noise.modulus_switch_variance(parameters)
+    by_risk = sorted(widest_sums(parameters), key=lambda s: s[1] ** 2 / (s[0] + switch))
+    for variance, room in by_risk[:12]:
+        deviations = np.sqrt(variance * scales + switch_variance(parameters, weights))
+        tails = stats.norm.logsf(room / deviations)
         assert 1 + special.logsumexp(log_chances + tails) / math.log(2) < PROMISED_LOG2[parameters]

@@ -58,12 +58,15 @@ def test_the_parameters_and_the_model_are_as_published():
 
 
 @pytest.mark.parametrize("margin", [1 / 64, 1 / 8, 1 / 4])
-def test_the_chance_of_failure_against_scipy(margin):
-    variance = 9 * noise.output_variance(fhe.DEFAULT, 2) + noise.modulus_switch_variance(
-        fhe.DEFAULT
-    )
-    expected = 1 + stats.norm.logsf(margin - 1 / 2048, scale=math.sqrt(variance)) / math.log(2)
-    assert noise.failure_log2(fhe.DEFAULT, [1, -1, 1], margin) == pytest.approx(expected, abs=0.01)
+@pytest.mark.parametrize("independent", [[], [1, -1, 2, 2, -1]])
+def test_the_chance_of_failure_against_scipy(margin, independent):
+    p, squares = fhe.DEFAULT, sum(weight**2 for weight in independent)
+    variance = 9 * noise.output_variance(p, 2) + squares * noise.output_variance(p)
+    variance += 128 * p.lwe_deviation**2 + noise.modulus_switch_variance(p)
+    room = margin - 1 / 2048 - sum(map(abs, independent)) * 1.336e-3 / 16
+    expected = 1 + stats.norm.logsf(room, scale=math.sqrt(variance)) / math.log(2)
+    found = noise.failure_log2(p, [1, -1, 1], margin, independent)
+    assert found == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("parameters", SECURE)

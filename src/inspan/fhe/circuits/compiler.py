@@ -1,4 +1,4 @@
-"""Compiling a circuit to a plan: specialise it to its operands, fuse it, and schedule it."""
+"""Compiling a circuit to a plan: specialise it to its operands, fuse, elide and schedule."""
 
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 
 from inspan.core.plan_cache import PlanCache
 from inspan.fhe.circuits.bristol import BristolNetlist
+from inspan.fhe.circuits.elision import elide
 from inspan.fhe.circuits.fusion import fuse
 from inspan.fhe.circuits.netlist import Netlist, Word
 from inspan.fhe.circuits.plan import Plan
 from inspan.fhe.circuits.schedule import schedule
-from inspan.fhe.parameters import Parameters
+from inspan.fhe.parameters import DEFAULT, INSECURE_FOR_TESTS, Parameters
 
 
 class Bit(IntEnum):
@@ -47,6 +48,8 @@ def plan_of(
     generator: CircuitGenerator, signature: Signature, parameters: Parameters, shallow: bool
 ) -> Plan:
     """Compiles a circuit, or returns its cached plan."""
+    if parameters == INSECURE_FOR_TESTS:  # so that tests run the plans that users get
+        parameters = DEFAULT
     key: tuple[Hashable, ...] = signature, parameters, shallow
     if isinstance(generator, BristolNetlist):
         if (cache := _file_plans.get(generator)) is None:
@@ -65,7 +68,8 @@ def _compile(
         for bits in signature
     ]
     inputs = [literal for word in operands for literal in word if literal >> 1]
-    return schedule(fuse(netlist, generator.build(netlist, operands, shallow), parameters), inputs)
+    fused = fuse(netlist, generator.build(netlist, operands, shallow), parameters)
+    return schedule(elide(fused, parameters), inputs)
 
 
 def quickest_plan(

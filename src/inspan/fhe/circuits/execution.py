@@ -27,6 +27,7 @@ from inspan.fhe.runtime.workers import Worker
 from inspan.fhe.scheme.capacity import USE_FEWER, check_count, size_in_bytes
 from inspan.fhe.scheme.identity import Identity
 from inspan.fhe.scheme.lwe_list import LweList, allocate, chunks
+from inspan.fhe.scheme.zeros import Zeros
 
 # With this many elements, a level of one gate still fills a large GPU several times.
 _MAX_ELEMENTS = 1 << 13
@@ -39,6 +40,7 @@ def execute(
     shape: tuple[int, ...],
     widths: Sequence[int],
     identity: Identity,
+    zeros: Zeros,
     scheduler: Scheduler,
     activity: str,
 ) -> list[LweList]:
@@ -50,7 +52,16 @@ def execute(
     signature = signature_of(operands)
     plan = quickest_plan(generator, signature, parameters, partial(scheduler.seconds, count))
     are_inputs = [np.frombuffer(bits, np.uint8) >= Bit.PUBLIC for bits in signature]
-    call = _Call(plan, operands, are_inputs, shape, widths, identity, scheduler.shares_results)
+    call = _Call(
+        plan,
+        zeros.first(plan.zeros),
+        operands,
+        are_inputs,
+        shape,
+        widths,
+        identity,
+        scheduler.shares_results,
+    )
     shares = scheduler.element_shares(count, plan.batch_sizes, sum(widths))
     with counting(activity, count * (plan.cost.bootstraps or sum(widths))) as advance:
         if shares:
@@ -64,6 +75,7 @@ class _Call(NamedTuple):
     """A plan with its operands."""
 
     plan: Plan
+    zeros: LweList
     operands: Sequence[Operand]
     are_inputs: Sequence[np.ndarray]  # for each bit of each operand, whether the plan takes it
     shape: tuple[int, ...]
@@ -87,7 +99,7 @@ class _Call(NamedTuple):
         promised = sum(shard.nbytes for shard in shards if shard.is_cpu) // count * total
         require_host_memory(promised, f"{total * sum(self.widths):,} encrypted bits", USE_FEWER)
         size = self._chunk_size(count, worker, promised if worker.device == HOST else 0)
-        wires = Wires(identity, plan.wires, size, worker.device)
+        wires = Wires(identity, plan.wires, size, self.zeros, worker.device)
         results = [LweList(identity, [shard]) for shard in shards]
 
         def results_of(step: Step, is_counted: bool) -> LweList:

@@ -11,6 +11,8 @@ from functools import reduce
 
 FALSE, TRUE = 0, 1
 
+_MAX_ALTERNATIVES = 4  # few enough for one bootstrap to XOR them, whatever their noise
+
 Word = list[int]  # literals, the lowest bit first
 
 
@@ -37,6 +39,8 @@ class Netlist:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = [(Kind.INPUT, 0, 0, 0)]
+        # For the XORs that `one_of` made: their exclusive bits, and 1 if the node negates their OR.
+        self.alternatives: dict[int, tuple[Word, int]] = {}
         self._public = [True]
         self._literals: dict[Node, int] = {}
 
@@ -52,8 +56,18 @@ class Netlist:
         return self.and_(a ^ 1, b ^ 1) ^ 1
 
     def one_of(self, bits: Iterable[int]) -> int:
-        """The OR of bits of which at most one is true, whatever the circuit's inputs are."""
-        return reduce(self.xor, bits, FALSE)
+        """The OR of bits of which at most one is true, whatever the circuit's inputs are.
+
+        That is their XOR, and also their sum, which need take no bootstrap.
+        """
+        word = [bit for bit in bits if bit != FALSE]
+        while len(word) > _MAX_ALTERNATIVES:
+            starts = range(0, len(word), _MAX_ALTERNATIVES)
+            word = [self.one_of(word[start : start + _MAX_ALTERNATIVES]) for start in starts]
+        result = reduce(self.xor, word, FALSE)
+        if self.nodes[result >> 1][0] == Kind.XOR and result >> 1 > max(word) >> 1:
+            self.alternatives[result >> 1] = word, result & 1
+        return result
 
     def xor(self, a: int, b: int) -> int:
         flip = (a ^ b) & 1

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     sources: np.ndarray  # [gate, source], of wires
     weights: np.ndarray  # [gate, source], with 0 where a gate has fewer sources
     eighths: np.ndarray  # [gate]
+    tags: np.ndarray  # [gate]: which ciphertext of zero is added, from 1 up, or 0 for none
     targets: np.ndarray
 
 
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     inputs: np.ndarray  # the wire of each input, or 0 if nothing reads it
     steps: tuple[Step, ...]
     outputs: Step  # its targets are the positions of the output bits
+    zeros: int  # the highest tag
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -57,8 +59,12 @@ class Plan(NamedTuple):
 
 
 def _plain_results(step: Step, wires: np.ndarray) -> np.ndarray:
-    terms = (wires[step.sources] * step.weights[..., None].astype(np.int8)).swapaxes(0, 1)
+    weights = step.weights.T[..., None].astype(np.int8)
     if step.action is Action.SELECT:
-        return np.asarray(np.where(terms[0] > 0, terms[1], terms[2]))
-    total = terms.sum(axis=0, dtype=np.int8) + step.eighths[:, None].astype(np.int8)
+        condition, a, b = wires[step.sources.T] * weights
+        return np.asarray(np.where(condition > 0, a, b))
+    total = step.eighths[:, None].astype(np.int8).repeat(wires.shape[1], 1)
+    for sources, own in zip(step.sources.T, weights, strict=True):
+        count = np.count_nonzero(own)  # the gates with an nth source are a prefix
+        total[:count] += wires[sources[:count]] * own[:count]
     return np.asarray(np.where(total & 7 < 4, np.int8(1), np.int8(-1)))

@@ -1,4 +1,4 @@
-"""Scheduling fused gates by depth, and allocating wires, which are reused once they are dead."""
+"""Scheduling gates by depth, and allocating wires, which are reused once they are dead."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.fhe.circuits.fusion import Fused, Gate
+from inspan.fhe.circuits.combinations import Bootstrap, Gates, Selection
+from inspan.fhe.circuits.elision import Elided
 from inspan.fhe.circuits.plan import Action, Plan, Step
 
 
-def schedule(fused: Fused, inputs: Sequence[int]) -> Plan:
-    """Turns fused gates into a plan. `inputs` are the literals of the netlist's inputs."""
-    rounds = _rounds(fused.gates)
+def schedule(circuit: Elided, inputs: Sequence[int]) -> Plan:
+    """Turns gates into a plan. `inputs` are the literals of the netlist's inputs."""
+    rounds = _rounds(circuit.gates)
     last_reads = {
         source: number
         for number, nodes in enumerate(rounds)
         for node in nodes
-        for source in fused.gates[node].sources
+        for source in circuit.gates[node].sources
     }
-    last_reads |= dict.fromkeys([0, *(literal >> 1 for literal in fused.outputs)], len(rounds))
+    last_reads |= dict.fromkeys([0, *(literal >> 1 for literal in circuit.outputs)], len(rounds))
     deaths = defaultdict(list)
     for node, number in last_reads.items():
         deaths[number].append(node)
@@ -31,33 +32,34 @@ def schedule(fused: Fused, inputs: Sequence[int]) -> Plan:
     }
     steps = []
     for number, nodes in enumerate(rounds):
-        selects = fused.gates[nodes[0]].selects
-        sums = {node: _sum(fused.gates[node], wires) for node in nodes}
+        selects = isinstance(circuit.gates[nodes[0]], Selection)
+        sums = {node: _sum(circuit.gates[node], circuit.tags.get(node, 0), wires) for node in nodes}
         free += [wires[node] for node in deaths[number]]
         nodes.sort(key=lambda node: -len(sums[node].wires))
         wires |= {node: free.pop() if free else next(unused) for node in nodes}
         action = Action.SELECT if selects else Action.BOOTSTRAP
         steps.append(_step(action, [sums[node] for node in nodes], [wires[node] for node in nodes]))
-    copies = [_literals([literal], wires) for literal in fused.outputs]
+    copies = [_literals([literal], wires) for literal in circuit.outputs]
     input_wires = np.array([wires.get(literal >> 1, 0) for literal in inputs], int)
-    return Plan(
-        next(unused), input_wires, tuple(steps), _step(Action.COPY, copies, range(len(copies)))
-    )
+    outputs = _step(Action.COPY, copies, range(len(copies)))
+    zeros = max(circuit.tags.values(), default=0)
+    return Plan(next(unused), input_wires, tuple(steps), outputs, zeros)
 
 
 class _Sum(NamedTuple):
     wires: list[int]
     weights: list[int]
     eighths: int = 0
+    tag: int = 0
 
 
-def _rounds(gates: dict[int, Gate]) -> list[list[int]]:
+def _rounds(gates: Gates) -> list[list[int]]:
     """Groups the gates by the earliest time that they can run. Selections add no depth."""
     times: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
     rounds = defaultdict(list)
     for node, gate in gates.items():
-        depth, selections = max(map(times.__getitem__, gate.sources))
-        times[node] = (depth, selections + 1) if gate.selects else (depth + 1, 0)
+        depth, selections = max(map(times.__getitem__, gate.sources), default=(0, 0))
+        times[node] = (depth, selections + 1) if isinstance(gate, Selection) else (depth + 1, 0)
         rounds[times[node]].append(node)
     return [rounds[time] for time in sorted(rounds)]
 
@@ -66,16 +68,11 @@ def _literals(literals: Sequence[int], wires: dict[int, int]) -> _Sum:
     return _Sum([wires[each >> 1] for each in literals], [1 - 2 * (each & 1) for each in literals])
 
 
-def _sum(gate: Gate, wires: dict[int, int]) -> _Sum:
-    if gate.selects:
-        return _literals(gate.operands, wires)
-    voters = _literals([literal for literal in gate.operands if literal >> 1], wires)
-    constants = sum(2 * literal - 1 for literal in gate.operands if not literal >> 1)
-    # An addend enters as 2 × bit + 2 eighths, which is half the torus if it is true and 0 if not. A
-    # gate with no majority starts from false.
-    eighths = (constants if gate.operands else -2) + 2 * len(gate.addends) + 4 * gate.flip
-    addends = [wires[node] for node in gate.addends]
-    return _Sum(voters.wires + addends, voters.weights + [2] * len(addends), (eighths + 4) % 8 - 4)
+def _sum(gate: Bootstrap | Selection, tag: int, wires: dict[int, int]) -> _Sum:
+    if isinstance(gate, Selection):
+        return _literals(gate.literals, wires)
+    weights, eighths = gate.sum
+    return _Sum([wires[node] for node in weights], [*weights.values()], (eighths + 4) % 8 - 4, tag)
 
 
 def _step(action: Action, sums: Sequence[_Sum], targets: Sequence[int]) -> Step:
@@ -83,4 +80,5 @@ def _step(action: Action, sums: Sequence[_Sum], targets: Sequence[int]) -> Step:
     sources = np.array([each.wires + [0] * (width - len(each.wires)) for each in sums], np.int64)
     weights = np.array([each.weights + [0] * (width - len(each.wires)) for each in sums], np.int32)
     eighths = np.array([each.eighths for each in sums], np.int32)
-    return Step(action, sources, weights, eighths, np.array(targets, np.int64))
+    tags = np.array([each.tag for each in sums], np.int64)
+    return Step(action, sources, weights, eighths, tags, np.array(targets, np.int64))

@@ -16,12 +16,20 @@ from inspan.fhe.scheme.lwe_list import LweList, allocate
 
 
 class Wires:
-    """The live wires of a chunk. Wire w of element e is at index w × elements + e."""
+    """The live wires of a chunk. Wire w of element e is at index w × elements + e.
 
-    def __init__(self, identity: Identity, wires: int, size: int, device: torch.device) -> None:
+    The ciphertexts of zero are at the end of the same list, so that one gather reads both.
+    """
+
+    def __init__(
+        self, identity: Identity, wires: int, size: int, zeros: LweList, device: torch.device
+    ) -> None:
         self._identity = identity
-        self._lwe_list = LweList(identity, [allocate(identity.parameters, wires * size, device)])
-        self._elements = size
+        shard = allocate(identity.parameters, wires * size + len(zeros), device)
+        self._lwe_list, self._elements = LweList(identity, [shard]), size
+        places = np.arange(len(zeros))
+        self._lwe_list.write(wires * size + places, zeros, places)
+        self._first_zero = wires * size
 
     def load(self, plan: Plan, inputs: Sequence[tuple[Operand, np.ndarray]]) -> None:
         """Fills the input wires. Each operand comes with its input bits, as [bit, element]."""
@@ -38,7 +46,8 @@ class Wires:
                 self._store_plain(wires[read], array[read])
 
     def level(self, step: Step) -> "Level":
-        return Level(self._identity.parameters, step, self._lwe_list, self._elements)
+        parameters = self._identity.parameters
+        return Level(parameters, step, self._lwe_list, self._elements, self._first_zero)
 
     def store(self, wires: np.ndarray, results: LweList) -> None:
         self._lwe_list.write(self._indices(wires), results, np.arange(len(results)))
@@ -59,6 +68,7 @@ class Level(NamedTuple):
     step: Step
     wires: LweList
     elements: int
+    first_zero: int  # its index in `wires`
 
     @property
     def gates(self) -> int:
@@ -74,7 +84,8 @@ class Level(NamedTuple):
 
     @property
     def ciphertexts_per_gate(self) -> int:
-        return 7 if self.step.action is Action.SELECT else 3
+        # Each source and the zero are gathered and then weighted.
+        return 7 if self.step.action is Action.SELECT else 2 * self.step.sources.shape[1] + 3
 
     def reads(self, share: slice) -> tuple[()]:
         return ()  # no member is given a level whose wires are on another GPU
@@ -84,23 +95,32 @@ class Level(NamedTuple):
 
     def sums(self, chunk: slice, device: torch.device) -> Tensor:
         gates, elements = np.divmod(np.arange(chunk.start, chunk.stop), self.elements)
-        indices = self.step.sources[gates].T * self.elements + elements
-        table = np.vstack([self.step.weights[gates].T, self.step.eighths[gates] * EIGHTH])
-        *weights, constants = torch.from_numpy(table).to(device)
         if self.step.action is Action.SELECT:
-            pairs = zip(indices, weights, strict=True)
-            condition, a, b = (self.wires.read(source, device) * w[:, None] for source, w in pairs)
-            return torch.where(condition[:, -1:] > 0, a, b)[None]
-        total = torch.zeros(
-            (len(gates), self.parameters.lwe_size), dtype=torch.int32, device=device
+            return self._selected(gates, elements, device)[None]
+        # All terms form one flat list, so wide sums take no more launches than narrow ones.
+        step = self.step
+        owners, places = np.nonzero(step.weights[gates])
+        terms, tagged = (gates[owners], places), np.flatnonzero(tags := step.tags[gates])
+        indices = step.sources[terms] * self.elements + elements[owners]
+        indices = np.concatenate([indices, self.first_zero + tags[tagged] - 1])
+        parts = (
+            owners,
+            tagged,
+            step.weights[terms],
+            np.ones_like(tagged),
+            step.eighths[gates] * EIGHTH,
         )
+        table = torch.from_numpy(np.concatenate(parts, dtype=np.int32)).to(device)
+        targets, weights, constants = table.split([len(indices), len(indices), len(gates)])
+        total: Tensor = constants.new_zeros((len(gates), self.parameters.lwe_size))
         total[:, -1] = constants
-        # Gates are sorted by their number of sources, so those with an nth source are a prefix.
-        for source, weight, count in zip(
-            indices, weights, np.count_nonzero(table, 1), strict=False
-        ):
-            if count:
-                total[:count].addcmul_(
-                    self.wires.read(source[:count], device), weight[:count, None]
-                )
+        if len(indices):
+            total.index_add_(0, targets, self.wires.read(indices, device) * weights[:, None])
         return total[None]
+
+    def _selected(self, gates: np.ndarray, elements: np.ndarray, device: torch.device) -> Tensor:
+        indices = self.step.sources[gates].T * self.elements + elements
+        signs = torch.from_numpy(self.step.weights[gates].T.copy()).to(device)
+        pairs = zip(indices, signs, strict=True)
+        condition, a, b = (self.wires.read(source, device) * w[:, None] for source, w in pairs)
+        return torch.where(condition[:, -1:] > 0, a, b)

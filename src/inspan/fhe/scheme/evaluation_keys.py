@@ -42,6 +42,11 @@ class EvaluationKeys(NamedTuple):
         mask = _key_switch_masks(self.parameters, self.seed).reshape(*bodies.shape, -1)
         return _as_tensor(np.concatenate([mask, bodies[..., None]], axis=-1))
 
+    def key_switch_rows(self, count: int) -> np.ndarray:
+        """Returns the first ciphertexts of the key switch key, as [count, n + 1]."""
+        mask = masks(self.seed, "key switch", self.parameters.lwe_dimension, 0, count)
+        return np.column_stack([mask, self.key_switch_bodies.ravel()[:count]])
+
 
 def bootstrap_shape(parameters: Parameters) -> tuple[int, int, int, int]:
     """The shape of the bootstrap key's bodies."""
