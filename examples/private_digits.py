@@ -68,7 +68,7 @@ def train(images: np.ndarray, labels: np.ndarray) -> Network:
         optimizer.zero_grad()
         # A weight of 0 takes no bootstraps, so the loss favours those.
         loss = torch.nn.functional.cross_entropy(scores / 8, targets)
-        (loss + 0.05 * parameters[0].abs().mean()).backward()  # type: ignore[no-untyped-call]
+        (loss + 0.05 * parameters[0].abs().mean()).backward()
         optimizer.step()
         for matrix in parameters[::2]:
             matrix.data.clamp_(-MAX_WEIGHT, MAX_WEIGHT)
