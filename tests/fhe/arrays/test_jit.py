@@ -106,6 +106,16 @@ def test_ranges_hold_for_all_small_operands(narrow, wide):
     check(function, x, (np.arange(8) * 36).astype(narrow), hidden=(0, 1), jit=True)
 
 
+@pytest.mark.parametrize("place", [0, 1, 3])
+def test_a_lane_that_is_wired_unlike_the_others(place):
+    def function(x):
+        y = x + 1
+        y[place] = x[place]
+        return y * 3
+
+    check(function, np.uint8([5, 9, 200, 31]), jit=True)
+
+
 @pytest.fixture
 def planned(monkeypatch):
     """Each plan that is compiled."""

@@ -70,3 +70,16 @@ def check_packing(world):
     values = vm.unpack(packed)
     assert oracle.dumps(values) == oracle.dumps(alone.unpack(packed))
     assert oracle.dumps(vm.pack(values)) == oracle.dumps(alone.pack(values))
+
+
+def check_traced_functions(world):
+    secret, cloud = pair()
+    x = fhe.share(secret.encrypt(np.uint8([[1, 2], [3, 0], [2, 2]])), world)
+    cloud, function = fhe.share(cloud, world), fhe.jit(lambda x, w: np.argmax((x & 3) @ w, -1))
+    weights = np.int8([[1, -2], [0, 3]])
+    with fhe.Evaluator(cloud, world):
+        found = function(x, weights)
+        with pytest.raises(ValueError, match="Rank 1 has another"):
+            function(x, weights + np.int8(world.rank))
+    if world.rank == 0:
+        assert secret.decrypt(found).tolist() == [1, 0, 0]
