@@ -45,7 +45,7 @@ def keys(folder):
 
 
 def test_a_client_and_a_server_that_has_no_secret(folder):
-    inspan("keygen --secret mine")
+    inspan("keygen --secret mine --public public")
     inspan("encrypt --secret mine --bits 8 200 0x07 -o a")
     inspan("encrypt --secret mine --bits 8 -o b", stdin="100\n")
     secret = Path("mine").read_bytes()
@@ -55,6 +55,7 @@ def test_a_client_and_a_server_that_has_no_secret(folder):
     Path("mine").write_bytes(secret)
     assert inspan("decrypt --secret mine sum") == "44 107"
     key_id = fhe.load("mine").key_id
+    assert inspan("inspect public") == f"kind: PublicKey parameters: default key: {key_id}"
     assert inspan("inspect mine") == f"kind: SecretKey parameters: default key: {key_id}"
     assert inspan("inspect sum").endswith(f"key: {key_id} type: uint8 shape: [2]")
 
@@ -76,6 +77,75 @@ class TestWithKeys:
         assert inspan("decrypt y --hex") == "0x200000000000000011 0x000000000000000010"
         inspan("encrypt --bits 70 --signed -3 -o x")
         assert inspan("decrypt x --signed") == "-3"
+
+    def test_a_contributor_with_a_spreadsheet_and_no_secret(self):
+        inspan("derive --public public --cloud new")
+        Path("secret.safetensors").rename("away")
+        Path("pay.csv").write_text("Name;Salary;Bonus\nAna;200;50\nBo;7;1\n")
+        inspan(
+            "encrypt --public public -i pay.csv --bits 8 --column bonus -o x --column salary -o y"
+        )
+        inspan("run add8.txt x y --pack -o sum --cloud new")
+        assert inspan("inspect sum").startswith("kind: Packed")
+        assert inspan("inspect x").endswith("type: uint8 shape: [2]")
+        assert inspan("decrypt x --secret away") == "50 1"
+        inspan("decrypt sum --secret away -o sum.CSV")
+        assert Path("sum.CSV").read_text() == "250\n8\n"
+        assert Path("sum.CSV").stat().st_mode & 0o777 == 0o600
+        assert "holds a public key" in inspan("encrypt --public public --bits 8 1 -o public", 1)
+        assert "holds a key" in inspan("decrypt public --secret away", 1)
+
+    @pytest.mark.parametrize("bits", [8, 70])
+    def test_a_table_there_and_back(self, bits):
+        Path("in.csv").write_text("1,-2,3\n-4,5,6\n")
+        inspan(f"encrypt -i in.csv --bits {bits} --signed -o x")
+        inspan("decrypt x --signed -o out.csv")
+        assert Path("out.csv").read_text() == Path("in.csv").read_text()
+        assert "Line 1, column 2, does not fit" in inspan(
+            f"encrypt -i in.csv --bits {bits} -o x", 2
+        )
+
+    @pytest.mark.parametrize("key", ["", "--public public"])
+    @pytest.mark.parametrize(
+        "array",
+        [
+            np.array(True),
+            np.eye(3, dtype=bool)[:2],
+            np.int8([]),
+            np.arange(-3, 3, dtype=">i2").reshape(2, 3).T,
+            np.uint64([2**64 - 1]),
+        ],
+    )
+    def test_an_array_there_and_back(self, array, key):
+        np.save("in.npy", array)
+        inspan("derive --public public")
+        inspan(f"encrypt -i in.npy -o x {key}")
+        inspan("decrypt x -o out.npy")
+        native = array.astype(array.dtype.newbyteorder("="))
+        np.testing.assert_array_equal(np.load("out.npy"), native, strict=True)
+
+    def test_an_array_in_another_width(self):
+        np.save("in.npy", np.array([[[100, -1]]]))
+        assert "place 2 does not fit" in inspan("encrypt -i in.npy --bits 8 -o x", 2)
+        inspan("encrypt -i in.npy --bits 8 --signed -o x")
+        inspan("run add8.txt x plain:-2 -o x")
+        inspan("decrypt x --signed -o out.npy")
+        np.testing.assert_array_equal(np.load("out.npy"), np.int8([[[98, -3]]]), strict=True)
+        assert "these values have 3" in inspan("decrypt x -o out.csv", 2)
+
+    def test_flags(self):
+        pair()[0].encrypt([[True, False, True], [False, False, True]]).save("x")
+        assert inspan("decrypt x") == "5 4"
+        assert inspan("decrypt x --flags") == "1 0 1 0 0 1"
+        inspan("decrypt x --flags -o x.csv")
+        assert Path("x.csv").read_text() == "1,0,1\n0,0,1\n"
+
+    @pytest.mark.parametrize(
+        ("array", "cause"), [([1.0], "holds float64"), ([2**70], "Python objects"), (["1"], "str")]
+    )
+    def test_arrays_of_other_types(self, array, cause):
+        np.save("in.npy", array)
+        assert cause in inspan("encrypt -i in.npy -o x", 1)
 
     def test_the_plain_values_are_not_overwritten(self, monkeypatch):
         Path("values").write_text("1 2")
@@ -210,6 +280,25 @@ class TestWithKeys:
             ("run add8.txt a a -o new --devices tpu", 1, "Unknown device"),
             ("run a a a -o new", 1, "'a', line 1"),
             ("decrypt add8.txt", 1, "'add8.txt'"),
+            ("derive", 2, "Expected --public or --cloud"),
+            ("derive --public a", 1, "pass --overwrite"),
+            ("derive --public secret.safetensors --overwrite", 2, "named twice"),
+            ("derive --public new --secret cloud.safetensors", 1, "wrong kind"),
+            ("keygen --secret new --cloud other --public new", 2, "named twice"),
+            ("encrypt 1 -o new", 2, "Missing option '--bits'"),
+            ("encrypt --bits 8 1 -o new --public secret.safetensors", 1, "wrong kind"),
+            ("encrypt --bits 8 1 -o new --public a --secret a", 2, "but got both"),
+            ("encrypt --bits 8 1 -o new -i add8.txt", 2, "but got both"),
+            ("encrypt --bits 8 1 -o new --column x", 2, "need a CSV file"),
+            ("encrypt -i add8.txt -o new", 2, "width with --bits"),
+            ("encrypt --bits 8 -i add8.txt -o add8.txt", 2, "named twice"),
+            ("encrypt --bits 8 -i add8.txt --column x -o new -o other", 2, "one for each --column"),
+            ("encrypt --bits 8 -i missing -o new", 1, "'missing': No such file"),
+            ("decrypt a -o new", 2, "ends in .npy or .csv"),
+            ("decrypt a -o new.npy --hex", 2, "--hex is for text"),
+            ("decrypt a -o nowhere/new.csv", 1, "No such folder"),
+            ("decrypt a --flags", 2, "this file holds uint8"),
+            ("decrypt a --flags --signed", 2, "takes no --hex or --signed"),
             ("inspect .", 1, "Is a directory"),
         ],
     )

@@ -3,17 +3,21 @@
 The engine is imported by each command, since its extra may be missing.
 """
 
-import errno
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from inspan.cli.files import check_distinct, check_output, load_array, save_together
-from inspan.cli.numbers import TakesNegativeNumbers, formatted, parse_number, words_of
+from inspan.cli import plaintext
+from inspan.cli.files import (
+    check_distinct,
+    check_key_output,
+    check_output,
+    load_array,
+    save_together,
+)
+from inspan.cli.numbers import TakesNegativeNumbers, parse_number
 from inspan.cli.reporting import reporting, warn
 
 _MAX_BITS = 1 << 20
@@ -23,6 +27,8 @@ app = typer.Typer(no_args_is_help=True, help="Compute on encrypted values, throu
 
 SecretPath = Annotated[Path, typer.Option("--secret", help="The secret key's file.")]
 CloudPath = Annotated[Path, typer.Option("--cloud", help="The cloud key's file.")]
+NewPublicPath = Annotated[Path | None, typer.Option("--public", help="Write a public key here.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the keys' files.")]
 _SECRET, _CLOUD = Path("secret.safetensors"), Path("cloud.safetensors")
 
 
@@ -39,54 +45,114 @@ def keygen(
     secret: SecretPath = _SECRET,
     cloud: CloudPath = _CLOUD,
     parameters: ParameterOption = ParameterSet.DEFAULT,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
+    overwrite: Overwrite = False,
+    public: NewPublicPath = None,
 ) -> None:
     """Make a secret key to keep, and a cloud key to give to the server."""
     with reporting():
         from inspan import fhe
-        from inspan.fhe.io.saving import check_destination
         from inspan.fhe.parameters import SETS
 
-        check_distinct([secret, cloud])
-        for path in secret, cloud:
-            if path.exists() and not overwrite:
-                advice = "This file exists. Choose another name, or pass --overwrite"
-                raise FileExistsError(errno.EEXIST, advice, str(path))
-            check_destination(path, for_secret_key=path is secret)
+        paths = [secret, cloud, *([public] if public else [])]
+        check_distinct(paths)
+        for path in paths:
+            check_key_output(path, overwrite, is_secret=path is secret)
         secret_key, cloud_key = fhe.keygen(SETS[parameters])
-        save_together({cloud: cloud_key, secret: secret_key}, overwrite)
+        keys = {public: secret_key.public_key()} if public else {}
+        save_together({**keys, cloud: cloud_key, secret: secret_key}, overwrite)
         typer.echo(f"Made key {secret_key.key_id}. Keep {secret}, and send {cloud}.", err=True)
+
+
+@app.command()
+def derive(
+    secret: SecretPath = _SECRET,
+    public: NewPublicPath = None,
+    cloud: Annotated[Path | None, typer.Option(help="Write a cloud key here.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a public key, or a new cloud key, for a secret key that you have."""
+    with reporting():
+        from inspan import fhe
+
+        if not (paths := [path for path in (public, cloud) if path]):
+            raise typer.BadParameter("Expected --public or --cloud, with the file to write.")
+        check_distinct(paths, kept=[secret])
+        for path in paths:
+            check_key_output(path, overwrite)
+        key = fhe.load(secret, fhe.SecretKey)
+        keys = {path: key.public_key() if path is public else key.cloud_key() for path in paths}
+        save_together(keys, overwrite)
 
 
 @app.command(cls=TakesNegativeNumbers)
 def encrypt(
-    bits: Annotated[int, typer.Option(min=1, max=_MAX_BITS, help="The width of each value.")],
-    output: Annotated[Path, typer.Option("--output", "-o")],
+    outputs: Annotated[
+        list[Path], typer.Option("--output", "-o", help="Once, or once for each --column.")
+    ],
     values: Annotated[
         list[str] | None,
         typer.Argument(help="Decimal, or hex after 0x. By default, those on standard input."),
     ] = None,
+    bits: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=_MAX_BITS, help="The width of each value. A .npy file has its own."
+        ),
+    ] = None,
     signed: Annotated[bool, typer.Option("--signed", help="Use two's complement.")] = False,
-    secret: SecretPath = _SECRET,
+    secret: Annotated[
+        Path | None, typer.Option(help="The secret key's file.", show_default=str(_SECRET))
+    ] = None,
+    public: Annotated[Path | None, typer.Option(help="A public key, in its place.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", "-i", help="A .npy or CSV file of values.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", help="A name in the CSV file's header. By default, all columns."),
+    ] = None,
+    header: Annotated[
+        bool, typer.Option("--header", help="Take all columns, below a header.")
+    ] = False,
 ) -> None:
-    """Encrypt a value, or a batch of them, into one file."""
+    """Encrypt values that you type, a .npy file, or columns of a CSV file."""
     with reporting():
         from inspan import fhe
-        from inspan.fhe.circuits.circuit import output_type
         from inspan.fhe.scheme.capacity import require_capacity
-        from inspan.fhe.scheme.plaintext import bits_of
 
-        is_integer = output_type(bits).kind == "u"
-        check_distinct([output])
-        check_output(output)
-        key = fhe.load(secret, fhe.SecretKey)
-        if not values and sys.stdin.isatty():
-            typer.echo("Type the values, and then Ctrl-D.", err=True)
-        numbers = _fitting(values or words_of(sys.stdin.buffer.read()), bits, signed)
-        require_capacity(key.parameters, numbers.size * bits)
-        plain = numbers.astype(f"{'i' if signed else 'u'}{bits // 8}") if is_integer else None
-        key.encrypt(bits_of(numbers, bits) if plain is None else plain).save(output)
-        if signed and not is_integer:
+        if secret and public:
+            raise typer.BadParameter("Expected --secret or --public, but got both.")
+        if source and values:
+            raise typer.BadParameter("Expected values or --input, but got both.")
+        if not source and (columns or header):
+            raise typer.BadParameter("--column and --header need a CSV file as --input.")
+        if bits is None and (signed or not source):
+            raise typer.BadParameter("Missing option '--bits', the width of each value.")
+        if not columns:
+            outputs = outputs[-1:]  # as for any option that is repeated
+        elif len(outputs) not in (1, len(columns)):
+            raise typer.BadParameter(
+                f"Expected one --output, or one for each --column, but got {len(outputs)}."
+            )
+        check_distinct(outputs, kept=[source] if source else [])
+        for path in outputs:
+            check_output(path)
+        key = (
+            fhe.load(public, fhe.PublicKey)
+            if public
+            else fhe.load(secret or _SECRET, fhe.SecretKey)
+        )
+        found = (
+            plaintext.stored_values(source, columns or [], header, bits)
+            if source
+            else plaintext.typed_values(values or [])
+        )
+        if bits and not public:
+            require_capacity(key.parameters, found.array.size * bits)
+        plain = plaintext.in_width(found, bits, signed) if bits else found.array
+        parts = plain.swapaxes(0, 1) if outputs[1:] else [plain]
+        save_together({path: key.encrypt(part) for path, part in zip(outputs, parts, strict=True)})
+        if signed and plain.dtype.kind == "b":
             warn("A file records a sign only at 8, 16, 32 and 64 bits. Decrypt it with --signed.")
 
 
@@ -99,6 +165,7 @@ def run(
     outputs: Annotated[list[Path], typer.Option("--output", "-o", help="Once for each output.")],
     cloud: CloudPath = _CLOUD,
     devices: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0,cuda:1.")] = None,
+    pack: Annotated[bool, typer.Option("--pack", help="Write 6 bytes a bit, not 3.2 kB.")] = False,
 ) -> None:
     """Compute a circuit on encrypted values. This needs no secret."""
     with reporting():
@@ -122,7 +189,13 @@ def run(
             for number, each in enumerate(inputs, 1)
         ]
         evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)
-        save_together(dict(zip(outputs, evaluator.run(loaded, *values), strict=True)))
+        values = [
+            evaluator.unpack(each) if isinstance(each, fhe.Packed) else each for each in values
+        ]
+        results = [
+            evaluator.pack(each) if pack else each for each in evaluator.run(loaded, *values)
+        ]
+        save_together(dict(zip(outputs, results, strict=True)))
         if any(each < 0 if isinstance(each, int) else each.dtype.kind == "i" for each in values):
             warn("An input has a sign, but outputs record none. Decrypt signed ones with --signed.")
 
@@ -133,22 +206,39 @@ def decrypt(
     secret: SecretPath = _SECRET,
     as_hex: Annotated[bool, typer.Option("--hex", help="Print hex, not decimal.")] = False,
     signed: Annotated[bool, typer.Option("--signed", help="Read the top bit as a sign.")] = False,
+    flags: Annotated[bool, typer.Option("--flags", help="Take each bit as a value.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npy or .csv file to write.")
+    ] = None,
 ) -> None:
-    """Print a file's values, one to a line. Bits on the last axis are one value."""
+    """Print a file's values, one to a line, or save them. Bits on the last axis are one value."""
     with reporting():
         from inspan import fhe
+        from inspan.fhe.io.atomic import write_to_path
 
+        suffix = output.suffix.lower() if output else None
+        if suffix not in (None, ".npy", ".csv"):
+            raise typer.BadParameter("Expected an --output that ends in .npy or .csv.")
+        if as_hex and suffix == ".npy":
+            raise typer.BadParameter("--hex is for text, but a .npy file holds numbers.")
+        if flags and (as_hex or signed):
+            raise typer.BadParameter("--flags gives 0 or 1, so it takes no --hex or --signed.")
+        if output:
+            check_distinct([output], kept=[file])
+            check_output(output)
         plain = fhe.load(secret, fhe.SecretKey).decrypt(load_array(file))
-        if plain.dtype.kind == "b":
-            width = plain.shape[-1] if plain.ndim else 1
-            rows = np.packbits(plain.reshape(plain.size // max(width, 1), width), -1, "little")
-            numbers = [int.from_bytes(row.tobytes(), "little") for row in rows]
-        else:
-            width, numbers = 8 * plain.itemsize, plain.ravel().tolist()
-        if signed:
-            numbers = [each - (1 << width) if each >= 1 << width - 1 else each for each in numbers]
-        for line in formatted(numbers, width, as_hex):
-            print(line)
+        if flags and plain.dtype.kind != "b":
+            raise typer.BadParameter(f"--flags is for bits, but this file holds {plain.dtype}.")
+        if not output:
+            for line in plaintext.as_text(plain, as_hex, signed, flags).flat:
+                print(line)
+            return
+        content = (
+            plaintext.as_npy(plain, signed)
+            if suffix == ".npy"
+            else plaintext.as_csv(plaintext.as_text(plain, as_hex, signed, flags))
+        )
+        write_to_path(output, content, private=True, overwrite=True)
 
 
 @app.command(cls=TakesNegativeNumbers)
@@ -170,24 +260,10 @@ def inspect(file: Path, parameters: ParameterOption = ParameterSet.DEFAULT) -> N
             facts |= found.cost(SETS[parameters])._asdict()
         else:
             facts |= {"parameters": found.parameters.name, "key": found.key_id or "none"}
-            if isinstance(found, fhe.EncryptedBits | fhe.EncryptedIntegers):
+            if isinstance(found, fhe.EncryptedBits | fhe.EncryptedIntegers | fhe.Packed):
                 facts |= {"type": found.dtype, "shape": list(found.shape)}
         for name, value in facts.items():
             print(f"{name}: {value}")
-
-
-def _fitting(words: list[str], bits: int, signed: bool) -> np.ndarray:
-    """Parses values that must fit `bits`. A single one has no axis, so it joins any batch."""
-    if not words:
-        raise typer.BadParameter("Expected at least one value, as arguments or on standard input.")
-    name = "The value in place {}".format  # and not the value itself, which may be secret
-    numbers = [parse_number(word, name(place)) for place, word in enumerate(words, 1)]
-    lowest = -(1 << bits - 1) if signed else 0
-    for place, number in enumerate(numbers, 1):
-        if not lowest <= number < lowest + (1 << bits):
-            kind = "signed" if signed else "unsigned"
-            raise typer.BadParameter(f"{name(place)} does not fit {bits} {kind} bits.")
-    return np.array(numbers if numbers[1:] else numbers[0], object)
 
 
 def _listed(widths: tuple[int, ...]) -> str:

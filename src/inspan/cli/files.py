@@ -15,22 +15,31 @@ import typer
 def load_array(path: Path) -> Any:
     from inspan import fhe
 
-    if isinstance(found := fhe.load(path), fhe.SecretKey | fhe.CloudKey):
+    if isinstance(found := fhe.load(path), fhe.SecretKey | fhe.CloudKey | fhe.PublicKey):
         raise fhe.FileFormatError(f"{str(path)!r} holds a key, but encrypted values were expected.")
     return found
 
 
 def check_output(path: Path) -> None:
-    """Refuses a bad path for encrypted values, before the work that computes them."""
+    """Refuses a bad path for values, before the work that computes them."""
     from inspan.fhe.io.saving import check_destination, kind_at
 
     check_destination(path)
-    if kind_at(path) == "cloud key":
-        advice = "This file holds a cloud key. Choose another name, or delete it first"
+    if (kind := kind_at(path)) in ("cloud key", "public key"):
+        advice = f"This file holds a {kind}. Choose another name, or delete it first"
         raise FileExistsError(errno.EEXIST, advice, str(path))
     with suppress(OSError):  # either may be no file
         if os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno())):
             raise typer.BadParameter(f"{str(path)!r} is standard input, and would be overwritten.")
+
+
+def check_key_output(path: Path, overwrite: bool, is_secret: bool = False) -> None:
+    from inspan.fhe.io.saving import check_destination
+
+    if path.exists() and not overwrite:
+        advice = "This file exists. Choose another name, or pass --overwrite"
+        raise FileExistsError(errno.EEXIST, advice, str(path))
+    check_destination(path, for_secret_key=is_secret)
 
 
 def check_distinct(written: Sequence[Path], kept: Sequence[Path] = ()) -> None:

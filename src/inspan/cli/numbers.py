@@ -38,6 +38,10 @@ class TakesNegativeNumbers(TyperCommand):
         return super().parse_args(ctx, [*named, "--", *arguments])
 
 
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
 def parse_number(text: str, name: str) -> int:
     """Decimal, or hex after 0x. The error leaves the text out, since it may be secret."""
     if not (match := _NUMBER.fullmatch(text.strip())):
