@@ -20,6 +20,7 @@ from tests.fhe.pairs import pair
 
 MANY = 1 << 23
 ONES, PICKS = np.broadcast_to(np.uint8(1), MANY), np.broadcast_to(0, MANY)
+PUBLIC = pair()[0].public_key()
 ADDER = fhe.Circuit.load(adder(8).encode())
 
 # Each takes the evaluator, 4,096 encrypted bits and as many encrypted bytes.
@@ -42,6 +43,8 @@ TOO_LARGE = {
     "two indices": lambda vm, bits, x: bits[None][PICKS[:4096, None], PICKS[:4096]],
     "join": lambda vm, bits, x: fhe.concatenate([bits] * 500 + [x]),
     "stack": lambda vm, bits, x: fhe.stack([x] * 500),
+    "public key": lambda vm, bits, x: PUBLIC.encrypt(ONES),
+    "unpack": lambda vm, bits, x: vm.unpack(fhe.Packed(vm._identity, None, (MANY,), x.dtype)),
     "nufhe": lambda vm, bits, x: nufhe.encrypt(None, None, nufhe.NuFHESecretKey(pair()[0]), ONES),
 }
 
