@@ -35,6 +35,7 @@ EXTRAS = {
             training("gloo"),
             refusal("examples/vqe.py", "quantum"),
             refusal("examples/private_ranking.py", "fhe"),
+            refusal("examples/sealed_auction.py", "fhe"),
             refusal("examples/private_digits.py", "examples"),
             refusal("examples/quantum_classifier.py", "examples"),
             refusal("examples/faster_transformer.py", "examples"),
@@ -50,7 +51,13 @@ EXTRAS = {
             )
         ],
     ),
-    "fhe": Extra({"fhe"}, [Trial("examples/private_ranking.py 3 9", "largest is 9, at index 1")]),
+    "fhe": Extra(
+        {"fhe"},
+        [
+            Trial("examples/private_ranking.py 3 9", "largest is 9, at index 1"),
+            Trial("examples/sealed_auction.py 3 9", "bidder 2 wins, and pays 3"),
+        ],
+    ),
     "examples": Extra(
         {"quantum", "fhe"},
         [
