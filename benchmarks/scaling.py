@@ -1,6 +1,7 @@
 """Times a team beside its first member alone: python -m benchmarks.scaling"""
 
 import ctypes
+import gc
 import re
 import statistics
 import time
@@ -51,6 +52,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     def status(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
+    gc.collect()  # or earlier workloads' buffers, freed during the call, would hide some of it
     if device.type == "cpu":
         ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark

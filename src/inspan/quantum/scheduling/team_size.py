@@ -11,7 +11,7 @@ from typing import NamedTuple
 from inspan.quantum.scheduling.partition import CostEstimate, partition_jobs
 
 # Work a second: `batch` on one core, and `layers` on 26 qubits under `jit` on an H200.
-CPU_RATE, GPU_RATE = 5.3e9, 2.9e12
+CPU_RATE, GPU_RATE = 8.4e9, 2.9e12
 # The host's time for a chunk. Two more of them added 2.2 ms to `batch` in the projection.
 CHUNK_SECONDS = 1.1e-3
 # The same for a resident job: a whole step of `layers` on 8 qubits under `jit`, on a CPU.
