@@ -163,7 +163,7 @@ class SecretKey(_Key):
     @reports_out_of_memory
     def public_key(self) -> "PublicKey":
         """Makes a new public key, with which anyone can encrypt values for this key."""
-        zeros = glwe.encrypt_zeros(self.parameters, self._glwe_key, system_entropy)
+        zeros = glwe.new_public_key(self.parameters, self._glwe_key, system_entropy)
         return PublicKey(self._identity, zeros, self._repeatable)
 
     def save(self, file: Destination, *, overwrite: bool = False) -> None:
@@ -192,7 +192,7 @@ class PublicKey(_Key):
     notes in docs/fhe.md.
     """
 
-    def __init__(self, identity: Identity, zeros: glwe.Zeros, repeatable: bool) -> None:
+    def __init__(self, identity: Identity, zeros: glwe.PublicSamples, repeatable: bool) -> None:
         super().__init__(identity, [zeros.bodies], repeatable)
         self._zeros = zeros
 

@@ -19,7 +19,7 @@ from inspan.fhe.keys import CloudKey, PublicKey, SecretKey
 from inspan.fhe.parameters import INSECURE_FOR_TESTS
 from inspan.fhe.scheme import encryption
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
-from inspan.fhe.scheme.glwe import Zeros
+from inspan.fhe.scheme.glwe import PublicSamples
 from inspan.fhe.scheme.lwe_list import LweList, allocate
 
 Origin = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
@@ -127,7 +127,7 @@ def _build(description: Description, tensors: list[np.ndarray], name: str) -> Lo
     elif kind == "cloud key":
         return CloudKey(identity, EvaluationKeys(parameters, seed, *tensors), repeatable)
     elif kind == "public key":
-        return PublicKey(identity, Zeros(parameters, seed, *tensors), repeatable)
+        return PublicKey(identity, PublicSamples(parameters, seed, *tensors), repeatable)
     else:
         lwe_list = encryption.expand(identity, seed, *tensors)
     return array_of(lwe_list, shape, dtype)

@@ -27,7 +27,7 @@ DROPPED_BITS = TORUS_BITS - KEPT_BITS
 _SAMPLES_AT_ONCE = 256  # bounds the temporaries
 
 
-class Zeros(NamedTuple):
+class PublicSamples(NamedTuple):
     """A public key in seeded form."""
 
     parameters: Parameters
@@ -38,13 +38,13 @@ class Zeros(NamedTuple):
         return np.concatenate([_public_masks(self.parameters, self.seed), self.bodies[:, None]], 1)
 
 
-def encrypt_zeros(parameters: Parameters, glwe_key: np.ndarray, entropy: Entropy) -> Zeros:
+def new_public_key(parameters: Parameters, glwe_key: np.ndarray, entropy: Entropy) -> PublicSamples:
     seed = entropy(SEED_BYTES, "public")
     noise = gaussian(entropy, parameters.glwe_deviation, *glwe_key.shape)
-    return Zeros(parameters, seed, dot(_public_masks(parameters, seed), glwe_key) + noise)
+    return PublicSamples(parameters, seed, dot(_public_masks(parameters, seed), glwe_key) + noise)
 
 
-def encrypt(zeros: Zeros, bits: np.ndarray, entropy: Entropy) -> np.ndarray:
+def encrypt(zeros: PublicSamples, bits: np.ndarray, entropy: Entropy) -> np.ndarray:
     """Returns samples of these bits, not yet rounded. Each has its own r and noise."""
     parameters, key = zeros.parameters, zeros.samples()
     samples, size = allocate(parameters, len(bits)), parameters.polynomial_size
