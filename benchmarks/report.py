@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from benchmarks.pages import circuits, distributed, fhe, linear, models, quantum, scaling, training
+from benchmarks.pages import (
+    circuits,
+    distributed,
+    fhe,
+    linear,
+    models,
+    packing,
+    quantum,
+    scaling,
+    training,
+)
 from inspan.cli import inventory
 from inspan.core.disk_cache import write_atomically
 
@@ -81,6 +91,7 @@ def render() -> str:
         *map(models.section, _records("models")),
         *map(linear.section, _records("linear")),
         fhe.section(_records("fhe-*")),
+        packing.section(_records("packing-*")),
         circuits.section(_records("circuits-*")),
         *map(distributed.section, _records("distributed")),
         distributed.ddp_section(_records("ddp-*")),
