@@ -39,9 +39,9 @@ def wait_for(path):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    world = dist.init(timeout=60)  # for the ranks to start, which a busy machine may do far apart
+    world = dist.init("inspan", timeout=60)  # on a busy machine, the ranks may start far apart
     dist.destroy_process_group()
-    world = dist.init(timeout=TIMEOUT)
+    world = dist.init("inspan", timeout=TIMEOUT)
     # Each call has its own group, since one that has failed refuses at once.
     calls = {name: partial(call, dist.new_group()) for name, call in CALLS.items()}
     for call in calls.values():

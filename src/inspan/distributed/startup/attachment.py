@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup, Store
 from inspan.core.devices import default_devices
 from inspan.distributed.runtime import binding, communicator
 from inspan.distributed.runtime.communicator import Communicator
-from inspan.distributed.startup import discovery, handshake
+from inspan.distributed.startup import discovery, handshake, keepalive
 from inspan.distributed.startup.launchers import Launch
 from inspan.distributed.transports import GPU_BACKENDS, mpi, oneccl
 from inspan.distributed.transports.builtin import connect_gloo
@@ -55,6 +55,8 @@ def attach(
         ranks = torch_distributed.get_process_group_ranks(group)
         return default.host().subgroup(ranks, timeout) if default else mpi.world(timeout)
 
+    if default is None:
+        keepalive.watch(group.get_group_store(), timeout)
     has_oneccl = name == "ccl" and not oneccl.why_unavailable()
     connect = over_mpi if name == "mpi" else CclTransport if has_oneccl else connect_gloo
     attached = Communicator(group, check, timeout, connect, name, front)

@@ -15,7 +15,7 @@ from inspan.core.out_of_memory import raise_if_out_of_memory
 from inspan.distributed.errors import BackendError, CommunicationError
 from inspan.distributed.runtime import binding, communicator
 from inspan.distributed.runtime.communicator import DEFAULT_TIMEOUT, communicator_of
-from inspan.distributed.startup import attachment, discovery, rendezvous
+from inspan.distributed.startup import attachment, discovery, keepalive, rendezvous
 from inspan.distributed.startup.hosts import INTERFACE_VARIABLE
 from inspan.distributed.startup.launchers import Launch, read_launch
 from inspan.distributed.team.world import World
@@ -206,6 +206,7 @@ def _adopt() -> World:
     """A `World` for a default group that torch's own `init_process_group` made."""
     default = communicator_of(None)
     assert default is not None
+    keepalive.watch(torch_distributed.distributed_c10d._get_default_store(), default.timeout)
     for kind, transport in default.gpu_transports.items():
         binding.bind(device := _device_in_default_group(kind))
         return World(default, default.backend or transport.name, device)

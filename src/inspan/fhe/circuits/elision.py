@@ -97,9 +97,7 @@ def _inline_sums(gates: Gates, budget: Budget, identities: dict[int, Combination
     for node, gate in gates.items():
         for source in gate.sources:
             readers[source].append(node)
-    elided: dict[
-        int, Combination | None
-    ] = {}  # each with its identity in the gates that stay
+    elided: dict[int, Combination | None] = {}  # each with its identity in the gates that stay
 
     for node in list(filter(budget.private.__contains__, gates)):
         gate = _bootstrap(gates, node)
