@@ -28,7 +28,7 @@ from inspan.fhe.arrays.bits_and_integers import (
 )
 from inspan.fhe.arrays.context import evaluators
 from inspan.fhe.arrays.packed import Packed
-from inspan.fhe.arrays.storage import SignalList, active_trace
+from inspan.fhe.arrays.storage import SignalList, active
 from inspan.fhe.backends import BackendName, select_backend
 from inspan.fhe.backends.packing import PackingKey
 from inspan.fhe.circuits import operands as circuit_operands
@@ -330,7 +330,7 @@ class Evaluator:
                 f"The gate {gate} takes bits, but got encrypted integers. Use their operators, or "
                 "fhe.where, inside `with evaluator:`."
             )
-        if trace := active_trace.get():
+        if trace := active.trace:
             return cast(EncryptedBits, trace.admit(self._identity)._apply(gate, *operands))
         shape = common_shape(list(map(shape_of, operands)), gate)
         count, parameters = math.prod(shape), self._identity.parameters
@@ -369,7 +369,7 @@ class Evaluator:
         what: str,
     ) -> tuple[list[LweList], tuple[int, ...]]:
         """Runs a circuit. Returns the ciphertexts of each output, and the shape of the batch."""
-        if trace := active_trace.get():
+        if trace := active.trace:
             return trace.admit(self._identity)._compute(generator, operands, widths, what)  # type: ignore[no-any-return]
         for each in operands:
             if isinstance(each, circuit_operands.Encrypted):

@@ -1,6 +1,8 @@
 """Traced functions, against the same functions on NumPy's arrays."""
 
+import contextvars
 import io
+import pickle
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -281,6 +283,38 @@ def test_each_argument_is_an_input_even_if_it_is_unused_or_given_twice():
     circuit.save(file := io.BytesIO())
     fhe.Circuit.load(file.getvalue()).save(again := io.BytesIO())
     assert fhe.Circuit.load(again.getvalue()).evaluate(9, 1, 2) == (7, 2, 0)
+
+
+def test_keyword_inputs_are_in_the_order_of_the_parameters():
+    x = encrypt(np.uint8(0))
+    function = fhe.jit(lambda a, b, *, c, **more: (a, b, c, more["d"]))
+    assert function.circuit(d=x, c=x, b=x, a=x).evaluate(1, 2, 3, 4) == (1, 2, 3, 4)
+
+
+def test_a_trace_stays_in_its_call_and_thread():
+    """`asyncio` copies the context for each of its tasks and threads."""
+    x, contexts = encrypt(np.uint8(20)), []
+
+    @fhe.jit
+    def function(x):
+        contexts.append(contextvars.copy_context())
+        with ThreadPoolExecutor(1) as threads:
+            return x + threads.submit(contexts[0].run, doubled).result()
+
+    def doubled():
+        assert_holds(result := x + x, np.array(40, np.uint8))
+        return result
+
+    with clear_evaluator()[0]:
+        assert_holds(function(x), np.array(60, np.uint8))
+    contexts[0].run(doubled)
+
+
+def test_functions_are_pickled_for_other_processes():
+    assert pickle.loads(pickle.dumps(score)) is score
+    twin = pickle.loads(pickle.dumps(fhe.jit(written)))
+    assert twin.__wrapped__ is written
+    check(twin, WEIGHTS, WEIGHTS.T, hidden=(0, 1))
 
 
 @pytest.mark.parametrize("device", TUNED)

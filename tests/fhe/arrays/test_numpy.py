@@ -205,6 +205,39 @@ def test_in_place_forms_write_through_views():
         check(program, np.int8([[3, -1], [2, 5]]), jit=jit)
 
 
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_sorting_in_place_along_each_axis(axis, jit):
+    def program(x):
+        x = x.copy()
+        x.sort(axis, kind="stable")
+        return x
+
+    for dtype in np.int8, BOOL:
+        check(program, sample(np.random.default_rng(5), (3, 2, 4), dtype), jit=jit)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.sort(x, 0),
+        lambda x: np.cumsum(x, 0, np.int8),
+        lambda x: np.int8([[1, 2], [3, -4]]) @ x,
+        lambda x: np.take(x, x[0] & 1, 1),
+        lambda x: np.max(x, ()),
+        lambda x: np.clip(x, None, None),
+    ],
+)
+def test_results_are_new_arrays_in_c_order(function, jit):
+    def program(x):
+        result = function(x)
+        result.reshape(-1)[1:3] += 50
+        return result, x
+
+    check(program, np.int8([[3, -2, 9], [2, 5, -7]]), jit=jit)
+
+
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_bits_and_integers_are_views_of_each_other(dtype):
     values, width = edges(dtype), 8 * dtype.itemsize
@@ -269,6 +302,13 @@ def test_misuse():
         (lambda: plain / x, TypeError, "Use //"),
         (lambda: x**x, TypeError, "power must be plain"),
         (lambda: plain**x, TypeError, "power must be plain"),
+        (lambda: 2**x, TypeError, "power must be plain"),
+        (lambda: plain.__setitem__(0, x[0]), TypeError, r"fhe\.stack"),
+        (lambda: [5, 6][x[0]], TypeError, r"fhe\.lookup"),
+        (lambda: int(x[0]), TypeError, "decrypt"),
+        (lambda: np.take(x, 2**64 - 1), IndexError, "beyond"),
+        (lambda: np.take(x, 0, axis=()), TypeError, "integer"),
+        (lambda: np.cumsum(x, axis=()), TypeError, "integer"),
         (lambda: x**0.5, TypeError, "booleans or integers"),
         (lambda: x @ [0.5, 1], TypeError, "booleans or integers"),
         (lambda: np.matmul(x, np.int8([1, 2]), dtype="u4"), TypeError, "do not cast"),

@@ -164,6 +164,12 @@ class EncryptedArray(Saveable, EncryptedInput):
             "and &, | and ~ for 'and', 'or' and 'not'; or decrypt them."
         )
 
+    def __index__(self) -> NoReturn:
+        raise TypeError(
+            "An encrypted value cannot become a Python integer, an index or an element of a plain "
+            "array. Collect results with fhe.stack, read a table with fhe.lookup, or decrypt it."
+        )
+
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError(
             "Encrypted values cannot become a NumPy array, or serve as plain values or as an "
@@ -196,10 +202,10 @@ class EncryptedArray(Saveable, EncryptedInput):
 
     @reports_out_of_memory
     def _assign_result(self, result: "EncryptedArray") -> Self:
-        """Assigns a new result in place. A whole array takes its shards without a copy."""
+        """Assigns a new result in place. If both are whole lists, the shards move with no copy."""
         storage.check_writable(self._lwe_list)
         alike = (result.shape, result.dtype) == (self.shape, self.dtype)
-        if alike and self._lwe_list.is_all(self._flat_indices()):
+        if alike and all(each._lwe_list.is_all(each._flat_indices()) for each in (self, result)):
             self._lwe_list.take_over(result._lwe_list)
         else:
             self[...] = result

@@ -149,11 +149,13 @@ class _Array(EncryptedArray):
         """
         return cast("EncryptedIntegers", self._numpy(np.cumsum, axis, dtype))
 
-    def sort(self, axis: int = -1) -> None:
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         """Sorts the array in place. `numpy.sort` gives a sorted copy.
 
         Args:
             axis: The axis to sort along.
+            kind: Changes nothing, since equal elements cannot be told apart.
+            stable: Likewise.
         """
         self._assign_result(self._numpy(np.sort, operator.index(axis)))
 
@@ -446,6 +448,9 @@ class EncryptedIntegers(_Array):
 
     def __pow__(self, power: ArrayLike) -> "EncryptedIntegers":
         return cast(EncryptedIntegers, self._numpy(np.power, power))
+
+    def __rpow__(self, base: ArrayLike) -> "EncryptedIntegers":
+        return cast(EncryptedIntegers, dispatch.call(np.power, (base, self), {}))
 
     def __ipow__(self, power: ArrayLike) -> Self:
         return self._assign_checked("**", self**power)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.arrays.storage import active_trace
+from inspan.fhe.arrays.storage import active
 from inspan.fhe.circuits.compiler import CircuitGenerator
 from inspan.fhe.circuits.operands import Operand
 from inspan.fhe.scheme.lwe_list import LweList
@@ -35,7 +35,7 @@ evaluators: ContextVar[tuple[EvaluatorLike, ...]] = ContextVar("evaluators", def
 
 
 def current_evaluator(operation: str) -> EvaluatorLike:
-    trace: EvaluatorLike | None = active_trace.get()
+    trace: EvaluatorLike | None = active.trace
     if trace is not None:
         return trace
     if not evaluators.get():

@@ -29,11 +29,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
+        advice = " If a is plain, write a = a + b in place of a += b." if "out" in kwargs else ""
         raise TypeError(
             f"On encrypted arrays, numpy.{function.__name__} takes only "
-            f"({', '.join(signature.parameters)}): {error}."
-            + " Assign the result in place of out, or of an operator such as +=."
-            * ("out" in kwargs)
+            f"({', '.join(signature.parameters)}): {error}.{advice}"
         ) from None
     return ours(*args, **kwargs)
 

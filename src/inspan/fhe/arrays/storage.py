@@ -1,7 +1,7 @@
 """Copying the bits of arrays: ciphertexts, or in a trace the signals that stand for them."""
 
+import threading
 from collections.abc import Sequence
-from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, NoReturn, Protocol
 
@@ -26,8 +26,13 @@ class Recorder(Protocol):
     def signals(self, lwe_list: LweList, indices: np.ndarray) -> np.ndarray: ...
 
 
-# The trace that this thread or task is recording.
-active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
+class _Active(threading.local):
+    """Not a context variable, whose copies would reach other threads and outlive the call."""
+
+    trace: Any = None  # the one that this thread is recording
+
+
+active = _Active()
 
 
 class SignalList(LweList):
@@ -57,7 +62,7 @@ class SignalList(LweList):
 
 
 def is_tracing() -> bool:
-    return active_trace.get() is not None
+    return active.trace is not None
 
 
 def require_capacity(identity: Identity, count: int) -> None:
@@ -121,7 +126,7 @@ def grouped(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
 
 
 def _recorder() -> Recorder:
-    recorder: Recorder | None = active_trace.get()
+    recorder: Recorder | None = active.trace
     return _refuse_reading() if recorder is None else recorder
 
 

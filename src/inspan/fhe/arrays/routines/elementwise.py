@@ -5,13 +5,13 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from inspan.fhe.arrays import functions
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.arrays.bits_and_integers import EncryptedBits, compute
+from inspan.fhe.arrays.bits_and_integers import EncryptedBits, EncryptedIntegers, compute
 from inspan.fhe.arrays.dispatch import implements
 from inspan.fhe.arrays.routines.operands import Array, as_operand, constant
 from inspan.fhe.arrays.tracing.jit import traced
@@ -88,12 +88,8 @@ implements(np.absolute)(lambda x: x.copy() if x.dtype == bool else abs(x))
 implements(np.invert)(lambda x: ~x)
 implements(np.logical_not)(lambda x: ~x if x.dtype == bool else x == 0)
 implements(np.square)(lambda x: x.astype(np.int8) if x.dtype == bool else x * x)
+implements(np.true_divide)(EncryptedIntegers.__truediv__)
 implements(np.where)(lambda condition, x, y: functions.where(condition, x, y))
-
-
-@implements(np.true_divide)
-def _true_divide(x1: Array, x2: Array) -> NoReturn:
-    raise TypeError("Encrypted integers have no true division, which gives floats. Use //.")
 
 
 @implements(np.power)

@@ -4,7 +4,6 @@ import math
 from typing import overload
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from inspan.core.out_of_memory import reports_out_of_memory
@@ -13,7 +12,7 @@ from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.bits_and_integers import BitsOrIntegers, Number, array_of
 from inspan.fhe.arrays.context import current_evaluator
 from inspan.fhe.arrays.dispatch import implements
-from inspan.fhe.arrays.routines.operands import Array, as_operand, constant
+from inspan.fhe.arrays.routines.operands import Array, as_operand, constant, with_axis
 from inspan.fhe.arrays.tracing.jit import traced
 from inspan.fhe.circuits.lookup import Lookup
 from inspan.fhe.circuits.operands import Encrypted, Operand
@@ -66,10 +65,16 @@ def lookup(table: Number, index: Number) -> Array:
 
 @implements(np.take)
 def take(a: Array, indices: Array, axis: int | None = None) -> Array:
-    a, axis = (a.reshape(-1) if axis is None or not a.ndim else a), axis or 0
-    axis, indices = normalize_axis_index(axis, a.ndim), as_operand(indices)
-    if isinstance(indices, np.ndarray):
-        return a[(slice(None),) * axis + (indices.astype(np.intp),)]
+    (a, axis), indices = with_axis(a, axis), as_operand(indices)
+    if isinstance(indices, EncryptedArray):
+        return _along_axis(a, indices, axis)
+    if (indices > np.iinfo(np.intp).max).any():  # the cast would make it count from the end
+        raise IndexError(f"The index {indices.max()} is beyond an axis of {a.shape[axis]}.")
+    return a[(slice(None),) * axis + (indices.astype(np.intp),)]
+
+
+@traced("take")
+def _along_axis(a: Array, indices: EncryptedArray, axis: int) -> Array:
     found: Array = lookup(np.moveaxis(a, axis, 0), indices)
     return np.moveaxis(found, range(indices.ndim), range(axis, axis + indices.ndim))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.bits_and_integers import Axes, array_of
@@ -28,6 +28,13 @@ def constant(like: EncryptedArray, value: int, shape: tuple[int, ...], dtype: np
     like._require_capacity(math.prod(shape), dtype)
     signals = np.tile(constant_bits(value, dtype).astype(np.int64), math.prod(shape))
     return array_of(SignalList(like._lwe_list.identity, signals), shape, dtype)
+
+
+def with_axis(array: Array, axis: int | None) -> tuple[Array, int]:
+    """Flattens an array that is given no axis or has none, and counts the axis from the front."""
+    if axis is None or not array.ndim:
+        array = array.reshape(-1)
+    return array, 0 if axis is None else normalize_axis_index(axis, array.ndim)
 
 
 class Rows(NamedTuple):

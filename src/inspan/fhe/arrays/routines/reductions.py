@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from inspan.fhe.arrays import storage
@@ -14,7 +13,7 @@ from inspan.fhe.arrays.bits_and_integers import Axes, EncryptedIntegers, compute
 from inspan.fhe.arrays.context import current_evaluator
 from inspan.fhe.arrays.dispatch import implements
 from inspan.fhe.arrays.joining import concatenate, stack
-from inspan.fhe.arrays.routines.operands import Array, as_operand, constant, rows_of
+from inspan.fhe.arrays.routines.operands import Array, as_operand, constant, rows_of, with_axis
 from inspan.fhe.arrays.tracing.jit import traced
 from inspan.fhe.circuits.operands import Encrypted
 from inspan.fhe.circuits.operations import Summation
@@ -40,7 +39,8 @@ def sum_(
     lwe_list, indices = rows._lwe_list, rows._bit_indices()[..., :most]
     while indices.shape[-2] > 1:
         *batch, count, width = indices.shape
-        size = max(math.ceil(count ** (1 / math.ceil(math.log(count, _MAX_ADDENDS)))), 2)
+        rounds = math.ceil(math.log(count, _MAX_ADDENDS))
+        size = math.ceil(count ** (1 / rounds))  # groups of about one size in every round
         groups, result_width = -(-count // size), min(width + (size - 1).bit_length(), most)
         padding = [*[(0, 0)] * len(batch), (0, groups * size - count), (0, 0)]
         lwe_list = storage.padded(
@@ -58,9 +58,7 @@ def sum_(
 @implements(np.cumsum)
 @traced("cumsum")
 def cumsum(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
-    a = a.astype(_sum_type(a, dtype))
-    a, axis = (a.reshape(-1) if axis is None or not a.ndim else a), axis or 0
-    axis = normalize_axis_index(axis, a.ndim)
+    a, axis = with_axis(a.astype(_sum_type(a, dtype)), axis)
     return np.moveaxis(_running(np.moveaxis(a, axis, -1)), -1, axis) if a.size else a
 
 
@@ -137,7 +135,7 @@ def _reduced(name: str, a: Array, axis: Axes, keepdims: bool, empty: bool | None
     _require_elements(rows)
     while rows.shape[-1] > 1:
         rows = _paired(rows, lambda left, right: compute(name, left, right)[0])
-    return rows.reshape(shape).copy()
+    return rows.reshape(shape)
 
 
 def _winner(comparison: str, a: Array, axis: int | None, keepdims: bool) -> Array:

@@ -5,6 +5,8 @@ bootstraps. Planning is not, and plans are cached by what was traced.
 """
 
 import copy
+import inspect
+import sys
 from collections.abc import Callable
 from functools import update_wrapper, wraps
 from typing import Any, Generic, ParamSpec, TypeVar, cast
@@ -33,6 +35,11 @@ class Jitted(Generic[_P, _Result]):
 
     def __repr__(self) -> str:
         return f"<fhe.jit of {self._function!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken its function's name, so that is what `pickle` must find."""
+        is_global = getattr(sys.modules.get(self.__module__), self._name, None) is self
+        return self._name if is_global else (Jitted, (self._function,))
 
     def __get__(self, instance: object, owner: type | None = None) -> "Jitted[..., _Result]":
         bind = getattr(self._function, "__get__", None)
@@ -66,15 +73,17 @@ class Jitted(Generic[_P, _Result]):
         Args:
             *args: The arguments of the call. Plain ones become part of the circuit. Of encrypted
                 ones, only the shapes and types count.
-            **kwargs: Its keyword arguments.
+            **kwargs: Its keyword arguments, whose inputs are in the order of the parameters.
         """
         if is_tracing():
             raise RuntimeError("Make a circuit outside of any function under fhe.jit.")
         # Copies are distinct inputs, even if the arguments were one array.
         args, kwargs = _replaced((args, kwargs), lambda array: array.copy())
+        parameters = inspect.signature(self._function).parameters if kwargs else ()
+        keywords = {name: kwargs[name] for name in (*parameters, *kwargs) if name in kwargs}
         trace = Trace(self._name)
         with trace.recording():
-            inputs = _signals(trace, _arrays_in((args, kwargs)))
+            inputs = _signals(trace, _arrays_in((args, keywords)))
             leaves = _leaves(self._function(*args, **kwargs))
             if not (inputs and leaves and all(isinstance(each, EncryptedArray) for each in leaves)):
                 raise TypeError(
@@ -111,13 +120,16 @@ def jit(function: Callable[_P, _Result]) -> Jitted[_P, _Result]:
     return Jitted(function)
 
 
-def traced(name: str) -> Callable[[Callable[_P, _Result]], Callable[_P, _Result]]:
-    """Makes one of our own functions a part of the caller's trace, or else a trace of its own."""
+def traced(name: str) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]:
+    """Makes one of our own functions a part of the caller's trace, or else a trace of its own.
 
-    def decorate(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    Either way its result is a new array in C order, so that views of it behave alike.
+    """
+
+    def decorate(function: Callable[_P, Any]) -> Callable[_P, Any]:
         @wraps(function)
-        def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-            return _run(name, lambda: function(*args, **kwargs))
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+            return _run(name, lambda: function(*args, **kwargs).copy())
 
         return call
 

@@ -33,11 +33,11 @@ class Trace:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = storage.active_trace.set(self)
+        outer, storage.active.trace = storage.active.trace, self
         try:
             yield
         finally:
-            storage.active_trace.reset(token)
+            storage.active.trace = outer
 
     def admit(self, identity: Identity) -> "Trace":
         """Checks that all values belong to one key."""
