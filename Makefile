@@ -33,6 +33,7 @@ demo: setup
 	$(BIN)/python examples/quantum_classifier.py
 	$(BIN)/python examples/faster_transformer.py
 	$(BIN)/python examples/private_ranking.py
+	$(BIN)/python examples/sealed_auction.py
 	$(BIN)/mpiexec.gforker -n 2 $(BIN)/python examples/complex_training.py
 
 lint: setup
