@@ -85,7 +85,9 @@ class TestWithKeys:
         inspan(
             "encrypt --public public -i pay.csv --bits 8 --column bonus -o x --column salary -o y"
         )
-        inspan("run add8.txt x y --pack -o sum --cloud new")
+        inspan("encrypt --secret away --bits 8 1 2 -o unpacked")
+        assert "unpacked" in inspan("run add8.txt x unpacked --packed-only -o sum --cloud new", 1)
+        inspan("run add8.txt x y --packed-only --pack -o sum --cloud new")
         assert inspan("inspect sum").startswith("kind: Packed")
         assert inspan("inspect x").endswith("type: uint8 shape: [2]")
         assert inspan("decrypt x --secret away") == "50 1"

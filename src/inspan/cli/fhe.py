@@ -4,6 +4,7 @@ The engine is imported by each command, since its extra may be missing.
 """
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -166,6 +167,9 @@ def run(
     cloud: CloudPath = _CLOUD,
     devices: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0,cuda:1.")] = None,
     pack: Annotated[bool, typer.Option("--pack", help="Write 6 bytes a bit, not 3.2 kB.")] = False,
+    packed_only: Annotated[
+        bool, typer.Option("--packed-only", help="Refuse other files, whose bits may be forged.")
+    ] = False,
 ) -> None:
     """Compute a circuit on encrypted values. This needs no secret."""
     with reporting():
@@ -182,10 +186,11 @@ def run(
         check_distinct(outputs, kept=[circuit])
         for path in outputs:
             check_output(path)
+        load = partial(fhe.load, expected=fhe.Packed) if packed_only else load_array
         values = [
             parse_number(each.removeprefix(_PLAIN), f"Input {number}")
             if each.startswith(_PLAIN)
-            else load_array(Path(each))
+            else load(Path(each))
             for number, each in enumerate(inputs, 1)
         ]
         evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)

@@ -140,7 +140,7 @@ class SecretKey(_Key):
             phases = encryption.phases(self._lwe_key, bits._lwe_list, bits._flat_indices())
         else:
             raise TypeError(f"Expected encrypted bits or integers, but got {type(bits).__name__}.")
-        # A phase that is 1/16 off is over 24 standard deviations from any correct result.
+        # A phase that is 1/16 off is about 24 standard deviations from any correct result.
         if damaged := np.count_nonzero(np.abs(np.abs(phases, dtype=float) - EIGHTH) > EIGHTH / 2):
             raise ValueError(
                 f"{damaged:,} of these {len(phases):,} bits decrypt to neither true nor false. "
