@@ -134,11 +134,21 @@ SECRET = bytes([Bit.SECRET]) * 64
 
 @pytest.mark.parametrize(
     ("name", "bootstraps", "shallow_depth"),
-    [("+", 127, 7), ("<", 64, 7), ("minimum", 192, 8), ("*", 4700, 17), ("//", 6400, 470)],
+    [("+", 127, 7), ("<", 64, 7), ("minimum", 192, 8), ("*", 3450, 17), ("//", 6400, 470)],
 )
 def test_costs_at_64_bits(name, bootstraps, shallow_depth):
     assert plan_for(name, np.uint64, (SECRET, SECRET)).cost.bootstraps <= bootstraps
     assert plan_for(name, np.uint64, (SECRET, SECRET), shallow=True).cost.depth <= shallow_depth
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.int64])
+def test_a_traced_product_is_recoded_too(dtype, secret):
+    a, b, c = np.random.default_rng(0).integers(0, 2**64, (3, 500), np.uint64).astype(dtype)
+    x, y, z = (secret.encrypt(each[0]) for each in (a, b, c))
+    signature = (SECRET[: 8 * a.itemsize],) * 2
+    assert fhe.jit(operator.mul).cost(x, y) == plan_for("*", dtype, signature).cost
+    (found,) = fhe.jit(lambda x, y, z: z - x * y).circuit(x, y, z).evaluate(a, b, c)
+    np.testing.assert_array_equal(found.astype(dtype), c - a * b)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from inspan.core.memory import Memory
 from inspan.fhe.circuits import execution
 from inspan.fhe.runtime import workers
 from inspan.fhe.scheme.plaintext import bits_of
+from tests.fhe import oracle
 from tests.fhe.circuits.netlists import adder, bristol_text, plain_wires, random_gates
 from tests.fhe.clear import clear_evaluator
 from tests.fhe.pairs import BACKENDS, SECURE, TUNED, pair
@@ -54,6 +55,14 @@ def assert_runs_the_random_circuit(vm, secret, coins, encrypted=(True, True, Tru
 @pytest.mark.parametrize("encrypted", [(True, True, True), (False, True, False), (False,) * 3])
 def test_any_input_may_be_plain(where, encrypted, secret, cloud, coins):
     assert_runs_the_random_circuit(fhe.Evaluator(cloud, **where), secret, coins, encrypted)
+
+
+@pytest.mark.parametrize("where", BACKENDS[1:])
+def test_back_ends_add_the_same_zeros(where, secret, cloud, vm, coins):
+    assert RANDOM._plan(secret.parameters).zeros  # the tests of teams rely on this too
+    values = [secret.encrypt(coins(2, width)) for width in RANDOM.input_widths]
+    found = fhe.Evaluator(cloud, **where).run(RANDOM, *values)
+    assert list(map(oracle.dumps, found)) == list(map(oracle.dumps, vm.run(RANDOM, *values)))
 
 
 @pytest.mark.parametrize(("room", "chunks"), [(1, 6), (5, 3), (8, 2), (12, 1)])

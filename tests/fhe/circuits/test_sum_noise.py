@@ -13,6 +13,7 @@ from scipy import stats
 
 from inspan import fhe
 from inspan.fhe.circuits import execution
+from inspan.fhe.keys import new_cloud_key
 from inspan.fhe.scheme import noise
 from inspan.fhe.scheme.lwe_list import LweList
 from inspan.fhe.scheme.zeros import Zeros
@@ -58,12 +59,13 @@ class Probe:
         return sums, (np.vstack(self._phases) + 1 / 16) % (1 / 8) - 1 / 16
 
 
-def assert_as_planned(probe, inputs_are_one):
+def assert_as_planned(probe, inputs_are_one, errors=None):
     """No sum is noisier than planned. Nor is any quieter than what is certain to be in it.
 
     Returns the widest majority in results' variances, and the precision of the comparison.
     """
-    (sums, errors), parameters = probe.measured(), probe.parameters
+    (sums, own), parameters = probe.measured(), probe.parameters
+    errors = own if errors is None else errors
     count, squares = errors.shape[1], np.mean(errors**2, axis=1)
     low, high = stats.chi2.ppf([SIGNIFICANCE, 1 - SIGNIFICANCE], count) / count
     planned = np.array([noise.sum_variance(parameters, s.coherent, s.independent) for s in sums])
@@ -74,10 +76,12 @@ def assert_as_planned(probe, inputs_are_one):
         ]
     )
     assert (squares < high * planned).all(), "noisier than planned"
-    assert (squares > low * certain)[certain > noise.output_variance(parameters)].all()
+    # A gate whose operands cancel has one error in all elements, which a narrow sum would show.
+    is_wide = np.array([len(s.independent) > 3 for s in sums])
+    assert (squares > low * certain)[is_wide].all(), "quieter than planned"
     # Where the worst case is the actual one, the plan's figure is exact. Sums share their wires, so
     # an element's mean over them is one observation.
-    is_exact = (certain == planned) & np.array([len(s.independent) > 3 for s in sums])
+    is_exact = (certain == planned) & is_wide
     has_inputs, tolerances = np.array([bool(s.coherent) for s in sums]), []
     for group in filter(np.any, [is_exact & has_inputs, is_exact & ~has_inputs]):
         ratios = np.mean(errors[group] ** 2 / planned[group, None], axis=0)
@@ -149,16 +153,14 @@ def test_inputs_that_differ(probe):
     assert assert_as_planned(probe, inputs_are_one=False)[1] < 0.25
 
 
-def test_inputs_with_no_noise_and_no_mask(probe):
-    """Every element is then the same, so the sums of one are the sample."""
-    with probe.vm:
-        probe.vm.constant([2**64 - 1], np.uint64) * probe.vm.constant([2**64 - 1], np.uint64)
-    sums, errors = probe.measured()
-    wide = [k for k, each in enumerate(sums) if len(each.independent) > 3 and not each.coherent]
-    planned = [noise.sum_variance(probe.parameters, [], sums[k].independent) for k in wide]
-    deviations = errors[wide, 0] / np.sqrt(planned)
-    assert 0.5 < math.sqrt(np.mean(deviations**2)) < 1.5
-    assert np.abs(deviations).max() < 6
+def test_inputs_with_no_noise_and_no_mask(monkeypatch):
+    """The errors then depend on the cloud key alone, so each key is one observation."""
+    probe, circuit, errors = Probe(fhe.INSECURE_FOR_TESTS, "cpu", monkeypatch), counter(31), []
+    for seed in range(80):
+        vm = fhe.Evaluator(new_cloud_key(probe.secret, seeded_entropy(seed)), "cpu")
+        vm.run(circuit, vm.constant(np.ones(32, bool)))
+        errors.append(probe.measured()[1])
+    assert assert_as_planned(probe, inputs_are_one=False, errors=np.hstack(errors))[1] < 0.5
 
 
 def test_an_output_that_comes_back_is_not_taken_for_independent(probe):

@@ -15,6 +15,7 @@ from inspan.fhe.scheme.lwe_list import LweList
 from tests.failures import failing_member
 from tests.fhe import oracle
 from tests.fhe.circuits.netlists import adder
+from tests.fhe.circuits.test_execution import RANDOM
 from tests.fhe.pairs import pair
 from tests.fhe.runtime.test_scheduler import homes
 
@@ -80,6 +81,12 @@ def moved(machine):
 
 def assert_as_on_the_cpu(program, devices):
     assert oracle.dumps(program(evaluator(devices))) == oracle.dumps(program(evaluator(["cpu"])))
+
+
+@BOTH_WAYS
+def test_wide_sums_with_zeros(count, secret, coins, scrambling):
+    values = [secret.encrypt(coins(count, width)) for width in RANDOM.input_widths]
+    assert_as_on_the_cpu(lambda vm: vm.run(RANDOM, *values)[1], GPUS)
 
 
 @BOTH_WAYS

@@ -7,6 +7,8 @@ from itertools import zip_longest
 
 from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
 
+_MIN_BOOTH_WIDTH = 16  # below this, recoding costs more than it saves
+
 Term = tuple[int, int]  # a literal, and the integer that it is worth if it is true
 
 
@@ -75,12 +77,38 @@ class Arithmetic:
         for word, other in (a, b), (b, a):
             if (factor := _constant(other)) is not None:
                 return self._scale(word, factor)
+        if terms := self.booth_terms(a, b):
+            return self.weighted_sum(terms, len(a))
         return self._add_columns(
             [
                 [self.gates.and_(a[i], b[place - i]) for i in range(place + 1)]
                 for place in range(len(a))
             ]
         )
+
+    def booth_terms(self, a: Word, b: Word) -> list[Term] | None:
+        """The terms of a × b with `b` in digits from −2 to 2, or None if plain ANDs are cheaper.
+
+        A term takes two bootstraps, as do the two ANDs that it replaces, and so saves an adder.
+        Bits that repeat or are plain make ANDs free, which recoding would lose.
+        """
+        gates, width = self.gates, len(a)
+        secret = {bit >> 1 for bit in (*a, *b) if not gates.is_public(bit)}
+        if width < _MIN_BOOTH_WIDTH or width % 2 or len(secret) < 2 * width:
+            return None
+        terms = []
+        for place in range(0, width, 2):
+            below, middle, negative = [FALSE, *b][place : place + 3]
+            is_one = gates.xor(below, middle)
+            # Three bits are all equal if their majority equals their parity. That is one bootstrap.
+            parity = gates.xor(gates.xor(below, negative ^ 1), middle)
+            is_two = gates.xor(gates.majority(below, middle, negative ^ 1), parity) ^ 1
+            row = [
+                gates.xor(gates.xor(gates.and_(is_one, once), gates.and_(is_two, twice)), negative)
+                for once, twice in zip(a[: width - place], [FALSE, *a], strict=False)
+            ]
+            terms += [*terms_of(row, False, 1 << place), (negative, 1 << place)]
+        return terms
 
     def total(self, words: Sequence[Word], width: int, signed: bool) -> Word:
         return self.weighted_sum((term for word in words for term in terms_of(word, signed)), width)

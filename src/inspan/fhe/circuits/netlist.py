@@ -47,6 +47,9 @@ class Netlist:
     def input(self, public: bool = False) -> int:
         return self._node((Kind.INPUT, len(self.nodes), 0, 0), public)
 
+    def is_public(self, literal: int) -> bool:
+        return self._public[literal >> 1]
+
     def and_(self, a: int, b: int) -> int:
         if a & b & 1 and (carry := self._carry(a ^ 1, b ^ 1, exclusive=False)) is not None:
             return carry ^ 1

@@ -111,6 +111,8 @@ class Operation(Additive):
     def sums(self, values: Values, operands: Sequence[Slots]) -> list[Sum] | None:
         words = self._extended(operands)
         if self.name == "*":
+            if terms := values.math.booth_terms(*map(values.bits, words)):
+                return [Sum.of(terms, self.width)]
             return [values.product(*(values.integer(word, self.signed) for word in words))]
         if self.name not in ("+", "-", "negative"):
             return None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -76,9 +76,11 @@ def _sum(gate: Bootstrap | Selection, tag: int, wires: dict[int, int]) -> _Sum:
 
 
 def _step(action: Action, sums: Sequence[_Sum], targets: Sequence[int]) -> Step:
-    width = max(len(sums[0].wires), 1)
-    sources = np.array([each.wires + [0] * (width - len(each.wires)) for each in sums], np.int64)
-    weights = np.array([each.weights + [0] * (width - len(each.wires)) for each in sums], np.int32)
+    counts = np.array([len(each.wires) for each in sums])
+    is_used = np.arange(max(counts[0], 1)) < counts[:, None]
+    sources, weights = np.zeros(is_used.shape, np.int64), np.zeros(is_used.shape, np.int32)
+    sources[is_used] = [*chain.from_iterable(each.wires for each in sums)]
+    weights[is_used] = [*chain.from_iterable(each.weights for each in sums)]
     eighths = np.array([each.eighths for each in sums], np.int32)
     tags = np.array([each.tag for each in sums], np.int64)
     return Step(action, sources, weights, eighths, tags, np.array(targets, np.int64))
