@@ -8,7 +8,7 @@ from inspan.fhe.parameters import LOW_FAILURE, Gadget, Parameters
 _MAX_FAILURE_LOG2, _LOW_FAILURE_LOG2 = -128, -165
 # A sum must be safe even if its operands have this much more variance than the model gives them.
 # That covers the differences between keys, and what measurements cannot rule out.
-HEADROOM = 1.08
+HEADROOM = 1.09
 _BIAS = 1 / 16  # of a result's deviation
 _ASYMPTOTIC = 20.0  # erfc underflows soon after this, and its first term is then within 0.2%
 
