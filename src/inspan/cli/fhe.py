@@ -186,7 +186,7 @@ def run(
         check_distinct(outputs, kept=[circuit])
         for path in outputs:
             check_output(path)
-        load = partial(fhe.load, expected=fhe.Packed) if packed_only else load_array
+        load: Any = partial(fhe.load, expected=fhe.Packed) if packed_only else load_array
         values = [
             parse_number(each.removeprefix(_PLAIN), f"Input {number}")
             if each.startswith(_PLAIN)
