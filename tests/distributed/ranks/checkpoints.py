@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import pickle
 import tempfile
 from contextlib import contextmanager
 from functools import partial
@@ -17,8 +18,10 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import inspan.distributed as dist
 from tests.distributed.ranks.training import Scaled, sharded
@@ -130,6 +133,31 @@ def check_an_optimizer_that_has_taken_no_step_loads_each_ranks_own_file(world):
     assert_resumes(world, move, "fsdp", "fsdp")
 
 
+def check_a_copy_of_an_optimizer_has_the_same_layout(world):
+    train(world, *(run := start(world, "fsdp")), [0])
+    saved = run[1].state_dict()
+    for duplicate in copy.copy, copy.deepcopy:
+        twin = duplicate(run[1])
+        assert_close(local_state(twin.state_dict()), local_state(saved))
+        twin.load_state_dict(copy.deepcopy(saved))
+        assert_close(local_state(twin.state_dict()), local_state(saved))
+
+
+def local_state(state_dict):
+    return tree_map_only(DTensor, DTensor.to_local, state_dict["state"])
+
+
+def check_other_models_optimizers_are_left_alone(world):
+    start(world, "fsdp")
+    model, optimizer = start(world, "alone")
+    # In a copy of this cycle, the optimizer is rebuilt before its groups are.
+    next(model.parameters()).owner = optimizer
+    pickled = pickle.loads(pickle.dumps(optimizer.param_groups))[0]["params"][0].owner
+    for each in optimizer, copy.copy(optimizer), pickled:
+        assert not each._optimizer_state_dict_post_hooks
+        assert not each._optimizer_load_state_dict_pre_hooks
+
+
 def check_a_state_dict_shares_the_models_memory(world):
     """`dcp.load` fills it in place, and many programs load no further."""
     (source, _), (target, optimizer) = start(world, "ddp"), start(world, "fsdp", seed=1)
@@ -167,6 +195,7 @@ def check_what_release_0_1_0_saved(world):
     folder = make_sharded.FOLDER
     for read in (
         lambda run: read_folder(run, folder / "sharded"),
+        lambda run: read_folder(run, folder / "sharded", FULL),
         lambda run: load(run, torch.load(folder / "sharded_whole.pt"), FULL),
         lambda run: load(run, torch.load(folder / "sharded_whole.pt"), FROM_RANK_0),
     ):

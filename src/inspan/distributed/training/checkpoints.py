@@ -1,6 +1,6 @@
 """Checkpoints of a sharded model in the layout of a plain one, through torch's own functions.
 
-The model's `state_dict` has hooks for that. Torch has none for the three places here, so `install`
+The model's `state_dict` has hooks for that. Torch has none for the places here, so `install`
 wraps them. Each wrapper acts only on a shard in a `StoredForm`, or on a pair of a real and a
 complex tensor that torch would refuse.
 """
@@ -20,7 +20,8 @@ from inspan.distributed.training.stored_form import StoredForm, toggle_complex
 
 @cache
 def install() -> None:
-    _call_after(Optimizer, "add_param_group", _hook_optimizer)
+    _call_after(Optimizer, "add_param_group", lambda it: _hook_optimizer(it, it.param_groups[-1:]))
+    _call_after(Optimizer, "__setstate__", _hook_copy)
     _call_after(DefaultLoadPlanner, "set_up_planner", _read_real_parts)
     distribute = _state_dict_utils._distribute_tensors
 
@@ -43,13 +44,19 @@ def _call_after(kind: type, name: str, addition: Callable[[Any], None]) -> None:
     setattr(kind, name, extended)
 
 
-def _hook_optimizer(optimizer: Optimizer) -> None:
+def _hook_optimizer(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     """Hooks are needed from the start, since a load would drop the imaginary parts."""
-    if not any(map(StoredForm.marked_on, optimizer.param_groups[-1]["params"])):
+    if not any(StoredForm.marked_on(each) for group in groups for each in group["params"]):
         return
     if _saving_originals not in optimizer._optimizer_state_dict_post_hooks.values():
         optimizer.register_state_dict_post_hook(_saving_originals, prepend=True)
         optimizer.register_load_state_dict_pre_hook(_loading_originals)
+
+
+def _hook_copy(optimizer: Optimizer) -> None:
+    """A copy has none of the original's hooks. Within a cycle, its groups may still be empty."""
+    groups = vars(optimizer).get("param_groups", [])
+    _hook_optimizer(optimizer, [group for group in groups if "params" in group])
 
 
 def _saving_originals(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -95,10 +102,13 @@ def _match_broadcasts(pairs: dict[str, Any], keys: list[str]) -> None:
 
 
 def _read_real_parts(planner: DefaultLoadPlanner) -> None:
-    """Release 0.1.0 saved the optimizer state as real parts. Those are read into a real view."""
+    """Release 0.1.0 saved the optimizer state as real parts. Those are read into a real view.
+
+    With `full_state_dict`, a target is no `DTensor`. A lazy conjugate has no real view.
+    """
     saved = planner.metadata.state_dict_metadata if planner.metadata else {}
     for key, target in planner.state_dict.items():
-        if isinstance(target, DTensor) and target.is_complex():
+        if isinstance(target, Tensor) and target.is_complex() and not target.is_conj():
             entry: Any = saved.get(key)
             has_two_parts = getattr(entry, "size", None) == (*target.shape, 2)
             if has_two_parts and entry.properties.dtype.is_floating_point:
