@@ -91,6 +91,21 @@ def check_resident_subjobs(world):
         ours(weights + world.rank)
 
 
+def check_ranks_that_are_out_of_step_under_jit_all_get_an_error(world):
+    """A rank that fell back to the plain QNode would wait for one that had already raised."""
+
+    @qml.qnode(qml.device("inspan.qubit", devices=world))
+    def circuit(angle):
+        qml.RX(angle, 0)
+        return qml.expval(qml.Z(0))
+
+    (warm := jit(circuit))(0.3)
+    for other in jit(circuit), circuit:
+        with pytest.raises(ValueError, match="trace in the same calls"):
+            (other if world.rank else warm)(0.3)
+    assert warm(0.4) == pytest.approx(np.cos(0.4))
+
+
 def check_a_metric_tensor(world):
     def circuit(weights):
         qml.StronglyEntanglingLayers(weights, range(4))

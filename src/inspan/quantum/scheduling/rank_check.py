@@ -12,6 +12,12 @@ from inspan.quantum.ir.digests import digest_of, parts_of
 # Tolerances, relative to an array's largest entry. Layers that add with atomics round differently
 # on each rank.
 _SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-5, 1e-13
+_MISMATCH = "has another circuit, other parameters or other options than rank 0"
+
+
+def is_rank_mismatch(error: Exception) -> bool:
+    """It goes by the text, since JAX wraps a callback's error in one of its own."""
+    return _MISMATCH in str(error)
 
 
 class RankCheck:
@@ -29,9 +35,9 @@ class RankCheck:
             return jobs
         if rank := self._differing_rank((jobs, request)):
             raise ValueError(
-                f"Rank {rank} has another circuit, other parameters or other options than rank 0. "
-                "All ranks must make the same calls, so seed their random weights alike, or "
-                "broadcast them. For circuits of its own, give each rank devices=world.device."
+                f"Rank {rank} {_MISMATCH}. All ranks must make the same calls, so seed their "
+                "random weights alike, or broadcast them. Under jit, they must also trace in the "
+                "same calls. For circuits of its own, give each rank devices=world.device."
             )
         if not any(job.draws for job in jobs):
             return jobs

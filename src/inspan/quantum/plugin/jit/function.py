@@ -18,6 +18,7 @@ from inspan.quantum.plugin.jit.replays import Replay, gradient_pattern, traced_c
 from inspan.quantum.plugin.jit.signature import Arguments, Signature
 from inspan.quantum.plugin.tracing.errors import GuardError, TracedValueError, UnreplayableError
 from inspan.quantum.plugin.tracing.trace import active_trace
+from inspan.quantum.scheduling.rank_check import is_rank_mismatch
 
 # The cache holds between 5 and 128 kinds of call, by the size of their traces.
 _CACHE_BYTES, _MIN_BYTES, _MAX_BYTES = 32 << 20, 256 << 10, 5 << 20
@@ -70,6 +71,8 @@ class JitFunction:
             except GuardError as error:
                 miss = miss or str(error)
             except Exception as error:
+                if is_rank_mismatch(error):  # Another rank may not try again, and this would wait.
+                    raise
                 obstacle = _reason_of(error)
                 break
             else:
@@ -128,6 +131,8 @@ class JitFunction:
         except TracedValueError:
             raise
         except Exception as error:
+            if is_rank_mismatch(error):
+                raise
             result, outcome = _NO_RESULT, error
         if result is _NO_RESULT:
             result = plain()  # If the fault was the caller's, this raises it again.
