@@ -135,16 +135,27 @@ def check_an_optimizer_that_has_taken_no_step_loads_each_ranks_own_file(world):
 
 def check_a_copy_of_an_optimizer_has_the_same_layout(world):
     train(world, *(run := start(world, "fsdp")), [0])
-    saved = run[1].state_dict()
+    saved, named = run[1].state_dict(), get_state_dict(*run)[1]
+    names = [name for group in named["param_groups"] for name in group["params"]]
+    originals = saved | {"state": {at: named["state"][name] for at, name in enumerate(names)}}
     for duplicate in copy.copy, copy.deepcopy:
         twin = duplicate(run[1])
         assert_close(local_state(twin.state_dict()), local_state(saved))
-        twin.load_state_dict(copy.deepcopy(saved))
+        twin.load_state_dict(copy.deepcopy(originals))
         assert_close(local_state(twin.state_dict()), local_state(saved))
 
 
 def local_state(state_dict):
     return tree_map_only(DTensor, DTensor.to_local, state_dict["state"])
+
+
+def check_an_optimizers_own_state_dict_is_real_as_in_release_0_1_0(world):
+    train(world, *(run := start(world, "fsdp")), [0])
+    assert any(each["exp_avg"].is_complex() for each in get_state_dict(*run)[1]["state"].values())
+    saved = run[1].state_dict()
+    assert not any(each["exp_avg"].is_complex() for each in saved["state"].values())
+    (other := start(world, "fsdp"))[1].load_state_dict(saved)
+    assert_close(local_state(other[1].state_dict()), local_state(saved))
 
 
 def check_other_models_optimizers_are_left_alone(world):

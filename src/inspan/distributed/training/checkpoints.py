@@ -6,11 +6,13 @@ complex tensor that torch would refuse.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import _state_dict_utils
+from torch.distributed.checkpoint import state_dict as torchs
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -23,14 +25,24 @@ def install() -> None:
     _call_after(Optimizer, "add_param_group", lambda it: _hook_optimizer(it, it.param_groups[-1:]))
     _call_after(Optimizer, "__setstate__", _hook_copy)
     _call_after(DefaultLoadPlanner, "set_up_planner", _read_real_parts)
-    distribute = _state_dict_utils._distribute_tensors
+    distribute, get = _state_dict_utils._distribute_tensors, torchs._get_optim_state_dict
 
     @wraps(distribute)
     def distributing(pairs: dict[str, Any], keys: list[str], *rest: Any, **options: Any) -> None:
         _match_broadcasts(pairs, keys)
         distribute(pairs, keys, *rest, **options)
 
+    @wraps(get)
+    def getting(model: Any, optimizers: tuple[Optimizer, ...], *rest: Any) -> Any:
+        """An optimizer's own `state_dict` keeps the stored form, as programs for 0.1.0 expect."""
+        with ExitStack() as hooks:
+            for each in optimizers:
+                if _has_shards(each.param_groups):
+                    hooks.enter_context(each.register_state_dict_post_hook(_saving_originals, True))
+            return get(model, optimizers, *rest)
+
     _state_dict_utils._distribute_tensors = distributing  # type: ignore[assignment]
+    torchs._get_optim_state_dict = getting  # type: ignore[assignment]
 
 
 def _call_after(kind: type, name: str, addition: Callable[[Any], None]) -> None:
@@ -44,13 +56,16 @@ def _call_after(kind: type, name: str, addition: Callable[[Any], None]) -> None:
     setattr(kind, name, extended)
 
 
+def _has_shards(groups: list[dict[str, Any]]) -> bool:
+    return any(StoredForm.marked_on(each) for group in groups for each in group["params"])
+
+
 def _hook_optimizer(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
-    """Hooks are needed from the start, since a load would drop the imaginary parts."""
-    if not any(StoredForm.marked_on(each) for group in groups for each in group["params"]):
-        return
-    if _saving_originals not in optimizer._optimizer_state_dict_post_hooks.values():
-        optimizer.register_state_dict_post_hook(_saving_originals, prepend=True)
-        optimizer.register_load_state_dict_pre_hook(_loading_originals)
+    """The hook is needed from the start, since a load would drop the imaginary parts."""
+    if _has_shards(groups):
+        hooks = optimizer._optimizer_load_state_dict_pre_hooks
+        if _loading_originals not in hooks.values():
+            optimizer.register_load_state_dict_pre_hook(_loading_originals)
 
 
 def _hook_copy(optimizer: Optimizer) -> None:
@@ -70,7 +85,7 @@ def _saving_originals(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _loading_originals(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """It also takes the stored form, in which release 0.1.0 saved the state."""
+    """It also takes the stored form, which the optimizer's own `state_dict` gives."""
     for shard, form, entries in _states(optimizer, state_dict):
         present = optimizer.state.get(shard, {})
         for key, value in entries.items():
