@@ -14,15 +14,16 @@ WINDOWS = """
 import os, torch, torch.distributed as module
 from importlib import import_module
 
-def without_libuv(*arguments, use_libuv=True, real=module.TCPStore, **options):
-    if use_libuv:
-        raise module.DistStoreError(
-            "use_libuv was requested but PyTorch was build without libuv support"
-        )
-    return real(*arguments, use_libuv=False, **options)
+class WithoutLibuv(module.TCPStore):
+    def __init__(self, *arguments, use_libuv=True, **options):
+        if use_libuv:
+            raise module.DistStoreError(
+                "use_libuv was requested but PyTorch was build without libuv support"
+            )
+        super().__init__(*arguments, use_libuv=False, **options)
 
 del module.HashStore, torch._C._distributed_c10d.HashStore, os.sched_yield
-module.TCPStore = import_module("torch.distributed.rendezvous").TCPStore = without_libuv
+module.TCPStore = import_module("torch.distributed.rendezvous").TCPStore = WithoutLibuv
 """
 SUM = f"""{WINDOWS}
 import inspan.distributed as dist
