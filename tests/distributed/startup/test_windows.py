@@ -22,7 +22,7 @@ class WithoutLibuv(module.TCPStore):
             )
         super().__init__(*arguments, use_libuv=False, **options)
 
-del module.HashStore, torch._C._distributed_c10d.HashStore, os.sched_yield
+del module.HashStore, torch._C._distributed_c10d.HashStore, os.sched_yield, os.memfd_create
 module.TCPStore = import_module("torch.distributed.rendezvous").TCPStore = WithoutLibuv
 """
 SUM = f"""{WINDOWS}

@@ -26,7 +26,9 @@ _CACHE_LINE = 64
 
 def upgraded(transport: HostTransport, timeout: timedelta) -> HostTransport:
     """Replaces `transport` with shared memory if all its ranks can use that. All call it."""
-    is_able = sys.platform == "linux" and not os.environ.get(DISABLING_VARIABLE)
+    # A Python that was built for an old C library lacks this call on Linux too.
+    has_memory = sys.platform == "linux" and hasattr(os, "memfd_create")
+    is_able = has_memory and not os.environ.get(DISABLING_VARIABLE)
     hosts = set(transport.gather_text(host_identity() if is_able else ""))
     if len(hosts) > 1 or "" in hosts:
         return transport
