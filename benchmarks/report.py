@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.pages import (
+    applications,
     circuits,
     distributed,
     fhe,
@@ -93,6 +94,7 @@ def render() -> str:
         fhe.section(_records("fhe-*")),
         packing.section(_records("packing-*")),
         circuits.section(_records("circuits-*")),
+        *map(applications.section, _records("applications")),
         *map(distributed.section, _records("distributed")),
         distributed.ddp_section(_records("ddp-*")),
     ]
