@@ -33,7 +33,9 @@ def shown(program, size=2, launcher="spawn", **variables):
 )
 def test_it_starts_ends_and_starts_again(launcher, name, variables, transport):
     once = f"td.init_process_group({name!r}){SUM_A_COLUMN}"
-    program = f"{TORCH}{once}td.destroy_process_group()\n{once}"
+    # Unless rank 0 keeps torch's store, another rank may join it just before it closes.
+    end = "kept = td.distributed_c10d._get_default_store()\ntd.destroy_process_group()\n"
+    program = f"{TORCH}{once}{end}{once}"
     assert shown(program, 2, launcher, **variables) == [f"{name} over {transport}"] * 4
 
 
