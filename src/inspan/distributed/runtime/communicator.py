@@ -145,7 +145,9 @@ class Communicator:
         gpu = self.gpu_transports.get(device.type) if self.gpu_transports else None
         is_checked = call.is_always_checked or self._checks(on_gpu=gpu is not None)
         activity = call.signature.common
-        if not async_op if gpu is None else is_checked:  # this thread will use the host transport
+        # A GPU call's check runs on this thread, even if the call is asynchronous.
+        uses_host_now = is_checked if gpu else not async_op
+        if uses_host_now:
             self.guarded(activity, self._queue.drain)
         if not async_op:
             self._perform(call, gpu, is_checked)
