@@ -34,8 +34,9 @@ def parts_of(value: object) -> Iterator[bytes | np.ndarray]:
             yield from parts_of((x, z))
         case csr_array():
             yield from parts_of((value.data, value.indices, value.indptr))
-        case Draws():
-            yield repr(value._replace(seed=0)).encode()
+        case Draws():  # Ranks take all that is random in it from rank 0.
+            shadows = tuple(shadow._replace(recipes=np.empty(0)) for shadow in value.shadows)
+            yield repr(value._replace(seed=0, shadows=shadows)).encode()
         case ClassicalControl(_, reads, angles, arrays):
             yield f"{reads}{angles}{arrays}".encode() + _truth_table(value)
         case tuple() | list():

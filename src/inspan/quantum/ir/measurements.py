@@ -114,12 +114,22 @@ class Records(NamedTuple):
 Measurement = Expectation | Square | Probabilities | Amplitudes | Density | Records
 
 
+class Shadow(NamedTuple):
+    """Makes a draw a classical shadow: each shot measures `wires` in Pauli bases of its own."""
+
+    draw: int
+    wires: Wires
+    recipes: np.ndarray  # [shot, wire] of 0 for X, 1 for Y and 2 for Z
+
+
 class Draws(NamedTuple):
     """The shots of a job. A draw samples every wire once for each shot, in one basis."""
 
     shots: int
     seed: int
     fills: bool = False  # whether postselection keeps every shot, as in "fill-shots"
+    shadows: tuple[Shadow, ...] = ()
+    readout_error: float = 0.0  # the chance that each drawn bit is flipped
 
 
 def shape_of(measurement: Measurement) -> tuple[int, ...]:

@@ -40,6 +40,8 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
         spare_bytes += state_bytes * circuit.counts[POSTSELECT]
     if job.draws:
         spare_bytes += _TRAJECTORY_BYTES * job.draws.shots
+        if job.draws.shadows:  # for a copy in the order of its wires, and that copy's halves
+            spare_bytes += 2 * state_bytes
     if GROVER in circuit.counts:
         spare_bytes += state_bytes >> MIN_REFLECTED_WIRES  # for the means
     state_bytes += table_bytes(circuit)

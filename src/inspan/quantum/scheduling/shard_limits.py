@@ -18,6 +18,8 @@ def team_obstacle(members: int) -> str | None:
 def job_obstacle(job: Job, members: int) -> str | None:
     """Why the job's state cannot be sharded, if that is so."""
     wires, shard_bits = job.circuit.wire_count, bits_of(members)
+    if job.draws and job.draws.shadows:
+        return "it takes a classical shadow, which needs the whole state"
     if wires < 2 * shard_bits:
         return f"{members} members need at least {2 * shard_bits} qubits"
     widest, most = max(_widths(job), default=0), most_local_flips(wires, shard_bits)
