@@ -71,7 +71,7 @@ def check_a_quantised_layer_under_ddp_and_fsdp(world):
         stock = nn.Sequential(GatedStock((16, 32, 16), False, "silu"), nn.Linear(16, 16))
         state = ours.state_dict()
         scales = state.pop("0.up_proj.weight_scale")
-        state["0.up_proj.weight"] = state["0.up_proj.weight"].float() * scales
+        state["0.up_proj.weight"] = (state["0.up_proj.weight"].float() * scales).squeeze(1)
         stock.to(world.device, torch.float64).load_state_dict(state)
         x = torch.randn(4 * world.size, 16).to(world.device)
         wrapped = wrap(ours)
