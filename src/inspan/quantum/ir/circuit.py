@@ -21,6 +21,9 @@ PREPARE = "Prepare"  # amplitudes; only as the first gate
 POSTSELECT = "Postselect"  # keeps the part in which the controls have their values, and normalises
 MEASURE = "Measure"  # one wire, in mid-circuit; a word of "0" or "1" discards the other outcome
 DRAW = "Draw"  # samples all wires, and leaves the state as it is
+# These read an array too. The named channels are in channels.py.
+KRAUS = "Kraus"  # a channel, by its operators [batch or 1, operator, size, size]
+PREPARE_DENSITY = "PrepareDensity"  # traces its wires out, and gives them [batch or 1, size, size]
 # For forward mode: tiny rotations about each letter of the word on one wire, ⊗ X on an ancilla.
 TANGENT = "Tangent"
 
@@ -32,13 +35,14 @@ class Gate(NamedTuple):
     controls: Controls = ()
     inverse: bool = False
     trainable: bool = False
-    word: str = ""  # the letters of a PauliRot
+    word: str = ""  # the letters of a PauliRot or a PauliError
     # Whether it is under classical control. An extra input, 1 or 0, then scales the rotations
     # that have no angle.
     conditional: bool = False
     # How many of forward mode's ancillas it is coupled to. For each, it has an extra wire, and a
     # tangent of every input.
     coupled: int = 0
+    conjugate: bool = False  # as it acts on the columns of a density matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +50,15 @@ class Circuit:
     wire_count: int
     angle_count: int
     gates: tuple[Gate, ...]
+    mixed: bool = False  # whether its state is a density matrix
 
     def __len__(self) -> int:
         return len(self.gates)
+
+    @property
+    def state_bits(self) -> int:
+        """A state has 2^this complex numbers."""
+        return self.wire_count << self.mixed
 
     @cached_property
     def counts(self) -> Counter[str]:

@@ -42,6 +42,8 @@ def rotations_of(gate: Gate) -> Sequence[Rotation]:
             rotations.append(rotation)
             for ancilla in range(gate.coupled):
                 rotations += _coupling(rotation, wire + ancilla, (ancilla + 1) * angles)
+    if gate.conjugate:
+        rotations = [t if t.axis == "Y" else t._replace(scale=-t.scale) for t in rotations]
     return [t._replace(scale=-t.scale) for t in reversed(rotations)] if gate.inverse else rotations
 
 
