@@ -62,23 +62,68 @@ def test_the_weight_reads_as_before(kind, mode, any_device):
             torch.testing.assert_close(found, read(expected))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@torch.no_grad()
-def test_every_write_to_the_weight_is_refused(kind):
-    layer = to_fp8(make(kind))
-    before, ones = saved_weight(layer), torch.ones_like(layer.weight)
-    for write in [
+def writes_to(layer):
+    ones = torch.ones_like(layer.weight)
+
+    def replace_data():
+        layer.weight.data = ones
+
+    def replace():
+        layer.weight = nn.Parameter(ones)
+
+    def set_item():
+        layer.weight[0] = 1.0
+
+    def after_a_graph_break():
+        view = layer.weight.T
+        torch._dynamo.graph_break()
+        view.mul_(2)
+
+    return [
         lambda: nn.init.zeros_(layer.weight),
         lambda: nn.init.kaiming_uniform_(layer.weight),
         lambda: layer.weight.data.add_(ones),
         lambda: layer.weight.T[0].fill_(1),
-        lambda: layer.weight.__setitem__(0, 1.0),
         lambda: layer.weight.requires_grad_(),
         lambda: torch.add(ones, ones, out=layer.weight),
         lambda: torch._foreach_add_([layer.weight], [ones]),
-        lambda: setattr(layer.weight, "data", ones),
-        lambda: setattr(layer, "weight", nn.Parameter(ones)),
-    ]:
+        *(replace_data, replace, set_item, after_a_graph_break),
+    ]
+
+
+@torch.no_grad()
+def test_every_compiled_write_to_the_weight_is_refused(compile_):
+    for write in writes_to(to_fp8(make("torch"))):
+        with pytest.raises(RuntimeError, match="only in fp8"):
+            compile_(write, fullgraph=False)()
+
+
+class ReadsWeight(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        weight = self.layer.weight
+        return x.to(weight.dtype) @ weight.T + weight.float().mul_(2)[:, 0]
+
+
+def test_compiled_and_exported_code_reads_the_weight(compile_):
+    ours, stock = quantised(ReadsWeight(make("torch")))
+    x = torch.randn(3, 40, requires_grad=True)
+    expected = stock(x)
+    (gradient,) = torch.autograd.grad(expected.sum(), x)
+    for model in compile_(ours), torch.export.export(ours, (x,)).module():
+        torch.testing.assert_close(y := model(x), expected)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], gradient)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_every_write_to_the_weight_is_refused(kind):
+    layer = to_fp8(make(kind))
+    before = saved_weight(layer)
+    for write in writes_to(layer):
         with pytest.raises(RuntimeError, match="only in fp8"):
             write()
     for export in lambda weight: weight.data_ptr(), torch.from_dlpack:

@@ -18,7 +18,7 @@ from inspan.linear.bare import is_intercepted, is_patched
 from inspan.linear.conversion import storage
 from inspan.linear.conversion.freezing import warn_of_training, watch_peft
 from inspan.linear.conversion.pretrained import guard_save_pretrained
-from inspan.linear.conversion.weight_view import WeightView, refuse_write
+from inspan.linear.conversion.weight_view import WeightView, refuse_write, traced_weight
 from inspan.linear.functional import are_plain, run_layer
 from inspan.linear.precisions import Fp8Weight, Precision
 from inspan.linear.projection import Projection
@@ -77,8 +77,8 @@ class Fp8Layer(ConvertedLayer):
 
     @property
     def weight(self) -> Tensor:
-        if torch.compiler.is_compiling():  # the compiler drops this if only its dtype is read
-            return self._dequantized()
+        if torch.compiler.is_compiling():
+            return traced_weight(self._dequantized())
         shape = self._shape[::-1] if self._is_transposed else self._shape
         device = self._buffers["fp8_values"].device
         return WeightView(self._dequantized, shape, self._dtype, device, owner=self)

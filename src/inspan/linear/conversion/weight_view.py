@@ -57,11 +57,11 @@ class WeightView(Tensor):
         for place, argument in enumerate(function._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 target = args[place] if place < len(args) else kwargs.get(argument.name)
-                if any(isinstance(each, cls) for each in tree_leaves(target)):
+                if any(isinstance(each, WeightView) for each in tree_leaves(target)):
                     refuse_write()
         if function in _ALIASES:
             return _view_of(args[0], args[0], args[0].read)
-        dense, options = tree_map_only(cls, lambda view: view.read(), (args, kwargs))
+        dense, options = tree_map_only(WeightView, lambda view: view.read(), (args, kwargs))
         result = function(*dense, **options)
 
         def guarded(part: Tensor) -> Tensor:
@@ -108,7 +108,41 @@ class WeightView(Tensor):
         return f"Dequantised from fp8:\n{self.read()!r}"
 
 
+class _TracedWeight(WeightView):
+    """The same in compiled code, which can build this one, and drops `dense` if it is not read."""
+
+    dense: Tensor
+    owner = None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, dense: Tensor) -> Self:
+        options: Any = {"dtype": dense.dtype, "device": dense.device}
+        view: Self = Tensor._make_wrapper_subclass(cls, dense.shape, dense.stride(), **options)
+        return view
+
+    def __init__(self, dense: Tensor) -> None:
+        self.dense = dense
+
+    def read(self) -> Tensor:  # type: ignore[override]
+        return self.dense
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["dense"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], *layout: Any) -> Tensor:
+        return _TracedWeight(parts["dense"])
+
+
+def traced_weight(dense: Tensor) -> Tensor:
+    """`layer.weight` while it is compiled. An exported graph cannot build a tensor subclass."""
+    # Dynamo in torch 2.11 takes `is_exporting()` to be always true.
+    return dense if torch.compiler._is_exporting_flag else _TracedWeight(dense)
+
+
 def _view_of(base: Tensor, like: Tensor, read: Callable[[], Tensor]) -> WeightView:
     # A view shares its base's version counter, which a tensor made in inference mode lacks.
     with torch.inference_mode(base.is_inference()):
+        if type(base) is _TracedWeight:
+            return _TracedWeight(read())
         return WeightView(read, like.shape, like.dtype, like.device, like.stride())
