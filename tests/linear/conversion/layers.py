@@ -22,7 +22,7 @@ def make(kind, inner=40, columns=24, device="cpu", dtype=torch.bfloat16):
 def saved_weight(layer):
     """In float64, from the state alone, as another library would read it."""
     state = layer.state_dict()
-    return state["weight"].double() * state["weight_scale"].double()
+    return (state["weight"].double() * state["weight_scale"].double()).squeeze(1)
 
 
 def exact(layer, x, weight=None):

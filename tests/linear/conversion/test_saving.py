@@ -37,13 +37,14 @@ def test_the_stored_format(kind, any_device):
     state = {key: value.cpu() for key, value in to_fp8(layer).state_dict().items()}
     dtypes = [("weight", E4M3), ("weight_scale", torch.float32), ("bias", torch.bfloat16)]
     assert [(key, value.dtype) for key, value in state.items()] == dtypes
-    assert torch.equal(state["weight"].view(torch.uint8), orient(bits))
-    torch.testing.assert_close(state["weight_scale"], orient(scales), rtol=2e-7, atol=0)
+    assert torch.equal(state["weight"].view(torch.uint8), orient(bits)[:, None])
+    torch.testing.assert_close(state["weight_scale"], orient(scales)[:, None], rtol=2e-7, atol=0)
 
-    fresh = to_fp8(make(kind, 3, 2, any_device))
-    stored = {"weight": orient(bits).view(E4M3), "weight_scale": orient(scales)}
-    fresh.load_state_dict(stored | {"bias": torch.zeros(2)})
-    assert torch.equal(fresh(torch.eye(3).to(fresh.bias)).float().cpu(), weight.T)
+    matrices = {"weight": orient(bits).view(E4M3), "weight_scale": orient(scales)}
+    for stored in matrices, {key: value[:, None] for key, value in matrices.items()}:
+        fresh = to_fp8(make(kind, 3, 2, any_device))
+        fresh.load_state_dict(stored | {"bias": torch.zeros(2)})
+        assert torch.equal(fresh(torch.eye(3).to(fresh.bias)).float().cpu(), weight.T)
 
 
 @every_kind
@@ -93,7 +94,7 @@ def test_other_forms_of_a_scaled_weight_load(kind):
     layer.load_state_dict({key: value.float() for key, value in state.items()})
     assert relative_error(saved_weight(layer), saved_weight(saved)) < 1e-6
     layer.load_state_dict(state | {"weight_scale": torch.tensor(0.5, dtype=torch.bfloat16)})
-    assert torch.equal(saved_weight(layer), state["weight"].double() / 2)
+    assert torch.equal(saved_weight(layer), state["weight"].double().squeeze(1) / 2)
 
 
 @every_kind
@@ -122,10 +123,12 @@ def test_a_state_that_does_not_fit_is_named_and_changes_nothing():
     before, other = copy.deepcopy(layer), to_fp8(make("torch")).state_dict()
     weight, scale = other["weight"], other["weight_scale"]
     for state, words in [
-        ({"weight": weight}, "float8_e4m3fn without weight_scale"),
+        ({"weight": weight}, "quantised weight without weight_scale"),
+        ({"weight": weight.bfloat16()}, "quantised weight without weight_scale"),
+        ({"weight": weight.squeeze(1)}, "float8_e4m3fn without weight_scale"),
         ({"weight_scale": scale}, "weight_scale without weight"),
-        ({"weight": weight[:8], "weight_scale": scale}, r"\(24, 40\), but got .*\[8, 40\]"),
-        ({"weight": weight, "weight_scale": scale.T}, r"\(24, 1\), but got .*\[1, 24\]"),
+        ({"weight": weight[:8], "weight_scale": scale}, r"\(24, 40\), but got .*\[8, 1, 40\]"),
+        ({"weight": weight, "weight_scale": scale.view(1, -1)}, r"\(24, 1\), but got .*\[1, 24\]"),
         ({"weight": weight.view(torch.int8), "weight_scale": scale}, "but got .*int8"),
         ({"weight": [1.0]}, "but got a list"),
     ]:
@@ -138,13 +141,34 @@ def test_a_state_that_does_not_fit_is_named_and_changes_nothing():
 
 def test_a_layer_that_is_not_quantised_refuses_an_fp8_state():
     state = to_fp8(make("torch")).state_dict()
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*weight_scale"):
-        nn.Linear(40, 24).load_state_dict(state)
+    for options in {}, {"strict": False}, {"strict": False, "assign": True}:
+        with pytest.raises(RuntimeError, match="size mismatch for weight"):
+            nn.Linear(40, 24).load_state_dict(state, **options)
     for layer in Linear(40, 24), with_precision(nn.Linear(40, 24), "fp8"):
         before = copy.deepcopy(layer)
         with pytest.raises(RuntimeError, match=r"Call quantize\(\) before"):
             layer.load_state_dict(state, strict=False)
         assert_same(layer, before)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_so_do_the_loaders_of_other_libraries(name, tmp_path):
+    transformers, accelerate = map(pytest.importorskip, ["transformers", "accelerate"])
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(name, intermediate_size=128, **sizes)
+    build = partial(transformers.AutoModel.from_config, config)
+    config.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file(quantize(build(), report=None).state_dict(), file, {"format": "pt"})
+    for load in [
+        lambda: transformers.AutoModel.from_pretrained(tmp_path),
+        lambda: safetensors.load_model(build(), file, strict=False),
+        lambda: accelerate.load_checkpoint_in_model(build(), str(file)),
+        lambda: accelerate.load_checkpoint_in_model(build(), str(file), device_map={"": "cpu"}),
+    ]:
+        with pytest.raises((RuntimeError, ValueError), match=r"mismatch|shape"):
+            load()
 
 
 @every_kind
@@ -262,7 +286,7 @@ def test_a_state_keeps_its_memory_alive_and_then_frees_it():
 def test_a_loaded_nan_makes_its_scale_one_too(kind, nan, any_device):
     layer = to_fp8(make(kind, device=any_device))
     state = copy.deepcopy(layer.state_dict())
-    state["weight"].view(torch.uint8)[3, 3] = nan
+    state["weight"].view(torch.uint8)[3, 0, 3] = nan
     layer.load_state_dict(state)
     expected = [column == 3 for column in range(24)]
     assert layer.weight_scale.flatten().isnan().tolist() == expected

@@ -87,7 +87,7 @@ class Fp8Layer(ConvertedLayer):
     def weight_scale(self) -> Tensor:
         """Distributed checkpoints look up each key of the state as an attribute."""
         scales: Tensor = self._buffers["fp8_scales"][: self._shape[0], None]
-        return scales.T if self._is_transposed else scales
+        return (scales.T if self._is_transposed else scales)[:, None]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, quantized=True"

@@ -1,8 +1,8 @@
 """Makes Hugging Face's `save_pretrained` write dequantised weights.
 
-`from_pretrained` builds plain layers, and would load fp8 values into them without their scales. The
-method has no hook, and may belong to a model of which `quantize` saw only a part. So it is wrapped
-in the libraries' base classes, once a layer holds only fp8. Other models pass through unchanged.
+`from_pretrained` builds plain layers, which cannot load fp8 values. The method has no hook, and may
+belong to a model of which `quantize` saw only a part. So it is wrapped in the libraries' base
+classes, once a layer holds only fp8. Other models pass through unchanged.
 """
 
 import inspect
@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from inspan.core.devices import HOST
+from inspan.linear.conversion.storage import dequantized
 
 _BASE_CLASSES = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -56,5 +57,5 @@ def _dequantize(layer: Any, state: dict[str, Any], prefix: str, metadata: object
     """The result is on the host, since the device may have no room for all the weights."""
     key = f"{prefix}weight"
     if key in state and f"{key}_scale" in state:
-        weight = state[key].float() * state.pop(f"{key}_scale")
+        weight = dequantized(state[key], state.pop(f"{key}_scale"))
         state[key] = weight.to(HOST, layer.weight.dtype)

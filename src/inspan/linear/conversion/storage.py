@@ -1,7 +1,11 @@
 """An fp8 weight as the kernels read it, and as a `state_dict` holds it.
 
-The latter is a stored format, which docs/models.md describes: `weight` is e4m3 in the layer's own
-shape, and `weight_scale` is float32 with one number for each output. Their product is the weight.
+The latter is a stored format, which docs/models.md describes: `weight` is e4m3, and `weight_scale`
+is float32 with one number for each output. Their product is the weight.
+
+Both have an extra axis of length 1, second of three. Loaders cast a tensor to their parameter's
+dtype and may ignore other keys, but they all check its shape. So none can put the values into an
+ordinary layer without their scales, even in a process that has never imported Inspan.
 """
 
 from collections.abc import Sequence
@@ -41,7 +45,7 @@ def to_state(weight: Fp8Weight, is_transposed: bool) -> dict[str, Tensor]:
             _copy(values[:rows, :columns], is_transposed),
             _copy(scales[:rows, None], is_transposed),
         )
-    return dict(zip(NAMES, (parts[0].view(_E4M3), parts[1]), strict=True))
+    return dict(zip(NAMES, (parts[0].view(_E4M3)[:, None], parts[1][:, None]), strict=True))
 
 
 def refuses_fp8(layer: nn.Module, state: dict[str, Any], prefix: str, errors: list[str]) -> bool:
@@ -58,15 +62,19 @@ def fault_in(key: str, weight: Any, scale: Any, shape: Sequence[int], axis: int)
     """Why these cannot be loaded as a weight of `shape`, whose outputs lie along `axis`."""
     if weight is None:
         return f"Got {key}_scale without {key}. Load the two together."
-    if not _is_floats(weight) or weight.shape != tuple(shape):
+    if not _is_floats(weight) or _matrix(weight).shape != tuple(shape):
         return f"Expected {key} to be floats of shape {tuple(shape)}, but got {_kind(weight)}."
+    if scale is None and weight.dim() == 3:
+        return f"Got a quantised {key} without {key}_scale. Load the two together."
     if scale is None and weight.element_size() == 1:
         return (
             f"Got {key} as {weight.dtype} without {key}_scale. Load the two together, or convert "
             "the weight to bfloat16 if it was saved with no scale."
         )
     expected = (shape[0], 1) if axis == 0 else (1, shape[1])
-    if scale is None or (_is_floats(scale) and (scale.shape == expected or scale.numel() == 1)):
+    if scale is None:
+        return None
+    if _is_floats(scale) and (_matrix(scale).shape == expected or scale.numel() == 1):
         return None
     return f"Expected {key}_scale to be floats of shape {expected}, but got {_kind(scale)}."
 
@@ -76,7 +84,8 @@ def from_state(
 ) -> Fp8Weight:
     """Takes e4m3 values bit for bit, and quantises any others."""
     with torch.inference_mode(False):
-        weight = (weight.T if is_transposed else weight).detach().to(device)
+        weight = _matrix(weight).detach().to(device)
+        weight = weight.T if is_transposed else weight
         if scale is None:
             return quantized(weight)
         scale = scale.detach().to(device, torch.float32).reshape(-1, 1)
@@ -90,6 +99,16 @@ def from_state(
         has_nan = (values[:rows] & _NAN_BITS).eq_(_NAN_BITS).any(1).bool()
         scales[:rows] = scale[:, 0].masked_fill(has_nan & scale[:, 0].isfinite(), torch.nan)
     return Fp8Weight(values, scales, rows, columns)
+
+
+def dequantized(weight: Tensor, scale: Tensor) -> Tensor:
+    """The float32 weight that a state's two entries stand for."""
+    return _matrix(weight).float() * _matrix(scale)
+
+
+def _matrix(entry: Tensor) -> Tensor:
+    """Other libraries store the same entries without the extra axis."""
+    return entry.squeeze(1) if entry.dim() == 3 else entry
 
 
 def _copy(matrix: Tensor, transposes: bool) -> Tensor:

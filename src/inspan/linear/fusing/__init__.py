@@ -92,7 +92,7 @@ def quantize(model: Model, *, skip: Skip = None, report: Report = print) -> Mode
         Converted 1 linear layer to fp8 weights.
         Fused 1 linear layer in all.
         >>> state["0.weight"].dtype, state["0.weight_scale"].shape
-        (torch.float8_e4m3fn, torch.Size([512, 1]))
+        (torch.float8_e4m3fn, torch.Size([512, 1, 1]))
     """
     _change(model, skip, report, "fp8 weights", partial(_hold_in_fp8, model))
     return model
