@@ -30,7 +30,7 @@ def test_a_plain_matrix_of_bytes():
 
 def test_a_long_sum():
     x = np.random.default_rng(0).integers(1 << 16, size=1024, dtype=np.uint16)
-    assert spent(lambda x: x.sum(dtype=np.uint32), x) <= 26_000
+    assert spent(lambda x: x.sum(dtype=np.uint32), x) <= 22_100
 
 
 @pytest.mark.parametrize("function", [operator.add, operator.sub, operator.mul, np.maximum])

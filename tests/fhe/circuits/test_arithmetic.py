@@ -129,6 +129,22 @@ def test_any_weighted_sum(terms, width, constant, shallow):
     np.testing.assert_array_equal(plan.evaluate(bits).T, bits_of(expected % 2**width, width))
 
 
+@settings(max_examples=60)
+@given(heights=st.lists(st.integers(0, 40), min_size=1, max_size=5), seed=st.integers(0, 2**32))
+def test_tall_columns_of_inputs(heights, seed):
+    """Their adders are chains, whose lengths depend on the carries of the column before."""
+    rng, places = np.random.default_rng(seed), np.repeat(np.arange(len(heights)), heights)
+    weights = np.append(rng.choice([-1, 1], len(places)) << places, 1)
+    bits = rng.random((len(weights), 200)) < np.linspace(0, 1, 200)
+    terms = tuple((2 + 2 * place, weight) for place, weight in enumerate(weights.tolist()))
+    plan = plan_of(
+        WeightedSum(terms, 16, 0), (bytes([Bit.SECRET]) * len(bits),), fhe.DEFAULT, False
+    )
+    np.testing.assert_array_equal(
+        integers_of(plan.evaluate(bits).T, np.dtype("i2")), weights @ bits
+    )
+
+
 SECRET = bytes([Bit.SECRET]) * 64
 
 
@@ -172,7 +188,7 @@ def test_a_constant_makes_the_circuit_smaller(name, constant, bootstraps):
     assert plan_for(name, np.uint64, signature).cost.bootstraps <= bootstraps
 
 
-@pytest.mark.parametrize(("name", "bootstraps"), [("^", 0), ("|", 0), (">>", 0), ("*", 2900)])
+@pytest.mark.parametrize(("name", "bootstraps"), [("^", 0), ("|", 0), (">>", 0), ("*", 2600)])
 def test_so_do_plain_values_that_differ(name, bootstraps):
     signature = SECRET, bytes([Bit.PUBLIC]) * 64
     assert plan_for(name, np.int64, signature).cost.bootstraps <= bootstraps

@@ -1,10 +1,10 @@
 """Integer arithmetic as gates, in two's complement. Operands are of one width."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
+from inspan.fhe.circuits.adder_tree import two_rows
 from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
 
 _MIN_BOOTH_WIDTH = 16  # below this, recoding costs more than it saves
@@ -157,15 +157,10 @@ class Arithmetic:
     def _scale(self, a: Word, factor: int) -> Word:
         """Multiplies by a constant in non-adjacent form, so a run of ones costs two addends."""
         columns: list[Word] = [[] for _ in a]
-        for place in range(len(a)):
-            digit = 2 - (factor & 3) if factor & 1 else 0
-            factor = factor - digit >> 1
-            if digit:
-                for column, bit in zip(
-                    columns[place:], a if digit > 0 else inverted(a), strict=False
-                ):
-                    column.append(bit)
-                columns[place].append(TRUE if digit < 0 else FALSE)
+        for place, digit in _signed_digits(factor, len(a)):
+            for column, bit in zip(columns[place:], a if digit > 0 else inverted(a), strict=False):
+                column.append(bit)
+            columns[place].append(TRUE if digit < 0 else FALSE)
         return self._add_columns(columns)
 
     def _divide_naturals(self, a: Word, b: Word) -> tuple[Word, Word]:
@@ -212,19 +207,7 @@ class Arithmetic:
         return [x for x, _ in runs]
 
     def _add_columns(self, columns: Sequence[Word]) -> Word:
-        """A carry-save tree: full adders take each column's earliest bits until two are left."""
-        rows = []
-        carried: list[tuple[int, int]] = []  # (depth, literal)
-        for column in columns:
-            bits, carried = _without_pairs([*((0, bit) for bit in column), *carried])
-            if self._shallow and len(bits) % 2:  # a half adder first, or else carries would ripple
-                heapq.heappush(bits, (0, FALSE))
-            while len(bits) > 2:
-                (_, x), (_, y), (depth, z) = (heapq.heappop(bits) for _ in range(3))
-                heapq.heappush(bits, (depth + 1, self.gates.xor(self.gates.xor(x, y), z)))
-                carried.append((depth + 1, self.gates.majority(x, y, z)))
-            rows.append([*(bit for _, bit in bits), FALSE, FALSE])
-        return self.add([row[0] for row in rows], [row[1] for row in rows])
+        return self.add(*two_rows(self.gates, columns, self._shallow))
 
 
 def _constant(word: Word) -> int | None:
@@ -244,19 +227,3 @@ def _signed_digits(number: int, width: int) -> Iterator[tuple[int, int]]:
         digit = 2 - (number >> place & 3)
         number -= digit << place
         yield place, digit
-
-
-def _without_pairs(
-    bits: list[tuple[int, int]],
-) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """Returns a heap of the bits that occur once, and those that occur twice, as in a square.
-
-    The caller moves the doubled bits to the next column, which takes no gate.
-    """
-    single: set[tuple[int, int]] = set()
-    doubled = []
-    for bit in (bit for bit in bits if bit[1] != FALSE):
-        if bit in single:
-            doubled.append(bit)
-        single ^= {bit}
-    return sorted(single), doubled

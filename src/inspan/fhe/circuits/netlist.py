@@ -50,6 +50,11 @@ class Netlist:
     def is_public(self, literal: int) -> bool:
         return self._public[literal >> 1]
 
+    def is_copy(self, literal: int) -> bool:
+        """Whether this is an encrypted input or a selection, which no bootstrap makes."""
+        node = literal >> 1
+        return self.nodes[node][0] in (Kind.INPUT, Kind.SELECT) and not self._public[node]
+
     def and_(self, a: int, b: int) -> int:
         if a & b & 1 and (carry := self._carry(a ^ 1, b ^ 1, exclusive=False)) is not None:
             return carry ^ 1
