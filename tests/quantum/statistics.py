@@ -26,5 +26,17 @@ def assert_drawn_from(bits, probabilities):
     )
 
 
+def assert_shadow_of(shadow, density):
+    """`shadow` is [2, shot, wire]. It tests the bases and the outcomes of all wires together."""
+    paulis = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+    effects = np.array([(np.eye(2) + sign * pauli) / 6 for pauli in paulis for sign in (1, -1)])
+    (bits, recipes), traces = shadow, np.asarray(density)[None]
+    for _ in bits.T:
+        half = traces.shape[-1] // 2
+        traces = np.einsum("eab,wbiaj->weij", effects, traces.reshape(-1, 2, half, 2, half))
+    cells = (2 * recipes + bits) @ 6 ** np.arange(bits.shape[1])[::-1]
+    assert p_value(np.bincount(cells, minlength=traces.size), traces.real) > SIGNIFICANCE
+
+
 def assert_mean_within_noise(mean, exact, variance, shots):
     assert abs(mean - exact) <= 4.5 * np.sqrt(variance / shots) + 1e-12

@@ -38,6 +38,7 @@ from inspan.quantum.statevector.worker import Worker
 
 # The most bytes of branches to run together. A larger batch would not fit the cache.
 BATCH_BYTES = 32 << 20
+_GPU_BATCH_BYTES = 1 << 30  # There, a batch must instead outlast the host's time for it.
 # Probabilities below this many rounding errors are taken as 0.
 _NOISE = 16
 _CONDITIONAL_BYTES = 8 << 10  # of one branch's tables for conditional blocks
@@ -139,7 +140,7 @@ class BranchingRun:
     def _follow_next(self) -> None:
         batch, first, state = self._waiting.pop()
         if state is None:
-            elements, batch.branches = _renumber(batch.elements)
+            elements, batch.branches = renumber(batch.elements)
             inputs = DeviceInputs.of(self._backend, self._job.inputs.select(elements))
             product = ProductState(self._worker, self._program.initial, inputs)
             state = states.initial_states(
@@ -179,7 +180,7 @@ class BranchingRun:
             batch = self._strategy.postselect(
                 batch, self._streams[position], probabilities[batch.branches]
             )
-        survivors, batch.branches = _renumber(batch.branches)
+        survivors, batch.branches = renumber(batch.branches)
         return batch, self._rows(state, survivors)
 
     def _measure(
@@ -194,7 +195,7 @@ class BranchingRun:
         if step.wanted is not None:
             batch = batch.select(batch.records[:, step.number] == step.wanted)
         # Child 2b + outcome comes from branch b.
-        children, batch.branches = _renumber(2 * batch.branches + batch.records[:, step.number])
+        children, batch.branches = renumber(2 * batch.branches + batch.records[:, step.number])
 
         def collapsed(parents: torch.Tensor, some: np.ndarray) -> torch.Tensor:
             parameters = projector_parameters(some[:, None] & 1, scales.ravel()[some])
@@ -224,10 +225,8 @@ class BranchingRun:
         totals, z = self._worker.total(to_host(sums).astype(float))[..., None]
         rounding = torch.finfo(state.dtype).eps
         inverses = states.reciprocals(totals)
-        probabilities = (1 + z * inverses * [1, -1]) / 2
-        scales = np.sqrt(inverses / np.maximum(probabilities, rounding))
-        probabilities[probabilities < _NOISE * rounding] = 0
-        return probabilities / probabilities.sum(axis=1, keepdims=True), scales
+        probabilities = outcome_probabilities((z * inverses)[:, 0], state.dtype)
+        return probabilities, np.sqrt(inverses / np.maximum(probabilities, rounding))
 
     def _rows(self, state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         """Selects states from the batch, as a view of `state` where that is possible."""
@@ -243,12 +242,23 @@ class BranchingRun:
         return (held + len(state) + branches) * self._state_bytes <= self._budget // 2
 
 
+def batch_bytes(device: torch.device) -> int:
+    return BATCH_BYTES if device.type == "cpu" else _GPU_BATCH_BYTES
+
+
+def outcome_probabilities(means: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """[..., outcome] for Pauli observables with these means, in a state of that precision."""
+    probabilities = (1 + means[..., None] * [1, -1]) / 2
+    probabilities[probabilities < _NOISE * torch.finfo(dtype).eps] = 0
+    return np.asarray(probabilities / probabilities.sum(axis=-1, keepdims=True))
+
+
 def _stochastic_positions(program: Program) -> list[int]:
     """The unsharded program's positions number the streams, so sharding changes no sample."""
     return [at for at, step in enumerate(program.steps) if isinstance(step, StochasticStep)]
 
 
-def _renumber(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def renumber(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys that occur, in order, and each one's place among those."""
     occurs = np.bincount(keys) > 0
     return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[keys]

@@ -288,7 +288,7 @@ class TestSeeds:
         (lambda: qml.StatePrep([1.0, 1.0], 0), qml.probs, ValueError, "do not sum to 1.* 2"),
         (lambda: qml.StatePrep([0.0, 0.0], 0), qml.probs, ValueError, "do not sum to 1.* 0"),
         (bell, qml.state, DeviceError, "StateMP is not accepted with finite shots"),
-        (bell, lambda: qml.classical_shadow([0]), DeviceError, "ClassicalShadowMP is not"),
+        (lambda: qml.RX(np.nan, 0), lambda: qml.classical_shadow([0]), ValueError, "holds NaN"),
         (
             bell,
             lambda: qml.expval(qml.SparseHamiltonian(qml.X(0).sparse_matrix(), 0)),

@@ -7,6 +7,7 @@ from pennylane.operation import Operator
 from pennylane.ops import Adjoint
 
 from inspan.quantum.ir.circuit import DRAW, Gate
+from inspan.quantum.ir.measurements import Shadow, Wires
 from inspan.quantum.plugin.convert.native import to_native
 from inspan.quantum.plugin.convert.operations import OperationReader
 
@@ -19,6 +20,7 @@ class Bases:
 
     def __init__(self, positions: Mapping[Hashable, int]) -> None:
         self.positions = positions
+        self.shadows: list[Shadow] = []
         self._words = np.zeros((2, 0), np.int64)  # x and z of each draw
         self._gates: dict[int, Sequence[Operator]] = {}
 
@@ -33,10 +35,12 @@ class Bases:
     def for_wires(self, wires: Iterable[Hashable], gates: Sequence[Operator] = ()) -> int:
         """The computational basis of `wires`, after `gates`."""
         z = sum(1 << self.positions[label] for label in set(wires))
-        if not gates:
-            return self.for_word(0, z)
-        draw = self._new_draw()
-        self._words[1, draw], self._gates[draw] = z, gates
+        return self._unshared(z, gates) if gates else self.for_word(0, z)
+
+    def for_shadow(self, wires: Wires, recipes: np.ndarray) -> int:
+        """The engine rotates the wires for each shot, from the computational basis."""
+        draw = self._unshared(sum(1 << wire for wire in wires), ())
+        self.shadows.append(Shadow(draw, wires, recipes))
         return draw
 
     def add_draws(self, reader: OperationReader) -> None:
@@ -57,6 +61,11 @@ class Bases:
                 reader.read(op)
             reader.add(Gate(DRAW, ()))
             undo = [Adjoint(op) for op in reversed(parts)]
+
+    def _unshared(self, z: int, gates: Sequence[Operator]) -> int:
+        draw = self._new_draw()
+        self._words[1, draw], self._gates[draw] = z, gates
+        return draw
 
     def _new_draw(self) -> int:
         self._words = np.pad(self._words, ((0, 0), (0, 1)))

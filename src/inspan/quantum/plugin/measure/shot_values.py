@@ -95,8 +95,10 @@ def _outcome_bits(
 
 
 def _wire_bits(wires: Sequence[Hashable], bases: Bases, gates: Sequence[Operator] = ()) -> Observer:
-    draw, columns = bases.for_wires(wires, gates), [bases.positions[label] for label in wires]
+    return drawn_bits(bases.for_wires(wires, gates), [bases.positions[label] for label in wires])
 
+
+def drawn_bits(draw: int, columns: list[int]) -> Observer:
     def observe(drawn: Samples) -> np.ndarray:
         octets = np.ascontiguousarray(drawn.outcomes[:, draw, :, None], "<i8").view(np.uint8)
         bits = np.unpackbits(octets, axis=-1, count=max(columns, default=0) + 1, bitorder="little")

@@ -1,7 +1,8 @@
 """From a preprocessed tape with shots to a job, and from the job's draws to statistics."""
 
 from collections.abc import Callable, Sequence, Set
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pennylane as qml
@@ -28,12 +29,20 @@ from inspan.quantum.plugin.convert.parameters import to_array
 from inspan.quantum.plugin.convert.tapes import bare_if_single
 from inspan.quantum.plugin.convert.wires import positions_of
 from inspan.quantum.plugin.measure.bases import Bases
-from inspan.quantum.plugin.measure.shot_values import observer_of, spectrum_of
+from inspan.quantum.plugin.measure.shadows import ShadowMeasurement, shadow_statistic, snapshots_of
+from inspan.quantum.plugin.measure.shot_values import Observer, observer_of, spectrum_of
 from inspan.quantum.scheduling.memory import check_results
 from inspan.quantum.statevector.trajectories import Samples
 
 _DISCARDED = np.iinfo(np.int32).min  # PennyLane's mark, where JAX needs samples of a fixed length
 _COUNT_BYTES = 200  # of an entry in a dictionary
+_SNAPSHOT_BYTES = 32  # of one wire in one shot of a shadow, with its random numbers
+
+
+class _Reading(NamedTuple):
+    measurement: MeasurementProcess
+    observe: Observer
+    statistic: Callable[[np.ndarray], Any]  # of what one batch element's shots have observed
 
 
 class SampledTape:
@@ -45,8 +54,12 @@ class SampledTape:
         config: ExecutionConfig,
         varying: Set[int] = frozenset(),
         read_value: Callable[[Any], np.ndarray] = to_array,
+        readout_error: float = 0.0,
     ) -> None:
-        """The parameters in `varying` get slots, through which they can be replaced."""
+        """The parameters in `varying` get slots, through which they can be replaced.
+
+        `readout_error` is the chance that each measured bit is reported flipped.
+        """
         postselect_mode = config.mcm_config.postselect_mode
         self._tape = tape
         self._under_jit = config.interface is Interface.JAX_JIT
@@ -61,38 +74,52 @@ class SampledTape:
 
         # Wires that are measured as they are must all come from the same shots.
         plain = [
-            m for m in tape.measurements if m.obs is None and (m.mv is None or not reader.outcomes)
+            m
+            for m in tape.measurements
+            if m.obs is None
+            and (m.mv is None or not reader.outcomes)
+            and not isinstance(m, ShadowMeasurement)
         ]
         if plain:
             bases.for_wires(label for m in plain for label in m.wires or positions)
         with qml.QueuingManager.stop_recording():
-            self._observers = [observer_of(m, bases, reader.outcomes) for m in tape.measurements]
+            self._readings = [
+                _Reading(m, snapshots_of(m, tape.shots, bases), shadow_statistic(m))
+                if isinstance(m, ShadowMeasurement)
+                else _Reading(m, observer_of(m, bases, reader.outcomes), partial(_statistic, m))
+                for m in tape.measurements
+            ]
             bases.add_draws(reader)
-        draws = Draws(tape.shots.total_shots, seed, fills=postselect_mode == "fill-shots")
+        fills, shadows = postselect_mode == "fill-shots", tuple(bases.shadows)
+        draws = Draws(tape.shots.total_shots, seed, fills, shadows, readout_error)
         self.job = reader.finish()._replace(draws=draws)
 
     def results(self, results: Sequence[np.ndarray]) -> Any:
         drawn = Samples(*results)
         parts = [slice(*ends) for ends in self._tape.shots.bins()]
         by_measurement = []
-        for measurement, observe in zip(self._tape.measurements, self._observers, strict=True):
-            seen = observe(drawn)
+        for reading in self._readings:
+            seen = reading.observe(drawn)
             by_measurement.append(
-                [self._result(measurement, seen[:, part], drawn.kept[:, part]) for part in parts]
+                [self._result(reading, seen[:, part], drawn.kept[:, part]) for part in parts]
             )
         by_part = [bare_if_single([each[k] for each in by_measurement]) for k in range(len(parts))]
         return bare_if_single(by_part)
 
-    def _result(self, measurement: MeasurementProcess, seen: np.ndarray, kept: np.ndarray) -> Any:
+    def _result(self, reading: _Reading, seen: np.ndarray, kept: np.ndarray) -> Any:
+        measurement, _, statistic = reading
         if self._under_jit and type(measurement) is SampleMP:  # the shape that PennyLane promised
             seen = seen.reshape(len(seen), *measurement.shape(kept.shape[1], seen.shape[-1]))
         if self._pads and type(measurement) is SampleMP:
-            seen = np.where(kept.T, _statistic(measurement, seen).T, _DISCARDED).T
+            seen = np.where(kept.T, statistic(seen).T, _DISCARDED).T
             return seen if self.batched else seen[0]
         results = [
-            _statistic(measurement, own if valid.all() else own[valid])
+            statistic(own if valid.all() else own[valid])
             for own, valid in zip(seen, kept, strict=True)
         ]
+        if self._under_jit and isinstance(measurement, ShadowMeasurement):
+            shape, dtype = measurement.shape(kept.shape[1]), measurement.numeric_type
+            results = [result.reshape(shape).astype(dtype) for result in results]
         if not self.batched:
             return results[0]
         if type(measurement) is CountsMP:
@@ -100,7 +127,7 @@ class SampledTape:
         if len({np.shape(result) for result in results}) > 1:
             raise DeviceError(
                 "Postselection left a different number of shots for each batch element, so "
-                "qml.sample has no shape. Use qml.counts, or run one element at a time."
+                "its samples have no common shape. Use qml.counts, or run one element at a time."
             )
         return np.stack(results)
 
@@ -108,12 +135,15 @@ class SampledTape:
 def _check_measurements(tape: QuantumScript, wire_count: int, batch_size: int) -> None:
     needed = 0
     for measurement in tape.measurements:
-        if not isinstance(measurement, SampleMeasurement):
+        if not isinstance(measurement, SampleMeasurement | ShadowMeasurement):
             raise DeviceError(
-                f"{type(measurement).__name__} is not accepted with finite shots on inspan.qubit, "
-                "which then measures sample, counts, probs, expval and var."
+                f"{type(measurement).__name__} is not accepted with finite shots. The device then "
+                "measures sample, counts, probs, expval, var, classical_shadow and shadow_expval."
             )
         width = len(measurement.wires) or wire_count
+        if isinstance(measurement, ShadowMeasurement):
+            needed += tape.shots.total_shots * _SNAPSHOT_BYTES * width
+            continue
         has_bits = measurement.obs is None and not isinstance(measurement.mv, MeasurementValue)
         needed += tape.shots.total_shots * (9 * width if has_bits else 24)
         if type(measurement) is ProbabilityMP:
