@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.lowering import program_of
-from inspan.quantum.compiler.paulis import WHOLE
+from inspan.quantum.compiler.paulis import WHOLE, Share
 from inspan.quantum.compiler.steps import DrawStep
 from inspan.quantum.ir.circuit import DRAW, MEASURE, Job
 from inspan.quantum.ir.gf2 import packed
@@ -41,7 +41,9 @@ class Samples(NamedTuple):
     recipes: np.ndarray  # [batch, shot, wire], with the wires of each shadow in turn
 
 
-def run_trajectories(worker: Worker, job: Job, elements: slice, budget: int) -> list[np.ndarray]:
+def run_trajectories(
+    worker: Worker, job: Job, elements: slice, budget: int, share: Share = WHOLE
+) -> list[np.ndarray]:
     """The results of some batch elements of a job that branches."""
     job = job._replace(inputs=job.inputs.select(elements))
     program = program_of(job, worker.shard)
