@@ -16,6 +16,7 @@ from inspan.quantum.compiler.steps import (
     DenseStep,
     DrawStep,
     InitialState,
+    JumpStep,
     MeasureStep,
     PostselectStep,
     ReflectionStep,
@@ -23,7 +24,17 @@ from inspan.quantum.compiler.steps import (
     is_trainable,
     sweep_in,
 )
-from inspan.quantum.ir.circuit import DRAW, MATRIX, MEASURE, POSTSELECT, PREPARE, Circuit, Gate, Job
+from inspan.quantum.ir.circuit import (
+    DRAW,
+    JUMP,
+    MATRIX,
+    MEASURE,
+    POSTSELECT,
+    PREPARE,
+    Circuit,
+    Gate,
+    Job,
+)
 from inspan.quantum.ir.composites import FOURIER, GROVER, expand, mark_bonds, with_a_wire
 from inspan.quantum.ir.gates import Rotation, rotations_of
 from inspan.quantum.ir.gf2 import set_bits
@@ -36,7 +47,7 @@ _MIN_FIXED_BLOCKS = 8
 MIN_REFLECTED_WIRES = 6
 _MAX_CONDITIONAL_BLOCKS = 16
 # These gates are no rotations, so each is a step of its own.
-OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, DRAW})
+OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, JUMP, DRAW})
 
 
 @dataclass(frozen=True)
@@ -191,6 +202,8 @@ class _Lowering:
             return PostselectStep.of(frame, gate)
         if gate.name == MEASURE:
             return MeasureStep.of(frame, gate, self._counts[MEASURE])
+        if gate.name == JUMP:
+            return JumpStep.of(frame, gate, self._counts[JUMP])
         self._unentangled.clear()
         return DrawStep(self._counts[DRAW], self._frame.snapshot(), self._router.layout)
 

@@ -105,6 +105,22 @@ class MeasureStep:
 
 
 @dataclass(frozen=True)
+class JumpStep:
+    number: int  # among the circuit's jumps
+    gate: Gate
+    frame: Frame
+    # For the first wire: a sweep for a diagonal operator, and one for the three factors of an SVD.
+    diagonal: Sweep
+    factored: Sweep
+
+    @classmethod
+    def of(cls, frame: Frame, gate: Gate, number: int) -> "JumpStep":
+        return cls(
+            number, gate, frame, *(_one_block_each(frame, gate.wires[:1] * n) for n in (1, 3))
+        )
+
+
+@dataclass(frozen=True)
 class DrawStep:
     number: int  # among the circuit's draws
     frame: Frame  # as if the state were whole
@@ -112,7 +128,7 @@ class DrawStep:
 
 
 UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep | PipelinedStep
-StochasticStep = PostselectStep | MeasureStep | DrawStep
+StochasticStep = PostselectStep | MeasureStep | JumpStep | DrawStep
 Step = UnitaryStep | StochasticStep
 
 

@@ -24,6 +24,7 @@ DRAW = "Draw"  # samples all wires, and leaves the state as it is
 # These read an array too. The named channels are in channels.py.
 KRAUS = "Kraus"  # a channel, by its operators [batch or 1, operator, size, size]
 PREPARE_DENSITY = "PrepareDensity"  # traces its wires out, and gives them [batch or 1, size, size]
+JUMP = "Jump"  # in a trajectory, one of a channel's Kraus operators, drawn by its probability
 # For forward mode: tiny rotations about each letter of the word on one wire, ⊗ X on an ancilla.
 TANGENT = "Tangent"
 

@@ -6,6 +6,7 @@ from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import CHUNK_BITS
 from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES
 from inspan.quantum.compiler.tables import table_bytes
+from inspan.quantum.ir.channels import CHANNELS
 from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Job
 from inspan.quantum.ir.composites import GROVER
 from inspan.quantum.ir.measurements import (
@@ -49,9 +50,16 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
         if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
             state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1 >> shard_bits
     circuit_work = amplitudes * (len(circuit) + 1)
+    observable_work += circuit_work * noisy_trajectories(job)  # Members can share out the shots.
     return CostEstimate(
         state_bytes, job.inputs.batch_size, rows, circuit_work, observable_work, spare_bytes
     )
+
+
+def noisy_trajectories(job: Job) -> int:
+    """The most states that channels can make of one batch element, where they are sampled."""
+    is_sampled = not (job.circuit.mixed or CHANNELS.isdisjoint(job.circuit.counts))
+    return job.draws.shots if job.draws and is_sampled else 0
 
 
 def result_bytes(job: Job, amplitude_bytes: int) -> int:

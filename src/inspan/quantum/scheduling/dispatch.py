@@ -20,7 +20,12 @@ from inspan.quantum.ir.circuit import MEASURE, Job
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.gf2 import bits_of
 from inspan.quantum.scheduling.cone_split import Derivative
-from inspan.quantum.scheduling.cost_model import estimate_cost, resident_bytes, result_bytes
+from inspan.quantum.scheduling.cost_model import (
+    estimate_cost,
+    noisy_trajectories,
+    resident_bytes,
+    result_bytes,
+)
 from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.merging import ChunkResults
 from inspan.quantum.scheduling.partition import CostEstimate
@@ -293,8 +298,9 @@ class Dispatcher:
 
 
 def _is_small(job: Job, cost: CostEstimate) -> bool:
-    """Whether it needs no memory probe. Each mid-circuit measurement may hold more states."""
-    return cost.uncut_bytes * (1 + job.circuit.counts[MEASURE]) <= SMALL_BYTES
+    """Whether it needs no memory probe. Mid-circuit measurements and noise hold more states."""
+    states = 1 + job.circuit.counts[MEASURE] + noisy_trajectories(job)
+    return cost.uncut_bytes * states <= SMALL_BYTES
 
 
 def _largest(request: Request, costs: Costs) -> tuple[Job, CostEstimate]:

@@ -80,7 +80,7 @@ class Evaluation(Request):
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
         if job.branches:
-            return ChunkResult(run_trajectories(worker, job, chunk.elements, budget))
+            return ChunkResult(run_trajectories(worker, job, chunk.elements, budget, chunk.share))
         states = self._forward(job, chunk, worker)
         keeps = self.keeps and chunk.is_whole(job.inputs.batch_size)
         if keeps and _is_energy(job):  # Hψ gives the value now, and starts the gradient later.

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from inspan.quantum.compiler.exchanges import most_local_flips
 from inspan.quantum.compiler.lowering import OWN_STEPS, moved_wires
+from inspan.quantum.ir.channels import CHANNELS, pauli_errors
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gf2 import bits_of
 from inspan.quantum.ir.measurements import Density, sums_in
+from inspan.quantum.scheduling.cost_model import noisy_trajectories
 
 
 def team_obstacle(members: int) -> str | None:
@@ -32,6 +34,11 @@ def _widths(job: Job) -> Iterator[int]:
     """The wire count of every matrix or projector that needs its wires local to a shard."""
     if not OWN_STEPS.isdisjoint(job.circuit.counts):
         yield from (len(moved_wires(gate)) for gate in job.circuit.gates if gate.name in OWN_STEPS)
+    if noisy_trajectories(job):
+        for gate in job.circuit.gates:
+            is_free = pauli_errors(gate) and not (gate.controls or gate.conditional)
+            if gate.name in CHANNELS and not is_free:
+                yield len(gate.wires) + len(gate.controls)
     yield from (len(m.wires) for m in job.measurements if isinstance(m, Density))
     for observable in sums_in(job.measurements):
         yield from (len({w for f in term.factors for w in f.wires}) for term in observable.terms)
