@@ -116,7 +116,8 @@ def test_only_a_bare_layer_has_a_projection(kind, convert, compile_, monkeypatch
 
 def test_other_modules_are_refused_with_the_reason():
     class Scaled(nn.Linear):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     hooked, integers = nn.Linear(4, 4), nn.Linear(4, 4)
     hooked.register_forward_hook(lambda *_: None)

@@ -51,6 +51,8 @@ MODELS = {
     "modernbert": _text("ModernBert", cls_token_id=1, sep_token_id=2),
     "distilbert": _text("DistilBert", hidden_dim=64),
     "t5": _text("T5", _T5, transformers.T5EncoderModel, feed_forward_proj="gated-gelu"),
+    "falcon": _text("Falcon", bias=True),
+    "bloom": _text("Bloom"),
     "encoder": _encoder,
     "sequential": _sequential,
 }

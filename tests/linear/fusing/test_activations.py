@@ -73,6 +73,41 @@ class Unhashable:
         return x.relu()
 
 
+class LeanSwish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        sigmoid = x.sigmoid()
+        return gradient * sigmoid * (1 + x * (1 - sigmoid))
+
+
+class StraightThrough(LeanSwish):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Guided(Reversal):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.relu()
+
+
 def logging(x):
     SEEN.append(x)
     return x.relu()
@@ -116,10 +151,24 @@ def test_every_activation_of_transformers_keeps_its_meaning(calls, name):
         (BySize(), None),
         (Keeping(), None),
         (by_a_global, "gelu"),
+        (LeanSwish.apply, "silu"),
+        (lambda x: LeanSwish.apply(x), "silu"),
+        (StraightThrough.apply, None),
+        (lambda x: Guided.apply(x).relu(), None),
+        (lambda x: Reversal.apply(x).relu(), None),
     ],
 )
 def test_an_activation_is_known_by_its_values(calls, activation, expected):
     check(Block(activation), calls, expected)
+
+
+def test_a_custom_function_is_not_taken_for_another(calls):
+    model, x = Block(LeanSwish.apply).bfloat16(), noise(64, 8)
+    fused(model)
+    model.activation = StraightThrough.apply
+    model(x).sum().backward()
+    assert model.layer.bias.grad.tolist() == [64] * 64
+    assert calls == []
 
 
 def test_fuse_runs_none_of_the_users_code():

@@ -27,6 +27,8 @@ CALLS = {
     "modernbert": {"gated gelu": 2, "residual": 2},
     "distilbert": {"group of 3": 2, "gelu": 2, "residual": 2},
     "t5": {"group of 2": 2, "gated gelu_tanh": 2, "residual": 4},
+    "falcon": {"gelu": 2},
+    "bloom": {"gelu_tanh": 2},
     "encoder": {"gelu": 2, "residual": 2},
     "sequential": {"gelu_tanh": 1, "silu": 1},
 }

@@ -1,18 +1,26 @@
 """Converts a plain linear layer to a lower precision in place, and back.
 
-A plain layer's class is exactly `nn.Linear`, Hugging Face's `Conv1D` or Inspan's `Linear`, since a
-subclass may compute anything. A converted layer gets a subclass of the same name.
+A plain layer's class is `nn.Linear`, Hugging Face's `Conv1D`, Inspan's `Linear`, or a subclass that
+`plain.py` shows to compute the same. A converted layer gets a subclass of the same name.
 """
 
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear.bare import is_bare, is_intercepted, is_patched, is_replaced
 from inspan.linear.conversion.freezing import among_frozen
-from inspan.linear.conversion.layers import ConvertedLayer, Fp8Layer, converted_class, is_conv1d
+from inspan.linear.conversion.layers import ConvertedLayer, Fp8Layer, converted_class
+from inspan.linear.conversion.plain import (
+    SUBCLASSES,
+    TORCHS_FORWARD,
+    has_other_forward,
+    is_conv1d,
+    is_plain_subclass,
+)
 from inspan.linear.conversion.storage import quantized
 from inspan.linear.functional import are_plain
 from inspan.linear.precisions import Precision
@@ -21,8 +29,6 @@ from inspan.linear.validation import check_options
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
-# Comparing with these takes less host time than `is_patched`.
-_TORCHS_FORWARD = None if is_patched(nn.Linear) else nn.Linear.forward
 _OUR_FORWARD = ConvertedLayer.forward
 
 
@@ -40,7 +46,7 @@ def projection_of(module: Any) -> Projection | None:
     """
     kind = type(module)
     if kind is nn.Linear:
-        if is_intercepted(module) or (kind.forward is not _TORCHS_FORWARD and is_patched(kind)):
+        if is_intercepted(module) or (kind.forward is not TORCHS_FORWARD and is_patched(kind)):
             return None
         own = module._parameters  # several times faster than `Module.__getattr__`
         if "weight" in own and "bias" in own:
@@ -50,19 +56,34 @@ def projection_of(module: Any) -> Projection | None:
         # Only the layer's own `forward` applies its activation, or uses its snapshot.
         if kind._is_inspans and (module.activation is not None or module._takes_snapshots):
             return None
-        is_usual = kind.forward is _OUR_FORWARD and kind._original_class.forward is _TORCHS_FORWARD
-        if is_intercepted(module) or (not is_usual and is_patched(kind)):
+        is_usual = kind.forward is _OUR_FORWARD and kind._original_class.forward is TORCHS_FORWARD
+        if is_intercepted(module) or (not is_usual and _is_patched_layer(kind)):
             return None
         return module._projection()  # type: ignore[no-any-return]
-    if is_conv1d(kind) and is_bare(module):
+    if issubclass(kind, nn.Linear):
+        return _projection_of_subclass(module)
+    if kind.__name__ == "Conv1D" and is_conv1d(kind) and is_bare(module):  # the name spares a call
         return Projection(module.weight.T, module.bias)
     return None
+
+
+def _projection_of_subclass(layer: nn.Linear) -> Projection | None:
+    """It knows the classes that `is_layer` has seen, since compiled code cannot read source."""
+    kind = type(layer)
+    if SUBCLASSES.get(kind) is not kind.forward or is_intercepted(layer):
+        return None
+    # Under autocast, a bias that is added in a step of its own may widen the result.
+    may_widen = layer.bias is not None and kind.forward is not TORCHS_FORWARD
+    if may_widen and torch._C._is_any_autocast_enabled():
+        return None
+    return Projection(layer.weight, layer.bias)
 
 
 def is_layer(module: Any) -> bool:
     """Whether this is a plain or converted layer. It may have hooks, or an activation."""
     kind = type(module)
-    return kind is nn.Linear or getattr(kind, "_exact_class", None) is kind or is_conv1d(kind)
+    is_known = kind is nn.Linear or getattr(kind, "_exact_class", None) is kind or is_conv1d(kind)
+    return is_known or is_plain_subclass(kind)
 
 
 def is_converted(module: Any) -> bool:
@@ -73,12 +94,19 @@ def is_fp8_only(module: Any) -> bool:
     return isinstance(module, Fp8Layer)
 
 
-def obstacle_to(layer: Any) -> str | None:
-    """Why a module cannot be converted, as the end of a sentence, or None if it can."""
+def obstacle_to_bypassing(layer: Any) -> str | None:
+    """Why a module's own call has to run, as the end of a sentence, or None if it need not."""
     if not is_layer(layer):
         return f"its class, {type(layer).__name__}, is not a plain linear layer's"
-    if not is_bare(layer):
+    if is_intercepted(layer) or _is_patched_layer(type(layer)):
         return "it has a hook or a patched forward"
+    return None
+
+
+def obstacle_to(layer: Any) -> str | None:
+    """Why a module cannot be converted, as the end of a sentence, or None if it can."""
+    if reason := obstacle_to_bypassing(layer):
+        return reason
     if is_fp8_only(layer):
         return None
     weight = layer._parameters.get("weight")
@@ -160,6 +188,12 @@ def follow_frozen(model: nn.Module) -> None:
 def _check_convertible(layer: nn.Module) -> None:
     if reason := obstacle_to(layer):
         raise TypeError(f"Cannot convert this layer, since {reason}.")
+
+
+def _is_patched_layer(kind: Any) -> bool:
+    if not issubclass(kind, ConvertedLayer):
+        return has_other_forward(kind)
+    return kind.forward is not _OUR_FORWARD or has_other_forward(kind._original_class)
 
 
 def _original_class(layer: Any) -> Any:

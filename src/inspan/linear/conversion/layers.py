@@ -14,19 +14,15 @@ from torch.compiler import is_dynamo_compiling
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.core.subclasses import quiet_subclass
-from inspan.linear.bare import is_intercepted, is_patched
+from inspan.linear.bare import is_intercepted
 from inspan.linear.conversion import storage
 from inspan.linear.conversion.freezing import warn_of_training, watch_peft
+from inspan.linear.conversion.plain import has_other_forward, is_conv1d
 from inspan.linear.conversion.pretrained import guard_save_pretrained
 from inspan.linear.conversion.weight_view import WeightView, refuse_write, traced_weight
 from inspan.linear.functional import are_plain, run_layer
 from inspan.linear.precisions import Fp8Weight, Precision
 from inspan.linear.projection import Projection
-
-
-def is_conv1d(kind: type) -> bool:
-    """It is matched by name, so that Inspan need not import transformers."""
-    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
 
 
 class ConvertedLayer(nn.Module):
@@ -41,7 +37,7 @@ class ConvertedLayer(nn.Module):
     def forward(self: Any, input: Tensor) -> Tensor:
         # A wrapper may keep this method after the layer is restored.
         original: Any = getattr(type(self), "_original_class", type(self))
-        if original is type(self) or is_patched(original):
+        if original is type(self) or has_other_forward(original):
             return original.forward(self, input)  # type: ignore[no-any-return]
         return run_layer(input, self._projection(), self.activation if self._is_inspans else None)
 

@@ -123,7 +123,7 @@ class _TracedWeight(WeightView):
     def __init__(self, dense: Tensor) -> None:
         self.dense = dense
 
-    def read(self) -> Tensor:  # type: ignore[override]
+    def read(self) -> Tensor:
         return self.dense
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:

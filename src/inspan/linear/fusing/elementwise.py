@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import Function, FunctionMeta
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -39,6 +40,8 @@ _PRIMITIVES = {
 }
 _DROPOUTS = functional.dropout, functional.dropout1d, functional.dropout2d
 _CONSTANTS = bool, int, float, str, type(None), torch.dtype
+_FIXED = ModuleType, FunctionType, FunctionMeta
+_AUTOGRAD_APPLY = vars(Function)["apply"].__func__
 _TOLERANCE = 1e-6  # of the input's size; the two GELUs differ by 200 times as much
 _MAX_DEPTH = 8
 
@@ -57,8 +60,7 @@ def learn(function: Any, owner: Any, owner_is_last: bool = False) -> Kind:
 def _classify(call: Callable[[Tensor], Any]) -> Kind:
     # The user's modes, such as a default device or a tracer, are not meant for these samples.
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
-        sizes = torch.cat([torch.linspace(0, 8, 257), torch.logspace(-6, 9, 91)]).double()
-        z = torch.cat([-sizes, sizes])
+        z = _samples()
         with suppress(_OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError):
             y, narrow = call(x := z.clone()), call(narrow_x := z.bfloat16())
             if y is x and narrow is narrow_x and not x._version:
@@ -68,6 +70,11 @@ def _classify(call: Callable[[Tensor], Any]) -> Kind:
                 known["square"] = z * z
                 return next((kind for kind in known if _agree(y, known[kind], z)), None)
     return None
+
+
+def _samples() -> Tensor:
+    sizes = torch.cat([torch.linspace(0, 8, 257), torch.logspace(-6, 9, 91)]).double()
+    return torch.cat([-sizes, sizes])
 
 
 def _is_like(y: Any, z: Tensor) -> bool:
@@ -97,6 +104,12 @@ class _DtypeOf:
     tensor: Tensor
 
 
+class _Context:
+    """A custom autograd function's `ctx`."""
+
+    saved_tensors: tuple[Any, ...] = ()
+
+
 class _Interpreter:
     def __init__(self, training: bool) -> None:
         self.guards: dict[tuple[int, _Path], Guard] = {}
@@ -117,7 +130,26 @@ class _Interpreter:
             self._guard((*owner.path, "keywords"), dict(keywords))
             wrapped = _Owned(owner.value.func, (*owner.path, "func"))
             return self._call_owned(wrapped, [*fixed, *given], keywords | named)
+        if function is _AUTOGRAD_APPLY:
+            for name in "forward", "backward":
+                self._guard((*owner.path, name), getattr(owner.value, name), is_callee=True)
+            return self._apply_custom(owner.value, given, named)
         return self._apply(function, given if owner.value is None else [owner, *given], named)
+
+    def _apply_custom(self, kind: Any, given: list[Any], named: dict[str, Any]) -> Any:
+        """A custom autograd function is its `forward`, if its `backward` is the derivative."""
+        if named or len(given) != 1 or kind.setup_context is not Function.setup_context:
+            raise _OpaqueError
+        z = _samples().requires_grad_()
+        # A backward pass may treat gradients of some signs or sizes in its own way.
+        for gradient in torch.ones_like(z), -torch.ones_like(z), _samples().roll(len(z) // 3):
+            with torch.enable_grad():
+                y = self._apply(kind.forward, [context := _Context(), z.clone()], {})
+                (expected,) = torch.autograd.grad(y, z, gradient)
+            found = self._apply(kind.backward, [context, gradient.clone()], {})
+            if not (_is_like(found, z) and _agree(found, expected, gradient)):
+                raise _OpaqueError
+        return self._apply(kind.forward, [_Context(), *given], {})
 
     def _apply(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
         if function in _PRIMITIVES:
@@ -148,6 +180,13 @@ class _Interpreter:
                     pass
                 case ast.Assign([ast.Name(name)], value):
                     scope.variables[name] = self._evaluate(value, scope)
+                case ast.Assign([ast.Tuple([ast.Name(name)])], value):
+                    scope.variables[name] = _only_item(self._evaluate(value, scope))
+                case ast.Expr(ast.Call(ast.Attribute(owner, "save_for_backward"), [value], [])):
+                    context = self._evaluate(owner, scope)
+                    if not isinstance(context, _Context) or context.saved_tensors:
+                        break
+                    context.saved_tensors = (self._evaluate(value, scope),)
                 case ast.Return(ast.expr() as value):
                     return self._evaluate(value, scope)
                 case ast.If(test, first, second):
@@ -189,6 +228,8 @@ class _Interpreter:
                 return self._look_up(name, scope)
             case ast.Attribute(value, name):
                 return self._attribute(evaluate(value), name)
+            case ast.Subscript(value, ast.Constant(0)):
+                return _only_item(evaluate(value))
             case ast.UnaryOp(ast.Not(), operand):
                 return not _constant(evaluate(operand))
             case ast.UnaryOp(ast.USub(), operand):
@@ -213,6 +254,8 @@ class _Interpreter:
                     return self._call_owned(function, given, named)
                 if isinstance(getattr(function, "__self__", None), Tensor):
                     return _compute(function, given, named)
+                if getattr(function, "__func__", None) is _AUTOGRAD_APPLY:
+                    return self._apply_custom(function.__self__, given, named)
                 return self._apply(function, given, named)
         raise _OpaqueError
 
@@ -227,6 +270,10 @@ class _Interpreter:
             return _DtypeOf(value) if name == "dtype" else getattr(value, name)
         if isinstance(value, ModuleType):
             return self._global(vars(value), name)
+        if isinstance(value, _Context) and name == "saved_tensors":
+            return value.saved_tensors
+        if isinstance(value, FunctionMeta) and name == "apply":
+            return getattr(value, name)
         if not isinstance(value, _Owned) or not isinstance(value.value, nn.Module):
             raise _OpaqueError
         module, path = value.value, (*value.path, name)
@@ -249,7 +296,7 @@ class _Interpreter:
                 if root is not vars(math) and root is not vars(torch):
                     self._guard((name,), value, root=root)
                 return value
-            if isinstance(value, ModuleType | FunctionType) or any(value is p for p in _PRIMITIVES):
+            if isinstance(value, _FIXED) or any(value is p for p in _PRIMITIVES):
                 return value
         raise _OpaqueError
 
@@ -276,6 +323,12 @@ def _constant(value: Any) -> Any:
     if not isinstance(value, _CONSTANTS):
         raise _OpaqueError
     return value
+
+
+def _only_item(value: Any) -> Any:
+    if type(value) is not tuple or len(value) != 1:
+        raise _OpaqueError
+    return value[0]
 
 
 def _compute(function: Callable[..., Any], given: list[Any], named: dict[str, Any]) -> Any:

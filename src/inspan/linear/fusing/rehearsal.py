@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from inspan.linear.bare import is_replaced
-from inspan.linear.conversion import projection_of
+from inspan.linear.conversion import is_layer, projection_of
 from inspan.linear.dataflow.syntax import UnreadableError
 from inspan.linear.functional import run_group, run_layer, run_mlp
 from inspan.linear.fusing.callees import SKIPPED
@@ -139,7 +139,7 @@ class Rehearsal(Flow):
         return f"its output goes to a {type(reader).__name__}, which the kernels do not compute"
 
     def _layer_of(self, callee: Any) -> Projection | None:
-        if projection_of(callee) is None or SKIPPED in vars(callee):
+        if not is_layer(callee) or projection_of(callee) is None or SKIPPED in vars(callee):
             return None
         self._walker.called.add(callee)
         layer = Projection(Unknown())  # type: ignore[arg-type]

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from inspan.linear.bare import is_bare, is_replaced
-from inspan.linear.conversion import is_layer, projection_of
+from inspan.linear.bare import is_replaced
+from inspan.linear.conversion import obstacle_to_bypassing, projection_of
 from inspan.linear.fusing.methods import is_inspans, may_rewrite
 from inspan.linear.fusing.rehearsal import Rehearsal
 from inspan.linear.fusing.selection import SKIP_REASON
+from inspan.linear.modules import Linear
 
 
 def fusion_lines(
@@ -54,11 +55,9 @@ def _fusions(layer: nn.Module, facts: dict[str, Any], names: dict[nn.Module, str
 
 
 def _reason(layer: nn.Module, parents: dict[nn.Module, nn.Module], rehearsal: Rehearsal) -> str:
-    if not is_layer(layer):
-        return f"its class, {type(layer).__name__}, is not a plain linear layer's"
-    if not is_bare(layer):
-        return "it has a hook or a patched forward"
-    if projection_of(layer) is None:
+    if reason := obstacle_to_bypassing(layer):
+        return reason
+    if isinstance(layer, Linear) and projection_of(layer) is None:
         return "it runs Inspan's kernels by itself"
     if reason := rehearsal.obstacles.get(layer):
         return reason
