@@ -42,7 +42,7 @@ def energy(*operations):
         (
             lambda x: energy(qml.BitFlip(0.1, 0)),
             DeviceError,
-            "BitFlip on wires .0. is not supported.*default.mixed",
+            "BitFlip on wires .0. is not supported.*inspan.mixed",
         ),
         (lambda x: energy(qml.CNOT([0, 0])), ValueError, "must be different"),
         (lambda x: energy(qml.IsingXX(x, [1, 1])), WireError, "must be unique"),

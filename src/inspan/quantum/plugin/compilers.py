@@ -21,13 +21,13 @@ def jax_obstacle() -> str | None:
 
 def qjit_error() -> DeviceError:
     return DeviceError(
-        "qml.qjit cannot compile for inspan.qubit: Catalyst needs a device with a C++ runtime, and "
+        "qml.qjit cannot compile for Inspan: Catalyst needs a device with a C++ runtime, and "
         f"jax==0.7.1. {_INSTEAD} A Catalyst program can call the QNode in catalyst.pure_callback."
     )
 
 
 def capture_error() -> DeviceError:
     return DeviceError(
-        "inspan.qubit runs tapes, not captured programs, which need qml.qjit and jax==0.7.1. Call "
+        "Inspan runs tapes, not captured programs, which need qml.qjit and jax==0.7.1. Call "
         f"qml.capture.disable(). {_INSTEAD}"
     )

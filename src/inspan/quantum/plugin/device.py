@@ -1,5 +1,6 @@
-"""`qml.device("inspan.qubit")`."""
+"""`qml.device("inspan.qubit")` and `qml.device("inspan.mixed")`."""
 
+import copy
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -13,9 +14,10 @@ from numpy.typing import DTypeLike
 from pennylane import CompilePipeline
 from pennylane.devices import Device, ExecutionConfig
 from pennylane.devices.modifiers import single_tape_support
-from pennylane.exceptions import DeviceError
+from pennylane.exceptions import DeviceError, TransformError
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
+from pennylane.transforms.core import BoundTransform, Transform
 
 from inspan.core.devices import DeviceNames
 from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
@@ -23,6 +25,7 @@ from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.quantum.plugin import compilers, mcm_method, options, preprocess, traced_tapes
 from inspan.quantum.plugin.convert.native import NotNativeError
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.gradients import parameter_shift, routes
@@ -31,6 +34,7 @@ from inspan.quantum.plugin.gradients.products import MAX_ORDER
 from inspan.quantum.plugin.gradients.recording import record, recording_of, run_recorded
 from inspan.quantum.plugin.gradients.tracking import DerivativeTracker, tracked
 from inspan.quantum.plugin.measure.shots import SampledTape
+from inspan.quantum.plugin.options import parse_readout_prob
 from inspan.quantum.plugin.torch_capture import refuse_capture, uncompiled
 from inspan.quantum.plugin.tracing.trace import active_trace
 from inspan.quantum.simulator import Simulator
@@ -38,38 +42,11 @@ from inspan.quantum.simulator import Simulator
 
 @tracked
 @single_tape_support
-class QubitDevice(Device):
-    """A state-vector simulator with adjoint gradients, on one device or several.
-
-    Args:
-        wires: A count, a list of labels, or None to take them from each circuit.
-        devices: Device names or a `Team`. By default those in $INSPAN_DEVICES, else every GPU,
-            else the CPU.
-        c_dtype: `numpy.complex128` or `numpy.complex64`.
-        batch_obs: True spreads observables over the devices, and False keeps them on one. An
-            integer spreads them, and caps how many adjoint states a device holds at once.
-        shard: True spreads each state over the devices, and False never does. By default that is
-            done for a state that fits no single device.
-        backend: "reference" runs plain PyTorch in place of the tuned kernels.
-        shots: The shots of QNodes that set none. PennyLane prefers `qml.set_shots`.
-        seed: For samples: "global" to follow `numpy.random.seed`, None for fresh entropy, or
-            anything that `numpy.random.default_rng` takes.
-        lightning_options: Those that only choose how Lightning works, such as `mcmc`, are
-            accepted and have no effect.
-
-    Example:
-        >>> import pennylane as qml
-        >>> @qml.qnode(qml.device("inspan.qubit", wires=2))
-        ... def circuit(angle):
-        ...     qml.RY(angle, 0)
-        ...     qml.CNOT([0, 1])
-        ...     return qml.expval(qml.Z(1))
-        >>> angle = qml.numpy.array(0.5)
-        >>> print(f"{circuit(angle):.4f}, with the derivative {qml.grad(circuit)(angle):.4f}")
-        0.8776, with the derivative -0.4794
-    """
+class SimulatorDevice(Device):
+    """All that the two devices share. They differ only in their `_register`."""
 
     _debugger: Any = None  # qml.snapshots looks for this name, and sets it while it runs
+    _transforms: tuple[BoundTransform, ...] = ()  # such as qml.add_noise, applied to the device
 
     def __init__(
         self,
@@ -87,7 +64,7 @@ class QubitDevice(Device):
         options.check_wires(wires)
         if backend not in (None, "reference"):
             raise ValueError(f"Expected backend to be None or 'reference', but got {backend!r}.")
-        options.check_lightning_options(lightning_options)
+        options.check_lightning_options(self.name, lightning_options)
         if obstacle := compilers.jax_obstacle():
             warnings.warn(f"{obstacle} {compilers.JAX_ADVICE}", stacklevel=2)
         super().__init__(wires=wires, shots=shots)
@@ -98,9 +75,8 @@ class QubitDevice(Device):
         self._rng = options.parse_seed(seed)
 
     @property
-    def name(self) -> str:
-        """The name that `qml.device` takes."""
-        return "inspan.qubit"
+    def _register(self) -> Register:
+        return Register(self.wires)
 
     @property
     def c_dtype(self) -> type[np.complexfloating]:
@@ -136,32 +112,37 @@ class QubitDevice(Device):
         """PennyLane calls this twice, the second time on the result of the first."""
         if circuit is None and qml.capture.enabled():
             raise compilers.qjit_error() if qml.compiler.active() else compilers.capture_error()
-        config = config or ExecutionConfig()
+        config, register = config or ExecutionConfig(), self._register
         if config.interface is not Interface.NUMPY:
             refuse_capture()
         if active_trace():
-            mcm_config = mcm_method.resolve_method(config, circuit)
+            mcm_config = mcm_method.resolve_method(config, circuit, register)
             return traced_tapes.traced_config(replace(config, mcm_config=mcm_config))
         if config.gradient_method in routes.ADJOINT_METHODS:
-            changes = routes.choose_route(config, circuit)
+            changes = routes.choose_route(config, circuit, register.mixed)
         else:
-            changes = parameter_shift.guarded(config, circuit, self, self._simulator)
+            changes = parameter_shift.guarded(
+                config, circuit, self, self._simulator, register.mixed
+            )
             if not isinstance(self._rng, np.random.Generator):
                 changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
-        if (mcm_config := mcm_method.resolve_method(config, circuit)) is not config.mcm_config:
+        mcm_config = mcm_method.resolve_method(config, circuit, register)
+        if mcm_config is not config.mcm_config:
             changes["mcm_config"] = mcm_config
         return replace(config, **changes) if changes else config
 
     def preprocess_transforms(
         self, execution_config: ExecutionConfig | None = None
     ) -> CompilePipeline:
-        config = execution_config or ExecutionConfig()
-        transforms = preprocess.pipeline(self.wires, self._simulator, config, self._debugger)
+        config, register = execution_config or ExecutionConfig(), self._register
+        transforms = preprocess.pipeline(
+            register, self._simulator, config, self._debugger, self._transforms
+        )
         if active_trace():
-            target = traced_tapes.Target(self.wires, self._simulator, self.tracker, self._next_seed)
+            target = traced_tapes.Target(register, self._simulator, self.tracker, self._next_seed)
             transforms.add_transform(traced_tapes.run_under_trace, target, config)
         elif (framework := routes.framework_of(config)) not in (None, Interface.NUMPY):
-            transforms.add_transform(record, framework, self.wires, self._simulator, self.tracker)
+            transforms.add_transform(record, framework, register, self._simulator, self.tracker)
         return transforms
 
     @uncompiled
@@ -169,10 +150,10 @@ class QubitDevice(Device):
     def execute(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
-        config = execution_config or ExecutionConfig()
-        for circuit in circuits:
-            if 16 << len(circuit.wires) > SMALL_BYTES:  # Reading a template writes out its gates.
-                guard = WidthGuard(circuit, self._simulator)
+        config, register = execution_config or ExecutionConfig(), self._register
+        for circuit in circuits:  # Reading a template writes out its gates.
+            if 16 << (len(circuit.wires) << register.mixed) > SMALL_BYTES:
+                guard = WidthGuard(circuit, self._simulator, register.mixed)
                 guard.expect(sum(map(least_gates, circuit.operations)))
         # These go first, since any request frees the states that a backward pass would reuse.
         plain = iter(self._execute([c for c in circuits if not recording_of(c)], config))
@@ -180,7 +161,7 @@ class QubitDevice(Device):
             return tuple(plain)
         tracker = DerivativeTracker(self.tracker, len(circuits), config)
         at_once = routes.wants_jacobian_at_once(config)
-        recorded = iter(run_recorded(traced, self.wires, self._simulator, tracker, at_once))
+        recorded = iter(run_recorded(traced, register, self._simulator, tracker, at_once))
         return tuple(next(recorded if recording_of(c) else plain) for c in circuits)
 
     @uncompiled
@@ -188,14 +169,14 @@ class QubitDevice(Device):
     def execute_and_compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()
+        return Derivatives(self._simulator, circuits, self._register).results_and_jacobians()
 
     @uncompiled
     @reports_out_of_memory
     def compute_derivatives(
         self, circuits: Sequence[QuantumScript], execution_config: ExecutionConfig | None = None
     ) -> tuple[Any, ...]:
-        return Derivatives(self._simulator, circuits, self.wires).results_and_jacobians()[1]
+        return Derivatives(self._simulator, circuits, self._register).results_and_jacobians()[1]
 
     @uncompiled
     @reports_out_of_memory
@@ -205,7 +186,7 @@ class QubitDevice(Device):
         tangents: Sequence[Sequence[Any]],
         execution_config: ExecutionConfig | None = None,
     ) -> tuple[Any, ...]:
-        return Derivatives(self._simulator, circuits, self.wires).jvps(tangents)
+        return Derivatives(self._simulator, circuits, self._register).jvps(tangents)
 
     @uncompiled
     @reports_out_of_memory
@@ -216,7 +197,7 @@ class QubitDevice(Device):
         execution_config: ExecutionConfig | None = None,
     ) -> tuple[Any, ...]:
         interface = (execution_config or ExecutionConfig()).interface
-        return Derivatives(self._simulator, circuits, self.wires).vjps(cotangents, interface)
+        return Derivatives(self._simulator, circuits, self._register).vjps(cotangents, interface)
 
     def _execute(
         self, circuits: Sequence[QuantumScript], config: ExecutionConfig
@@ -234,7 +215,7 @@ class QubitDevice(Device):
         try:
             tapes, finish = [self._parse(circuit, config, rng) for circuit in circuits], tuple
         except NotNativeError:  # Bare tapes, which Lightning runs without preprocessing too.
-            transforms = preprocess.pipeline(self.wires, self._simulator, ExecutionConfig())
+            transforms = preprocess.pipeline(self._register, self._simulator, ExecutionConfig())
             circuits, finish = transforms(circuits)
             tapes = [self._parse(circuit, config, rng) for circuit in circuits]
         with torch._C._DisableFuncTorch():  # A transform would wrap the engine's own tensors.
@@ -246,11 +227,102 @@ class QubitDevice(Device):
     def _parse(
         self, circuit: QuantumScript, config: ExecutionConfig, rng: np.random.Generator
     ) -> ParsedTape | SampledTape:
-        if circuit.shots:
-            return SampledTape(circuit, self.wires, int(rng.integers(2**63)), config)
-        return ParsedTape(circuit, self.wires)
+        if not circuit.shots:
+            return self._register.parse(circuit)
+        sampled = SampledTape(circuit, self.wires, int(rng.integers(2**63)), config)
+        sampled.job = self._register.place(sampled.job, circuit)
+        return sampled
 
     def _next_seed(self) -> int:
         if not isinstance(self._rng, np.random.Generator):
             raise DeviceError("A device whose seed is a traced key runs only on JAX's arrays.")
         return int(self._rng.integers(2**63))
+
+
+class QubitDevice(SimulatorDevice):
+    """A state-vector simulator with adjoint gradients, on one device or several.
+
+    Args:
+        wires: A count, a list of labels, or None to take them from each circuit.
+        devices: Device names or a `Team`. By default those in $INSPAN_DEVICES, else every GPU,
+            else the CPU.
+        c_dtype: `numpy.complex128` or `numpy.complex64`.
+        batch_obs: True spreads observables over the devices, and False keeps them on one. An
+            integer spreads them, and caps how many adjoint states a device holds at once.
+        shard: True spreads each state over the devices, and False never does. By default that is
+            done for a state that fits no single device.
+        backend: "reference" runs plain PyTorch in place of the tuned kernels.
+        shots: The shots of QNodes that set none. PennyLane prefers `qml.set_shots`.
+        seed: For samples: "global" to follow `numpy.random.seed`, None for fresh entropy, or
+            anything that `numpy.random.default_rng` takes.
+        lightning_options: Those that only choose how Lightning works, such as `mcmc`, are
+            accepted and have no effect.
+
+    Example:
+        >>> import pennylane as qml
+        >>> @qml.qnode(qml.device("inspan.qubit", wires=2))
+        ... def circuit(angle):
+        ...     qml.RY(angle, 0)
+        ...     qml.CNOT([0, 1])
+        ...     return qml.expval(qml.Z(1))
+        >>> angle = qml.numpy.array(0.5)
+        >>> print(f"{circuit(angle):.4f}, with the derivative {qml.grad(circuit)(angle):.4f}")
+        0.8776, with the derivative -0.4794
+    """
+
+    @property
+    def name(self) -> str:
+        """The name that `qml.device` takes."""
+        return "inspan.qubit"
+
+
+class MixedDevice(SimulatorDevice):
+    """A density-matrix simulator with adjoint gradients, for circuits with noise.
+
+    Args:
+        wires: A count, a list of labels, or None to take them from each circuit.
+        readout_prob: The chance that each measured bit is reported flipped.
+        options: Any other argument of `QubitDevice`.
+
+    Example:
+        >>> import pennylane as qml
+        >>> @qml.qnode(qml.device("inspan.mixed", wires=1))
+        ... def circuit(strength):
+        ...     qml.PauliX(0)
+        ...     qml.AmplitudeDamping(strength, 0)
+        ...     return qml.expval(qml.Z(0))
+        >>> strength = qml.numpy.array(0.1)
+        >>> print(f"{circuit(strength):.4f}, with the derivative {qml.grad(circuit)(strength):.4f}")
+        -0.8000, with the derivative 2.0000
+    """
+
+    def __init__(
+        self,
+        wires: int | Iterable[Hashable] | None = None,
+        *,
+        readout_prob: float | None = None,
+        **options: Any,
+    ) -> None:
+        self._readout_prob = parse_readout_prob(readout_prob)
+        super().__init__(wires, **options)
+
+    @property
+    def name(self) -> str:
+        """The name that `qml.device` takes."""
+        return "inspan.mixed"
+
+    @property
+    def _register(self) -> Register:
+        return Register(self.wires, mixed=True, readout_prob=self._readout_prob)
+
+
+@Transform.generic_register
+def _transformed(device: SimulatorDevice, transform: Transform, *args: Any, **kwargs: Any) -> Any:
+    """PennyLane would put the transform after the device's own, of which the last runs the tape."""
+    if transform.expand_transform or transform.is_informative or transform.is_final_transform:
+        raise TransformError(f"{transform!r} can transform a QNode, but not a device.")
+    args, kwargs = transform.setup_inputs(*args, **kwargs)
+    twin = copy.copy(device)
+    twin.original_device = device  # as on PennyLane's own transformed devices
+    twin._transforms = (*device._transforms, BoundTransform(transform, args, kwargs))
+    return twin

@@ -10,6 +10,7 @@ from pennylane.tape import QuantumScript
 
 from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import traced_numbers
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 
 _BRANCHING = ("tree-traversal", "device")
@@ -26,17 +27,20 @@ def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> boo
     )
 
 
-def resolve_method(config: ExecutionConfig, tape: QuantumScript | None) -> MCMConfig:
+def resolve_method(
+    config: ExecutionConfig, tape: QuantumScript | None, register: Register
+) -> MCMConfig:
     method, mode = config.mcm_config.mcm_method, config.mcm_config.postselect_mode
     has_shots = tape is not None and bool(tape.shots)
     if method is None:
         method = "one-shot" if has_shots and mode != "fill-shots" else "deferred"
     elif method in _BRANCHING:
         needs_adjoint = config.gradient_method in ADJOINT_METHODS and tape and traced_numbers(tape)
-        method = "deferred" if needs_adjoint else "tree-traversal"
+        needs_wires = register.readout_prob and not has_shots  # to shrink, for readout error
+        method = "deferred" if needs_adjoint or needs_wires else "tree-traversal"
     elif method not in ("one-shot", "deferred"):
         raise DeviceError(
-            f"mcm_method={method!r} is not supported on inspan.qubit. Use 'deferred', 'one-shot' "
+            f"mcm_method={method!r} is not supported by Inspan. Use 'deferred', 'one-shot' "
             "or 'tree-traversal'."
         )
     if mode == "fill-shots" and has_shots and method != "deferred":

@@ -1,7 +1,7 @@
 """Checking the arguments of the device."""
 
 from collections.abc import Sequence
-from numbers import Integral, Number
+from numbers import Integral, Number, Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -74,11 +74,20 @@ def parse_seed(seed: Any) -> "np.random.Generator | TracedSeed":
         ) from None
 
 
-def check_lightning_options(options: dict[str, Any]) -> None:
+def parse_readout_prob(probability: Any) -> float:
+    expected = "Expected readout_prob to be None or a number in [0, 1]"
+    if not isinstance(probability, Real | None):
+        raise TypeError(f"{expected}, but got {probability!r}.")
+    if not 0 <= (chance := float(probability or 0)) <= 1:
+        raise ValueError(f"{expected}, but got {probability}.")
+    return chance
+
+
+def check_lightning_options(device: str, options: dict[str, Any]) -> None:
     if options.get("mpi"):
         raise ValueError(
-            "Only qml.device('inspan.qubit') takes mpi=True. To this class, pass "
+            f"Only qml.device({device!r}) takes mpi=True. To this class, pass "
             "devices=inspan.distributed.init() and shard=True."
         )
     if unknown := [name for name in options if name not in (*_IGNORED, "mpi")]:
-        raise TypeError(f"inspan.qubit got an unexpected keyword argument {unknown[0]!r}.")
+        raise TypeError(f"{device} got an unexpected keyword argument {unknown[0]!r}.")

@@ -8,19 +8,22 @@ import pennylane as qml
 import torch
 from autograd.tracer import isbox
 from pennylane.allocation import Allocate
-from pennylane.devices import ExecutionConfig
+from pennylane.devices import ExecutionConfig, default_mixed
 from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
+from pennylane.measurements import DensityMatrixMP, StateMP
 from pennylane.operation import Operator
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
+from pennylane.transforms.core import BoundTransform
 from pennylane.wires import Wires
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
+from inspan.quantum.plugin.convert.mid_circuit import deferrable, unread_as_channels
 from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.size_checks import WidthGuard
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import (
@@ -32,7 +35,8 @@ from inspan.quantum.plugin.convert.wires import (
 )
 from inspan.quantum.plugin.gradients import routes
 from inspan.quantum.plugin.measure.analytic import recipe_of
-from inspan.quantum.plugin.measure.recipes import Recipe
+from inspan.quantum.plugin.measure.readout_error import add_readout_error
+from inspan.quantum.plugin.measure.recipes import FinalState, Recipe
 from inspan.quantum.plugin.measure.snapshots import take_snapshots
 from inspan.quantum.plugin.result_cache import KeyedTape, keyed
 from inspan.quantum.plugin.tracing.trace import active_trace
@@ -42,31 +46,61 @@ _first = itemgetter(0)
 
 
 def pipeline(
-    device_wires: Wires | None, simulator: Simulator, config: ExecutionConfig, debugger: Any = None
+    register: Register,
+    simulator: Simulator,
+    config: ExecutionConfig,
+    debugger: Any = None,
+    added: Sequence[BoundTransform] = (),
 ) -> qml.CompilePipeline:
+    """`added` are the transforms that the user has applied to the device."""
     adjoint = config.gradient_method == "adjoint"
     framework = routes.framework_of(config)
     keep_arrays = bool(framework or config.use_device_jacobian_product) or not adjoint
     defers = config.mcm_config.mcm_method == "deferred"
     transforms = qml.CompilePipeline()
     if debugger:
-        transforms.add_transform(take_snapshots, device_wires, debugger)
-    transforms.add_transform(resolve_wires, device_wires, defers)
+        transforms.add_transform(take_snapshots, register.wires, debugger)
+    transforms.add_transform(resolve_wires, register, defers, keeps_measurements=bool(added))
+    if any(map(_is_about_noise, added)):
+        transforms.add_transform(decompose_as_default_mixed)
+    elif added:
+        transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
+    for transform in added:
+        transforms.append(transform)
     recorded = framework not in (None, Interface.NUMPY)
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not (recorded or active_trace()):
         transforms.add_transform(refuse_lost_gradients, config.interface)
-    transforms.add_transform(reduce_measurements, adjoint, keep_arrays)
-    transforms.add_transform(decompose, simulator, keep_arrays, adjoint)
+    if register.readout_prob:
+        transforms.add_transform(add_readout_error, register)
+    transforms.add_transform(reduce_measurements, register.mixed, adjoint, keep_arrays)
+    transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
     return transforms
 
 
+def _is_about_noise(transform: BoundTransform) -> bool:
+    return str(transform.tape_transform.__module__).startswith(qml.noise.__name__)
+
+
 @qml.transform
-def resolve_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool) -> Transformed:
+def decompose_as_default_mixed(tape: QuantumScript) -> Transformed:
+    """Noise that is added to a device follows its gates, so those must be `default.mixed`'s."""
+
+    def stays(op: Operator) -> bool:
+        return default_mixed.stopping_condition(op) or not op.has_decomposition
+
+    decomposed: Transformed = qml.devices.preprocess.decompose(tape, stays, name="Inspan")
+    return decomposed
+
+
+@qml.transform
+def resolve_wires(
+    tape: QuantumScript, register: Register, defers: bool, keeps_measurements: bool = False
+) -> Transformed:
     """Fixes the order of all-wire results before deferral or a decomposition can change it."""
-    kinds = set(map(type, tape.operations))
+    device_wires, kinds = register.wires, set(map(type, tape.operations))
     if Allocate in kinds:
         (tape,), _ = device_resolve_dynamic_wires(tape, device_wires, allow_resets=not defers)
     check_on_device(tape, device_wires)
@@ -74,10 +108,18 @@ def resolve_wires(tape: QuantumScript, device_wires: Wires | None, defers: bool)
         order = Wires(wire_order(tape, device_wires))
         measurements = [on_wires(measurement, order) for measurement in tape.measurements]
         tape = QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
+    if register.mixed and StateMP in map(type, tape.measurements):
+        with qml.QueuingManager.stop_recording():
+            measurements = [
+                DensityMatrixMP(m.wires) if type(m) is StateMP else m for m in tape.measurements
+            ]
+        tape = QuantumScript(tape.operations, measurements, tape.shots, tape.trainable_params)
+    if register.mixed and MidMeasure in kinds and not keeps_measurements:
+        tape = unread_as_channels(tape)
     if not (defers and MidMeasure in kinds):
         return [tape], _first
     with qml.QueuingManager.stop_recording():
-        operations = [with_opaque_labels(with_one_condition(op)) for op in tape.operations]
+        operations = [with_opaque_labels(deferrable(op)) for op in tape.operations]
     tape = QuantumScript(operations, tape.measurements, tape.shots, tape.trainable_params)
     deferred: Transformed = qml.defer_measurements(tape)
     return deferred
@@ -96,14 +138,15 @@ def refuse_lost_gradients(tape: QuantumScript, interface: Interface) -> Transfor
 
 @qml.transform
 @reports_out_of_memory
-def reduce_measurements(tape: QuantumScript, adjoint: bool, has_vjp: bool) -> Transformed:
+def reduce_measurements(
+    tape: QuantumScript, mixed: bool, adjoint: bool, has_vjp: bool
+) -> Transformed:
     """Without shots, leaves only the engine's measurements, and no observable with parameters."""
     if tape.shots:
         return [tape], _first
     with qml.QueuingManager.stop_recording():
-        recipes = [
-            recipe_of(measurement, tape, adjoint, has_vjp) for measurement in tape.measurements
-        ]
+        state = FinalState(tape, mixed)
+        recipes = [recipe_of(m, state, adjoint, has_vjp) for m in tape.measurements]
     shared = [recipe for recipe in recipes if not recipe.gates]
     natives = [native for recipe in shared for native in recipe.natives]
     is_direct = len(shared) == len(recipes) and not any(recipe.finish for recipe in recipes)
@@ -130,12 +173,12 @@ def reduce_measurements(tape: QuantumScript, adjoint: bool, has_vjp: bool) -> Tr
 @qml.transform
 @reports_out_of_memory
 def decompose(
-    tape: QuantumScript, simulator: Simulator, keep_arrays: bool, adjoint: bool
+    tape: QuantumScript, simulator: Simulator, mixed: bool, keep_arrays: bool, adjoint: bool
 ) -> Transformed:
     """Decomposes into native gates. Unlike PennyLane's transform, it copies no observable."""
     operations: list[Operator] = []
     flags: list[bool] = []  # for each new parameter, whether it is trainable
-    guard = WidthGuard(tape, simulator)
+    guard = WidthGuard(tape, simulator, mixed)
     trainable, seen = set(tape.trainable_params), 0
     with qml.QueuingManager.stop_recording():
         for position, op in enumerate(tape.operations):

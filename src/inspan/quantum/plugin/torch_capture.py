@@ -27,7 +27,7 @@ def refuse_capture() -> None:
         or _get_dispatch_mode_pre_dispatch(_PROXY)
     ):
         raise DeviceError(
-            "inspan.qubit cannot run while torch records a graph or fakes tensors, as make_fx, "
+            "Inspan cannot simulate while torch records a graph or fakes tensors, as make_fx, "
             "torch.export and torch.func.linearize do. Use torch.compile, or torch.func.jvp."
         )
 

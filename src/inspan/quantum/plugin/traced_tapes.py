@@ -14,11 +14,11 @@ from pennylane.math import Interface
 from pennylane.operation import Operator
 from pennylane.ops import Conditional
 from pennylane.tape import QuantumScript
-from pennylane.wires import Wires
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gather import AngleGather
+from inspan.quantum.plugin.convert.channels import KrausChannel
 from inspan.quantum.plugin.convert.native import core_of
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot, gather_of
 from inspan.quantum.plugin.convert.parameters import (
@@ -28,6 +28,7 @@ from inspan.quantum.plugin.convert.parameters import (
     placeholder,
     to_array,
 )
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.tapes import ParsedTape, Transformed, bare_if_single
 from inspan.quantum.plugin.gradients.frameworks import call
 from inspan.quantum.plugin.gradients.function import CircuitFunction
@@ -44,13 +45,19 @@ from inspan.quantum.simulator import Simulator
 
 _OPTION = "traced"
 _BYTES_PER_ANGLE = 128  # of each batch element, in the gather and in a resident job's maps
-_ARRAY_GATES = (qml.QubitUnitary, qml.DiagonalQubitUnitary, qml.StatePrep)
+_ARRAY_GATES = (
+    qml.QubitUnitary,
+    qml.DiagonalQubitUnitary,
+    qml.StatePrep,
+    qml.QubitDensityMatrix,
+    KrausChannel,
+)
 
 
 class Target(NamedTuple):
     """The parts of a device that a replay needs."""
 
-    wires: Wires | None
+    register: Register
     simulator: Simulator
     tracker: qml.Tracker
     next_seed: Callable[[], int]
@@ -83,12 +90,13 @@ def run_under_trace(tape: QuantumScript, target: Target, config: ExecutionConfig
             return to_array(value)
         return placeholder(variable.sample)
 
-    varying = set(variables.values())
+    varying, register = set(variables.values()), target.register
     parsed: ParsedTape | SampledTape
     if tape.shots:
-        parsed = SampledTape(tape, target.wires, 0, config, variables.keys(), read_value)
+        parsed = SampledTape(tape, register.wires, 0, config, variables.keys(), read_value)
+        parsed.job = register.place(parsed.job, tape)
     else:
-        parsed = ParsedTape(tape, target.wires, variables.keys(), read_value)
+        parsed = register.parse(tape, variables.keys(), read_value)
     slots = list(zip(parsed.slots, variables.values(), strict=True))
     with trace.suspended(), torch._C._DisableFuncTorch():  # It would wrap the folder's tensors.
         gather, operands = _gather(trace, parsed.job, slots)

@@ -81,6 +81,6 @@ def _factors(op: Operator, positions: Mapping[Hashable, int]) -> list[Factor]:
 
 def _unsupported(op: Operator) -> DeviceError:
     return DeviceError(
-        f"The observable {op.name} on {len(op.wires)} wires is not supported on inspan.qubit. It "
+        f"The observable {op.name} on {len(op.wires)} wires is not supported by Inspan. It "
         f"needs Pauli words, a sparse matrix, or a dense one on at most {MAX_MATRIX_WIRES} wires."
     )

@@ -6,11 +6,12 @@ import numpy as np
 import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import MeasurementProcess
-from pennylane.operation import Operator
+from pennylane.operation import Channel, Operator
 from pennylane.ops import Conditional, MeasurementValue, MidMeasure
 from pennylane.tape import QuantumScript
 
 from inspan.quantum.ir.gf2 import packed
+from inspan.quantum.plugin.convert.channels import ConditionedChannel
 
 
 class MidMeasurements:
@@ -65,6 +66,34 @@ def with_one_condition(op: Operator) -> Operator:
     while isinstance(base, Conditional):
         condition, base = condition & base.meas_val, base.base
     return Conditional(condition, base)
+
+
+def deferrable(op: Operator) -> Operator:
+    op = with_one_condition(op)
+    if isinstance(op, Conditional) and isinstance(op.base, Channel):
+        return Conditional(op.meas_val, ConditionedChannel(op.base))
+    return op
+
+
+def unread_as_channels(tape: QuantumScript) -> QuantumScript:
+    """A measurement whose outcome nothing reads only dephases its wire, or resets it."""
+    with qml.QueuingManager.stop_recording():
+        read = {op for m in tape.measurements if m.mv is not None for op in measured_in(m)}
+        for op in map(with_one_condition, tape.operations):
+            if isinstance(op, Conditional):
+                read.update(op.meas_val.measurements)
+        operations, count = [], 0
+        places: list[int] = []  # of the old parameters among the new ones
+        for op in tape.operations:
+            places += range(count, count + len(op.data))
+            if type(op) is MidMeasure and op.postselect is None and op not in read:
+                op = (
+                    qml.ResetError(1.0, 0.0, op.wires) if op.reset else qml.PhaseFlip(0.5, op.wires)
+                )
+            operations.append(op)
+            count += len(op.data)
+    trainable = [places[index] for index in tape.trainable_params if index < len(places)]
+    return QuantumScript(operations, tape.measurements, tape.shots, trainable)
 
 
 def postselects(tape: QuantumScript) -> bool:

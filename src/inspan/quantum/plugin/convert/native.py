@@ -8,12 +8,20 @@ import pennylane as qml
 import torch
 from autograd.tracer import isbox
 from pennylane.exceptions import DeviceError
-from pennylane.operation import Operator
+from pennylane.operation import Channel, Operator
 from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure, Pow
 from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.ir.composites import FOURIER, GROVER
 from inspan.quantum.ir.gates import FIXED_WIDTH
+from inspan.quantum.plugin.convert.channels import (
+    NOISE,
+    STRENGTH_CHANNELS,
+    ConditionedChannel,
+    ReadoutError,
+    modified_channel_error,
+    native_channel,
+)
 from inspan.quantum.plugin.convert.exponentials import commuting_rotations, trotter_rotations
 from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES, matrix_of
@@ -32,6 +40,9 @@ _ANY_WIDTH = "MultiRZ", "PauliRot", "GlobalPhase", FOURIER, GROVER, *_FERMIONIC
 # By exact type, since a subclass may mean something else.
 ANGLE_GATES: dict[type, str] = {getattr(qml, name): name for name in (*FIXED_WIDTH, *_ANY_WIDTH)}
 _OTHER_GATES = (qml.Identity, qml.BasisState, qml.QubitUnitary, qml.DiagonalQubitUnitary)
+_KEPT_AS_THEY_ARE = frozenset(
+    {*ANGLE_GATES, *STRENGTH_CHANNELS, MidMeasure, BasisStateProjector, ReadoutError}
+)
 
 MAX_FUSED_MATRIX_WIRES = 3
 _MIN_SQUARED_POWER = 256  # From here on, squaring a matrix beats repeating its gates.
@@ -83,7 +94,7 @@ def to_native(
     op: Operator, is_first: bool, keep_arrays: bool, expect: Expect = lambda _: None
 ) -> list[Operator]:
     """`keep_arrays` is whether trainable arrays may stay. A device Jacobian cannot take them."""
-    if type(op) in ANGLE_GATES or type(op) in (MidMeasure, BasisStateProjector):
+    if type(op) in _KEPT_AS_THEY_ARE or type(op) is qml.QubitDensityMatrix:
         return [op]
     if is_first and isinstance(op, qml.StatePrep) and _may_stay(op, keep_arrays):
         return [op]
@@ -99,7 +110,9 @@ def has_complex_angles(op: Operator) -> bool:
 def as_matrices(op: Operator) -> list[Operator]:
     """Rewrites a native operation, since the engine differentiates angles along the reals only."""
     core = core_of(op)
-    if isinstance(core.op, (*_OTHER_GATES, qml.StatePrep)) or not has_complex_angles(op):
+    if type(core.op) in STRENGTH_CHANNELS and has_complex_angles(op):
+        raise TypeError(f"The strengths of {core.op.name} must have a real type.")
+    if isinstance(core.op, (*_OTHER_GATES, *NOISE, qml.StatePrep)) or not has_complex_angles(op):
         return [op]
     if isinstance(op, Conditional):
         return [Conditional(op.meas_val, part) for part in as_matrices(op.base)]
@@ -133,6 +146,10 @@ def _reduce(op: Operator, keep_arrays: bool, expect: Expect) -> Iterator[Operato
     elif isinstance(op, Conditional):
         inner = _reduce(op.base, keep_arrays, expect)
         yield from (with_one_condition(Conditional(op.meas_val, part)) for part in inner)
+    elif isinstance(op, Channel):
+        yield native_channel(op)
+    elif type(core.op) is ConditionedChannel:
+        yield from _modified([native_channel(core.op.base)], core)
     elif core.op is op:
         expect(least_gates(op))
         parts = _expand(op, keep_arrays)
@@ -140,7 +157,10 @@ def _reduce(op: Operator, keep_arrays: bool, expect: Expect) -> Iterator[Operato
         for part in parts:
             yield from to_native(part, False, keep_arrays, expect)
     else:
-        yield from _modified(list(_reduce(core.op, keep_arrays, expect)), core)
+        parts = list(_reduce(core.op, keep_arrays, expect))
+        if noise := [part for part in parts if isinstance(part, NOISE)]:
+            raise modified_channel_error(noise[0])
+        yield from _modified(parts, core)
 
 
 def _is_native(op: Any, keep_arrays: bool) -> bool:
@@ -156,10 +176,10 @@ def _may_stay(op: Operator, keep_arrays: bool) -> bool:
 
 
 def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
-    if isinstance(op, MidMeasure | qml.Projector):
+    if isinstance(op, MidMeasure | qml.Projector | qml.QubitDensityMatrix):
         raise DeviceError(
-            f"{op.name} is not supported on inspan.qubit under a control, a condition or an "
-            "adjoint, nor in any basis but the computational one."
+            f"{op.name} is not supported under a control, a condition or an adjoint, nor in any "
+            "basis but the computational one."
         )
     _refuse_lost_gradient(op)
     if type(op) is qml.BasisEmbedding:  # Its decomposition would make the bits a structure.
@@ -189,13 +209,9 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
             return _decompose(op)
     if has_matrix:
         return [qml.QubitUnitary(matrix_of(op), op.wires)]
-    if isinstance(op, qml.operation.Channel):
-        reason = "it is a noise channel, which needs a simulator such as default.mixed"
-    else:
-        reason = f"it has no decomposition, and no matrix on at most {MAX_MATRIX_WIRES} wires"
     raise DeviceError(
-        f"Operator {op.name} on wires {op.wires.tolist()} is not supported on inspan.qubit: "
-        f"{reason}."
+        f"Operator {op.name} on wires {op.wires.tolist()} is not supported by Inspan: it has no "
+        f"decomposition, and no matrix on at most {MAX_MATRIX_WIRES} wires."
     )
 
 

@@ -10,11 +10,14 @@ from pennylane.operation import Operator
 from pennylane.ops import Conditional, MidMeasure
 from pennylane.ops.qubit.observables import BasisStateProjector
 
+from inspan.quantum.ir.channels import RELAXATION
 from inspan.quantum.ir.circuit import (
+    KRAUS,
     MATRIX,
     MEASURE,
     POSTSELECT,
     PREPARE,
+    PREPARE_DENSITY,
     Circuit,
     ClassicalControl,
     Gate,
@@ -23,6 +26,13 @@ from inspan.quantum.ir.circuit import (
 )
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.unitaries import TOLERANCE, diagonal_angles, is_unitary, unitary_angles
+from inspan.quantum.plugin.convert.channel_checks import READOUT, check_strengths, check_trace
+from inspan.quantum.plugin.convert.channels import (
+    STRENGTH_CHANNELS,
+    KrausChannel,
+    ReadoutError,
+    modified_channel_error,
+)
 from inspan.quantum.plugin.convert.mid_circuit import MidMeasurements
 from inspan.quantum.plugin.convert.native import (
     ANGLE_GATES,
@@ -69,6 +79,8 @@ class OperationReader:
             inputs, trainable = tuple(at for at, _ in taken), any(flag for _, flag in taken)
             word = core.hyperparameters["pauli_word"] if name == "PauliRot" else ""
             self._gates.append(Gate(name, wires, inputs, gate.controls, inverse, trainable, word))
+        elif type(core) in STRENGTH_CHANNELS or type(core) is KrausChannel:
+            self._read_channel(core, gate)
         elif (dimensions := dimensions_of(core)) is not None:
             first, trainable = self._take_angles(op, op.data[0], dimensions)
             placed = gate._replace(inputs=(first,), trainable=trainable)
@@ -87,6 +99,13 @@ class OperationReader:
             self._add_array(
                 gate._replace(name=PREPARE), *self._take_array(op, amplitudes, "array", 1)
             )
+        elif type(op) is qml.QubitDensityMatrix:
+            self._read_density_matrix(op, gate)
+        elif type(op) is ReadoutError:
+            flip = op.hyperparameters["probability"]
+            rows = np.array([[flip], [flip], [1 - 2 * flip]])
+            for wire in wires:
+                self._add_derived(Gate(RELAXATION, (wire,), word=READOUT), rows)
         elif type(op) is MidMeasure:
             self._read_measurement(op, wires)
         elif type(op) is BasisStateProjector:
@@ -96,7 +115,7 @@ class OperationReader:
             self._read_conditional(op.base, self.outcomes.reader(op.meas_val), reads)
         elif type(core) is not qml.Identity:
             raise NotNativeError(
-                f"{op.name} is not a native gate of inspan.qubit. Run the tape with qml.execute, "
+                f"{op.name} is not a native gate of the device. Run the tape with qml.execute, "
                 "or apply the device's preprocess_transforms() to it first."
             )
 
@@ -111,8 +130,33 @@ class OperationReader:
             angles[first : first + len(rows)] = real_angles(rows)
         wire_count = max(len(self._positions), 1)  # A global phase needs a wire to act on.
         circuit = _shared_circuit(wire_count, len(angles), tuple(self._gates))
+        check_strengths(circuit, angles)
         return Job(
             circuit, Inputs(angles, tuple(self._arrays)), (), tuple(self._classical_controls)
+        )
+
+    def _read_channel(self, op: Operator, gate: Gate) -> None:
+        if gate.inverse:
+            raise modified_channel_error(op)
+        if name := STRENGTH_CHANNELS.get(type(op)):
+            rows, flags = zip(*[self._take_angles(op, value, 0) for value in op.data], strict=True)
+            word = "".join(op.hyperparameters.get("operators", ""))
+            self._gates.append(Gate(name, gate.wires, rows, gate.controls, False, any(flags), word))
+            return
+        matrices, trainable = self._take_array(op, self._read_value(op.data[0]), "array", 3)
+        if not trainable or self._read_value is to_array:  # Otherwise they are placeholders.
+            check_trace(matrices)
+        self._add_array(gate._replace(name=KRAUS), matrices, trainable)
+
+    def _read_density_matrix(self, op: Operator, gate: Gate) -> None:
+        matrix, shape = self._read_value(op.data[0]), (1 << len(gate.wires),) * 2
+        if matrix.shape[-2:] != shape:
+            raise ValueError(
+                f"{op.name} on {len(gate.wires)} wires needs a matrix of the shape {shape}, but "
+                f"got {matrix.shape}."
+            )
+        self._add_array(
+            gate._replace(name=PREPARE_DENSITY), *self._take_array(op, matrix, "array", 2)
         )
 
     def _read_measurement(self, op: MidMeasure, wires: tuple[int, ...]) -> None:

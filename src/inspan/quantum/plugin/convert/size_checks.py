@@ -10,6 +10,7 @@ from pennylane.tape import QuantumScript
 
 from inspan.core.out_of_memory import SMALL_BYTES, require_host_memory
 from inspan.quantum.ir.circuit import Circuit, Inputs, Job
+from inspan.quantum.plugin.convert.channels import NOISE
 from inspan.quantum.plugin.convert.parameters import numbers_of
 from inspan.quantum.scheduling.memory import check_wire_count
 from inspan.quantum.simulator import Simulator
@@ -22,17 +23,17 @@ _BYTES_PER_GATE = 512  # at the least, for its record and its place in the table
 class WidthGuard:
     """Refuses a tape that is too wide to run, once its decomposition proves to be long."""
 
-    def __init__(self, tape: QuantumScript, simulator: Simulator) -> None:
-        self._tape, self._simulator = tape, simulator
+    def __init__(self, tape: QuantumScript, simulator: Simulator, mixed: bool) -> None:
+        self._tape, self._simulator, self._mixed = tape, simulator, mixed
         self._gates = 0
 
     def expect(self, gates: int) -> None:
         before, self._gates = self._gates, self._gates + gates
         if before <= _MAX_UNCHECKED_GATES < self._gates:
             wires = len(self._tape.wires)
-            if 16 << wires > SMALL_BYTES:
-                check_wire_count(wires)
-                job = Job(Circuit(wires, 0, ()), Inputs(np.zeros((0, 1)), ()), ())
+            if 16 << (wires << self._mixed) > SMALL_BYTES:
+                check_wire_count(wires << self._mixed)
+                job = Job(Circuit(wires, 0, (), self._mixed), Inputs(np.zeros((0, 1)), ()), ())
                 self._simulator.check_room(job)
 
 
@@ -64,7 +65,7 @@ def least_gates(op: Operator) -> int:
     """An estimate before decomposing: a gate for each entry of its arrays, and each repeat."""
     if isinstance(op, SymbolicOp):
         return repeats_of(op) * (least_gates(op.base) + 1) - 1
-    if type(op) in (qml.QubitUnitary, qml.DiagonalQubitUnitary):
+    if type(op) in (qml.QubitUnitary, qml.DiagonalQubitUnitary) or isinstance(op, NOISE):
         return 0
     entries = sum(prod(getattr(value, "shape", ())) for value in numbers_of(op))
     per_element = entries // (getattr(op, "batch_size", None) or 1)

@@ -53,7 +53,7 @@ def on_wires(measurement: MeasurementProcess, wires: Wires) -> MeasurementProces
 def check_on_device(tape: QuantumScript, device_wires: Wires | None) -> None:
     if device_wires and (extra := tape.wires.toset() - device_wires.toset()):
         raise WireError(
-            "Cannot run circuit(s) on inspan.qubit as they contain wires not found on the "
+            "Cannot run circuit(s) as they contain wires not found on the "
             f"device: {extra}. The device has {device_wires.tolist()}."
         )
 

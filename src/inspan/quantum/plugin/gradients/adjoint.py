@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
-from pennylane.wires import Wires
 
 from inspan.quantum.ir.measurements import shape_of
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.simulator import Simulator
@@ -16,10 +16,10 @@ from inspan.quantum.simulator import Simulator
 
 class Derivatives:
     def __init__(
-        self, simulator: Simulator, circuits: Sequence[QuantumScript], device_wires: Wires | None
+        self, simulator: Simulator, circuits: Sequence[QuantumScript], register: Register
     ) -> None:
         self._simulator = simulator
-        self._tapes = [ParsedTape(c, device_wires, set(c.trainable_params)) for c in circuits]
+        self._tapes = [register.parse(c, set(c.trainable_params)) for c in circuits]
 
     def results_and_jacobians(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Expectation values are differentiated by rows, and other results by columns."""

@@ -63,7 +63,11 @@ _ADVICE = "Use diff_method='adjoint', without shots."
 
 
 def guarded(
-    config: ExecutionConfig, circuit: QuantumScript | None, device: Device, simulator: Simulator
+    config: ExecutionConfig,
+    circuit: QuantumScript | None,
+    device: Device,
+    simulator: Simulator,
+    mixed: bool,
 ) -> dict[str, Any]:
     """The fields of `config` to change, for a gradient method other than the adjoint one."""
     if config.interface is Interface.TORCH and _are_functorch_transforms_active():
@@ -81,7 +85,7 @@ def guarded(
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
         _refuse_silent_zeros(tape.get_parameters(trainable_only=False), order)
         trainable = (op for op in tape.operations if any(map(is_trainable, op.data)))
-        WidthGuard(tape, simulator).expect(sum(map(least_gates, trainable)))
+        WidthGuard(tape, simulator, mixed).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
         steps = qml.CompilePipeline()

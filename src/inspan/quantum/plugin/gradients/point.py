@@ -182,7 +182,7 @@ class _ResidentPoint(Point):
         resident, job = self._resident, self.function.wirings[0].job
         if expected is Sequel.JACOBIAN:
             return super()._results(gradient_follows, expected)
-        is_small = job.circuit.wire_count <= _MAX_EAGER_WIRES.get(resident.device.type, 0)
+        is_small = job.circuit.state_bits <= _MAX_EAGER_WIRES.get(resident.device.type, 0)
         # With the gradient queued at once, the device does not idle while the host catches up.
         if gradient_follows and resident.has_scalar_result and (is_small or expected):
             results, self._gradient = resident.results_and_gradient(self.values[0])

@@ -45,7 +45,7 @@ def transposed(
 
 def third_derivative_error() -> QuantumFunctionError:
     return QuantumFunctionError(
-        "Adjoint differentiation on inspan.qubit gives first and second derivatives only. For "
+        "Adjoint differentiation gives first and second derivatives only. For "
         "higher ones, use torch or JAX, with diff_method='parameter-shift' and max_diff=3 or more."
     )
 

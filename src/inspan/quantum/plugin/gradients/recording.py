@@ -17,7 +17,6 @@ import torch
 from autograd.tracer import isbox
 from pennylane.math import Interface
 from pennylane.tape import QuantumScript
-from pennylane.wires import Wires
 
 from inspan.quantum.plugin.convert.parameter_slots import gather_of
 from inspan.quantum.plugin.convert.parameters import (
@@ -26,8 +25,8 @@ from inspan.quantum.plugin.convert.parameters import (
     placeholder,
     to_array,
 )
+from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.tapes import (
-    ParsedTape,
     Transformed,
     as_tuple,
     bare_if_single,
@@ -58,7 +57,7 @@ def recording_of(tape: QuantumScript) -> Recording | None:
 def record(
     tape: QuantumScript,
     framework: Interface,
-    device_wires: Wires | None,
+    register: Register,
     simulator: Simulator,
     tracker: Tracker,
 ) -> Transformed:
@@ -76,7 +75,7 @@ def record(
         nothing: Any = sum(refusing(value, error).real.sum() * 0 for value in traced.values())
         attach = partial(map_results, lambda r: r + nothing.to(r) if r.is_floating_point() else r)
         return [tape], lambda results: attach(convert(results[0]))
-    read = partial(_read, tape, traced, device_wires, simulator)
+    read = partial(_read, tape, traced, register, simulator)
     if framework in _JAX:  # The results may not exist for some time.
         answer = bare_if_single(call(*read(tracker)))
         return [], lambda _: answer
@@ -99,7 +98,7 @@ def record(
 
 def run_recorded(
     tapes: Sequence[QuantumScript],
-    device_wires: Wires | None,
+    register: Register,
     simulator: Simulator,
     tracker: Tracker,
     jacobian_at_once: bool,
@@ -108,7 +107,7 @@ def run_recorded(
     recordings: list[Recording] = [getattr(tape, ATTRIBUTE) for tape in tapes]
     (first, *others), operands = zip(
         *(
-            _read(tape, recording.traced, device_wires, simulator, tracker)
+            _read(tape, recording.traced, register, simulator, tracker)
             for tape, recording in zip(tapes, recordings, strict=True)
         ),
         strict=True,
@@ -127,7 +126,7 @@ def run_recorded(
 def _read(
     tape: QuantumScript,
     traced: dict[int, Any],
-    device_wires: Wires | None,
+    register: Register,
     simulator: Simulator,
     tracker: Tracker,
 ) -> tuple[CircuitFunction, list[Any]]:
@@ -137,7 +136,7 @@ def _read(
     def read_value(value: Any) -> np.ndarray:
         return placeholder(value) if id(value) in identities else to_array(value)
 
-    parsed = ParsedTape(tape, device_wires, traced.keys(), read_value)
+    parsed = register.parse(tape, traced.keys(), read_value)
     parsed.check_derivatives(as_jacobian=False)
     pairs = sorted(
         zip(parsed.slots, traced.values(), strict=True), key=lambda p: p[0].kind != "angles"

@@ -30,7 +30,9 @@ _FRAMEWORK = "framework"
 ADJOINT_METHODS = ("adjoint", "best", "device", "backprop")
 
 
-def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[str, Any]:
+def choose_route(
+    config: ExecutionConfig, tape: QuantumScript | None, mixed: bool
+) -> dict[str, Any]:
     """The fields of `config` to change.
 
     PennyLane's workflow asks twice, and the interface becomes NumPy only the second time. In
@@ -41,7 +43,7 @@ def choose_route(config: ExecutionConfig, tape: QuantumScript | None) -> dict[st
     interface, on_execution = config.interface, config.grad_on_execution
     vjp_route = bool(config.use_device_jacobian_product)
     if tape is not None:
-        vjp_route = vjp_route or _wants_vjp_route(tape)
+        vjp_route = vjp_route or _wants_vjp_route(tape, mixed)
         on_execution = on_execution is not False
         if interface is Interface.NUMPY and hides_gradients(tape):
             interface = Interface(get_interface(*traced_numbers(tape)))
@@ -63,14 +65,14 @@ def wants_jacobian_at_once(config: ExecutionConfig) -> bool:
     return bool(config.grad_on_execution and not config.use_device_jacobian_product)
 
 
-def _wants_vjp_route(tape: QuantumScript) -> bool:
+def _wants_vjp_route(tape: QuantumScript, mixed: bool) -> bool:
     """A whole Jacobian is for a few expectation values of gates with scalar angles."""
     if not all(
         type(m) is ExpectationMP and m.obs and not has_traced_factors(m.obs)
         for m in tape.measurements
     ):
         return True
-    if len(tape.measurements) > 1 and len(tape.wires) >= _MIN_WIRES_FOR_ONE_PASS:
+    if len(tape.measurements) > 1 and len(tape.wires) << mixed >= _MIN_WIRES_FOR_ONE_PASS:
         return True
     return any(
         getattr(value, "ndim", 0) > 0

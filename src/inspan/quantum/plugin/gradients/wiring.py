@@ -5,6 +5,7 @@ conventions for complex gradients play no part. The engine runs the copies as on
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -12,10 +13,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from inspan.core.lazy import cached_property
-from inspan.quantum.ir.circuit import MATRIX, PREPARE, Circuit, Gate, Gradients, Inputs, Job
+from inspan.quantum.ir.circuit import (
+    KRAUS,
+    MATRIX,
+    PREPARE,
+    PREPARE_DENSITY,
+    Circuit,
+    Gate,
+    Gradients,
+    Inputs,
+    Job,
+)
 from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import is_complex, shape_of
+from inspan.quantum.plugin.convert.channel_checks import check_strengths, check_trace
 from inspan.quantum.plugin.convert.parameter_slots import ParameterSlot, with_values
 from inspan.quantum.scheduling.merging import Results
 
@@ -98,7 +110,12 @@ class Wiring:
 
     def job_at(self, values: np.ndarray) -> Job:
         angles = self.gather.angles(values[:, : self.gather.size])
-        return self.job._replace(inputs=self._inputs(angles, self.job.inputs.arrays, values))
+        inputs = self._inputs(angles, self.job.inputs.arrays, values)
+        # No job whose channels vary is resident, so all their numbers pass through here.
+        check_strengths(self.job.circuit, angles)
+        for position in self._kraus_arrays:
+            check_trace(inputs.arrays[position])
+        return self.job._replace(inputs=inputs)
 
     def tangents(self, vectors: np.ndarray) -> Inputs:
         zeros = tuple(np.zeros_like(array[:1]) for array in self.job.inputs.arrays)
@@ -123,6 +140,12 @@ class Wiring:
                 parts.append(np.zeros((grid[0], layout.size)))
         return flattened(parts, grid[0])
 
+    @cached_property
+    def _kraus_arrays(self) -> list[int]:
+        gates = self.job.circuit.gates if self.array_slots else ()
+        positions = {gate.inputs[0] for gate in gates if gate.name == KRAUS}
+        return [slot.at for slot in self.array_slots if slot.at in positions]
+
     def _slots(self) -> Iterator[tuple[ParameterSlot, Layout]]:
         return zip(self.array_slots, self._arrays, strict=True)
 
@@ -141,7 +164,7 @@ class Wiring:
 @interned()
 def _narrowed(circuit: Circuit, rows: bytes, arrays: frozenset[int]) -> Circuit:
     def is_fed(gate: Gate) -> bool:
-        if gate.name in (MATRIX, PREPARE):
+        if gate.name in (MATRIX, PREPARE, KRAUS, PREPARE_DENSITY):
             return gate.inputs[0] in arrays
         return any(rows[row] for row in gate.inputs)
 
@@ -150,4 +173,4 @@ def _narrowed(circuit: Circuit, rows: bytes, arrays: frozenset[int]) -> Circuit:
     )
     if gates == circuit.gates:
         return circuit
-    return Circuit(circuit.wire_count, circuit.angle_count, gates)
+    return replace(circuit, gates=gates)

@@ -19,6 +19,7 @@ import torch
 from pennylane.transforms.core import BoundTransform, Transform
 
 from inspan.quantum.plugin.convert.algebra import is_word
+from inspan.quantum.plugin.device import SimulatorDevice
 from inspan.quantum.plugin.tracing.calls import names_in
 
 ATOMS = (bool, int, float, complex, str, bytes, range, type(None), np.generic)
@@ -34,6 +35,9 @@ _ATTRIBUTES: dict[type, Iterable[str]] = {
     qml.QNode: names_in(
         "func device diff_method execute_kwargs _interface _shots _compile_pipeline"
     ),
+    SimulatorDevice: ["_transforms"],
+    qml.NoiseModel: ["_model_map", "_meas_map", "_metadata"],
+    qml.BooleanFn: ["fn"],
     qml.CompilePipeline: ["_compile_pipeline"],
     BoundTransform: ["_transform", "_args", "_kwargs"],
     Transform: ["_tape_transform"],
@@ -44,6 +48,8 @@ _ATTRIBUTES: dict[type, Iterable[str]] = {
     UserList: ["data"],
     ChainMap: ["maps"],
 }
+# Each call of `qml.noise.partial_wires(...)` writes its wires into this dictionary.
+_PARTIAL_WIRES_ARGUMENTS = "partial_wires.<locals>._partial", "arg_params"
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
 _Namespace = dict[Any, Any] | type
@@ -142,7 +148,9 @@ class Reach:
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if _is_filled(cell):
+            if (code.co_qualname, name) == _PARTIAL_WIRES_ARGUMENTS:
+                self._follow(cell.cell_contents, cell.cell_contents.keys() - {"wires"})
+            elif _is_filled(cell):
                 self._add(Place(name, getattr, cell, "cell_contents"))
         module = str(function.__globals__.get("__name__"))
         if _is_frameworks(module):
@@ -240,6 +248,8 @@ def _parts_of(value: Any) -> Iterator[Any]:
             yield from value
         case np.ndarray() if value.dtype == object:
             yield from np.asarray(value).flat
+        case qml.NoiseModel():
+            yield from (*value.model_map, *value.meas_map)
         case partial():
             yield from (value.func, value.args, value.keywords)
         case MethodType():

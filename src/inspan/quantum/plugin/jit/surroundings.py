@@ -13,7 +13,7 @@ from autograd.tracer import isbox
 from pennylane.math import Interface
 
 from inspan.quantum.plugin.convert.parameters import is_tracer
-from inspan.quantum.plugin.device import QubitDevice
+from inspan.quantum.plugin.device import SimulatorDevice
 from inspan.quantum.plugin.jit.reach import Reach
 from inspan.quantum.plugin.jit.signature import Arguments
 from inspan.quantum.plugin.jit.watches import Watches
@@ -42,7 +42,7 @@ class Surroundings:
         self._generators: list[Any] = [np.random, random]
         self._generators += [v for _, v in reach.objects.values() if isinstance(v, _GENERATORS)]
         if self.uses_jax:  # A graph draws from these anew, but JAX may not.
-            devices = (value for value in named if isinstance(value, QubitDevice))
+            devices = (value for value in named if isinstance(value, SimulatorDevice))
             self._generators += [torch.default_generator, *(device._rng for device in devices)]
         self._states = _states_of(self._generators)
 
@@ -65,7 +65,7 @@ class Surroundings:
 
     def _obstacle(self, name: str, value: Any) -> str | None:
         is_device = isinstance(value, qml.devices.Device | qml.devices.LegacyDevice)
-        if is_device and not isinstance(value, QubitDevice):
+        if is_device and not isinstance(value, SimulatorDevice):
             return f"it runs on {value.name}, which is not one of Inspan's devices"
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return f"it may take values from the iterator {name!r}"

@@ -21,8 +21,7 @@ from pennylane.measurements import (
     VnEntropyMP,
 )
 from pennylane.operation import Operator
-from pennylane.ops import MeasurementValue, MidMeasure, Sum
-from pennylane.tape import QuantumScript
+from pennylane.ops import MeasurementValue, Sum
 from pennylane.wires import Wires
 
 from inspan.quantum.plugin.convert.algebra import (
@@ -36,48 +35,55 @@ from inspan.quantum.plugin.convert.observables import OpaqueObservable
 from inspan.quantum.plugin.convert.parameters import numbers_of, times
 from inspan.quantum.plugin.convert.tapes import is_native
 from inspan.quantum.plugin.measure.eigenbases import gates_for_probabilities
-from inspan.quantum.plugin.measure.recipes import Recipe, joined
+from inspan.quantum.plugin.measure.recipes import FinalState, Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import traced_mean, traced_variance
 from inspan.quantum.scheduling.memory import check_results
 
 
 def recipe_of(
-    measurement: MeasurementProcess, tape: QuantumScript, adjoint: bool, has_vjp: bool
+    measurement: MeasurementProcess, state: FinalState, adjoint: bool, has_vjp: bool
 ) -> Recipe:
     """`adjoint` is whether the framework sees these functions. If not, nothing counts as traced."""
     kind, observable = type(measurement), measurement.obs
     if kind is ExpectationMP and observable is not None:
         if adjoint and _is_traced(observable):
-            return traced_mean(linear_terms(observable), tape, has_vjp)
+            return traced_mean(linear_terms(observable), state, has_vjp)
         return Recipe([_hidden(measurement)])
-    if kind in (StateMP, ProbabilityMP, DensityMatrixMP) and not tape.wires:
+    if kind in (StateMP, ProbabilityMP, DensityMatrixMP) and not state.wires:
         return _of_no_wires(kind)
     if is_native(measurement):
         return Recipe([measurement])
     if kind is VarianceMP and observable is not None:
         if adjoint and _is_traced(observable):
-            return traced_variance(linear_terms(observable), tape, has_vjp)
+            return traced_variance(linear_terms(observable), state, has_vjp)
         parts = [Recipe([ExpectationMP(OpaqueObservable(observable, s))]) for s in (True, False)]
         return joined(parts, lambda square, mean: square - mean**2)
     if kind is ProbabilityMP:
-        return _rotated_probabilities(observable)
+        return rotated_probabilities(observable)
     if kind in (ExpectationMP, VarianceMP):
         return _moment(measurement)
     if kind is PurityMP:
-        return joined([_smaller_density(measurement.wires, tape)], _purity)
+        return joined([_smaller_density(measurement.wires, state)], _purity)
     if kind is VnEntropyMP:
-        return _entropy(measurement.wires, measurement.log_base, tape)
+        return _entropy(measurement.wires, measurement.log_base, state)
     if kind is MutualInfoMP:
         first, second = measurement.raw_wires
-        parts = [_entropy(w, measurement.log_base, tape) for w in (first, second, first + second)]
+        parts = [_entropy(w, measurement.log_base, state) for w in (first, second, first + second)]
         return joined(parts, lambda a, b, both: a + b - both)
     if isinstance(measurement, StateMeasurement) and observable is None:
-        state = Recipe([StateMP(tape.wires)]) if tape.wires else _of_no_wires(StateMP)
-        return joined([state], lambda amplitudes: measurement.process_state(amplitudes, tape.wires))
+        return _of_whole_state(measurement, state)
     raise DeviceError(
-        f"{kind.__name__} is not supported on inspan.qubit without shots: {measurement}. Samples "
+        f"{kind.__name__} is not supported without shots: {measurement}. Samples "
         "and counts need them, as in qml.set_shots(qnode, 1000)."
     )
+
+
+def _of_whole_state(measurement: StateMeasurement, state: FinalState) -> Recipe:
+    kind, process = StateMP, measurement.process_state
+    if state.is_density_matrix:
+        kind, process = DensityMatrixMP, measurement.process_density_matrix
+    whole = Recipe([kind(state.wires)]) if state.wires else _of_no_wires(kind)
+    return joined([whole], lambda result: process(result, state.wires))
 
 
 def _hidden(measurement: ExpectationMP) -> ExpectationMP:
@@ -101,7 +107,7 @@ def _of_no_wires(kind: type) -> Recipe:
     return Recipe([kind(wires=Wires([0]))], lambda result: result[first])
 
 
-def _rotated_probabilities(observable: Operator) -> Recipe:
+def rotated_probabilities(observable: Operator) -> Recipe:
     if has_traced_entries(observable):
         raise DeviceError(
             f"The eigenbasis of {observable.name} cannot be traced. Detach its entries, or turn "
@@ -128,10 +134,10 @@ def _moment(measurement: MeasurementProcess) -> Recipe:
     return Recipe([native], finish)
 
 
-def _smaller_density(wires: Wires, tape: QuantumScript) -> Recipe:
+def _smaller_density(wires: Wires, state: FinalState) -> Recipe:
     """The smaller reduced density matrix of a bipartition, since both have one spectrum."""
-    others = tape.wires - wires
-    if len(others) >= len(wires) or any(type(op) is MidMeasure for op in tape.operations):
+    others = state.wires - wires
+    if len(others) >= len(wires) or state.is_mixed:
         return Recipe([DensityMatrixMP(wires)])
     if others:
         return Recipe([DensityMatrixMP(others)])
@@ -143,11 +149,11 @@ def _purity(rho: Any) -> Any:
     return qml.math.real(qml.math.sum(rho * qml.math.conj(rho), axis=(-2, -1)))
 
 
-def _entropy(wires: Wires, base: float | None, tape: QuantumScript) -> Recipe:
+def _entropy(wires: Wires, base: float | None, state: FinalState) -> Recipe:
     def entropy(rho: Any) -> Any:
         spectrum = qml.math.eigvalsh(rho)
         spectrum = qml.math.where(spectrum <= 0, qml.math.ones_like(spectrum), spectrum)
         unit = float(np.log(base)) if base else 1
         return qml.math.sum(-spectrum * qml.math.log(spectrum), axis=-1) / unit
 
-    return joined([_smaller_density(wires, tape)], entropy)
+    return joined([_smaller_density(wires, state)], entropy)

@@ -86,7 +86,7 @@ def _eigenbasis(op: Operator, of_block: Callable[[Operator], Eigenbasis]) -> Eig
         return Eigenbasis(gates, lambda bits: _function_of(op, values(bits) + 0j))
     if not op.has_diagonalizing_gates:
         raise DeviceError(
-            f"{op.name} is not supported on inspan.qubit with shots or in probs(op=...), since it "
+            f"{op.name} is not supported with shots or in probs(op=...), since it "
             "has no diagonalizing gates. Write it as a sum of Pauli words, or leave the shots out."
         )
     return Eigenbasis(list(op.diagonalizing_gates()), lambda bits: _own_values(op, bits))

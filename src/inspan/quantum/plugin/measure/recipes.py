@@ -6,6 +6,28 @@ from typing import Any, NamedTuple
 
 from pennylane.measurements import MeasurementProcess
 from pennylane.operation import Operator
+from pennylane.ops import MidMeasure
+from pennylane.tape import QuantumScript
+from pennylane.wires import Wires
+
+
+class FinalState(NamedTuple):
+    """What the choice of a recipe depends on."""
+
+    tape: QuantumScript
+    is_density_matrix: bool
+
+    @property
+    def wires(self) -> Wires:
+        return self.tape.wires
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.tape.batch_size or 1)
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.is_density_matrix or MidMeasure in map(type, self.tape.operations)
 
 
 class Recipe(NamedTuple):

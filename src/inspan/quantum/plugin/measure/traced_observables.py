@@ -18,9 +18,7 @@ import numpy as np
 import pennylane as qml
 from pennylane.measurements import DensityMatrixMP, ExpectationMP, ProbabilityMP, StateMP
 from pennylane.operation import Operator
-from pennylane.ops import MidMeasure
 from pennylane.pauli import PauliWord
-from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 
 from inspan.core.out_of_memory import require_host_memory
@@ -47,7 +45,7 @@ from inspan.quantum.plugin.convert.parameters import (
 )
 from inspan.quantum.plugin.convert.templates import PauliRotations
 from inspan.quantum.plugin.measure.operator_action import apply_terms
-from inspan.quantum.plugin.measure.recipes import Recipe, joined
+from inspan.quantum.plugin.measure.recipes import FinalState, Recipe, joined
 
 # Rough nanoseconds on a CPU for a measurement or an operator: fixed, and for each amplitude.
 _CALL_COST, _ENGINE_COST, _FRAMEWORK_COST = 300_000, 4, 100
@@ -57,33 +55,33 @@ _STEP = 2.0**-27  # Its square is below a rounding error, and far from underflow
 _ANCILLA = object()
 
 
-def traced_mean(terms: Sequence[LinearTerm], tape: QuantumScript, has_vjp: bool) -> Recipe:
+def traced_mean(terms: Sequence[LinearTerm], state: FinalState, has_vjp: bool) -> Recipe:
     """`has_vjp` is whether a state can be differentiated, which a device Jacobian cannot do."""
     recipes, of_state = [], []
     for term in terms:
         count = count_multiplied_out([term])
         if not _has_traced_entries([term]) and not (
-            has_vjp and count > 1 and _framework_is_cheaper([term], count, tape, passes=1)
+            has_vjp and count > 1 and _framework_is_cheaper([term], count, state, passes=1)
         ):
             recipes.append(termwise_mean([term]))
-        elif _reads_state(_wires_of([term]), tape):
+        elif _reads_state(_wires_of([term]), state):
             of_state.append(term)  # One copy of the state serves them all.
         else:
-            recipes.append(_in_framework([term], tape, variance=False))
+            recipes.append(_in_framework([term], state, variance=False))
     if of_state:
-        recipes.append(_in_framework(of_state, tape, variance=False))
+        recipes.append(_in_framework(of_state, state, variance=False))
     return joined(recipes, _total)
 
 
-def traced_variance(terms: Sequence[LinearTerm], tape: QuantumScript, has_vjp: bool) -> Recipe:
+def traced_variance(terms: Sequence[LinearTerm], state: FinalState, has_vjp: bool) -> Recipe:
     hermitian = [half for term in terms for half in _hermitian_part(term)]
     pairs = count_multiplied_out(hermitian) ** 2 // 2
-    if has_vjp and (words := _words_for_rotations(terms, pairs, tape)):
+    if has_vjp and (words := _words_for_rotations(terms, pairs, state)):
         return _by_rotations(words)
     if _has_traced_entries(terms) or (
-        has_vjp and _framework_is_cheaper(hermitian, pairs, tape, passes=2)
+        has_vjp and _framework_is_cheaper(hermitian, pairs, state, passes=2)
     ):
-        return _in_framework(hermitian, tape, variance=True)
+        return _in_framework(hermitian, state, variance=True)
     return termwise_variance(terms)
 
 
@@ -113,32 +111,32 @@ def _has_traced_entries(terms: Sequence[LinearTerm]) -> bool:
 
 
 def _framework_is_cheaper(
-    terms: Sequence[LinearTerm], count: int, tape: QuantumScript, passes: int
+    terms: Sequence[LinearTerm], count: int, state: FinalState, passes: int
 ) -> bool:
     """`count` is how many expectations the termwise method would measure."""
-    leaves, batch = _leaves(terms), tape.batch_size or 1
+    leaves, batch = _leaves(terms), state.batch_size
     if not all(map(_has_small_matrices, leaves)):
         return False
-    if _framework_bytes(terms, tape) > _MAX_BYTES:
+    if _framework_bytes(terms, state) > _MAX_BYTES:
         return count > 16 * _MAX_TERMS  # Then it is refused at once, unless the host has room.
-    termwise = count * (_CALL_COST + (_ENGINE_COST * batch << len(tape.wires)))
-    each = _CALL_COST + _FRAMEWORK_COST * _framework_amplitudes(terms, tape)
+    termwise = count * (_CALL_COST + (_ENGINE_COST * batch << len(state.wires)))
+    each = _CALL_COST + _FRAMEWORK_COST * _framework_amplitudes(terms, state)
     return 2 * passes * len(leaves) * each < termwise  # A close call goes to the leaner method.
 
 
 def _words_for_rotations(
-    terms: Sequence[LinearTerm], pairs: int, tape: QuantumScript
+    terms: Sequence[LinearTerm], pairs: int, state: FinalState
 ) -> list[tuple[Any, PauliWord]] | None:
     """The words for the method by rotations, or None if that method should not be used.
 
     It gives up third derivatives. So it is used only where trained gates rule those out anyway,
     or where both other methods would cost too much.
     """
-    size = _framework_bytes(terms, tape)
-    if size <= _SMALL_BYTES or _is_mixed(tape) or count_multiplied_out(terms) > len(terms):
+    size = _framework_bytes(terms, state)
+    if size <= _SMALL_BYTES or state.is_mixed or count_multiplied_out(terms) > len(terms):
         return None
     is_last_resort = size > _MAX_BYTES and pairs > _MAX_TERMS
-    has_trained_gates = any(map(is_differentiated, traced_numbers(tape)))
+    has_trained_gates = any(map(is_differentiated, traced_numbers(state.tape)))
     return weighted_words(terms) if is_last_resort or has_trained_gates else None
 
 
@@ -179,12 +177,12 @@ def _by_rotations(words: Sequence[tuple[Any, PauliWord]]) -> Recipe:
     return Recipe(natives, finish, [gate])
 
 
-def _in_framework(terms: Sequence[LinearTerm], tape: QuantumScript, variance: bool) -> Recipe:
+def _in_framework(terms: Sequence[LinearTerm], state: FinalState, variance: bool) -> Recipe:
     """<A> is <ψ|Aψ> for the state, and the trace of Aρ for the density matrix of A's wires."""
     wires = _wires_of(terms)
     subject = f"Differentiating the numbers of an observable on {len(wires)} wires"
-    require_host_memory(_framework_bytes(terms, tape), subject, "Detach them, or use fewer wires.")
-    reads_state, size = _reads_state(wires, tape), 1 << len(wires)
+    require_host_memory(_framework_bytes(terms, state), subject, "Detach them, or use fewer wires.")
+    reads_state, size = _reads_state(wires, state), 1 << len(wires)
     axes = {wire: 1 + index for index, wire in enumerate(wires)}
 
     def finish(result: Any) -> Any:
@@ -201,27 +199,23 @@ def _in_framework(terms: Sequence[LinearTerm], tape: QuantumScript, variance: bo
         mean = mean_of(image)
         return mean_of(apply_terms(terms, image, axes)) - mean**2 if variance else mean
 
-    native = StateMP(wires + tape.wires) if reads_state else DensityMatrixMP(wires)
+    native = StateMP(wires + state.wires) if reads_state else DensityMatrixMP(wires)
     return Recipe([native], finish)
 
 
-def _framework_bytes(terms: Sequence[LinearTerm], tape: QuantumScript) -> int:
+def _framework_bytes(terms: Sequence[LinearTerm], state: FinalState) -> int:
     """The framework keeps up to two states for each leaf, for its backward pass."""
-    return (2 * len(_leaves(terms)) + 4) * 16 * _framework_amplitudes(terms, tape)
+    return (2 * len(_leaves(terms)) + 4) * 16 * _framework_amplitudes(terms, state)
 
 
-def _framework_amplitudes(terms: Sequence[LinearTerm], tape: QuantumScript) -> int:
+def _framework_amplitudes(terms: Sequence[LinearTerm], state: FinalState) -> int:
     wires = _wires_of(terms)
-    bits = len(tape.wires) if _reads_state(wires, tape) else 2 * len(wires)
-    return int(tape.batch_size or 1) << bits
+    bits = len(state.wires) if _reads_state(wires, state) else 2 * len(wires)
+    return state.batch_size << bits
 
 
-def _reads_state(wires: Wires, tape: QuantumScript) -> bool:
-    return 2 * len(wires) > len(tape.wires) and not _is_mixed(tape)
-
-
-def _is_mixed(tape: QuantumScript) -> bool:
-    return MidMeasure in map(type, tape.operations)
+def _reads_state(wires: Wires, state: FinalState) -> bool:
+    return 2 * len(wires) > len(state.wires) and not state.is_mixed
 
 
 def _wires_of(terms: Sequence[LinearTerm]) -> Wires:

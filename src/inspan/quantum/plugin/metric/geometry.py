@@ -39,7 +39,7 @@ class Geometry:
         positions: Sequence[int],
     ) -> None:
         self._node, self._args, self._kwargs, self._positions = node, args, kwargs, positions
-        self._simulator = node.device._simulator
+        self._simulator, self._register = node.device._simulator, node.device._register
         self._directions = sum(prod(np.shape(args[position])) for position in positions)
         self._check_room(0)
 
@@ -52,7 +52,7 @@ class Geometry:
         tape = self._native_tape(args)
         values = tape.get_parameters(trainable_only=False)
         traced = {index: value for index, value in enumerate(values) if is_traced(value)}
-        self._tape = ParsedTape(tape, self._node.device.wires, traced.keys(), _read_value)
+        self._tape = self._register.parse(tape, traced.keys(), _read_value)
         if self._tape.batched:
             raise ValueError(
                 "The metric tensor is that of one state, but the circuit has a batch of "
@@ -105,8 +105,8 @@ class Geometry:
                 "metric. For that of the purified state, apply qml.defer_measurements."
             )
         bare = QuantumScript(tapes[0].operations, trainable_params=())
-        (bare,), _ = resolve_wires(bare, self._node.device.wires, defers=True)
-        (native,), _ = decompose(bare, self._simulator, keep_arrays=True, adjoint=True)
+        (bare,), _ = resolve_wires(bare, self._register, defers=True)
+        (native,), _ = decompose(bare, self._simulator, mixed=False, keep_arrays=True, adjoint=True)
         return native
 
     def _check_room(self, values: int) -> None:

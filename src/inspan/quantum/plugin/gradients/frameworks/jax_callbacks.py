@@ -146,7 +146,7 @@ def _check_room(products: Products, task: Task | Kind, copies: int) -> None:
     """XLA allocates the results before the callback runs, and wraps the callback's errors."""
     for wiring in products.function.wirings:
         job, batch_size = wiring.job, copies * wiring.job.inputs.batch_size
-        if 16 * batch_size << job.circuit.wire_count > SMALL_BYTES:
+        if 16 * batch_size << job.circuit.state_bits > SMALL_BYTES:
             angles = np.broadcast_to(0.0, (job.circuit.angle_count, batch_size))
             products.function.simulator.check_room(
                 job._replace(inputs=job.inputs._replace(angles=angles)),
