@@ -105,7 +105,13 @@ def usages_of(name, command):
 def test_the_page_has_every_public_module():
     compat = (ROOT / "src" / "inspan" / "compat").glob("[!_]*")
     assert {f"inspan.compat.{path.stem}" for path in compat} <= set(MODULES)
-    assert documented().keys() == {*MODULES, "inspan.qubit", "Variables", "The command"}
+    assert documented().keys() == {
+        *MODULES,
+        "inspan.qubit",
+        "inspan.mixed",
+        "Variables",
+        "The command",
+    }
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -122,6 +128,8 @@ def test_the_arguments_of_the_device():
     assert [each for each in parameters if each.name != "mpi"] == parameters_of(quantum.QubitDevice)
     signature = spell(parameters).removeprefix("(")
     assert documented()["inspan.qubit"] == [f'qml.device("inspan.qubit", {signature}']
+    signature = spell(parameters_of(quantum.MixedDevice)).removeprefix("(")
+    assert documented()["inspan.mixed"] == [f'qml.device("inspan.mixed", {signature}']
 
 
 def test_the_variables():

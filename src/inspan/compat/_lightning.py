@@ -1,4 +1,4 @@
-"""`qml.device("inspan.qubit")`, with Lightning's `mpi=True`, which joins two parts of Inspan."""
+"""The PennyLane devices, with Lightning's `mpi=True`, which joins two parts of Inspan."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, Literal
@@ -36,16 +36,7 @@ class QubitDevice(quantum.QubitDevice):
         **lightning_options: Any,
     ) -> None:
         if mpi:
-            if devices is not None and not isinstance(devices, Team):
-                raise ValueError(
-                    f"With mpi=True each rank takes a device by itself, but got devices={devices!r}"
-                    ". Leave that out, or choose among them by $INSPAN_DEVICES."
-                )
-            from inspan import distributed
-
-            devices = devices or distributed.init()
-            if shard is None and not team_obstacle(devices.size):
-                shard = True
+            devices, shard = _on_ranks(devices, shard)
         super().__init__(
             wires,
             devices=devices,
@@ -57,3 +48,27 @@ class QubitDevice(quantum.QubitDevice):
             seed=seed,
             **lightning_options,
         )
+
+
+class MixedDevice(quantum.MixedDevice):
+    __doc__ = quantum.MixedDevice.__doc__
+
+    def __init__(
+        self, wires: int | Iterable[Hashable] | None = None, *, mpi: bool = False, **options: Any
+    ) -> None:
+        if mpi:
+            team, shard = _on_ranks(options.get("devices"), options.get("shard"))
+            options |= {"devices": team, "shard": shard}
+        super().__init__(wires, **options)
+
+
+def _on_ranks(devices: Team | DeviceNames | None, shard: bool | None) -> tuple[Team, bool | None]:
+    if devices is not None and not isinstance(devices, Team):
+        raise ValueError(
+            f"With mpi=True each rank takes a device by itself, but got devices={devices!r}. "
+            "Leave that out, or choose among them by $INSPAN_DEVICES."
+        )
+    from inspan import distributed
+
+    team = devices or distributed.init()
+    return team, True if shard is None and not team_obstacle(team.size) else shard
