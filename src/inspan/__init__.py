@@ -1,7 +1,8 @@
 """Inspan puts heavy numerical work on every device you have.
 
 Its parts are the PennyLane devices "inspan.qubit" and "inspan.mixed", `inspan.linear`,
-`inspan.fhe` and `inspan.distributed`. This module holds what they share: teams of devices, and the errors.
+`inspan.fhe` and `inspan.distributed`. This module holds what they share: teams of devices, and
+the errors.
 """
 
 from inspan.core.errors import DeviceError, InspanError, MissingExtraError, OutOfMemoryError
