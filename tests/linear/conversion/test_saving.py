@@ -215,10 +215,15 @@ def test_so_does_that_of_the_hubs_mixin(tmp_path):
 def test_so_does_that_of_diffusers(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 4}
-    model = diffusers.DiTTransformer2DModel(**sizes)
-    expected = saved_weight(to_fp8(model.proj_out_1)).float()
+    model = diffusers.SD3Transformer2DModel(caption_projection_dim=16, **sizes)
+    expected = saved_weight(to_fp8(model.proj_out)).float()
     model.save_pretrained(tmp_path)
-    assert torch.equal(type(model).from_pretrained(tmp_path).proj_out_1.weight, expected)
+    assert torch.equal(type(model).from_pretrained(tmp_path).proj_out.weight, expected)
+
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["to_q"]))
+    model.save_pretrained(tmp_path, safe_serialization=False)
+    state = torch.load(tmp_path / "diffusion_pytorch_model.bin")
+    assert torch.equal(state["proj_out.weight"], expected)
 
 
 @pytest.mark.gpu

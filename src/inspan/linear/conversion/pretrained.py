@@ -37,7 +37,7 @@ def _guarded(save: Callable[..., Any], fp8_layer: type[nn.Module]) -> Callable[.
     def guarded(self: Any, *arguments: Any, **options: Any) -> Any:
         modules = self.named_modules(remove_duplicate=False) if isinstance(self, nn.Module) else ()
         layers = {name: each for name, each in modules if isinstance(each, fp8_layer)}
-        if not layers or getattr(self, "_hf_peft_config_loaded", False):  # only adapters are saved
+        if not layers or _saves_only_adapters(self):
             return save(self, *arguments, **options)
         call = inspect.signature(save).bind(self, *arguments, **options)
         if (given := call.arguments.get("state_dict")) is not None:
@@ -51,6 +51,12 @@ def _guarded(save: Callable[..., Any], fp8_layer: type[nn.Module]) -> Callable[.
 
     vars(guarded)["_dequantizes"] = True
     return guarded
+
+
+def _saves_only_adapters(model: Any) -> bool:
+    """A model of diffusers has this flag too, but saves all its weights."""
+    is_of_transformers = any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
+    return is_of_transformers and getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _dequantize(layer: Any, state: dict[str, Any], prefix: str, metadata: object = None) -> None:
