@@ -204,3 +204,23 @@ def test_a_layer_that_cannot_be_restored_stops_the_call_before_any_change(undo):
     with pytest.raises(RuntimeError, match="parametrization"):
         undo(model)
     assert snapshot(model) == before
+
+
+def test_a_router_keeps_its_precision():
+    def layers(*names):
+        return nn.ModuleDict({name: nn.Linear(128, 128) for name in names})
+
+    model, lines = nn.ModuleList([layers("gate", "experts"), layers("gate", "up")]), []
+    quantize(model, report=lines.append)
+    assert "Left 0.gate in its precision: it chooses the experts" in lines
+    assert "Converted 3 linear layers to fp8 weights." in lines
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_so_does_a_layer_that_was_loaded_in_float32_for_its_accuracy(dtype, tmp_path):
+    model = MODELS["t5"](d_model=128, d_ff=128)[0]
+    model.save_pretrained(tmp_path)
+    model = quantize(type(model).from_pretrained(tmp_path, dtype=dtype), report=None)
+    state = model.encoder.block[0].layer[1].DenseReluDense.state_dict()
+    assert state["wi_0.weight"].dtype == torch.float8_e4m3fn
+    assert (state["wo.weight"].dtype == torch.float32) == (dtype == torch.float16)

@@ -7,8 +7,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from inspan.linear.backends import HALF_DTYPES
 from inspan.linear.bare import is_intercepted
 from inspan.linear.conversion import is_fp8_only, obstacle_to
 from inspan.linear.functional import are_plain
@@ -20,6 +22,8 @@ _MIN_FEATURES, _MIN_WEIGHTS = 64, 1 << 14
 _HEAD_GETTERS = "get_output_embeddings", "get_classifier"  # of transformers, and of timm
 _HEAD_NAMES = {"lm_head", "classifier", "score", "qa_outputs"}
 _TOP_HEAD_NAMES = {"head", "output", "fc"}  # which elsewhere name ordinary layers
+_ROUTER_NAMES = {"gate", "router"}  # beside a module named "experts"
+_FLOAT32_LISTS = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 
 
 def skipped_modules(model: nn.Module, skip: str | Iterable[str] | None) -> set[nn.Module]:
@@ -48,7 +52,7 @@ def reasons_to_keep_precision(
     model: nn.Module, layers: dict[nn.Module, str], skipped: set[nn.Module]
 ) -> dict[nn.Module, str]:
     """For those of the named `layers` that are left out, the reason."""
-    heads = _heads(model)
+    heads, routers, wide = _heads(model), _routers(model), _kept_in_float32(model)
     owners = Counter(
         _identity(tensor)
         for module in model.modules()
@@ -71,6 +75,10 @@ def reasons_to_keep_precision(
             return None
         if layer in heads:
             return "it is the output head"
+        if layer in routers:
+            return "it chooses the experts"
+        if layer in wide:
+            return "the model keeps it in float32"
         if owners[_identity(weight)] > 1:
             return "its weight is tied to another module's"
         if "lora_" in name or ".modules_to_save." in name:
@@ -90,6 +98,28 @@ def _heads(model: nn.Module) -> set[nn.Module]:
             with suppress(NotImplementedError, AttributeError):
                 heads.append(getter(module))
     return {inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()}
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """A small error in their output sends a token to other experts."""
+    mixtures = (each._modules for each in model.modules() if "experts" in each._modules)
+    routers = (parts[name] for parts in mixtures for name in _ROUTER_NAMES & parts.keys())
+    return {inner for router in routers if router is not None for inner in router.modules()}
+
+
+def _kept_in_float32(model: nn.Module) -> set[nn.Module]:
+    """Hugging Face's loaders leave these in float32 in a 16-bit model, for their accuracy."""
+    if not any(each.dtype in HALF_DTYPES for each in model.parameters()):
+        return set()
+    kept = set()
+    for owner in model.modules():
+        names = [name for field in _FLOAT32_LISTS for name in getattr(owner, field, None) or ()]
+        for path, module in owner.named_modules() if names else ():
+            weight = module._parameters.get("weight")
+            is_wide = weight is not None and weight.dtype == torch.float32
+            if is_wide and any(f".{name}." in f".{path}." for name in names):
+                kept.add(module)
+    return kept
 
 
 def _identity(tensor: Tensor) -> Any:
