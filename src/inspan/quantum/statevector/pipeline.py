@@ -4,14 +4,15 @@ Collectives stay in the member's own thread, which alone may use its group. The 
 second thread, with a stream of its own.
 """
 
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 
 import torch
 
+from inspan.core import transfer
 from inspan.core.cpu.threads import core_count
 from inspan.core.member import Member, TaskContext, checkpoint
 from inspan.core.streams import caller_streams
@@ -37,8 +38,8 @@ def exchange_then(worker: Worker, states: Sequence[torch.Tensor], works: Sequenc
 def then_exchange(worker: Worker, states: Sequence[torch.Tensor], works: Sequence[Work]) -> None:
     """Does each slab's work, and then exchanges that slab of the states."""
     with _side_thread(worker) as submit:
-        for slab, future in enumerate(list(map(submit, works))):
-            future.result()
+        for slab, follow in enumerate(list(map(submit, works))):
+            follow()
             _exchange(worker, states, slab, len(works))
 
 
@@ -48,38 +49,48 @@ def _exchange(worker: Worker, states: Sequence[torch.Tensor], slab: int, count: 
 
 
 @contextmanager
-def _side_thread(worker: Worker) -> Iterator[Callable[[Work], Future[None]]]:
+def _side_thread(worker: Worker) -> Iterator[Callable[[Work], Work]]:
     """Gives a function that queues work, behind all that the caller has queued on the device.
 
-    A future ends when the device has done its work, and the block when all have ended. So no
-    memory is freed while the second stream uses it.
+    That returns a function which puts the caller's later work behind it in turn. Events keep this
+    order, so the device does not idle while a thread wakes. The block ends when the device has
+    done all the work, so no memory is freed while the second stream uses it.
     """
     assert worker.group
-    member, futures = Member(worker.group.rank, worker.group.device), list[Future[None]]()
-    context = TaskContext(member, threading.Event(), core_count())
+    member, ended = Member(worker.group.rank, worker.group.device), Future[None]()
+    context, device = TaskContext(member, threading.Event(), core_count()), member.device
+    running = member.running(context, caller_streams([device]))
     is_inference = torch.is_inference_mode_enabled()
+    waiting = queue.SimpleQueue[tuple[Work, transfer.Event, Future[transfer.Event]] | None]()
 
-    def perform(work: Work, running: AbstractContextManager[None], future: Future[None]) -> None:
+    def serve() -> None:
         try:
             with running, torch.inference_mode(is_inference):
-                checkpoint()
-                work()
+                for work, ready, queued in iter(waiting.get, None):
+                    checkpoint()
+                    transfer.wait(ready, device)
+                    work()
+                    queued.set_result(transfer.mark(device))
         except BaseException as error:
-            future.set_exception(error)
+            ended.set_exception(error)
         else:
-            future.set_result(None)
+            ended.set_result(None)
 
-    def submit(work: Work) -> Future[None]:
-        future, running = Future[None](), member.running(context, caller_streams([member.device]))
-        member.submit(partial(perform, work, running, future))
-        futures.append(future)
-        return future
+    def submit(work: Work) -> Work:
+        def follow() -> None:
+            wait([queued, ended], return_when=FIRST_COMPLETED)
+            transfer.wait((queued if queued.done() else ended).result(), device)
 
+        waiting.put((work, transfer.mark(device), queued := Future[transfer.Event]()))
+        return follow
+
+    member.submit(serve)
     try:
         yield submit
-        for future in futures:
-            future.result()
+        waiting.put(None)
+        ended.result()
     finally:
         context.cancelled.set()
+        waiting.put(None)
         member.stop()
-        wait(futures)
+        wait([ended])
