@@ -167,3 +167,25 @@ def test_a_failing_pass_is_one_error_and_leaves_no_thread(method, pipelines):
     sides[0].join(30)
     assert not sides[0].is_alive()
     programs.assert_as_on_one_device(programs.layers, devices=pool, shard=True)
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_a_few_terms_elsewhere_cost_two_exchanges(pool, backend, monkeypatch, pipelines):
+    """A copy of ψ goes there, and its image comes back."""
+    amplitudes, exchange = [], Worker.exchange
+
+    def counted(worker, states, *others):
+        amplitudes.append(states.numel())
+        exchange(worker, states, *others)
+
+    def circuit(angles):
+        for wire, angle in enumerate(angles):
+            qml.RY(angle, wire)
+        return qml.expval(qml.dot(np.arange(1.0, WIDTH + 1), [*map(qml.X, range(WIDTH))]))
+
+    monkeypatch.setattr(Worker, "exchange", counted)
+    device = qml.device("inspan.qubit", devices=pool, shard=True, backend=backend)
+    angles = qml.numpy.array(random_angles(WIDTH))
+    assert_close(qml.grad(qml.QNode(circuit, device))(angles), np.cos(angles) * range(1, WIDTH + 1))
+    assert sum(amplitudes) == 2 << WIDTH

@@ -137,7 +137,8 @@ class Backend(Protocol):
     ) -> None:
         """Writes <ψ|H|ψ> to `value`, and writes or adds Hψ to `adjoint`, if they are given.
 
-        `coefficients` is [batch or 1, term].
+        `coefficients` is [batch or 1, term]. Unless it `adds`, `adjoint` may be `state` itself.
+        That takes a copy of the state if the terms need several passes.
         """
 
     def observe_terms(

@@ -134,6 +134,8 @@ class ReferenceBackend:
         adds: bool,
         value: torch.Tensor | None,
     ) -> None:
+        if adjoint is state:
+            state = state.clone()
         image = torch.zeros_like(state) if adjoint is None or adds else adjoint.zero_()
         for term, word_image in enumerate(_word_images(terms, state)):
             image += coefficients[:, term, None] * word_image

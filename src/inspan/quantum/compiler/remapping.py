@@ -25,6 +25,9 @@ from inspan.quantum.compiler.steps import UnitaryStep
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import PauliWords, Wires
 
+# So many flips fit in one tile of a large state, on every back end.
+_MAX_FLIPS_IN_PLACE = 8
+
 
 class Remapping(NamedTuple):
     frame: Frame  # after the forward steps
@@ -40,6 +43,14 @@ class ReadoutPlan:
 
     def __len__(self) -> int:
         return sum(len(terms) for _, terms in self.stages)
+
+
+def is_measured_in_a_copy(remapping: Remapping, terms: PauliSum) -> bool:
+    """Whether one pass can turn a remapped copy of ψ into its image under the last stage's terms.
+
+    The copy needs no memory but the image's, and ψ itself then has no way back to make.
+    """
+    return bool(remapping.forward) and len(np.unique(terms.flips)) <= _MAX_FLIPS_IN_PLACE
 
 
 @cached_plans(256)
@@ -74,7 +85,9 @@ def _by_slabs(stages: Sequence[tuple[Remapping, PauliSum]]) -> Iterator[tuple[Re
     for remapping, terms in stages:
         frame = remapping.frame
         stay = terms.flips >> frame.local_bits - frame.slab_bits == 0
-        if stay.all() or len(np.unique(terms.flips[stay])) >= MIN_PIPELINED_FLIPS:
+        if terms is stages[-1][1] and is_measured_in_a_copy(remapping, terms):
+            yield remapping, terms
+        elif stay.all() or len(np.unique(terms.flips[stay])) >= MIN_PIPELINED_FLIPS:
             yield remapping, terms.select(~stay)
             yield Remapping(frame), terms.select(stay).with_slabs(frame)
         else:

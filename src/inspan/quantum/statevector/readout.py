@@ -1,6 +1,6 @@
 """Exact results from states, and the adjoint states from which their gradients start."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -14,7 +14,7 @@ from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_li
 from inspan.quantum.backends.shard_grid import grid_of
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, PauliSum, Share
-from inspan.quantum.compiler.remapping import remapping_for
+from inspan.quantum.compiler.remapping import is_measured_in_a_copy, remapping_for
 from inspan.quantum.compiler.steps import ExchangeStep, UnitaryStep
 from inspan.quantum.ir.circuit import Inputs
 from inspan.quantum.ir.measurements import (
@@ -264,27 +264,42 @@ class Readout:
         adds: bool,
     ) -> None:
         """Measures while undoing the remappings, so that a new Hψ is exchanged one way only."""
+
+        def weighted(table: WordTable) -> torch.Tensor:
+            if weights and table.rows is not None:
+                return self._backend.weigh(table.coefficients, table.rows, weights.table)
+            return table.coefficients[None]
+
+        last, state = tables[-1], self._state
+        in_a_copy = image is not None and not adds and is_measured_in_a_copy(*last[:2])
+        tables = tables[: len(tables) - in_a_copy]
         steps: Sequence[UnitaryStep] = [s for table in tables for s in table.remapping.forward]
-        is_first = True
-        for remapping, terms, coefficients, rows in reversed(tables):
-            has_image = adds or not is_first
+        both = [state] if image is None else [state, image]
+        moving, is_first = both if adds else [state], True
+        if image is not None and in_a_copy:
+            self._move(steps, state)
+            self._move_a_copy(last.remapping.forward, image)
+            self._backend.observe(last.terms, weighted(last), image, image, False, value)
+            steps, moving, is_first = last.remapping.reverse, [image], False
+        for table in reversed(tables):
             follows_exchange = bool(steps) and isinstance(steps[-1], ExchangeStep)
-            overlaps = bool(terms and terms.slabs) and follows_exchange and len(self._state) == 1
-            self._move(steps[: len(steps) - overlaps], self._state, image if has_image else None)
+            terms, has_image = table.terms, adds or not is_first
+            overlaps = bool(terms and terms.slabs) and follows_exchange and len(state) == 1
+            self._move(steps[: len(steps) - overlaps], *moving)
             if len(terms):
-                own = coefficients[None]
-                if weights and rows is not None:
-                    own = self._backend.weigh(coefficients, rows, weights.table)
                 part = value if is_first or value is None else torch.empty_like(value)
-                observe = self._observe_arriving if overlaps else self._backend.observe
-                observe(terms, own, self._state, image, has_image, part)
+                observe: Callable[..., None] = self._backend.observe
+                if overlaps:
+                    observe = partial(self._observe_arriving, moving)
+                observe(terms, weighted(table), state, image, has_image, part)
                 if value is not None and part is not None and not is_first:
                     value += part
                 is_first = False
-            steps = remapping.reverse
+            steps, moving = table.remapping.reverse, both if adds or not is_first else [state]
 
     def _observe_arriving(
         self,
+        arriving: Sequence[torch.Tensor],
         terms: PauliSum,
         coefficients: torch.Tensor,
         state: torch.Tensor,
@@ -302,9 +317,7 @@ class Readout:
                 terms.slabs, slabs_of(state, count), images, parts, strict=True
             )
         ]
-        exchange_then(
-            self._worker, [state, image] if adds and image is not None else [state], works
-        )
+        exchange_then(self._worker, arriving, works)
         if value is not None:
             torch.sum(parts, 0, out=value)
 
@@ -315,6 +328,14 @@ class Readout:
         self._move(remapping.forward, self._state, image)
         yield remapping.frame
         self._move(remapping.reverse, self._state, image)
+
+    def _move_a_copy(self, steps: Sequence[UnitaryStep], copy: torch.Tensor) -> None:
+        first, *others = steps
+        if isinstance(first, ExchangeStep):
+            self._worker.exchange(copy, first.local_bits, first.slab_bits, self._state)
+            self._move(others, copy)
+        else:
+            self._move(steps, copy.copy_(self._state))
 
     def _move(self, steps: Sequence[UnitaryStep], *states: torch.Tensor | None) -> None:
         for step in steps:

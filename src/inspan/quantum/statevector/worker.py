@@ -50,12 +50,30 @@ class Worker(NamedTuple):
         self.group.all_gather(torch.from_numpy(addends), torch.from_numpy(addend))
         return np.asarray(reduce(np.add, addends))
 
-    def exchange(self, states: torch.Tensor, local_bits: int, slab_bits: int = 0) -> None:
-        """Swaps the top bits of a slab's index with the global bits. It is its own inverse."""
+    def exchange(
+        self,
+        states: torch.Tensor,
+        local_bits: int,
+        slab_bits: int = 0,
+        source: torch.Tensor | None = None,
+    ) -> None:
+        """Swaps the top bits of a slab's index with the global bits. It is its own inverse.
+
+        With a `source`, that stays as it is, and `states` become its exchanged copy.
+        """
         assert self.group
-        shards = states.view(-1, states.shape[-1] >> slab_bits)[:, : 1 << local_bits - slab_bits]
-        # One shard is contiguous, and needs no copy. Small ones are quicker together.
-        for some in shards.split(max(MIN_EXCHANGE_BYTES // shards[0].nbytes, 1)):
+        size, members = 1 << local_bits - slab_bits, self.group.size
+
+        def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+            shards = tensor.view(-1, tensor.shape[-1] >> slab_bits)[:, :size]
+            # One shard is contiguous, and needs no copy. Small ones are quicker together.
+            groups = shards.split(max(MIN_EXCHANGE_BYTES // shards[0].nbytes, 1))
+            return [some.unflatten(1, (members, -1)).transpose(0, 1) for some in groups]
+
+        outputs = inputs = parts_of(states)
+        if source is not None:
+            inputs = parts_of(source)
+            states[..., 1 << local_bits :] = 0  # A back end may pad a small shard.
+        for output, input in zip(outputs, inputs, strict=True):
             checkpoint()
-            parts = some.unflatten(1, (self.group.size, -1)).transpose(0, 1)
-            self.group.all_to_all(parts, parts)
+            self.group.all_to_all(output, input)

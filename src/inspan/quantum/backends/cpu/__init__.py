@@ -89,6 +89,8 @@ class CpuBackend(CpuArithmetic):
         value: torch.Tensor | None,
     ) -> None:
         tables = self._pauli_tables(terms, state)
+        if adjoint is state and len(tables.passes) > 1:
+            state = state.clone()
         shared = tables.groups, tables.masks, coefficients.numpy(), self._reals(state)
         adjoints = np.empty((0, 0), self._real) if adjoint is None else self._reals(adjoint)
         sums = self.numbers((len(state) * self._chunks(state),)).numpy()

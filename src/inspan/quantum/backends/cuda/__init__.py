@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from inspan.core import transfer
 from inspan.core.cuda.launch import Argument, Kernel
+from inspan.core.devices import HOST
 from inspan.quantum.backends.cuda.arithmetic import (
     CudaArithmetic,
     batch_stride,
@@ -40,7 +42,7 @@ _AMPLITUDES_PER_PARTIAL_SUM = 16
 # large state takes several waves of blocks, each with enough tiles to pay for its table and sums.
 _MAX_WAVES = 8
 _MIN_TILES_PER_BLOCK = 8
-# A pass over this many amplitudes is long enough to wait for, which lets Ctrl-C stop the next one.
+# From this many amplitudes, the host stays only one pass ahead, so that Ctrl-C can stop the next.
 _AWAITED_AMPLITUDES = 1 << 27
 
 
@@ -118,6 +120,8 @@ class CudaBackend(CudaArithmetic):
         value: torch.Tensor | None,
     ) -> None:
         setup = self._set_up(OBSERVE, terms, state, state.numel(), max_waves=1)
+        if adjoint is state and len(setup.plan.passes) > 1:
+            state = state.clone()
         sums = self.numbers((len(state), setup.warps))
         for at in range(len(setup.plan.passes)):
             self._launch(setup, at, coefficients, state, int(at > 0), adjoint, int(adds), sums)
@@ -176,6 +180,8 @@ class CudaBackend(CudaArithmetic):
     ) -> None:
         tile = setup.plan.passes[at]
         grid = pack_grid(tile, setup.layout.state_bits, setup.chunks)
+        awaits = self._may_wait and state.numel() >= _AWAITED_AMPLITUDES
+        before = transfer.mark(self.device) if awaits else None
         self._queue(
             setup.kernel,
             *(tile, grid, *setup.plan.records, table, batch_stride(table), state, *others),
@@ -183,8 +189,7 @@ class CudaBackend(CudaArithmetic):
             threads=setup.layout.threads,
             shared_bytes=setup.shared_bytes,
         )
-        if self._may_wait and state.numel() >= _AWAITED_AMPLITUDES:
-            torch.cuda.current_stream(self.device).synchronize()
+        transfer.wait(before, HOST)
 
 
 def _groups_of(counts: list[int], limit: int) -> Iterator[range]:
