@@ -9,8 +9,9 @@ room, and otherwise start again from the beginning and replay their recorded out
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from inspan.quantum.backends.indexing import tensor_like, to_host
 from inspan.quantum.compiler.lowering import Program, program_of
 from inspan.quantum.compiler.steps import (
     DrawStep,
+    JumpStep,
     MeasureStep,
     PostselectStep,
     Step,
@@ -28,7 +30,7 @@ from inspan.quantum.compiler.steps import (
     projector_parameters,
 )
 from inspan.quantum.compiler.tables import table_bytes
-from inspan.quantum.ir.circuit import MEASURE, Job
+from inspan.quantum.ir.circuit import JUMP, MEASURE, Inputs, Job, Numbers
 from inspan.quantum.statevector import states
 from inspan.quantum.statevector.classical_control import ConditionalInputs
 from inspan.quantum.statevector.inputs import DeviceInputs, HostInputs
@@ -40,7 +42,7 @@ from inspan.quantum.statevector.worker import Worker
 BATCH_BYTES = 32 << 20
 _GPU_BATCH_BYTES = 1 << 30  # There, a batch must instead outlast the host's time for it.
 # Probabilities below this many rounding errors are taken as 0.
-_NOISE = 16
+NOISE = 16
 _CONDITIONAL_BYTES = 8 << 10  # of one branch's tables for conditional blocks
 _PROGRESS_STEPS = 1000
 
@@ -49,10 +51,10 @@ _PROGRESS_STEPS = 1000
 class Trajectories:
     """Trajectories that run together. Each array has an entry for each trajectory."""
 
-    elements: np.ndarray  # its batch element
-    shots: np.ndarray
+    elements: np.ndarray  # its element of the inputs
+    shots: np.ndarray  # its number, in ascending order
     branches: np.ndarray  # the index of its state
-    weights: np.ndarray  # its share of its batch element's probability
+    weights: np.ndarray  # its probability, or for a shot its part of the work
     records: np.ndarray  # [trajectory, measurement]
     replay_until: int = 0  # Steps before this one replay the recorded outcomes.
 
@@ -72,10 +74,17 @@ class Trajectories:
         return representatives
 
 
+class Split(NamedTuple):
+    """How a step divides the branches. Child `count` × b + outcome comes from branch b."""
+
+    outcomes: np.ndarray  # of each trajectory
+    count: int
+    # Turns copies of the parents' states into those of these children, in place.
+    collapse: Callable[[torch.Tensor, np.ndarray], None]
+
+
 class Strategy(Protocol):
     """Sampling or enumeration of outcomes. `stream` numbers a step's random stream."""
-
-    trajectories_per_element: int
 
     def measure(
         self, batch: Trajectories, stream: int, number: int, probabilities: np.ndarray
@@ -85,6 +94,16 @@ class Strategy(Protocol):
     def postselect(
         self, batch: Trajectories, stream: int, probabilities: np.ndarray
     ) -> Trajectories: ...
+
+    def jump(
+        self,
+        batch: Trajectories,
+        stream: int,
+        step: JumpStep,
+        state: torch.Tensor,
+        acts: np.ndarray,
+    ) -> Split:
+        """`acts` is whether the channel's classical condition holds, for each branch."""
 
     def draw(
         self, batch: Trajectories, stream: int, step: DrawStep, state: torch.Tensor
@@ -100,48 +119,64 @@ class _Waiting(NamedTuple):
 
 
 class BranchingRun:
+    """A context manager, which shows its progress on a terminal."""
+
     def __init__(
-        self, worker: Worker, job: Job, program: Program, strategy: Strategy, budget: int
+        self, worker: Worker, job: Job, strategy: Strategy, budget: int, weight: float
     ) -> None:
-        """`budget` is how many bytes of states it may hold."""
+        """It may hold `budget` bytes of states. `weight` is that of all that it is to follow."""
         self._worker, self._backend = worker, worker.backend
         self._job = job
         self._strategy = strategy
         self._budget = budget
-        self._program = program
+        self._program = program_of(job, worker.shard)
         positions = _stochastic_positions(self._program), _stochastic_positions(program_of(job))
         self._streams = dict(zip(*positions, strict=True))
         # Shards assume the largest padding, so that those on unlike devices make the same choices.
         bits = max(self._program.frame.local_bits, self._backend.min_bits)
         bits = max(bits, MAX_PADDING_BITS) if worker.group else bits
         self._state_bytes = self._backend.empty((0,)).itemsize << bits
-        self._numbers = ConditionalInputs(job.inputs, job.classical_controls)
+        self._waiting: list[_Waiting] = []
+        self._weight, self._started, self._shown = weight, 0.0, 0
+
+    def __enter__(self) -> Self:
+        self._exits = ExitStack()
+        bar = counting("Following the circuit's branches", _PROGRESS_STEPS)
+        self._advance = self._exits.enter_context(bar)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    @property
+    def width(self) -> int:
+        """How many elements to follow at once, of inputs that may have any number."""
+        return self._width(batch_bytes(self._worker), table_bytes(self._job.circuit))
+
+    def follow(
+        self, inputs: Inputs, elements: np.ndarray, shots: np.ndarray, weights: np.ndarray
+    ) -> None:
+        """Follows trajectories from the start to the end. They begin as a branch per element."""
+        self._numbers = ConditionalInputs(inputs, self._job.classical_controls)
         # Without a batch, branches share a sweep's tables, except those of its conditional blocks.
         self._table_bytes = (
-            table_bytes(job.circuit) if job.inputs.batch_size > 1 else _CONDITIONAL_BYTES
+            table_bytes(self._job.circuit) if inputs.batch_size > 1 else _CONDITIONAL_BYTES
         )
-        self._waiting: list[_Waiting] = []
-
-    def run(self) -> None:
-        count, each = self._job.inputs.batch_size, self._strategy.trajectories_per_element
-        elements, shots = np.divmod(np.arange(count * each), each)
         records = np.zeros((len(elements), self._job.circuit.counts[MEASURE]), np.int8)
-        weights = np.full(len(elements), 1 / each)
+        self._started += weights.sum()
         self._waiting = [_Waiting(Trajectories(elements, shots, elements, weights, records))]
-        with counting("Following the circuit's branches", _PROGRESS_STEPS) as advance:
-            shown = 0
-            while self._waiting:
-                self._follow_next()
-                left = sum(np.nansum(waiting.batch.weights) for waiting in self._waiting) / count
-                done = int(_PROGRESS_STEPS * (1 - left))
-                advance(done - shown)
-                shown = done
+        while self._waiting:
+            self._follow_next()
+            left = sum(np.nansum(waiting.batch.weights) for waiting in self._waiting)
+            done = int(_PROGRESS_STEPS * (self._started - left) / self._weight)
+            self._advance(done - self._shown)
+            self._shown = done
 
     def _follow_next(self) -> None:
         batch, first, state = self._waiting.pop()
         if state is None:
             elements, batch.branches = renumber(batch.elements)
-            inputs = DeviceInputs.of(self._backend, self._job.inputs.select(elements))
+            inputs = DeviceInputs.of(self._backend, self._numbers.inputs.select(elements))
             product = ProductState(self._worker, self._program.initial, inputs)
             state = states.initial_states(
                 self._backend, product, len(elements), self._program.frame.local_bits
@@ -149,6 +184,7 @@ class BranchingRun:
         stochastic: dict[type, Callable[..., tuple[Trajectories, torch.Tensor]]] = {
             MeasureStep: self._measure,
             PostselectStep: self._postselect,
+            JumpStep: self._jump,
             DrawStep: self._draw,
         }
         for position, step in enumerate(self._program.steps[first:], first):
@@ -160,10 +196,12 @@ class BranchingRun:
     def _evolve(
         self, batch: Trajectories, position: int, step: Step, state: torch.Tensor
     ) -> tuple[Trajectories, torch.Tensor]:
-        each = batch.representatives()
-        numbers = self._numbers.of(batch.elements[each], batch.records[each])
-        forward(step, ForwardPass(self._worker, HostInputs(numbers), state))
+        forward(step, ForwardPass(self._worker, HostInputs(self._numbers_of(batch)), state))
         return batch, state
+
+    def _numbers_of(self, batch: Trajectories) -> Numbers:
+        each = batch.representatives()
+        return self._numbers.of(batch.elements[each], batch.records[each])
 
     def _draw(
         self, batch: Trajectories, position: int, step: DrawStep, state: torch.Tensor
@@ -174,7 +212,7 @@ class BranchingRun:
     def _postselect(
         self, batch: Trajectories, position: int, step: PostselectStep, state: torch.Tensor
     ) -> tuple[Trajectories, torch.Tensor]:
-        run = ForwardPass(self._worker, HostInputs(self._job.inputs), state)
+        run = ForwardPass(self._worker, HostInputs(self._numbers.inputs), state)
         probabilities = Postselection(step, run).norms ** 2
         if position >= batch.replay_until:
             batch = self._strategy.postselect(
@@ -194,26 +232,65 @@ class BranchingRun:
             batch.replay_until = position + 1
         if step.wanted is not None:
             batch = batch.select(batch.records[:, step.number] == step.wanted)
-        # Child 2b + outcome comes from branch b.
-        children, batch.branches = renumber(2 * batch.branches + batch.records[:, step.number])
 
-        def collapsed(parents: torch.Tensor, some: np.ndarray) -> torch.Tensor:
-            parameters = projector_parameters(some[:, None] & 1, scales.ravel()[some])
+        def collapse(parents: torch.Tensor, children: np.ndarray) -> None:
+            parameters = projector_parameters(children[:, None] & 1, scales.ravel()[children])
             self._backend.apply(step.projector, tensor_like(parents, parameters), parents)
-            return parents
 
-        each = self._state_bytes + self._table_bytes
-        width = max(min(BATCH_BYTES, self._budget // 8) // each, len(children) // 2, 1)
+        return self._split(
+            batch, position, state, Split(batch.records[:, step.number], 2, collapse)
+        )
+
+    def _jump(
+        self, batch: Trajectories, position: int, step: JumpStep, state: torch.Tensor
+    ) -> tuple[Trajectories, torch.Tensor]:
+        """A jump records nothing. After a restart, the same random numbers draw it again."""
+        acts = np.ones(len(state), bool)
+        if step.gate.conditional:
+            acts &= self._numbers_of(batch).angle_rows(np.array(step.gate.inputs))[0] != 0
+        split = self._strategy.jump(batch, self._streams[position], step, state, acts)
+        return self._split(batch, position, state, split)
+
+    def _split(
+        self, batch: Trajectories, position: int, state: torch.Tensor, split: Split
+    ) -> tuple[Trajectories, torch.Tensor]:
+        if not len(batch):
+            return batch, state
+        children, batch.branches = renumber(split.count * batch.branches + split.outcomes)
+        is_noisy = JUMP in self._job.circuit.counts
+        limit = batch_bytes(self._worker) if is_noisy else BATCH_BYTES
+        width = max(self._width(limit, self._table_bytes), len(children) // split.count)
         if len(children) > width:
-            later, others = batch.select(batch.branches >= width), children[width:]
-            later.branches -= width
+            if is_noisy:  # Rare branches go first. They seldom split again, so few states wait.
+                order = np.argsort(np.bincount(batch.branches), kind="stable")
+                children, batch.branches = children[order], np.argsort(order)[batch.branches]
+            others = np.arange(width, len(children))
+            for some in np.array_split(others, max(len(others) // width, 1))[::-1]:
+                later = batch.select((batch.branches >= some[0]) & (batch.branches <= some[-1]))
+                later.branches -= some[0]
+                self._set_aside(later, position, state, split, children[some])
             batch, children = batch.select(batch.branches < width), children[:width]
-            if self._has_room(state, len(others)):
-                copy = collapsed(self._copies(state, others >> 1), others)
-                self._waiting.append(_Waiting(later, position + 1, copy))
-            else:
-                self._waiting.append(_Waiting(later))
-        return batch, collapsed(self._rows(state, children >> 1), children) if len(batch) else state
+        state = self._rows(state, children // split.count)
+        split.collapse(state, children)
+        return batch, state
+
+    def _set_aside(
+        self,
+        batch: Trajectories,
+        position: int,
+        parents: torch.Tensor,
+        split: Split,
+        children: np.ndarray,
+    ) -> None:
+        if not self._has_room(parents, len(children)):
+            self._waiting.append(_Waiting(batch))
+            return
+        copies = self._copies(parents, children // split.count)
+        split.collapse(copies, children)
+        self._waiting.append(_Waiting(batch, position + 1, copies))
+
+    def _width(self, limit: int, tables: int) -> int:
+        return max(min(limit, self._budget // 8) // (self._state_bytes + tables), 1)
 
     def _probabilities(
         self, step: MeasureStep, state: torch.Tensor
@@ -242,14 +319,15 @@ class BranchingRun:
         return (held + len(state) + branches) * self._state_bytes <= self._budget // 2
 
 
-def batch_bytes(device: torch.device) -> int:
-    return BATCH_BYTES if device.type == "cpu" else _GPU_BATCH_BYTES
+def batch_bytes(worker: Worker) -> int:
+    """Shards may be on unlike devices, but must all make the same choices."""
+    return BATCH_BYTES if worker.group or worker.backend.device.type == "cpu" else _GPU_BATCH_BYTES
 
 
 def outcome_probabilities(means: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     """[..., outcome] for Pauli observables with these means, in a state of that precision."""
     probabilities = (1 + means[..., None] * [1, -1]) / 2
-    probabilities[probabilities < _NOISE * torch.finfo(dtype).eps] = 0
+    probabilities[probabilities < NOISE * torch.finfo(dtype).eps] = 0
     return np.asarray(probabilities / probabilities.sum(axis=-1, keepdims=True))
 
 

@@ -15,7 +15,7 @@ from inspan.quantum.plugin.convert.algebra import has_only_words, has_traced_num
 from inspan.quantum.plugin.convert.observables import read_observable
 from inspan.quantum.plugin.measure.bases import Bases
 from inspan.quantum.plugin.measure.shot_values import Observer, drawn_bits
-from inspan.quantum.statevector.trajectories import Samples
+from inspan.quantum.statevector.shots import Samples
 
 ShadowMeasurement = ClassicalShadowMP | ShadowExpvalMP
 

@@ -34,7 +34,7 @@ from inspan.quantum.plugin.measure.eigenbases import (
     widest_block,
 )
 from inspan.quantum.scheduling.memory import check_results
-from inspan.quantum.statevector.trajectories import Samples
+from inspan.quantum.statevector.shots import Samples
 
 # Gives values [batch, shot], or bits [batch, shot, wire].
 Observer = Callable[[Samples], np.ndarray]

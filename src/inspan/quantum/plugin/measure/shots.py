@@ -32,7 +32,7 @@ from inspan.quantum.plugin.measure.bases import Bases
 from inspan.quantum.plugin.measure.shadows import ShadowMeasurement, shadow_statistic, snapshots_of
 from inspan.quantum.plugin.measure.shot_values import Observer, observer_of, spectrum_of
 from inspan.quantum.scheduling.memory import check_results
-from inspan.quantum.statevector.trajectories import Samples
+from inspan.quantum.statevector.shots import Samples
 
 _DISCARDED = np.iinfo(np.int32).min  # PennyLane's mark, where JAX needs samples of a fixed length
 _COUNT_BYTES = 200  # of an entry in a dictionary
