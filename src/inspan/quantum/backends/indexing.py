@@ -75,9 +75,16 @@ class Subsystem:
     def overlap(self, adjoints: torch.Tensor, state: torch.Tensor) -> np.ndarray:
         """[row, batch, a, b] of Σ conj(λ_a) ψ_b over the other wires."""
         total = state.new_zeros((*adjoints.shape[:2], self._size, self._size))
-        for index in self._groups(adjoints):
-            total += self._gather_groups(adjoints, index).mH @ self._gather_groups(state, index)
+        for of_adjoints, of_state in self.paired_groups(adjoints, state):
+            total += of_adjoints.mH @ of_state
         return to_host(total)
+
+    def paired_groups(
+        self, adjoints: torch.Tensor, state: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Chunks [..., batch, group, size] of the same amplitudes of both."""
+        for index in self._groups(adjoints):
+            yield self._gather_groups(adjoints, index), self._gather_groups(state, index)
 
     def _gather_groups(self, state: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         return gather(state, index).view(*state.shape[:-1], -1, self._size)

@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 
 from inspan.quantum.backends.shard_grid import Grid
+from inspan.quantum.backends.traces import Traces
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import Rotations
 from inspan.quantum.compiler.sparse import SparseMap
@@ -61,6 +62,9 @@ class Backend(Protocol):
 
     def clear(self, states: torch.Tensor) -> None: ...
 
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Copies states."""
+
     # From angles to parameters, and back
 
     def combine(self, sparse: SparseMap, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -104,7 +108,10 @@ class Backend(Protocol):
     # Sweeps
 
     def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
-        """`parameters` is [batch or 1, parameter]. Each matrix is unitary or diagonal."""
+        """`parameters` is [batch or 1, parameter].
+
+        A matrix is unitary or diagonal, unless its block has a condition.
+        """
 
     def undo(
         self,
@@ -160,6 +167,26 @@ class Backend(Protocol):
         self, grid: Grid, cotangent: torch.Tensor, adjoint: torch.Tensor
     ) -> None:
         """The result is paired with its cotangent as Re Σ cotangent × amplitude."""
+
+    def traces(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        state: torch.Tensor,
+        result: torch.Tensor,
+    ) -> None:
+        """Writes each term's sums, times any coefficients [batch or 1, term]."""
+
+    def add_traces_adjoint(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        cotangent: torch.Tensor | None,
+        adjoint: torch.Tensor,
+    ) -> None:
+        """Adds the λ of Σ cotangent × result. Without a cotangent, that is the plain sum."""
 
     # Replays
 

@@ -11,6 +11,7 @@ from inspan.quantum.backends import reference_numbers
 from inspan.quantum.backends.indexing import gather, index_chunks, scatter, tensor_like, to_host
 from inspan.quantum.backends.protocol import Backend, Fence, Halves, NoFence
 from inspan.quantum.backends.shard_grid import Grid
+from inspan.quantum.backends.traces import Traces
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, PARAMETERS_PER_PAIR, Rotations
 from inspan.quantum.compiler.sparse import SparseMap
@@ -41,6 +42,9 @@ class ReferenceBackend:
 
     def clear(self, states: torch.Tensor) -> None:
         states.zero_()
+
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(source)
 
     def combine(self, sparse: SparseMap, source: torch.Tensor, target: torch.Tensor) -> None:
         sums = torch.from_numpy(reference_numbers.combined(sparse, to_host(source)))
@@ -175,6 +179,42 @@ class ReferenceBackend:
             real, imaginary = cotangent.view(len(adjoint), -1, 2)[:, outcomes].unbind(-1)
             scatter(adjoint, index, gather(adjoint, index) + torch.complex(real, -imaginary) / 2)
 
+    def traces(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        state: torch.Tensor,
+        result: torch.Tensor,
+    ) -> None:
+        table = _by_outcome(traces, result, len(state)).zero_()
+        for outcomes, index in _outcomes(grid, state):
+            for term, (offset, mask, imaginary) in enumerate(traces.terms.tolist()):
+                parts = torch.view_as_real(gather(state, index ^ offset))[..., imaginary]
+                sums = table[:, outcomes, term]
+                sums += (parts * _signs(mask, index ^ offset)).view(*sums.shape, -1).sum(-1)
+        if coefficients is not None:
+            table *= coefficients[:, None]
+
+    def add_traces_adjoint(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        cotangent: torch.Tensor | None,
+        adjoint: torch.Tensor,
+    ) -> None:
+        weights = adjoint.real.new_full((len(adjoint), 1 << len(grid.own), len(traces)), 0.5)
+        if cotangent is not None:
+            weights *= _by_outcome(traces, cotangent, len(adjoint))
+        if coefficients is not None:
+            weights *= coefficients[:, None]
+        for outcomes, index in _outcomes(grid, adjoint):
+            for term, (offset, mask, imaginary) in enumerate(traces.terms.tolist()):
+                own, places = weights[:, outcomes, term, None], index ^ offset
+                image = (own * _signs(mask, places).view(own.shape[1], -1)).flatten(1)
+                scatter(adjoint, places, gather(adjoint, places) + image * (1, 1j)[imaginary])
+
     def without_waits(self) -> Backend | None:
         return self if self.device.type == "cpu" else None
 
@@ -204,6 +244,13 @@ def _outcomes(grid: Grid, state: torch.Tensor) -> Iterator[tuple[slice, torch.Te
     for chunk, index in enumerate(index_chunks(state, grid.origin, grid.rest + grid.own)):
         first = chunk * len(index) >> len(grid.rest)
         yield slice(first, first + max(len(index) >> len(grid.rest), 1)), index
+
+
+def _by_outcome(traces: Traces, flat: torch.Tensor, batch_size: int) -> torch.Tensor:
+    """A view of results as [batch, outcome, term]."""
+    if traces.batch_last:
+        return flat.view(-1, len(traces), batch_size).permute(2, 0, 1)
+    return flat.view(batch_size, -1, len(traces))
 
 
 def _indices(state: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from inspan.quantum.ir.circuit import Gate
 from inspan.quantum.ir.gf2 import ONE, parity
 
 
@@ -86,6 +87,12 @@ class MovingFrame(Frame):
 
     def snapshot(self) -> Frame:
         return Frame(tuple(self.flips), tuple(self.reads))
+
+
+def is_linear(gate: Gate) -> bool:
+    """Whether the frame takes the gate."""
+    kinds = ("PauliX", 0), ("PauliX", 1), ("SWAP", 0)
+    return (gate.name, len(gate.controls)) in kinds and not gate.conditional
 
 
 def _xor(table: Sequence[int], wires: Iterable[int]) -> int:

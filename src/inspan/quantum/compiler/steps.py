@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from inspan.quantum.compiler.frame import Frame, Shard
+from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import PARAMETERS_PER_PAIR, Rotations
 from inspan.quantum.compiler.sweep import PairBlock, Sweep
@@ -24,6 +25,7 @@ class InitialState:
     rotations: Rotations  # a run for each other wire, from the top bit down
     trainable: bool
     shard: Shard
+    mixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class DenseStep:
 
     gate: Gate
     frame: Frame
+
+
+@dataclass(frozen=True)
+class SuperoperatorStep:
+    """A map of a density matrix that is given by an array: Kraus operators, or a new state."""
+
+    gate: Gate
+    frame: Frame
+
+    @property
+    def trainable(self) -> bool:
+        return self.gate.trainable
 
 
 @dataclass(frozen=True)
@@ -82,11 +96,12 @@ class PostselectStep:
     projector: Sweep  # a block for each wire
     values: tuple[int, ...]
     coupled: int  # how many top bits of the index are forward mode's ancillas
+    mixed_frame: Frame | None  # if the state is a density matrix
 
     @classmethod
-    def of(cls, frame: Frame, gate: Gate) -> "PostselectStep":
+    def of(cls, frame: Frame, gate: Gate, mixed: bool) -> "PostselectStep":
         wires, values = zip(*gate.controls, strict=True)
-        return cls(_one_block_each(frame, wires), values, gate.coupled)
+        return cls(_one_block_each(frame, wires), values, gate.coupled, frame if mixed else None)
 
 
 @dataclass(frozen=True)
@@ -95,13 +110,17 @@ class MeasureStep:
     wanted: int | None  # the postselected outcome, if there is one
     norm: PauliSum
     z: PauliSum
-    projector: Sweep
+    projector: Sweep  # For a density matrix, it has a block for the row and one for the column.
+    frame: Frame
+    wire: int
 
     @classmethod
     def of(cls, frame: Frame, gate: Gate, number: int) -> "MeasureStep":
         norm, z = (_diagonal_word(frame, mask) for mask in (0, frame.read(gate.wires)))
         wanted = int(gate.word) if gate.word else None
-        return cls(number, wanted, norm, z, _one_block_each(frame, gate.wires))
+        return cls(
+            number, wanted, norm, z, _one_block_each(frame, gate.wires), frame, gate.wires[0]
+        )
 
 
 @dataclass(frozen=True)
@@ -129,7 +148,8 @@ class DrawStep:
 
 UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep | PipelinedStep
 StochasticStep = PostselectStep | MeasureStep | JumpStep | DrawStep
-Step = UnitaryStep | StochasticStep
+IrreversibleStep = ChannelStep | SuperoperatorStep
+Step = UnitaryStep | StochasticStep | IrreversibleStep
 
 
 def sweep_in(step: Step) -> Sweep | None:
@@ -141,6 +161,8 @@ def sweep_in(step: Step) -> Sweep | None:
 def is_trainable(step: Step) -> bool:
     if isinstance(step, DenseStep):
         return step.gate.trainable
+    if isinstance(step, IrreversibleStep):
+        return step.trainable
     return (sweep := sweep_in(step)) is not None and sweep.trainable
 
 

@@ -33,7 +33,8 @@ class _Relaxation(NamedTuple):
     coherence: Any  # the factor on the entries off the diagonal
 
 
-# The keys are PennyLane's class names, but for the last. A mixture's errors share its one strength equally.
+# The keys are PennyLane's class names, but for the last.
+# A mixture's errors share its one strength equally.
 _MIXTURES = {
     "BitFlip": ("X",),
     "PhaseFlip": ("Z",),
@@ -114,7 +115,7 @@ def transfer_derivatives(gate: Gate, strengths: np.ndarray) -> np.ndarray:
 def strength_rows(circuit: Circuit) -> np.ndarray:
     """The angles that are strengths of channels."""
     gates = (gate for gate in circuit.gates if gate.name in NAMED_CHANNELS)
-    return np.unique(np.array([row for gate in gates for row in gate.inputs], int))
+    return np.array(sorted({row for gate in gates for row in gate.inputs}), int)
 
 
 def _relaxation(gate: Gate, strengths: np.ndarray) -> _Relaxation:

@@ -137,6 +137,12 @@ class Job(NamedTuple):
         return not self.branches and all(isinstance(m, Expectation) for m in self.measurements)
 
     @property
+    def only_words(self) -> bool:
+        """Whether it measures just sums of Pauli words."""
+        sums = [m for m in self.measurements if isinstance(m, Expectation) and m.only_words]
+        return not self.branches and len(sums) == len(self.measurements)
+
+    @property
     def branches(self) -> bool:
         """Whether it has shots or mid-circuit measurements. Such a job has no derivatives."""
         return self.draws is not None or MEASURE in self.circuit.counts

@@ -12,7 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.quantum.ir.circuit import MATRIX, POSTSELECT, PREPARE, Circuit, Gate, Job
+from inspan.quantum.ir.channels import NAMED_CHANNELS
+from inspan.quantum.ir.circuit import (
+    KRAUS,
+    MATRIX,
+    POSTSELECT,
+    PREPARE,
+    PREPARE_DENSITY,
+    Circuit,
+    Gate,
+    Job,
+)
 from inspan.quantum.ir.composites import FOURIER, GROVER, with_a_wire
 from inspan.quantum.ir.gates import rotations_of
 from inspan.quantum.ir.gf2 import set_bits
@@ -32,7 +42,7 @@ from inspan.quantum.ir.measurements import (
 )
 
 # These may change the norm, or have derivatives that do, so every measurement sees them.
-_NOT_UNITARY = frozenset({MATRIX, POSTSELECT, PREPARE})
+_NOT_UNITARY = frozenset({KRAUS, MATRIX, POSTSELECT, PREPARE, PREPARE_DENSITY})
 
 
 class Support(NamedTuple):
@@ -115,7 +125,7 @@ def cut(job: Job, cone: Cone, measurements: Iterable[Measurement]) -> Job:
 def _action_of(gate: Gate) -> tuple[Sequence[int], Sequence[int]]:
     """The wires that the gate may flip, and those that it may read."""
     controls = [wire for wire, _ in gate.controls]
-    if gate.name in _NOT_UNITARY or gate.name in (FOURIER, GROVER):
+    if gate.name in _NOT_UNITARY or gate.name in NAMED_CHANNELS or gate.name in (FOURIER, GROVER):
         return gate.wires, [*gate.wires, *controls]
     flips, reads = _own_action(gate.name, len(gate.wires), gate.word)
     return [gate.wires[at] for at in flips], [gate.wires[at] for at in reads] + controls
@@ -135,6 +145,8 @@ def _conjugate_by_clifford(gate: Gate, flipped: list[int], read: list[int]) -> b
     """These gates take words to words, so they spread less. Returns whether it is one of them."""
     match gate.name, gate.wires, gate.controls:
         case "PauliX" | "PauliY" | "PauliZ", _, ():
+            pass
+        case name, _, () if name in NAMED_CHANNELS:  # They scale words, and may turn a Z into 1.
             pass
         case "Hadamard", (wire,), ():
             flipped[wire], read[wire] = read[wire], flipped[wire]
@@ -160,7 +172,7 @@ def _cut_circuit(circuit: Circuit, cone: Cone) -> Circuit:
         gate._replace(wires=_among(gate.wires, wires), controls=_controls(gate.controls, wires))
         for gate in (with_a_wire(circuit.gates[at]) for at in np.flatnonzero(are_kept))
     )
-    return Circuit(max(len(wires), 1), circuit.angle_count, gates)
+    return Circuit(max(len(wires), 1), circuit.angle_count, gates, circuit.mixed)
 
 
 def _moved(measurement: Measurement, wires: Wires) -> Measurement:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from inspan.core.plan_cache import cached_plans
-from inspan.quantum.ir.circuit import Circuit, Gate, Gradients, Job
+from inspan.quantum.compiler.frame import is_linear
+from inspan.quantum.ir.circuit import Circuit, Gradients, Job
 from inspan.quantum.ir.light_cones import Cone, Support, cut, has_cones, light_cones, support_of
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.scheduling.partition import BACKWARD_COST
@@ -90,7 +91,7 @@ class ConeSplit:
 def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[_Part, ...]:
     """Groups of the job's measurements, each with its cone. There are none if it is best whole."""
     circuit, measurements = job.circuit, job.measurements
-    model = _TimeModel(derivative, job.inputs.batch_size, job_time)
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time, circuit.mixed)
     most = model.on_device(circuit.wire_count, len(circuit), len(measurements))
     if most < 2 * job_time or not has_cones(job):
         return ()
@@ -106,7 +107,7 @@ def parts_by_member(
     """
     if members == 1 or not has_cones(job):
         return [list(parts)] if (parts := parts_of(job, derivative, job_time)) else []
-    model = _TimeModel(derivative, job.inputs.batch_size, job_time)
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time, job.circuit.mixed)
     time_of = partial(model.of_part, blocks=_block_gates(job.circuit))
     lists: list[list[_Part]] = [[] for _ in range(members)]
     loads = [0] * members
@@ -126,12 +127,13 @@ class _TimeModel(NamedTuple):
     derivative: Derivative
     batch_size: int
     job_time: int
+    mixed: bool
 
     def on_device(self, wires: int, blocks: int, measurements: int) -> int:
         rows = self.derivative.rows(measurements)
         forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
         backward = BACKWARD_COST * (blocks + _TRIP_COST)
-        return self.batch_size * (forward + rows * backward) << wires
+        return self.batch_size * (forward + rows * backward) << (wires << self.mixed)
 
     def of_part(self, part: _Part, blocks: int) -> int:
         """`blocks` is the bit set of the gates that take time on the device."""
@@ -201,12 +203,8 @@ def _block_gates(circuit: Circuit) -> int:
     for gate in circuit.gates:
         if len(gate.wires) > 1 or gate.controls:
             entangled.update(gate.wires, (wire for wire, _ in gate.controls))
-        digits.append("0" if entangled.isdisjoint(gate.wires) or _is_linear(gate) else "1")
+        digits.append("0" if entangled.isdisjoint(gate.wires) or is_linear(gate) else "1")
     return int("0" + "".join(reversed(digits)), 2)
-
-
-def _is_linear(gate: Gate) -> bool:
-    return (gate.name, len(gate.controls)) in (("PauliX", 0), ("PauliX", 1), ("SWAP", 0))
 
 
 def _bundles(measurements: int) -> Iterator[tuple[int, int]]:

@@ -4,11 +4,14 @@ from math import prod
 
 from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import CHUNK_BITS
-from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES
+from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES, program_of
+from inspan.quantum.compiler.mixed.channels import ChannelStep
+from inspan.quantum.compiler.mixed.rewriting import MIN_HALVED_WIRES, PREPARATIONS
 from inspan.quantum.compiler.tables import table_bytes
 from inspan.quantum.ir.channels import CHANNELS
-from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, PREPARE, Job
+from inspan.quantum.ir.circuit import DRAW, KRAUS, MEASURE, POSTSELECT, PREPARE_DENSITY, Job
 from inspan.quantum.ir.composites import GROVER
+from inspan.quantum.ir.gf2 import ONE, bits_of
 from inspan.quantum.ir.measurements import (
     Density,
     Expectation,
@@ -21,22 +24,28 @@ from inspan.quantum.ir.measurements import (
     shape_of,
 )
 from inspan.quantum.scheduling.partition import CostEstimate
+from inspan.quantum.statevector.mixed.checkpoints import required_checkpoints
 
 _TERMS_PER_BLOCK = 4  # This many Pauli terms cost as much as one gate block.
 _TRAJECTORY_BYTES = 160  # of the arrays that follow a shot through the circuit
+_HALVES_PER_STATE = 64  # The larger half is at most a quarter of this, and has checkpoints too.
 _CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
 
 
 def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0) -> CostEstimate:
     """The cost on one member, which holds 2^-shard_bits of each state."""
-    circuit, bits = job.circuit, job.circuit.wire_count - shard_bits
+    circuit, bits = job.circuit, job.circuit.state_bits - shard_bits
     amplitudes = 1 << bits
     words = sum(len(m.words) for m in job.measurements if isinstance(m, Expectation))
     observable_work = amplitudes * words // _TERMS_PER_BLOCK if job.only_expectations else 0
+    observable_work *= not circuit.mixed  # There a word reads few of the entries.
     state_bytes = amplitude_bytes << max(bits, MAX_PADDING_BITS)
+    measured = [m for m in job.measurements if not (circuit.mixed and isinstance(m, Density))]
     spare_bytes = max(
-        (_spare_bytes(m, rows, state_bytes, amplitude_bytes) for m in job.measurements), default=0
+        (_spare_bytes(m, rows, state_bytes, amplitude_bytes) for m in measured), default=0
     )
+    if circuit.mixed:
+        spare_bytes += _mixed_spare_bytes(job, rows, state_bytes, amplitude_bytes, shard_bits)
     if rows:
         spare_bytes += state_bytes * circuit.counts[POSTSELECT]
     if job.draws:
@@ -47,8 +56,10 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
         spare_bytes += state_bytes >> MIN_REFLECTED_WIRES  # for the means
     state_bytes += table_bytes(circuit)
     for gate in circuit.gates[:1]:
-        if gate.name == PREPARE:  # the device holds the amplitudes, and their gradient twice
-            state_bytes += 3 * amplitude_bytes << len(gate.wires) - 1 >> shard_bits
+        if gate.name in PREPARATIONS:  # the device holds the amplitudes, and their gradient twice
+            state_bytes += (
+                3 * amplitude_bytes << (len(gate.wires) << circuit.mixed) - 1 >> shard_bits
+            )
     circuit_work = amplitudes * (len(circuit) + 1)
     observable_work += circuit_work * noisy_trajectories(job)  # Members can share out the shots.
     return CostEstimate(
@@ -72,6 +83,34 @@ def result_bytes(job: Job, amplitude_bytes: int) -> int:
 def resident_bytes(job: Job, cost: CostEstimate, amplitude_bytes: int) -> int:
     """A resident job has its results and their cotangents on the device too."""
     return cost.uncut_bytes + 2 * result_bytes(job, amplitude_bytes)
+
+
+def checkpoint_bytes(job: Job, cost: CostEstimate) -> int:
+    """The most memory that a gradient has a use for, beyond its estimate."""
+    points = len(program_of(job).restored) if cost.rows else 0
+    return points * cost.batch_size * cost.state_bytes
+
+
+def _mixed_spare_bytes(
+    job: Job, rows: int, state_bytes: int, amplitude_bytes: int, shard_bits: int
+) -> int:
+    circuit, spare = job.circuit, 0
+    sums = (m for m in job.measurements if isinstance(m, Expectation | Square))
+    if not all(isinstance(m, Expectation) and m.only_words for m in sums):
+        spare += 2 * state_bytes  # for the identity, and an observable's matrix
+    if circuit.wire_count >= MIN_HALVED_WIRES:  # A shard has the halves whole.
+        spare += (1 + 4 * rows) * (state_bytes << shard_bits) // _HALVES_PER_STATE
+    if KRAUS in circuit.counts or PREPARE_DENSITY in circuit.counts:
+        gates = circuit.gates[circuit.gates[0].name == PREPARE_DENSITY :]
+        bits = max(
+            (2 * len(g.wires) for g in gates if g.name in (KRAUS, PREPARE_DENSITY)), default=0
+        )
+        spare += _CHUNK_COPIES * (1 + rows) * amplitude_bytes << bits if bits > CHUNK_BITS else 0
+    if rows and circuit.state_bits < bits_of(ONE):
+        program = program_of(job)
+        images = any(isinstance(step, ChannelStep) and step.trainable for step in program.steps)
+        spare += (images + required_checkpoints(len(program.restored), state_bytes)) * state_bytes
+    return spare
 
 
 def _spare_bytes(

@@ -21,18 +21,19 @@ from inspan.quantum.ir.gather import AngleGather
 from inspan.quantum.ir.gf2 import bits_of
 from inspan.quantum.scheduling.cone_split import Derivative
 from inspan.quantum.scheduling.cost_model import (
+    checkpoint_bytes,
     estimate_cost,
     noisy_trajectories,
     resident_bytes,
     result_bytes,
 )
-from inspan.quantum.scheduling.memory import MemoryProbe
+from inspan.quantum.scheduling.memory import MemoryProbe, saving
 from inspan.quantum.scheduling.merging import ChunkResults
 from inspan.quantum.scheduling.partition import CostEstimate
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.repeats import Repeats
 from inspan.quantum.scheduling.requests import Request, request_for
-from inspan.quantum.scheduling.resident import ResidentJob, free_memory
+from inspan.quantum.scheduling.resident import MAX_REPLAYED_BYTES, ResidentJob, free_memory
 from inspan.quantum.scheduling.roster import Costs, Roster
 from inspan.quantum.scheduling.shard_limits import job_obstacle, team_obstacle
 from inspan.quantum.scheduling.subjobs import Subjob
@@ -103,7 +104,7 @@ class Dispatcher:
             _, costs, budgets, sharded, _ = self.place(request)
         except OutOfMemoryError:
             return None
-        if sharded or needs_host(job):
+        if sharded or needs_host(job, gather):
             return None
         fastest = self._roster.fastest(budgets)
         task_lists = self._roster.task_lists(costs, budgets, request.keeps_states)
@@ -113,7 +114,10 @@ class Dispatcher:
         nbytes = resident_bytes(job, costs[0], self._options.dtype.itemsize)
         if nbytes > budgets[fastest[0]]:
             return None
-        return ResidentJob(DeviceJob(job, gather), backend, nbytes)
+        # More checkpoints save less time than a replay does.
+        most = MAX_REPLAYED_BYTES if nbytes <= MAX_REPLAYED_BYTES else budgets[fastest[0]] // 2
+        spare = min(checkpoint_bytes(job, costs[0]), max(most - nbytes, 0))
+        return ResidentJob(DeviceJob(job, gather, spare), backend, nbytes + spare)
 
     def team_job(self, job: Job, gather: AngleGather, derivative: Derivative) -> TeamJob | None:
         """The job as resident subjobs, unless it needs the host or a pool would not divide it."""
@@ -123,7 +127,7 @@ class Dispatcher:
         except OutOfMemoryError:
             return None
         is_finite = np.isfinite(gather.scales + gather.offsets).all()
-        if sharded or not (job.inputs.batch_size and is_finite) or needs_host(job):
+        if sharded or not (job.inputs.batch_size and is_finite) or needs_host(job, gather):
             return None
         itemsize = self._options.dtype.itemsize
         owners = self._roster.subjobs(Subjob.whole(job, derivative, itemsize), budgets)
@@ -241,7 +245,7 @@ class Dispatcher:
         job, cost = _largest(request, costs)
         obstacle = self._team.size > 1 and self._obstacle(request, job)
         advice = f"It is not sharded, since {obstacle}. " if obstacle else ""
-        return probe.budgets(cost.min_bytes, self._describe(job, cost), advice)
+        return probe.budgets(cost.min_bytes, self._describe(job, cost), advice + saving(job))
 
     def _shard_budget(self, request: Request, costs: Costs, probe: MemoryProbe | None) -> int:
         if not probe:
@@ -249,7 +253,7 @@ class Dispatcher:
         for fault in probe.faults:
             raise DeviceError(f"A sharded state needs every member. {fault}")
         job, cost = _largest(request, costs)
-        return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost))
+        return probe.budget_of_shards(cost.min_bytes, self._describe(job, cost), saving(job))
 
     def _run_whole(self, request: Request, costs: Costs, budgets: dict[int, int]) -> _Done:
         fastest = self._roster.fastest(budgets)
@@ -289,6 +293,8 @@ class Dispatcher:
 
     def _describe(self, job: Job, cost: CostEstimate) -> str:
         kind = "gradient" if cost.rows else "state"
+        if job.circuit.mixed:
+            kind = "gradient through a density matrix" if cost.rows else "density matrix"
         dtype = str(self._options.dtype).removeprefix("torch.")
         extra = ", with what it takes to measure it," * (cost.spare_bytes > cost.state_bytes // 2)
         return f"A {kind} of {job.circuit.wire_count} qubits in {dtype}{extra}"

@@ -13,11 +13,16 @@ from inspan.core.memory import format_bytes, format_exactly, memory_name, memory
 from inspan.core.out_of_memory import SMALL_BYTES, check_fits_host, require_host_memory
 from inspan.core.team import Team
 from inspan.quantum.backends import Backend
+from inspan.quantum.ir.circuit import Job
 
 # For tables, partial sums and the chunks of indexing.py; at most an eighth of what is free.
 _RESERVE_BYTES = 512 << 20
 _MAX_WIRES = 61  # indices and masks are 64-bit integers
 _HALVING = "Each qubit less halves the need, as complex64 does against complex128."
+_QUARTERING = (
+    "A density matrix has 4^n entries, so each qubit less quarters the need. complex64 halves it. "
+    "With shots, inspan.qubit samples the noise in the room of a few state vectors."
+)
 _FEWER_RESULTS = "Measure fewer wires, or take a smaller batch or fewer shots at a time."
 
 
@@ -73,7 +78,7 @@ class MemoryProbe:
             raise OutOfMemoryError(
                 f"{description} needs {format_exactly(needed * best.footprint)} and up to "
                 f"{format_bytes(_RESERVE_BYTES)} of workspace on one device, but the most free is "
-                f"{format_exactly(best.free)}, on {best.device}. {advice}{_HALVING}"
+                f"{format_exactly(best.free)}, on {best.device}. {advice}"
             )
         for fault in self.faults:
             warn_of(fault, "The members that still work take its share.")
@@ -89,7 +94,7 @@ class MemoryProbe:
         # Members that were not probed check each chunk when they get it.
         return shares | dict.fromkeys(self._unasked, needed)
 
-    def budget_of_shards(self, needed: int, description: str) -> int:
+    def budget_of_shards(self, needed: int, description: str, advice: str) -> int:
         """The bytes of states that every member may hold."""
         members: Sequence[MemberMemory] = list(self._members.values())
         sharers = Counter(member.memory for member in members)
@@ -99,7 +104,7 @@ class MemoryProbe:
             raise OutOfMemoryError(
                 f"{description} needs {format_exactly(needed * worst.footprint)} and up to "
                 f"{format_bytes(_RESERVE_BYTES)} of workspace for each of {len(members)} shards, "
-                f"but {format_exactly(worst.free)} are free on {worst.device}{shared}. {_HALVING}"
+                f"but {format_exactly(worst.free)} are free on {worst.device}{shared}. {advice}"
             )
         return each
 
@@ -107,6 +112,11 @@ class MemoryProbe:
         members = self._members.values()
         if known := [each.free_on_host for each in members if each.free_on_host is not None]:
             check_fits_host(result_bytes, min(known), "The results", _FEWER_RESULTS)
+
+
+def saving(job: Job) -> str:
+    """How to make a job need less memory."""
+    return _QUARTERING if job.circuit.mixed else _HALVING
 
 
 def check_wire_count(wires: int) -> None:

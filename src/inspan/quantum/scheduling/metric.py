@@ -1,7 +1,7 @@
 """The metric tensor as a request: its directions in groups, each of which is one coupled job."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def _training_only(circuit: Circuit, is_moved: Sequence[int]) -> Circuit:
         else gate
         for gate in circuit.gates
     )
-    return Circuit(circuit.wire_count, circuit.angle_count, gates)
+    return replace(circuit, gates=gates)
 
 
 def _along(directions: Inputs, gradients: Gradients) -> np.ndarray:

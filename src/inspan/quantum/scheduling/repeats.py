@@ -8,6 +8,7 @@ import numpy as np
 
 from inspan.core.plan_cache import PlanCache
 from inspan.quantum.compiler.paulis import WHOLE
+from inspan.quantum.ir.channels import strength_rows
 from inspan.quantum.ir.circuit import Gradients, Inputs, Job
 from inspan.quantum.ir.measurements import (
     Expectation,
@@ -70,7 +71,7 @@ class _Repeat:
 
 
 class Repeats:
-    """Coefficients and prepared amplitudes are part of the key, so new ones are a new job."""
+    """Coefficients, amplitudes and strengths are part of the key, so new ones are a new job."""
 
     def __init__(self) -> None:
         self._seen = PlanCache[_Repeat](_CAPACITY, lambda repeat: repeat.weight)
@@ -113,6 +114,7 @@ class Repeats:
             (job.circuit, rows, angles.shape, varying_rows(angles).tobytes()),
             *map(_measurement_key, job.measurements),
             *map(_array_key, arrays),
+            job.circuit.mixed and angles[strength_rows(job.circuit)].tobytes(),
         )
         if not (repeat := self._seen.get(key)):
             self._seen.add(key, _Repeat(job))

@@ -17,6 +17,7 @@ from inspan.quantum.compiler.lowering import program_of
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.measurements import Expectation
 from inspan.quantum.scheduling.cone_split import Derivative
+from inspan.quantum.scheduling.cost_model import estimate_cost
 from inspan.quantum.scheduling.merging import ChunkResult, Results
 from inspan.quantum.scheduling.partition import Chunk
 from inspan.quantum.statevector.adjoint import FinalStates
@@ -55,12 +56,16 @@ class Request(ABC):
     def can_reuse(self, worker: Worker) -> bool:
         return _place_of(worker) in self.reusable
 
-    def _forward(self, job: Job, chunk: Chunk, worker: Worker) -> FinalStates:
+    def _forward(self, job: Job, chunk: Chunk, worker: Worker, budget: int) -> FinalStates:
+        rows, spare = self.jacobian_rows(job), 0
+        if rows and job.circuit.mixed:
+            cost = estimate_cost(job, rows, worker.backend.empty((0,)).itemsize, worker.shard.bits)
+            spare = max(budget - chunk.bytes_for(cost), 0) // 2
         if states := self.reusable.pop(_place_of(worker), None):
-            states.worker = worker
+            states.worker, states.spare_bytes = worker, spare
             return states
         program, inputs = program_of(job, worker.shard), job.inputs.select(chunk.elements)
-        return FinalStates(worker, program, inputs, self.jacobian_rows(job) > 0)
+        return FinalStates(worker, program, inputs, rows > 0, spare)
 
 
 @dataclass
@@ -81,7 +86,7 @@ class Evaluation(Request):
         job = self.jobs[position]
         if job.branches:
             return ChunkResult(run_trajectories(worker, job, chunk.elements, budget, chunk.share))
-        states = self._forward(job, chunk, worker)
+        states = self._forward(job, chunk, worker, budget)
         keeps = self.keeps and chunk.is_whole(job.inputs.batch_size)
         if keeps and _is_energy(job):  # Hψ gives the value now, and starts the gradient later.
             results = states.seed_jacobian(_observables(job), chunk.share)
@@ -100,7 +105,7 @@ class Jacobian(Request):
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
-        states = self._forward(job, chunk, worker)
+        states = self._forward(job, chunk, worker, budget)
         results = states.seed_jacobian(_observables(job)[chunk.rows], chunk.share)
         return ChunkResult(results, states.backward())
 
@@ -125,7 +130,7 @@ class Vjp(Request):
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
-        states = self._forward(job, chunk, worker)
+        states = self._forward(job, chunk, worker, budget)
         weights = [cotangent[chunk.elements] for cotangent in self.cotangents[position]]
         if _is_energy(job):
             states.seed_jacobian(_observables(job), chunk.share)
@@ -151,7 +156,7 @@ class Jvp(Request):
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job, scales = self.jobs[position], self.scales[position][chunk.elements]
-        state, frame = self._forward(job, chunk, worker).state, program_of(job).frame
+        state, frame = self._forward(job, chunk, worker, budget).state, program_of(job).frame
         results = measure_tangents(
             worker.backend, frame, state, self.order, job.measurements, chunk.share
         )
@@ -175,7 +180,7 @@ class Hvp(Request):
 
     def run(self, position: int, chunk: Chunk, worker: Worker, budget: int) -> ChunkResult:
         job = self.jobs[position]
-        states, ancilla = self._forward(job, chunk, worker), job.circuit.wire_count - 1
+        states, ancilla = self._forward(job, chunk, worker, budget), job.circuit.wire_count - 1
         weights = [cotangent[chunk.elements] for cotangent in self.cotangents[position]]
         gradients = pull_back_tangents(states, ancilla, job.measurements, weights, chunk.share)
         return ChunkResult([], gradients)

@@ -34,9 +34,10 @@ def perform_in_what_fits(request: Request, worker: Worker, task: Task) -> ChunkR
 
 
 def _smaller(request: Request, task: Task) -> list[Task]:
-    """Halves the chunk. A job that branches can also keep fewer of its branches' states."""
+    """Halves the chunk. A job can also keep fewer states of branches, or fewer checkpoints."""
+    job = request.jobs[task.position]
     smaller = [task._replace(chunk=half) for half in task.chunk.halves()]
-    if request.jobs[task.position].branches and task.budget > task.cost.min_bytes:
+    if (job.branches or job.circuit.mixed) and task.budget > task.cost.min_bytes:
         budget = max(task.budget // 4, task.cost.min_bytes)
         return [each._replace(budget=budget) for each in smaller or [task]]
     return smaller

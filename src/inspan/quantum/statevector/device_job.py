@@ -7,30 +7,45 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends import Backend
-from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.compiler.lowering import Program, program_of
+from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.sparse import COPY, SparseMap, map_of, value_sums
 from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.ir.channels import strength_rows
 from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gather import AngleGather
-from inspan.quantum.ir.measurements import Density, Expectation, sums_in
+from inspan.quantum.ir.measurements import Density, Expectation, Square, sums_in
 from inspan.quantum.statevector.adjoint import FinalStates
 from inspan.quantum.statevector.inputs import DeviceInputs, varying_rows
 from inspan.quantum.statevector.readout import result_starts
 from inspan.quantum.statevector.worker import Worker
 
 
-def needs_host(job: Job) -> bool:
-    """Whether a step or a measurement is more than the back end's primitives."""
+def needs_host(job: Job, gather: AngleGather | None = None) -> bool:
+    """Whether a step or a measurement is more than the back end's primitives.
+
+    The host makes the matrices of channels, so their strengths must not come from the values.
+    """
     if job.branches or not job.measurements:
         return True
-    if any(isinstance(measurement, Density) for measurement in job.measurements):
+    if any(isinstance(m, Square if job.circuit.mixed else Density) for m in job.measurements):
+        return True
+    if gather and (gather.sources[strength_rows(job.circuit)] < gather.size).any():
         return True
     if not all(each.only_words and len(each.words) for each in sums_in(job.measurements)):
         return True
-    program = program_of(job)
+    return not _is_primitive(program_of(job))
+
+
+def _is_primitive(program: Program) -> bool:
     prepared = program.initial.prepared
-    return bool(prepared and prepared.trainable) or not all(
-        isinstance(step, Sweep) for step in program.steps
+    return (
+        not (prepared and prepared.trainable)
+        and all(map(_is_primitive, program.halves))
+        and all(
+            isinstance(step, Sweep) or (isinstance(step, ChannelStep) and not step.trainable)
+            for step in program.steps
+        )
     )
 
 
@@ -43,10 +58,14 @@ def varying_angles(gather: AngleGather) -> np.ndarray:
 class DeviceJob:
     """Without a gather, the values are the angles [angle, batch] themselves.
 
-    They must then be the same over the batch wherever the job's own angles are.
+    They must then be the same over the batch wherever the job's own angles are, and have the job's
+    own strengths.
     """
 
-    def __init__(self, job: Job, gather: AngleGather | None) -> None:
+    def __init__(self, job: Job, gather: AngleGather | None, spare_bytes: int = 0) -> None:
+        """`spare_bytes` is the memory for checkpoints, beyond those that the job requires."""
+        self._spare_bytes = spare_bytes
+        self._on_host = (gather.offsets if gather else job.inputs.angles).copy()
         self._program, self._measurements = program_of(job), job.measurements
         self._shape, self._arrays = job.inputs.angles.shape, job.inputs.arrays
         self._constants: dict[Hashable, Any] = {}
@@ -99,10 +118,9 @@ class DeviceJob:
             copy(backend, values, angles)
         else:
             backend.combine(self._gather, values[:, None], angles.view(angles.numel(), 1))
-        inputs = DeviceInputs(angles, self._varying, self._arrays)
-        return FinalStates(
-            Worker(backend, None, self._constants), self._program, inputs, reversible
-        )
+        inputs = DeviceInputs(angles, self._varying, self._arrays, self._on_host)
+        worker = Worker(backend, None, self._constants)
+        return FinalStates(worker, self._program, inputs, reversible, self._spare_bytes)
 
     def _seed_rows(self, states: FinalStates, results: torch.Tensor) -> None:
         observables = cast(Sequence[Expectation], self._measurements)

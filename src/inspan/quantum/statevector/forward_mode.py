@@ -57,6 +57,11 @@ class Coupled(NamedTuple):
 
 def couple(job: Job, tangents: Sequence[Inputs], trainable: bool = False) -> Coupled:
     """`trainable` is whether an adjoint pass will follow."""
+    if job.circuit.mixed:
+        raise NotImplementedError(
+            "A density matrix has only first derivatives in reverse mode: no forward mode, second "
+            "derivatives or metric tensor. Use grad or jacrev, or diff_method='parameter-shift'."
+        )
     sizes = list(map(_sizes_of, tangents))
     steps = [STEP / size for size in sizes]
     arrays = [*job.inputs.arrays, np.eye(1, 1 << len(tangents), dtype=complex)]

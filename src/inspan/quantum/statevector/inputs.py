@@ -14,6 +14,9 @@ class StepInputs(Protocol):
     def parameters(self, backend: Backend, rotations: Rotations) -> torch.Tensor:
         """[batch, parameter], or [1, parameter] where all batch elements agree."""
 
+    def strengths(self, rows: np.ndarray) -> np.ndarray:
+        """Those angles on the host, as [row, batch], or [row, 1] where all batch elements agree."""
+
     def array(self, position: int) -> np.ndarray: ...
 
 
@@ -21,10 +24,12 @@ class DeviceInputs(NamedTuple):
     angles: torch.Tensor  # [angle, batch]
     varying: np.ndarray  # for each angle, whether it may differ between batch elements
     arrays: tuple[np.ndarray, ...]
+    on_host: np.ndarray  # the angles, of which at least the channels' strengths are right
 
     @classmethod
     def of(cls, backend: Backend, inputs: Inputs) -> "DeviceInputs":
-        return cls(_uploaded(backend, inputs.angles), varying_rows(inputs.angles), inputs.arrays)
+        angles, arrays = inputs
+        return cls(_uploaded(backend, angles), varying_rows(angles), arrays, angles.copy())
 
     @property
     def batch_size(self) -> int:
@@ -37,6 +42,9 @@ class DeviceInputs(NamedTuple):
     def parameters(self, backend: Backend, rotations: Rotations) -> torch.Tensor:
         return backend.bind(rotations, self.angles, self.elements_for(rotations))
 
+    def strengths(self, rows: np.ndarray) -> np.ndarray:
+        return _distinct(self.on_host[rows])
+
     def array(self, position: int) -> np.ndarray:
         return self.arrays[position]
 
@@ -47,9 +55,11 @@ class HostInputs(NamedTuple):
     numbers: Numbers
 
     def parameters(self, backend: Backend, rotations: Rotations) -> torch.Tensor:
-        angles = self.numbers.angle_rows(rotations.used)
-        angles = angles if varying_rows(angles).any() else angles[:, :1]
+        angles = _distinct(self.numbers.angle_rows(rotations.used))
         return backend.bind(rotations.compact, _uploaded(backend, angles), angles.shape[1])
+
+    def strengths(self, rows: np.ndarray) -> np.ndarray:
+        return _distinct(self.numbers.angle_rows(rows))
 
     def array(self, position: int) -> np.ndarray:
         return self.numbers.array(position)
@@ -57,6 +67,10 @@ class HostInputs(NamedTuple):
 
 def varying_rows(table: np.ndarray) -> np.ndarray:
     return np.asarray((table[:, 1:] != table[:, :1]).any(axis=1))
+
+
+def _distinct(table: np.ndarray) -> np.ndarray:
+    return np.asarray(table if varying_rows(table).any() else table[:, :1], float)
 
 
 def _uploaded(backend: Backend, angles: np.ndarray) -> torch.Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from inspan.quantum.backends.indexing import tensor_like, to_host
 from inspan.quantum.backends.protocol import Halves
 from inspan.quantum.compiler.steps import InitialState
+from inspan.quantum.ir.circuit import PREPARE
 from inspan.quantum.statevector.inputs import DeviceInputs
 from inspan.quantum.statevector.worker import Worker
 
@@ -29,19 +30,19 @@ class ProductState:
 
         def amplitudes(part: slice) -> torch.Tensor:
             assert prepared
-            array = inputs.arrays[prepared.inputs[0]][:, part].astype(complex, copy=False)
+            array = self._amplitudes()[:, part].astype(complex, copy=False)
             return tensor_like(self._backend.empty((0,)), array)
 
         # Prepared amplitudes that are a half by themselves may be large, so they are not copied.
         self._is_plain_half = bool(prepared) and not self._split
         self._whole = self._built(
-            worker.constant("head", lambda: amplitudes(slice(None)))
+            worker.constant(("head", prepared), lambda: amplitudes(slice(None)))
             if prepared and self._split
             else None
         )
         own = list(self._whole)
         if self._is_plain_half:
-            own[self._top] = worker.constant("half", lambda: amplitudes(self._own))
+            own[self._top] = worker.constant(("half", prepared), lambda: amplitudes(self._own))
         elif initial.shard.bits:
             own[self._top] = own[self._top][:, self._own].contiguous()
         self.halves: Halves = own[0], own[1]
@@ -62,7 +63,27 @@ class ProductState:
         else:
             of_runs, _ = self._built(None)
             sums = to_host((upper.unflatten(-1, (-1, of_runs.shape[1])) * of_runs[:, None]).sum(-1))
-        return {prepared.inputs[0]: 2 * sums}
+        return {prepared.inputs[0]: self._array_gradient(2 * sums)}
+
+    def _amplitudes(self) -> np.ndarray:
+        """For a density matrix, these are its entries."""
+        prepared = self._initial.prepared
+        assert prepared
+        array = self._inputs.arrays[prepared.inputs[0]]
+        if self._initial.mixed and prepared.name == PREPARE:
+            array = array[:, :, None] * array[:, None].conj()
+        return array.reshape(len(array), -1)
+
+    def _array_gradient(self, of_amplitudes: np.ndarray) -> np.ndarray:
+        prepared = self._initial.prepared
+        assert prepared
+        if not self._initial.mixed:
+            return of_amplitudes
+        array = self._inputs.arrays[prepared.inputs[0]]
+        entries = of_amplitudes.reshape(*of_amplitudes.shape[:2], -1, array.shape[-1])
+        if prepared.name != PREPARE:
+            return entries
+        return np.asarray(((entries + entries.conj().mT) @ array.conj()[..., None])[..., 0])
 
     def _built(self, head: torch.Tensor | None) -> Halves:
         rotations, inputs = self._initial.rotations, self._inputs

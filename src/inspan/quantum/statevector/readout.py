@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
-from inspan.quantum.backends.shard_grid import grid_of
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, PauliSum, Share
 from inspan.quantum.compiler.remapping import is_measured_in_a_copy, remapping_for
@@ -30,11 +29,13 @@ from inspan.quantum.ir.measurements import (
     shape_of,
 )
 from inspan.quantum.statevector import host_readout
+from inspan.quantum.statevector.host_readout import Access
 from inspan.quantum.statevector.inputs import HostInputs
 from inspan.quantum.statevector.matrix_terms import expect_term
+from inspan.quantum.statevector.passes import ForwardPass
 from inspan.quantum.statevector.pauli_readout import WordTable, is_light, term_sums, word_tables
 from inspan.quantum.statevector.pipeline import exchange_then, slabs_of
-from inspan.quantum.statevector.steps import ForwardPass, forward
+from inspan.quantum.statevector.steps import forward
 from inspan.quantum.statevector.worker import Worker
 
 _NO_INPUTS = HostInputs(Inputs(np.zeros((0, 1)), ()))
@@ -55,7 +56,7 @@ class Readout:
     """Measures a batch of states. It may remap a sharded state, but always restores it.
 
     Flat results and cotangents are on the device: the measurements' one after another, each
-    [batch, ...], with a complex number as two reals. They can have no density matrix.
+    [batch, ...], with a complex number as two reals. A pure state has no flat density matrix.
     """
 
     def __init__(self, worker: Worker, frame: Frame, state: torch.Tensor) -> None:
@@ -78,9 +79,8 @@ class Readout:
         scalars, table, arrays = self._parts(measurements, results)
         self._measure_scalars(scalars, WHOLE, table)
         for measurement, result in arrays:
-            are_amplitudes = isinstance(measurement, Amplitudes)
-            read = self._backend.amplitudes if are_amplitudes else self._backend.probabilities
-            read(grid_of(self._frame, measurement.wires), self._state, result)
+            grid, read, _ = cast(Access, self._access(measurement))
+            read(grid, result)
 
     def write_adjoint(
         self,
@@ -98,16 +98,13 @@ class Readout:
         by_row = {row: measurement for row, (measurement, _) in enumerate(scalars)}
         self._write_scalars_adjoint(by_row, tensor_like(self._state, weights), share, adjoint)
         for measurement, cotangent in pairs:
-            match measurement:
-                case Probabilities() | Amplitudes():
-                    host_readout.add_adjoint(
-                        self._backend, self._frame, measurement, cotangent, self._state, adjoint
-                    )
-                case Density(wires):
-                    hermitian = tensor_like(self._state, (cotangent + cotangent.conj().mT) / 2)
-                    action = partial(torch.matmul, other=hermitian)
-                    with self._made_local(wires, adjoint) as frame:
-                        Subsystem(frame, wires).expect(self._state, action, adjoint)
+            if not _is_scalar(measurement) and (access := self._access(measurement)):
+                host_readout.add_adjoint(self._frame, measurement, access, cotangent, adjoint)
+            elif isinstance(measurement, Density):
+                hermitian = tensor_like(self._state, (cotangent + cotangent.conj().mT) / 2)
+                action = partial(torch.matmul, other=hermitian)
+                with self._made_local(measurement.wires, adjoint) as frame:
+                    Subsystem(frame, measurement.wires).expect(self._state, action, adjoint)
 
     def write_flat_adjoint(
         self, measurements: Sequence[Measurement], cotangents: torch.Tensor, adjoint: torch.Tensor
@@ -115,11 +112,14 @@ class Readout:
         scalars, table, arrays = self._parts(measurements, cotangents)
         self._write_scalars_adjoint(scalars, table, WHOLE, adjoint)
         for measurement, cotangent in arrays:
-            grid = grid_of(self._frame, measurement.wires)
-            if isinstance(measurement, Amplitudes):
-                self._backend.add_amplitudes_adjoint(grid, cotangent, adjoint)
-            else:
-                self._backend.add_probabilities_adjoint(grid, self._state, cotangent, adjoint)
+            grid, _, add_adjoint = cast(Access, self._access(measurement))
+            add_adjoint(grid, cotangent, adjoint)
+
+    def write_row(
+        self, observable: Expectation, share: Share, value: torch.Tensor, adjoint: torch.Tensor
+    ) -> None:
+        """Writes a share of an expectation, and the λ of its Jacobian row."""
+        self.expect([observable], share, value, adjoint)
 
     def expect(
         self,
@@ -152,18 +152,22 @@ class Readout:
 
     def _parts(
         self, measurements: Sequence[Measurement], flat: torch.Tensor
-    ) -> tuple[
-        dict[int, Measurement], torch.Tensor, list[tuple[Probabilities | Amplitudes, torch.Tensor]]
-    ]:
+    ) -> tuple[dict[int, Measurement], torch.Tensor, list[tuple[Measurement, torch.Tensor]]]:
         """The scalars by their rows of `flat` as a table, that table, and the others' parts."""
         table, starts = flat.view(-1, len(self._state)), result_starts(measurements)
         scalars, arrays = {}, []
         for measurement, first, end in zip(measurements, starts, starts[1:], strict=False):
-            if isinstance(measurement, Probabilities | Amplitudes):
-                arrays.append((measurement, table[first:end].view(len(self._state), -1)))
-            else:
+            if _is_scalar(measurement):
                 scalars[first] = measurement
-        return cast(dict[int, Measurement], scalars), table, arrays
+            else:
+                arrays.append((measurement, table[first:end].view(len(self._state), -1)))
+        return scalars, table, arrays
+
+    def _access(self, measurement: Measurement) -> Access | None:
+        """It is None for a result that the back end's primitives cannot give."""
+        if not isinstance(measurement, Probabilities | Amplitudes):
+            return None
+        return host_readout.pure_access(self._backend, self._frame, measurement, self._state)
 
     def _measure_scalars(
         self, by_row: dict[int, Measurement], share: Share, table: torch.Tensor
@@ -188,8 +192,10 @@ class Readout:
         return light
 
     def _measure_array(self, measurement: Measurement) -> np.ndarray:
-        if isinstance(measurement, Probabilities | Amplitudes):
-            return host_readout.read_result(self._backend, self._frame, measurement, self._state)
+        if access := self._access(measurement):
+            return host_readout.read_result(
+                self._backend, self._frame, measurement, self._state, access
+            )
         assert isinstance(measurement, Density)
         with self._made_local(measurement.wires, None) as frame:
             overlap = Subsystem(frame, measurement.wires).overlap(self._state[None], self._state)

@@ -5,6 +5,7 @@ import torch
 
 from inspan.quantum.backends import Backend
 from inspan.quantum.backends.indexing import to_host
+from inspan.quantum.statevector.mixed.halves import MixedHalves
 from inspan.quantum.statevector.product_state import ProductState
 
 
@@ -13,7 +14,7 @@ def empty_states(backend: Backend, batch_size: int, bits: int) -> torch.Tensor:
 
 
 def initial_states(
-    backend: Backend, product: ProductState, batch_size: int, bits: int
+    backend: Backend, product: ProductState | MixedHalves, batch_size: int, bits: int
 ) -> torch.Tensor:
     state = empty_states(backend, batch_size, bits)
     backend.expand(product.halves, state)

@@ -4,17 +4,17 @@ Constructing one of these classes applies its step to the state. The object keep
 needs, which undoes the step on ψ and on the adjoint states λ, and adds to the gradient.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from inspan.core.member import checkpoint
 from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
+from inspan.quantum.compiler.frame import Frame
+from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.steps import (
     DenseStep,
     ExchangeStep,
@@ -22,53 +22,24 @@ from inspan.quantum.compiler.steps import (
     PostselectStep,
     ReflectionStep,
     Step,
+    SuperoperatorStep,
     projector_parameters,
 )
 from inspan.quantum.compiler.sweep import Sweep
-from inspan.quantum.statevector.inputs import StepInputs
+from inspan.quantum.statevector.mixed.channels import Channels, Superoperator
+from inspan.quantum.statevector.mixed.diagonals import add_identity, traces_of
+from inspan.quantum.statevector.passes import AppliedStep, BackwardPass, ForwardPass
 from inspan.quantum.statevector.pipeline import exchange_then, slabs_of, then_exchange
 from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.tangent_norms import normalise_tangents, pull_back_normalising
 from inspan.quantum.statevector.worker import Worker
 
+__all__ = ["ForwardPass", "Postselection", "forward"]
+
 # A postselected state below this norm is rounding error. default.qubit has the same limit of 1e-8.
 _MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
-
-
-class ForwardPass(NamedTuple):
-    worker: Worker
-    numbers: StepInputs
-    state: torch.Tensor  # [batch, index]
-    reversible: bool = False  # whether a backward pass may follow
-
-
-@dataclass
-class BackwardPass:
-    worker: Worker
-    state: torch.Tensor  # [batch, index]
-    adjoints: torch.Tensor  # [Jacobian row, batch, index]
-    overlaps: torch.Tensor  # [overlap, row, batch] of the steps that are yet to be undone
-    arrays: dict[int, np.ndarray] = field(default_factory=dict)  # the gradients of arrays
-
-    def take_overlaps(self, count: int) -> torch.Tensor:
-        """Where the last of those steps writes its own."""
-        self.overlaps, own = self.overlaps.split_with_sizes([len(self.overlaps) - count, count])
-        return own
-
-
-class AppliedStep(ABC):
-    @property
-    def saved_bytes(self) -> int:
-        """The device memory that it holds for its backward pass."""
-        return 0
-
-    @property
-    def condition_number(self) -> float:
-        """An upper bound on how much undoing it amplifies rounding errors."""
-        return 1.0
-
-    @abstractmethod
-    def backward(self, run: BackwardPass) -> None: ...
+# In a density matrix, it is the square of the norm that has rounding errors.
+_MIN_MIXED_NORM = {torch.complex128: 1e-7, torch.complex64: 1e-3}
 
 
 def forward(step: Step, run: ForwardPass) -> AppliedStep:
@@ -90,6 +61,7 @@ class _Sweep(AppliedStep):
 class _Dense(AppliedStep):
     def __init__(self, step: DenseStep, run: ForwardPass) -> None:
         self._gate, matrix = step.gate, run.numbers.array(step.gate.inputs[0])
+        matrix = matrix.conj() if step.gate.conjugate else matrix
         self._matrix = matrix.conj().mT if step.gate.inverse else matrix
         self._subsystem = Subsystem(step.frame, step.gate.wires, step.gate.controls)
         self._subsystem.multiply(run.state, self._matrix)
@@ -107,7 +79,8 @@ class _Dense(AppliedStep):
         self._subsystem.multiply(run.state, np.linalg.inv(self._matrix))
         if (gate := self._gate).trainable:
             gradient = 2 * self._subsystem.overlap(run.adjoints, run.state)
-            run.arrays[gate.inputs[0]] = gradient.conj().mT if gate.inverse else gradient
+            gradient = gradient.conj().mT if gate.inverse else gradient
+            run.add_array(gate.inputs[0], gradient.conj() if gate.conjugate else gradient)
         self._subsystem.multiply(run.adjoints, self._matrix.conj().mT)
 
 
@@ -184,9 +157,14 @@ class Postselection(AppliedStep):
         self._step = step
         self._before = state.clone() if reversible else None  # A projection cannot be undone.
         self._project(worker, np.ones(1), state)
-        self.norms: np.ndarray = np.sqrt(worker.total(norms_of(state) ** 2))
-        self.norms[self.norms <= _MIN_NORM[state.dtype]] = 0
-        self._project(worker, reciprocals(self.norms), state)
+        if frame := step.mixed_frame:
+            squares = np.maximum(worker.total(traces_of(worker.backend, frame, state)), 0)
+        else:
+            squares = worker.total(norms_of(state) ** 2)
+        self.norms: np.ndarray = np.sqrt(squares)
+        self.norms[self.norms <= (_MIN_MIXED_NORM if frame else _MIN_NORM)[state.dtype]] = 0
+        self._scales = reciprocals(self.norms) ** (2 if frame else 1)
+        self._project(worker, self._scales, state)
         if step.coupled:
             self._radial = normalise_tangents(self._parts(state))
 
@@ -200,8 +178,8 @@ class Postselection(AppliedStep):
             if self._step.coupled:
                 pull_back_normalising(self._parts(run.state), self._radial, self._parts(adjoint))
             else:
-                _remove_radial_part(run.worker, run.state, adjoint)
-            self._project(run.worker, reciprocals(self.norms), adjoint)
+                _remove_radial_part(run.worker, self._step.mixed_frame, run.state, adjoint)
+            self._project(run.worker, self._scales, adjoint)
         run.state.copy_(self._before)
 
     def _parts(self, state: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -213,10 +191,15 @@ class Postselection(AppliedStep):
         worker.backend.apply(self._step.projector, parameters, state)
 
 
-def _remove_radial_part(worker: Worker, state: torch.Tensor, change: torch.Tensor) -> None:
-    """The derivative of normalising: an adjoint loses its component along ψ."""
-    overlaps = tensor_like(state, worker.total(to_host(real_overlaps(state, change))))
-    change.addcmul_(state, overlaps[:, None].to(state.dtype), value=-1)
+def _remove_radial_part(
+    worker: Worker, mixed_frame: Frame | None, state: torch.Tensor, change: torch.Tensor
+) -> None:
+    """The derivative of normalising: an adjoint loses its overlap, times ψ or the identity."""
+    overlaps = worker.total(to_host(real_overlaps(state, change)))
+    if mixed_frame:
+        add_identity(worker.backend, mixed_frame, -overlaps, change)
+    else:
+        change.addcmul_(state, tensor_like(state, overlaps)[:, None].to(state.dtype), value=-1)
 
 
 _KINDS: dict[type, Callable[[Any, ForwardPass], AppliedStep]] = {
@@ -226,4 +209,6 @@ _KINDS: dict[type, Callable[[Any, ForwardPass], AppliedStep]] = {
     ExchangeStep: _Exchange,
     PipelinedStep: _Pipelined,
     PostselectStep: Postselection,
+    ChannelStep: Channels,
+    SuperoperatorStep: Superoperator,
 }

@@ -49,7 +49,7 @@ class CpuBackend(CpuArithmetic):
         self._sweeps: WeakKeyDictionary[Sweep, SweepTables] = WeakKeyDictionary()
         self._sums: WeakKeyDictionary[PauliSum, PauliTables] = WeakKeyDictionary()
         self._thread = threading.local()
-        self._replay_vectors: np.ndarray | None = None  # the scratch of a recorder
+        self._replay_vectors: dict[int, np.ndarray] = {}  # a recorder's scratch, by tile bits
 
     def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
         tables = self._sweep_tables(sweep, state)
@@ -143,9 +143,10 @@ class CpuBackend(CpuArithmetic):
         chunks, bits = self._chunks(state), self._shape(state).bits
         units, amplitudes = len(state) * chunks, state.numel()
         if self._recorded is not None and (units == 1 or amplitudes < MIN_THREADED_AMPLITUDES):
-            if self._replay_vectors is None:  # A replay's states all have one size.
-                self._replay_vectors = self._hold(self._new_vectors(bits)).numpy()
-            scratch = self._scratch(bits, self._replay_vectors)
+            if bits not in self._replay_vectors:  # All recorders share the empty table.
+                vectors = self._hold(self._new_vectors(bits)).numpy()
+                self._replay_vectors = self._replay_vectors | {bits: vectors}
+            scratch = self._scratch(bits, self._replay_vectors[bits])
             return self._run(kernel, units, amplitudes, *arguments, chunks, scratch)
 
         def work(first: int, end: int) -> None:

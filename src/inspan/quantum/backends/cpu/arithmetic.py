@@ -11,6 +11,7 @@ from inspan.quantum.backends.cpu import grid_kernels, number_kernels, product_ke
 from inspan.quantum.backends.cpu.queue import CpuQueue
 from inspan.quantum.backends.protocol import Halves
 from inspan.quantum.backends.shard_grid import Grid
+from inspan.quantum.backends.traces import Traces
 from inspan.quantum.compiler.rotations import Rotations
 from inspan.quantum.compiler.sparse import SparseMap
 
@@ -119,12 +120,52 @@ class CpuArithmetic(CpuQueue):
     ) -> None:
         self._walk(grid_kernels.add_amplitudes_adjoint, grid, cotangent, adjoint)
 
+    def traces(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        state: torch.Tensor,
+        result: torch.Tensor,
+    ) -> None:
+        tables = self._trace_tables(traces, grid, coefficients, len(state))
+        work = result.numel() << len(grid.rest)
+        arrays = state.numpy(), result.numpy().reshape(-1)
+        self._run(grid_kernels.traces, result.numel(), work // 4, *tables, *arrays)
+
+    def add_traces_adjoint(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        cotangent: torch.Tensor | None,
+        adjoint: torch.Tensor,
+    ) -> None:
+        tables = self._trace_tables(traces, grid, coefficients, len(adjoint))
+        flat = np.empty(0, self._real) if cotangent is None else cotangent.numpy().reshape(-1)
+        outcomes = len(adjoint) << len(grid.own)
+        units, work = outcomes * (len(traces.bounds) - 1), outcomes * len(traces) << len(grid.rest)
+        arrays = traces.bounds, flat, adjoint.numpy()
+        self._run(grid_kernels.add_traces_adjoint, units, work // 4, *tables, *arrays)
+
+    def _trace_tables(
+        self, traces: Traces, grid: Grid, coefficients: torch.Tensor | None, batch_size: int
+    ) -> tuple[object, ...]:
+        """A unit of this walk is one outcome."""
+        walk = grid.origin, _steps(grid), len(grid.rest), len(grid.rest)
+        ones = np.ones((1, len(traces)), self._real)
+        scales = ones if coefficients is None else coefficients.numpy()
+        return walk, traces.terms, scales, traces.strides(batch_size, 1 << len(grid.own))
+
     def _walk(self, kernel: Any, grid: Grid, *tensors: torch.Tensor) -> None:
-        vectors, batch_size = grid.rest + grid.own, len(tensors[0])
-        bits, unit_bits = len(vectors), min(len(vectors), _UNIT_BITS)
-        steps = np.array([*accumulate(vectors, xor), 0], np.int64)
-        walk, arrays = (grid.origin, steps, len(grid.rest), unit_bits), [t.numpy() for t in tensors]
+        bits, batch_size = len(grid.rest) + len(grid.own), len(tensors[0])
+        unit_bits, arrays = min(bits, _UNIT_BITS), [tensor.numpy() for tensor in tensors]
+        walk = grid.origin, _steps(grid), len(grid.rest), unit_bits
         self._run(kernel, batch_size << bits - unit_bits, (batch_size << bits) // 4, walk, *arrays)
+
+
+def _steps(grid: Grid) -> np.ndarray:
+    return np.array([*accumulate(grid.rest + grid.own, xor), 0], np.int64)
 
 
 def _tables(rotations: Rotations) -> tuple[np.ndarray, ...]:

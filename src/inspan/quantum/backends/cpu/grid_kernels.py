@@ -1,4 +1,4 @@
-"""Kernels that address a state by its wires: probabilities, amplitudes, and their adjoints.
+"""Kernels that address a state by its wires: probabilities, amplitudes, traces, and adjoints.
 
 Position p of a grid is the index origin ^ (the vectors that p's bits select), and its top bits are
 the outcome. Going from p to p + 1 XORs in steps[trailing zeros of p + 1]. A unit is 2^unit_bits
@@ -8,7 +8,8 @@ positions of one batch element. States are complex, and results and cotangents r
 import numpy as np
 
 from inspan.core.cpu.jit import kernel, routine
-from inspan.core.cpu.simd import trailing_zeros
+from inspan.core.cpu.simd import parity, trailing_zeros
+from inspan.quantum.ir.gf2 import ONE
 
 # The origin, the steps and a spare one, and the bits of an outcome's span and of a unit.
 Walk = tuple[int, np.ndarray, int, int]
@@ -87,3 +88,59 @@ def add_amplitudes_adjoint(
         for position in range(first, end):
             adjoints[element, index] += complex(own[2 * position] / 2, -own[2 * position + 1] / 2)
             index ^= steps[trailing_zeros(position + 1)]
+
+
+@kernel
+def traces(
+    walk: Walk,
+    terms: np.ndarray,
+    coefficients: np.ndarray,
+    strides: tuple[int, int],
+    states: np.ndarray,
+    results: np.ndarray,
+    first_unit: int,
+    end_unit: int,
+) -> None:
+    """A unit is one term of one outcome."""
+    _, steps, rest_bits, _ = walk
+    for unit in range(first_unit, end_unit):
+        outcome, number = divmod(unit, len(terms))
+        element, first, end, index = _start(walk, outcome)
+        term, total = terms[number], 0j
+        index ^= term.offset
+        for position in range(first, end):
+            x = states[element, index]
+            total += -x if parity(term.mask & (index | ONE)) else x
+            index ^= steps[trailing_zeros(position + 1)]
+        at = element * strides[0] + ((first >> rest_bits) * len(terms) + number) * strides[1]
+        part = total.imag if term.imaginary else total.real
+        results[at] = coefficients[element % len(coefficients), number] * part
+
+
+@kernel
+def add_traces_adjoint(
+    walk: Walk,
+    terms: np.ndarray,
+    coefficients: np.ndarray,
+    strides: tuple[int, int],
+    bounds: np.ndarray,
+    cotangents: np.ndarray,  # empty if all are 1
+    adjoints: np.ndarray,
+    first_unit: int,
+    end_unit: int,
+) -> None:
+    """A unit is one group of terms of one outcome."""
+    _, steps, rest_bits, _ = walk
+    for unit in range(first_unit, end_unit):
+        outcome, group = divmod(unit, len(bounds) - 1)
+        element, first, end, origin = _start(walk, outcome)
+        for number in range(bounds[group], bounds[group + 1]):
+            term = terms[number]
+            at = element * strides[0] + ((first >> rest_bits) * len(terms) + number) * strides[1]
+            weight = coefficients[element % len(coefficients), number] / 2
+            weight *= cotangents[at] if len(cotangents) else 1
+            image = complex(0, weight) if term.imaginary else complex(weight, 0)
+            index = origin ^ term.offset
+            for position in range(first, end):
+                adjoints[element, index] += -image if parity(term.mask & (index | ONE)) else image
+                index ^= steps[trailing_zeros(position + 1)]

@@ -45,6 +45,9 @@ class CpuQueue:
     def clear(self, states: torch.Tensor) -> None:
         self._call(states.numpy().fill, 0)
 
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        self._call(np.copyto, target.numpy(), source.numpy())
+
     def without_waits(self) -> Self:
         return self
 

@@ -14,6 +14,7 @@ from inspan.quantum.backends.cuda.queue import CudaQueue
 from inspan.quantum.backends.cuda.sources import PATCH_WIDTH
 from inspan.quantum.backends.protocol import Halves
 from inspan.quantum.backends.shard_grid import Grid
+from inspan.quantum.backends.traces import Traces
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, Rotations
 from inspan.quantum.compiler.sparse import SparseMap
@@ -26,6 +27,9 @@ def _words(*names: str) -> list[tuple[str, str]]:
 
 _HALVES = np.dtype(_words("upper", "lower", "upper_stride", "lower_stride", "height", "bits"))
 _ROTATIONS = np.dtype(_words("runs", "axes", "thetas", "entries", "run_count"))
+_TRACES = np.dtype(
+    _words("terms", "count", "coefficients", "coefficient_stride", "batch_stride", "term_stride")
+)
 _MAX_GRID_BITS = 62
 _GRID = np.dtype(
     [
@@ -61,6 +65,9 @@ class CudaArithmetic(CudaQueue):
 
     def clear(self, states: torch.Tensor) -> None:
         self._each("numbers.cu", "clear_states", states.numel(), states, states.numel())
+
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        self._each("numbers.cu", "copy_states", source.numel(), source, target, source.numel())
 
     def combine(self, sparse: SparseMap, source: torch.Tensor, target: torch.Tensor) -> None:
         if sparse not in self._tables:
@@ -190,6 +197,51 @@ class CudaArithmetic(CudaQueue):
         self, grid: Grid, cotangent: torch.Tensor, adjoint: torch.Tensor
     ) -> None:
         self._walk("add_amplitudes_adjoint", grid, adjoint, cotangent, adjoint)
+
+    def traces(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        state: torch.Tensor,
+        result: torch.Tensor,
+    ) -> None:
+        tensors, record = self._trace_tables(traces, grid, coefficients, len(state))
+        lanes = _lanes_or_block(1 << len(grid.rest))
+        arguments = _grid_record(grid, state), record, state, result, lanes
+        reads = tensors, coefficients
+        self._each("traces.cu", "read_traces", result.numel() * lanes, *arguments, reads=reads)
+
+    def add_traces_adjoint(
+        self,
+        traces: Traces,
+        grid: Grid,
+        coefficients: torch.Tensor | None,
+        cotangent: torch.Tensor | None,
+        adjoint: torch.Tensor,
+    ) -> None:
+        tensors, record = self._trace_tables(traces, grid, coefficients, len(adjoint))
+        groups, reads = len(traces.bounds) - 1, (tensors, coefficients)
+        arguments = _grid_record(grid, adjoint), record, tensors[1], groups, cotangent, adjoint
+        threads = groups * len(adjoint) << len(grid.rest) + len(grid.own)
+        self._each("traces.cu", "add_traces_adjoint", threads, *arguments, reads=reads)
+
+    def _trace_tables(
+        self, traces: Traces, grid: Grid, coefficients: torch.Tensor | None, batch_size: int
+    ) -> _Tables:
+        if traces not in self._tables:
+            self._tables.setdefault(
+                traces, _Tables(self._upload(traces.terms, traces.bounds), None)
+            )
+        tensors = self._tables[traces].tensors
+        scales = (
+            (0, 0)
+            if coefficients is None
+            else (coefficients.data_ptr(), batch_stride(coefficients))
+        )
+        strides = traces.strides(batch_size, 1 << len(grid.own))
+        fields = tensors[0].data_ptr(), len(traces), *scales, *strides
+        return _Tables(tensors, np.array([fields], _TRACES)[0])
 
     def _collect(
         self,

@@ -170,3 +170,8 @@ extern "C" __global__ void clear_states(Complex *states, Index count) {
   await_predecessor();
   if (thread_in_grid() < count) states[thread_in_grid()] = {};
 }
+
+extern "C" __global__ void copy_states(const Complex *source, Complex *target, Index count) {
+  await_predecessor();
+  if (thread_in_grid() < count) target[thread_in_grid()] = source[thread_in_grid()];
+}

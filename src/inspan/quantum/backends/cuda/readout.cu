@@ -2,7 +2,7 @@
 //
 // States and adjoints are [batch][amplitude]. Results and cotangents are reals, which need not be
 // aligned as complex numbers. These kernels are bound by memory.
-#include "sparse.cuh"
+#include "grid.cuh"
 
 // Up to a warp's number of terms that read the same partner amplitude.
 struct TermGroup {
@@ -12,7 +12,6 @@ struct TermGroup {
 
 constexpr int LINE_BITS = 8, LINE = 1 << LINE_BITS, PER_LANE = LINE / WARP;
 constexpr int MAX_WARPS = 4;
-constexpr Index CONSTANT_BIT = 1ll << 62;
 
 // A warp takes one group, on the lines chunk, chunk + chunks, ... of one batch element. A term's
 // value on a line is one entry of the Walsh-Hadamard transform of the products conj(ψ) ψ[partner].
@@ -67,24 +66,6 @@ extern "C" __global__ void __launch_bounds__(MAX_WARPS * WARP)
   }
   if (term < group.end) sums[(term * batch_size + element) * chunks + chunk] = coefficients[term] * sum;
 }
-
-// The `Grid` of shard_grid.py. Position p is the index origin ^ (the vectors that p's bits select),
-// and its bits above `rest_bits` are the outcome. Positions are numbered on through the batch.
-struct Grid {
-  Index origin, bits, rest_bits;
-  Index state_bits, batch_size;
-  Index vectors[62];
-
-  __device__ bool has(Index position) const { return position < batch_size << bits; }
-
-  // Where the amplitude is among those of the whole batch.
-  __device__ Index index(Index position) const {
-    Index found = origin | position >> bits << state_bits;
-    for (int bit = 0; bit < bits; bit++)
-      if (position >> bit & 1) found ^= vectors[bit];
-    return found;
-  }
-};
 
 // sums  [batch][outcome][part], where a part is 2^part_bits positions
 extern "C" __global__ void add_probabilities(const __grid_constant__ Grid grid,

@@ -1,0 +1,1 @@
+"""Density matrices on one member: their channels, their readout and their checkpoints."""

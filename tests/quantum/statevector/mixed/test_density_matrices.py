@@ -1,0 +1,191 @@
+"""Results and gradients of mixed jobs, on every back end."""
+
+import numpy as np
+import pytest
+import torch
+
+from inspan.core.errors import OutOfMemoryError
+from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.ir.circuit import KRAUS, MATRIX, POSTSELECT, PREPARE, PREPARE_DENSITY
+from inspan.quantum.ir.measurements import (
+    Density,
+    Expectation,
+    Factor,
+    PauliWords,
+    Probabilities,
+    Square,
+    Term,
+)
+from tests.quantum.oracle import assert_close
+from tests.quantum.statevector.mixed.jobs import (
+    Builder,
+    assert_right,
+    cotangents_of,
+    expected_of,
+    simulator,
+)
+
+
+def everything(builder):
+    matrix = builder.complexes(4, 4)
+    term = Term(0.3, (Factor(tuple(builder.wires(2)), matrix + matrix.conj().T),))
+    return (
+        builder.words(6),
+        Probabilities(tuple(builder.wires(3))),
+        builder.words(2)._replace(terms=(term,)),
+        Density(tuple(builder.wires(2))),
+        Square(builder.words(3)),
+        builder.words(1),
+    )
+
+
+def with_arrays(builder):
+    batch_size = builder.batch_size
+    for name, wires, array in [
+        (KRAUS, 1, builder.kraus(1, 3, batch_size)),
+        (MATRIX, 2, builder.kraus(2, 1)[:, 0]),
+        (PREPARE_DENSITY, 2, builder.density(2, batch_size)),
+        (KRAUS, 3, builder.kraus(3, 2)),
+    ]:
+        builder.random(4)
+        *own, control = builder.wires(wires + 1)
+        controls = ((control, 1),) * (wires == 1)
+        builder.add_array(name, own, array, trainable=True, controls=controls)
+    builder.add(POSTSELECT, (), controls=((1, 0),))
+    builder.random(4)
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "halved"])
+def halving(request, monkeypatch):
+    """Narrow matrices get halves too, which no back end can pad below four wires."""
+    if request.param:
+        monkeypatch.setattr("inspan.quantum.compiler.mixed.rewriting.MIN_HALVED_WIRES", 8)
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_circuits(backend, seed):
+    builder = Builder(4 + seed % 2, seed, batch_size=1 + seed % 3)
+    builder.rotations()
+    builder.random(40)
+    measurements = everything(builder) if seed % 2 else [builder.words(8), builder.words(2)]
+    assert_right(simulator(**backend), builder.job(*measurements))
+
+
+def test_single_precision(backend):
+    builder = Builder(5, batch_size=2)
+    builder.random(40)
+    job = builder.job(*everything(builder))
+    assert_right(simulator(**backend, dtype=torch.complex64), job, 3e-5)
+
+
+@pytest.mark.parametrize("first", [PREPARE, PREPARE_DENSITY])
+@pytest.mark.parametrize("wires", [(3, 1), (2, 0, 3, 1)])
+def test_arrays_and_postselection(backend, first, wires):
+    builder = Builder(4, batch_size=2)
+    density = builder.density(len(wires))
+    builder.add_array(first, wires, density[:, 0] if first == PREPARE else density, trainable=True)
+    with_arrays(builder)
+    assert_right(simulator(**backend), builder.job(builder.words(5), Density((0, 1, 2, 3))))
+
+
+def test_one_wire(backend):
+    builder = Builder(1)
+    builder.rotations()
+    builder.add("AmplitudeDamping", [0], 0.3, trainable=True)
+    words = Expectation(PauliWords(np.array([1, 1, 0]), np.array([0, 1, 1])), np.ones(3))
+    assert_right(simulator(**backend), builder.job(words, Density((0,))))
+
+
+def test_jacobians(backend):
+    builder = Builder(4, batch_size=2)
+    builder.rotations()
+    builder.random(30)
+    job = builder.job(*(m for m in everything(builder) if isinstance(m, Expectation)))
+    ((values, gradients),) = simulator(**backend).jacobians([job])
+    for row, unit in enumerate(np.eye(len(values))):
+        results, (rows, expected), _ = expected_of(job, unit[:, None])
+        assert_close(values[row], results[row])
+        assert_close(gradients.angles[rows, row], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "strengths"),
+    [
+        *(("DepolarizingChannel", [p]) for p in (0, 0.75, 1)),
+        *(("BitFlip", [p]) for p in (0.5, 1)),
+        ("AmplitudeDamping", [0]),
+        ("GeneralizedAmplitudeDamping", [0, 1]),
+        ("ResetError", [1, 0]),
+    ],
+)
+def test_extreme_strengths(backend, name, strengths):
+    builder = Builder(3)
+    for wire in range(2):
+        builder.rotations()
+        builder.cnot(wire, 2)
+        builder.add(name, [wire], *strengths, trainable=True)
+    builder.rotations()
+    assert_right(simulator(**backend), builder.job(Density((0, 1, 2))))
+
+
+def test_full_damping_has_a_derivative_unless_coherences_are_measured(backend):
+    builder = Builder(1)
+    builder.add("RY", [0], 0.7, trainable=True)
+    builder.add("AmplitudeDamping", [0], 1, trainable=True)
+    z, x = (Expectation(PauliWords(*np.array([[k], [1 - k]])), np.ones(1)) for k in (0, 1))
+    ((_, gradients),) = simulator(**backend).jacobians([builder.job(z, x)])
+    assert_close(gradients.angles[..., 0], [[0, 0], [1 - np.cos(0.7), -np.inf]])
+
+
+@pytest.mark.parametrize("copies", [0, 1, 3, None])
+def test_200_channels_deep(backend, monkeypatch, copies):
+    if copies is not None:
+        monkeypatch.setattr("inspan.quantum.statevector.adjoint.FinalStates._copies", copies)
+    builder = Builder(2)
+    for layer in range(25):
+        builder.rotations()
+        builder.ring("AmplitudeDamping", 0.02 if layer != 12 else 0.9)
+        builder.ring("DepolarizingChannel", 0.004, trainable=layer % 8 == 0)
+        builder.add("ResetError", [0], float(layer == 3), 0)
+    assert_right(simulator(**backend), builder.job(Density((0, 1))))
+
+
+@pytest.mark.parametrize("halving", [True], indirect=True)
+@pytest.mark.parametrize("prepared", [(), (5, 7), (3, 4)])
+def test_halves(backend, halving, prepared):
+    builder = Builder(8, batch_size=1 + bool(prepared))
+    if prepared:
+        builder.add_array(PREPARE_DENSITY, prepared, builder.density(2), trainable=True)
+    builder.rotations()
+    builder.add("AmplitudeDamping", [6], 0.2, trainable=True)
+    builder.add("PauliX", [6])
+    builder.ring("BitFlip", 0.1)
+    builder.rotations()
+    job = builder.job(builder.words(6))
+    assert len(program_of(job).halves) == (0 if prepared == (3, 4) else 2)
+    assert_right(simulator(**backend), job)
+
+
+def test_a_matrix_that_is_too_large_is_refused():
+    builder = Builder(24)
+    builder.rotations()
+    builder.ring("BitFlip", 0.1)
+    job = builder.job(builder.words(2))
+    with pytest.raises(OutOfMemoryError, match=r"density matrix of 24 qubits .* 4\^n entries"):
+        simulator().evaluate([job])
+    with pytest.raises(OutOfMemoryError, match="gradient through a density matrix of 24 qubits"):
+        simulator().vjps([job], [cotangents_of(job)])
+
+
+def test_forward_mode_is_refused():
+    builder = Builder(2)
+    builder.rotations()
+    job, engine = builder.job(builder.words(2)), simulator()
+    for call in (
+        lambda: engine.jvps([job], [job.inputs]),
+        lambda: engine.hvps([job], [cotangents_of(job)], [job.inputs]),
+        lambda: engine.metric(job, job.inputs),
+    ):
+        with pytest.raises(NotImplementedError, match="only first derivatives in reverse mode"):
+            call()
