@@ -57,7 +57,7 @@ def layers(device: Device, qubits: int) -> Call:
     return energy_gradient(device, qubits, ansatz, energy, (4, qubits, 3))
 
 
-def jacobian(device: Device, qubits: int, wrap: Wrap = _plain) -> Call:
+def jacobian(device: Device, qubits: int, wrap: Wrap = _plain, wrap_whole: Wrap = _plain) -> Call:
     """The Jacobian of Z on every wire after two strongly entangling layers."""
 
     def circuit(weights: Any) -> Any:
@@ -65,7 +65,7 @@ def jacobian(device: Device, qubits: int, wrap: Wrap = _plain) -> Call:
         return [qml.expval(qml.Z(wire)) for wire in range(qubits)]
 
     qnode = wrap(_adjoint(device, qubits, circuit))
-    derivative = qml.jacobian(lambda weights: qml.math.stack(qnode(weights)))
+    derivative = qml.jacobian(wrap_whole(lambda weights: qml.math.stack(qnode(weights))))
     return Call(lambda angles: derivative(qml.numpy.array(angles)), (2, qubits, 3), node=qnode)
 
 

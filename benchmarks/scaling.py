@@ -102,9 +102,11 @@ def simulate(
     workload: Workload, size: int, device: torch.device, repeats: int
 ) -> Iterator[dict[str, Any]]:
     kind = SimulatedPool if workload.kind in ("quantum", "sharded") else SimulatedTeam
-    for members in 1, *PROJECTED_SIZES:
+    is_long = workload.kind == "long"  # It is warm when it is built, and takes a minute each time.
+    for members in 1, *PROJECTED_SIZES[-1 if is_long else 0 :]:
         call, rounds = workload.build(team := kind(device, members), size), []
-        call()
+        if not is_long:
+            call()
         for _ in range(workload.repeats(repeats)):
             team.reset()
             rounds.append(seconds_of(call) - team.overlapped_seconds)

@@ -38,8 +38,8 @@ def _quantum(build: Any, team: Team, qubits: int, shard: bool | None = None) -> 
     return lambda: np.asarray(call.run(rng.uniform(-1, 1, call.shape)))
 
 
-def _jitted(build: Any, team: Team, qubits: int) -> Call:
-    call = _quantum(partial(build, wrap=jit), team, qubits)
+def _jitted(build: Any, team: Team, qubits: int, what: str = "wrap") -> Call:
+    call = _quantum(partial(build, **{what: jit}), team, qubits)
     for _ in range(2):  # From the third call on, the derivatives come with the results.
         call()
     return call
@@ -101,10 +101,20 @@ def aes_workload(path: Path) -> Workload:
     return Workload("{:,} AES blocks", partial(aes, path), {"gpu": 512, "tiny": 2}, 0, "long")
 
 
+_JITTED_JACOBIAN = {"gpu": 26, "cpu": 20, "tiny": 18}
 WORKLOADS = {
     "gates": Workload("{:,} NANDs", _nands, {"gpu": 8192, "cpu": 256, "tiny": 16}, 0),
     "jacobian": _divided("jacobian", {"gpu": 24, "cpu": 20, "tiny": 8}),
-    "jitted_jacobian": _divided("jacobian", {"gpu": 26, "cpu": 20, "tiny": 18}, is_jitted=True),
+    "jitted_jacobian": Workload(
+        "`jacobian` under `jit` on {} qubits",
+        partial(_jitted, quantum_workloads.jacobian, what="wrap_whole"),
+        *(_JITTED_JACOBIAN, 1e-10, "quantum"),
+    ),
+    "jitted_jacobian_node": Workload(
+        "`jacobian` on {} qubits, with `stack` outside `jit`",
+        partial(_jitted, quantum_workloads.jacobian),
+        *(_JITTED_JACOBIAN, 1e-10, "quantum"),
+    ),
     "batch": _divided("batch", {"gpu": 14, "cpu": 14, "tiny": 6}),
     "jitted_batch": _divided("batch", {"gpu": 14, "cpu": 14, "tiny": 12}, is_jitted=True),
     "sharded": _sharded({"gpu": 28, "cpu": 22, "tiny": 12}),

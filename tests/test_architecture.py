@@ -16,7 +16,7 @@ FRONTS = {"cli", "compat"}
 # Within each of these packages, an entry may import only those before it.
 LAYERS = {
     "quantum": "ir compiler backends statevector scheduling simulator plugin",
-    "quantum/plugin": "torch_capture tracing convert measure gradients compilers "
+    "quantum/plugin": "torch_capture autograd_entries tracing convert measure gradients compilers "
     "mcm_method options result_cache preprocess traced_tapes device jit metric selfcheck",
     "linear": "activations precisions projection epilogue validation backends snapshots "
     "operators autograd functional bare dataflow conversion parallel modules fusing selfcheck",

@@ -9,6 +9,8 @@ import autograd.numpy
 import numpy as np
 from autograd.tracer import getval, isbox
 
+from inspan.quantum.plugin import autograd_entries
+
 
 def plain_array(value: Any) -> np.ndarray:
     return np.asarray(getval(value))
@@ -40,6 +42,8 @@ def differentiable(function: Any) -> Any:
     """Autograd's version of a NumPy function, which takes boxes as well as arrays."""
     if (name := function.__name__) == "eigvalsh":
         return lambda matrix: autograd.numpy.linalg.eigh(matrix)[0]
+    if function is np.stack:
+        return autograd_entries.stack
     for module in ("numpy", "numpy.linalg", "numpy.fft", "scipy.special"):
         if vars(import_module(module)).get(name) is function:
             return getattr(import_module(f"autograd.{module}"), name, function)

@@ -1,16 +1,15 @@
 """A `CircuitFunction` under autograd, and on plain NumPy arrays."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.extend import SparseObject, defvjp, defvjp_argnum, defvjp_argnums, primitive, vspace
-from autograd.numpy.numpy_vjps import untake
+from autograd.extend import defvjp_argnum, defvjp_argnums, primitive
 from autograd.tracer import getval, isbox
 from pennylane.numpy import tensor
 
+from inspan.quantum.plugin.autograd_entries import entry
 from inspan.quantum.plugin.gradients.function import CircuitFunction, Operand
 from inspan.quantum.plugin.gradients.products import Kind, Products, transposed
 from inspan.quantum.plugin.gradients.wiring import Layout, flattened
@@ -36,29 +35,9 @@ def _read(layout: Layout, vector: Any) -> Any:
     if not isbox(vector):
         return layout.read(vector[0])
     if not (layout.shape or layout.is_complex):
-        return _entry(vector, layout.span.start)
+        return entry(vector, layout.span.start)
     part = vector[0, layout.span]
     return anp.reshape(part[0::2] + 1j * part[1::2] if layout.is_complex else part, layout.shape)
-
-
-@primitive
-def _entry(vector: np.ndarray, position: int) -> Any:
-    """Indexing, with a quicker backward pass. Each row of a Jacobian goes back through them all."""
-    return vector[0, position, ...]  # An array, which `step_and_cost` hands to the user.
-
-
-def _entry_vjp(_: Any, vector: Any, position: int) -> Callable[[Any], Any]:
-    space = vspace(vector)
-
-    def add(cotangent: Any, total: np.ndarray) -> np.ndarray:
-        total[0, position] += cotangent
-        return total
-
-    return lambda cotangent: (
-        untake(cotangent, (0, position), space)
-        if isbox(cotangent)
-        else SparseObject(space, partial(add, cotangent))
-    )
 
 
 @primitive
@@ -94,6 +73,5 @@ def _product_vjp(argnum: int, _: Any, arguments: Any, options: Any) -> Callable[
     return pull_back
 
 
-defvjp(_entry, _entry_vjp)
 defvjp_argnums(_values, _values_vjp)
 defvjp_argnum(_product, _product_vjp)
