@@ -268,7 +268,7 @@ class _Lowering:
         if gate.name == JUMP:
             return JumpStep.of(frame, gate, self._counts[JUMP])
         self._unentangled.clear()
-        return DrawStep(self._counts[DRAW], self._frame.snapshot(), self._router.layout)
+        return DrawStep(self._counts[DRAW], self._frame.snapshot(), self._router.layout, frame)
 
     def _add_rotations(self, gate: Gate) -> None:
         # A conditional gate makes a whole sweep's parameters differ by branch, so such sweeps are

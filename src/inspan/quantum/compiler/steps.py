@@ -144,6 +144,7 @@ class DrawStep:
     number: int  # among the circuit's draws
     frame: Frame  # as if the state were whole
     layout: Frame  # where each bit of that frame's index is stored
+    stored: Frame  # the two in one
 
 
 UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep | PipelinedStep
