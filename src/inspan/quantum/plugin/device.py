@@ -115,6 +115,11 @@ class SimulatorDevice(Device):
         config, register = config or ExecutionConfig(), self._register
         if config.interface is not Interface.NUMPY:
             refuse_capture()
+        if register.mixed and _needs_shifts(config, circuit):
+            shifts = qml.gradients.param_shift
+            config = replace(config, gradient_method=shifts, use_device_jacobian_product=False)
+            if not active_trace():
+                return config  # The second call adds the guards.
         if active_trace():
             mcm_config = mcm_method.resolve_method(config, circuit, register)
             return traced_tapes.traced_config(replace(config, mcm_config=mcm_config))
@@ -314,6 +319,16 @@ class MixedDevice(SimulatorDevice):
     @property
     def _register(self) -> Register:
         return Register(self.wires, mixed=True, readout_prob=self._readout_prob)
+
+
+def _needs_shifts(config: ExecutionConfig, circuit: QuantumScript | None) -> bool:
+    """A density matrix has no second derivatives by the adjoint method."""
+    return (
+        config.derivative_order > 1
+        and config.gradient_method in ("best", "backprop")
+        and circuit is not None
+        and parameter_shift.has_shift_rules(circuit)
+    )
 
 
 @Transform.generic_register

@@ -4,17 +4,15 @@ from dataclasses import replace
 
 from pennylane.devices import ExecutionConfig, MCMConfig
 from pennylane.exceptions import DeviceError
-from pennylane.measurements import ExpectationMP, ProbabilityMP, VarianceMP
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
 
-from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import traced_numbers
 from inspan.quantum.plugin.convert.register import Register
+from inspan.quantum.plugin.gradients.parameter_shift import has_shift_rules
 from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 
 _BRANCHING = ("tree-traversal", "device")
-_SHIFTABLE = (ExpectationMP, VarianceMP, ProbabilityMP)
 
 
 def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> bool:
@@ -22,8 +20,7 @@ def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> boo
     return (
         config.mcm_config.mcm_method in _BRANCHING
         and any(type(op) is MidMeasure for op in tape.operations)
-        and all(type(measurement) in _SHIFTABLE for measurement in tape.measurements)
-        and not postselects(tape)
+        and has_shift_rules(tape)
     )
 
 

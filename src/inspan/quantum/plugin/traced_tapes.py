@@ -154,7 +154,9 @@ def _gradient_obstacle(config: ExecutionConfig, job: Job) -> str | None:
     if job.branches:
         kind = "shots" if job.draws else "tree traversal"
         return f"gradients with {kind} take PennyLane's shifted circuits"
-    if method == "param_shift" and config.derivative_order > MAX_ORDER:
+    if method == "param_shift" and config.derivative_order > (
+        1 if job.circuit.mixed else MAX_ORDER
+    ):
         return f"its max_diff is {config.derivative_order}, which takes shifted circuits"
     if method in (*ADJOINT_METHODS, "param_shift"):
         return None

@@ -10,6 +10,7 @@ from pennylane.tape import QuantumScript
 from inspan.quantum.ir.measurements import shape_of
 from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.tapes import ParsedTape
+from inspan.quantum.plugin.gradients.by_rows import jvps
 from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.simulator import Simulator
 
@@ -44,7 +45,7 @@ class Derivatives:
         self._check_count("tangents", tangents)
         trained = {i: tape for i, tape in enumerate(self._tapes) if tape.is_trainable}
         inputs = [tape.checked_tangents(tangents[index]) for index, tape in trained.items()]
-        products = iter(self._simulator.jvps([tape.job for tape in trained.values()], inputs))
+        products = iter(jvps(self._simulator, [tape.job for tape in trained.values()], inputs))
         return tuple(
             tape.results(next(products) if tape.is_trainable else _zeros(tape))
             for tape in self._tapes
@@ -79,7 +80,7 @@ class Derivatives:
             return []
         inputs = tape.job.inputs.select(np.tile(np.arange(tape.job.inputs.batch_size), count))
         tangents = tape.tangents(list(np.eye(count)))
-        (columns,) = self._simulator.jvps([tape.job._replace(inputs=inputs)], [tangents])
+        (columns,) = jvps(self._simulator, [tape.job._replace(inputs=inputs)], [tangents])
         return [column.reshape(count, -1, *column.shape[1:]) for column in columns]
 
 

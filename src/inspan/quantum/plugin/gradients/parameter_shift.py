@@ -37,6 +37,7 @@ from inspan.quantum.plugin.convert.algebra import (
     linear_terms,
     product_of,
 )
+from inspan.quantum.plugin.convert.channels import NOISE
 from inspan.quantum.plugin.convert.exponentials import commuting_rotations
 from inspan.quantum.plugin.convert.mid_circuit import postselects
 from inspan.quantum.plugin.convert.parameters import (
@@ -49,6 +50,7 @@ from inspan.quantum.plugin.convert.parameters import (
     numbers_of,
     to_array,
 )
+from inspan.quantum.plugin.convert.register import reads_bits
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, check_length, least_gates
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
@@ -60,6 +62,17 @@ from inspan.quantum.simulator import Simulator
 
 _NOT_LINEAR = (PurityMP, VnEntropyMP, MutualInfoMP)
 _ADVICE = "Use diff_method='adjoint', without shots."
+
+
+def has_shift_rules(tape: QuantumScript) -> bool:
+    """Whether shifts are exact for its measurements, and for the noise that it trains."""
+    ops = (op.base if isinstance(op, Conditional) else op for op in tape.operations)
+    trained = (op for op in ops if isinstance(op, NOISE) and any(map(is_trainable, op.data)))
+    return (
+        all(map(reads_bits, tape.measurements))
+        and all(op.grad_method == "A" for op in trained)
+        and not postselects(tape)
+    )
 
 
 def guarded(

@@ -8,6 +8,7 @@ import numpy as np
 from inspan.core.lazy import cached_property
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.quantum.ir.circuit import Gradients, Inputs, Job
+from inspan.quantum.plugin.gradients.by_rows import jvps, second_derivative_error
 from inspan.quantum.plugin.gradients.function import CircuitFunction
 from inspan.quantum.plugin.gradients.habit import Sequel
 from inspan.quantum.plugin.gradients.wiring import flattened
@@ -95,10 +96,12 @@ class Point:
     def jvp(self, *tangents: np.ndarray) -> np.ndarray:
         """The first derivative of the results along one tangent, or the second along two."""
         self.function.track(jvp_batches=1, jvps=self._count)
-        return self._flat(self.function.simulator.jvps(self._jobs, *map(self._tangents, tangents)))
+        return self._flat(jvps(self.function.simulator, self._jobs, *map(self._tangents, tangents)))
 
     @reports_out_of_memory
     def hvp(self, cotangents: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        if any(job.circuit.mixed for job in self._jobs):
+            raise second_derivative_error()
         self.function.track(hvp_batches=1, hvps=self._count)
         vectors = self._cotangents(cotangents), self._tangents(tangents)
         return self._pulled_back(self.function.simulator.hvps(self._jobs, *vectors))
