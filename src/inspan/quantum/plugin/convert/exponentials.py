@@ -1,24 +1,66 @@
-"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`, as rotations about Pauli words.
+"""`qml.exp`, `qml.evolve` and `qml.TrotterProduct`, as rotations about Pauli words if they can be.
 
 PennyLane decomposes only a single Pauli word, and not under torch.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations
 from typing import Any
 
 import pennylane as qml
+from autograd.tracer import isbox
+from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
 from pennylane.ops import Evolution, Exp
 from pennylane.pauli import PauliWord
 
 from inspan.quantum.ir.gf2 import Span, parity
 from inspan.quantum.plugin.convert.algebra import count_multiplied_out, linear_terms, weighted_words
+from inspan.quantum.plugin.convert.evolutions import NotPauliError, exponential_evolution
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
-from inspan.quantum.plugin.convert.parameters import is_real, is_trainable, stacked, to_array
+from inspan.quantum.plugin.convert.parameters import (
+    is_real,
+    is_traced,
+    is_tracer,
+    is_trainable,
+    numbers_of,
+    stacked,
+    to_array,
+)
 from inspan.quantum.plugin.convert.templates import PauliRotations
+from inspan.quantum.plugin.tracing.trace import active_trace
 
 _MAX_WORDS_OF_PRODUCTS = 4096  # Beyond, a matrix is cheaper if the wires are few enough for one.
+# Up to this width, the user's framework finds the matrix as quickly as the engine would evolve.
+_MAX_NARROW_WIRES = 5
+# A compiled function finds a constant matrix only once, and up to this width it is quick to apply.
+_MAX_COMPILED_WIRES = 9
+
+
+def evolution_gates(op: Operator) -> list[Operator] | None:
+    """Native gates for an exponential or a pulse. It is None if its matrix should be used."""
+    if isinstance(op, Exp):
+        if (rotations := commuting_rotations(op)) is not None:
+            return rotations
+    elif op.t is None:
+        raise ValueError(f"{op.name} needs its parameters and times: call it with (params, t).")
+    has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
+    if has_matrix and _prefers_matrix(op):
+        return None
+    try:
+        if isinstance(op, Exp):
+            return [exponential_evolution(op)]
+        from inspan.quantum.plugin.convert.pulses import pulse_evolution  # Only pulses need JAX.
+
+        return [pulse_evolution(op)]
+    except NotPauliError as error:
+        if has_matrix:
+            return None
+        raise DeviceError(
+            f"{op.name} on {len(op.wires)} wires is not supported, since {error}. Only a unitary "
+            f"evolution under Pauli words may have more than {MAX_MATRIX_WIRES} wires."
+        ) from None
 
 
 def commuting_rotations(op: Exp) -> list[Operator] | None:
@@ -64,6 +106,21 @@ def trotter_rotations(op: qml.TrotterProduct) -> PauliRotations | None:
     )
     angles = qml.math.concatenate([fraction * step * weights for fraction in fractions], axis=-1)
     return PauliRotations(angles, op.wires, words, order * options["n"])
+
+
+def _prefers_matrix(op: Operator) -> bool:
+    if not isinstance(op, Exp):
+        return len(op.wires) <= _MAX_NARROW_WIRES
+    if any(map(isbox, numbers_of(op.base))):  # Autograd has no matrix exponential.
+        return False
+    is_constant = _is_compiled() and not any(map(is_traced, numbers_of(op)))
+    return len(op.wires) <= (_MAX_COMPILED_WIRES if is_constant else _MAX_NARROW_WIRES)
+
+
+def _is_compiled() -> bool:
+    """Under `jax.jit`, even the result of an operation on constants is a tracer."""
+    jax = sys.modules.get("jax")
+    return bool(active_trace() or (jax and is_tracer(jax.lax.iota(int, 1))))
 
 
 def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:
