@@ -19,6 +19,7 @@ from inspan.quantum.compiler.sparse import SparseMap
 from inspan.quantum.compiler.steps import (
     DenseStep,
     DrawStep,
+    EvolutionStep,
     InitialState,
     IrreversibleStep,
     JumpStep,
@@ -33,6 +34,7 @@ from inspan.quantum.compiler.steps import (
 from inspan.quantum.ir.channels import NAMED_CHANNELS
 from inspan.quantum.ir.circuit import (
     DRAW,
+    EVOLVE,
     JUMP,
     KRAUS,
     MATRIX,
@@ -55,7 +57,7 @@ _MIN_FIXED_BLOCKS = 8
 MIN_REFLECTED_WIRES = 6
 _MAX_CONDITIONAL_BLOCKS = 16
 # These gates are no rotations, so each is a step of its own.
-OWN_STEPS = frozenset({MATRIX, POSTSELECT, MEASURE, JUMP, DRAW, KRAUS, PREPARE_DENSITY})
+OWN_STEPS = frozenset({MATRIX, EVOLVE, POSTSELECT, MEASURE, JUMP, DRAW, KRAUS, PREPARE_DENSITY})
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,8 @@ def lower(
 
 def moved_wires(gate: Gate) -> Wires:
     """The wires that must be local to a shard, for a gate that is a step of its own."""
+    if gate.name == EVOLVE:
+        return ()
     return tuple(wire for wire, _ in gate.controls) if gate.name == POSTSELECT else gate.wires
 
 
@@ -261,6 +265,8 @@ class _Lowering:
             return DenseStep(gate, frame)
         if gate.name in (KRAUS, PREPARE_DENSITY):
             return SuperoperatorStep(gate, frame)
+        if gate.name == EVOLVE:
+            return EvolutionStep(gate, frame)
         if gate.name == POSTSELECT:
             return PostselectStep.of(frame, gate, self._mixed)
         if gate.name == MEASURE:

@@ -49,6 +49,14 @@ class SuperoperatorStep:
 
 
 @dataclass(frozen=True)
+class EvolutionStep:
+    """Time evolution. On a shard it makes its own exchanges, and undoes them."""
+
+    gate: Gate
+    frame: Frame
+
+
+@dataclass(frozen=True)
 class ReflectionStep:
     """Reflects amplitudes about their mean over some bits of the index: Grover's operator."""
 
@@ -147,7 +155,7 @@ class DrawStep:
     stored: Frame  # the two in one
 
 
-UnitaryStep = Sweep | DenseStep | ReflectionStep | ExchangeStep | PipelinedStep
+UnitaryStep = Sweep | DenseStep | EvolutionStep | ReflectionStep | ExchangeStep | PipelinedStep
 StochasticStep = PostselectStep | MeasureStep | JumpStep | DrawStep
 IrreversibleStep = ChannelStep | SuperoperatorStep
 Step = UnitaryStep | StochasticStep | IrreversibleStep
@@ -160,7 +168,7 @@ def sweep_in(step: Step) -> Sweep | None:
 
 
 def is_trainable(step: Step) -> bool:
-    if isinstance(step, DenseStep):
+    if isinstance(step, DenseStep | EvolutionStep):
         return step.gate.trainable
     if isinstance(step, IrreversibleStep):
         return step.trainable

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from inspan.core.lazy import cached_property
+from inspan.quantum.ir.hamiltonians import Hamiltonian
 from inspan.quantum.ir.measurements import Controls, Draws, Expectation, Measurement, Wires
 
 # The first two of these operations read an array in place of angles, and the other three are not
@@ -27,6 +28,7 @@ PREPARE_DENSITY = "PrepareDensity"  # traces its wires out, and gives them [batc
 JUMP = "Jump"  # in a trajectory, one of a channel's Kraus operators, drawn by its probability
 # For forward mode: tiny rotations about each letter of the word on one wire, ⊗ X on an ancilla.
 TANGENT = "Tangent"
+EVOLVE = "Evolve"  # time evolution, whose inputs hamiltonians.py describes
 
 
 class Gate(NamedTuple):
@@ -43,6 +45,7 @@ class Gate(NamedTuple):
     # How many of forward mode's ancillas it is coupled to. For each, it has an extra wire, and a
     # tangent of every input.
     coupled: int = 0
+    hamiltonian: Hamiltonian | None = None
     conjugate: bool = False  # as it acts on the columns of a density matrix
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from inspan.quantum.ir.channels import NAMED_CHANNELS
 from inspan.quantum.ir.circuit import (
+    EVOLVE,
     KRAUS,
     MATRIX,
     POSTSELECT,
@@ -125,7 +126,11 @@ def cut(job: Job, cone: Cone, measurements: Iterable[Measurement]) -> Job:
 def _action_of(gate: Gate) -> tuple[Sequence[int], Sequence[int]]:
     """The wires that the gate may flip, and those that it may read."""
     controls = [wire for wire, _ in gate.controls]
-    if gate.name in _NOT_UNITARY or gate.name in NAMED_CHANNELS or gate.name in (FOURIER, GROVER):
+    if (
+        gate.name in _NOT_UNITARY
+        or gate.name in NAMED_CHANNELS
+        or gate.name in (FOURIER, GROVER, EVOLVE)
+    ):
         return gate.wires, [*gate.wires, *controls]
     flips, reads = _own_action(gate.name, len(gate.wires), gate.word)
     return [gate.wires[at] for at in flips], [gate.wires[at] for at in reads] + controls

@@ -23,6 +23,7 @@ from inspan.quantum.ir.measurements import (
     is_complex,
     shape_of,
 )
+from inspan.quantum.scheduling.evolution_costs import evolution_blocks, evolution_states
 from inspan.quantum.scheduling.partition import CostEstimate
 from inspan.quantum.statevector.mixed.checkpoints import required_checkpoints
 
@@ -44,6 +45,7 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
     spare_bytes = max(
         (_spare_bytes(m, rows, state_bytes, amplitude_bytes) for m in measured), default=0
     )
+    spare_bytes = max(spare_bytes, state_bytes * evolution_states(circuit, rows))
     if circuit.mixed:
         spare_bytes += _mixed_spare_bytes(job, rows, state_bytes, amplitude_bytes, shard_bits)
     if rows:
@@ -60,7 +62,7 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
             state_bytes += (
                 3 * amplitude_bytes << (len(gate.wires) << circuit.mixed) - 1 >> shard_bits
             )
-    circuit_work = amplitudes * (len(circuit) + 1)
+    circuit_work = amplitudes * (len(circuit) + evolution_blocks(circuit) + 1)
     observable_work += circuit_work * noisy_trajectories(job)  # Members can share out the shots.
     return CostEstimate(
         state_bytes, job.inputs.batch_size, rows, circuit_work, observable_work, spare_bytes

@@ -20,7 +20,7 @@ class ForwardPass(NamedTuple):
 
 
 class StrengthSums:
-    """The derivatives [row, batch] by channels' strengths, for each of those angles."""
+    """The derivatives [row, batch] by each strength of a channel, or amplitude of an evolution."""
 
     def __init__(self) -> None:
         self.finite: dict[int, Any] = defaultdict(float)

@@ -17,6 +17,7 @@ from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.steps import (
     DenseStep,
+    EvolutionStep,
     ExchangeStep,
     PipelinedStep,
     PostselectStep,
@@ -26,6 +27,7 @@ from inspan.quantum.compiler.steps import (
     projector_parameters,
 )
 from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.statevector.evolution import Evolution
 from inspan.quantum.statevector.mixed.channels import Channels, Superoperator
 from inspan.quantum.statevector.mixed.diagonals import add_identity, traces_of
 from inspan.quantum.statevector.passes import AppliedStep, BackwardPass, ForwardPass
@@ -205,6 +207,7 @@ def _remove_radial_part(
 _KINDS: dict[type, Callable[[Any, ForwardPass], AppliedStep]] = {
     Sweep: _Sweep,
     DenseStep: _Dense,
+    EvolutionStep: Evolution,
     ReflectionStep: _Reflection,
     ExchangeStep: _Exchange,
     PipelinedStep: _Pipelined,

@@ -11,6 +11,7 @@ from pennylane.exceptions import DeviceError
 from pennylane.operation import Channel, Operator
 from pennylane.ops import Adjoint, Conditional, Controlled, Exp, MidMeasure, Pow
 from pennylane.ops.qubit.observables import BasisStateProjector
+from pennylane.pulse import ParametrizedEvolution
 
 from inspan.quantum.ir.composites import FOURIER, GROVER
 from inspan.quantum.ir.gates import FIXED_WIDTH
@@ -22,7 +23,8 @@ from inspan.quantum.plugin.convert.channels import (
     modified_channel_error,
     native_channel,
 )
-from inspan.quantum.plugin.convert.exponentials import commuting_rotations, trotter_rotations
+from inspan.quantum.plugin.convert.evolutions import PauliEvolution
+from inspan.quantum.plugin.convert.exponentials import evolution_gates, trotter_rotations
 from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES, matrix_of
 from inspan.quantum.plugin.convert.parameters import (
@@ -166,7 +168,7 @@ def _reduce(op: Operator, keep_arrays: bool, expect: Expect) -> Iterator[Operato
 def _is_native(op: Any, keep_arrays: bool) -> bool:
     if type(op) is qml.BasisState:  # bits have no derivative, so none must be asked for
         return not is_trainable(op.data[0])
-    if type(op) in ANGLE_GATES or type(op) in _OTHER_GATES:
+    if type(op) in ANGLE_GATES or type(op) in _OTHER_GATES or type(op) is PauliEvolution:
         return True
     return dimensions_of(op) is not None and _may_stay(op, keep_arrays)
 
@@ -189,15 +191,9 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
         if whole := trotter_rotations(op):
             return [whole]
     has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
-    if isinstance(op, Exp):
-        if (rotations := commuting_rotations(op)) is not None:
-            return rotations
-        if has_matrix:
-            return [qml.QubitUnitary(matrix_of(op), op.wires)]
-        raise DeviceError(
-            f"{op.name} on more than {MAX_MATRIX_WIRES} wires must be qml.evolve of commuting "
-            "Pauli words. For others, use qml.TrotterProduct."
-        )
+    if isinstance(op, Exp | ParametrizedEvolution):
+        gates = evolution_gates(op)
+        return [qml.QubitUnitary(matrix_of(op), op.wires)] if gates is None else gates
     # The matrix is exact. A decomposition is faster for wide gates and for trainable angles.
     is_long = isinstance(op, Pow) and repeats_of(op) >= max(_MIN_SQUARED_POWER, 1 << len(op.wires))
     if any(map(is_trainable, numbers_of(op))):

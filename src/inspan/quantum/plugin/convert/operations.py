@@ -12,6 +12,7 @@ from pennylane.ops.qubit.observables import BasisStateProjector
 
 from inspan.quantum.ir.channels import RELAXATION
 from inspan.quantum.ir.circuit import (
+    EVOLVE,
     KRAUS,
     MATRIX,
     MEASURE,
@@ -33,6 +34,7 @@ from inspan.quantum.plugin.convert.channels import (
     ReadoutError,
     modified_channel_error,
 )
+from inspan.quantum.plugin.convert.evolutions import PauliEvolution
 from inspan.quantum.plugin.convert.mid_circuit import MidMeasurements
 from inspan.quantum.plugin.convert.native import (
     ANGLE_GATES,
@@ -85,6 +87,8 @@ class OperationReader:
             first, trainable = self._take_angles(op, op.data[0], dimensions)
             placed = gate._replace(inputs=(first,), trainable=trainable)
             self._gates += _template_gates(core, tuple(op.data[0].shape[-dimensions:]), placed)
+        elif type(core) is PauliEvolution:
+            self._read_evolution(op, core.hyperparameters, gate)
         elif type(core) is qml.QubitUnitary:
             self._read_matrix(op, gate)
         elif type(core) is qml.DiagonalQubitUnitary:
@@ -185,6 +189,12 @@ class OperationReader:
         ]
         ranges = range(unit, len(self._angles)), range(first_array, len(self._arrays))
         self._classical_controls.append(ClassicalControl(holds, tuple(reads), *ranges))
+
+    def _read_evolution(self, op: Operator, options: Mapping[str, Any], gate: Gate) -> None:
+        first = self._add_angles(options["coefficients"][:, None])
+        _, trainable = self._take_angles(op, op.data[0], 1)
+        gate = gate._replace(name=EVOLVE, trainable=trainable, hamiltonian=options["hamiltonian"])
+        self.add(gate._replace(inputs=tuple(range(first, len(self._angles)))))
 
     def _read_matrix(self, op: Operator, gate: Gate) -> None:
         matrices, trainable = self._take_array(op, self._read_value(op.data[0]), "array", 2)
