@@ -114,9 +114,9 @@ class Dispatcher:
         nbytes = resident_bytes(job, costs[0], self._options.dtype.itemsize)
         if nbytes > budgets[fastest[0]]:
             return None
-        # More checkpoints save less time than a replay does.
-        most = MAX_REPLAYED_BYTES if nbytes <= MAX_REPLAYED_BYTES else budgets[fastest[0]] // 2
-        spare = min(checkpoint_bytes(job, costs[0]), max(most - nbytes, 0))
+        spare = min(checkpoint_bytes(job, costs[0]), (budgets[fastest[0]] - nbytes) // 2)
+        if nbytes <= MAX_REPLAYED_BYTES:  # More checkpoints save less time than a replay does.
+            spare = min(spare, MAX_REPLAYED_BYTES - nbytes)
         return ResidentJob(DeviceJob(job, gather, spare), backend, nbytes + spare)
 
     def team_job(self, job: Job, gather: AngleGather, derivative: Derivative) -> TeamJob | None:

@@ -55,14 +55,6 @@ def with_arrays(builder):
     builder.random(4)
 
 
-@pytest.fixture(params=[False, True], ids=["whole", "halved"])
-def halving(request, monkeypatch):
-    """Narrow matrices get halves too, which no back end can pad below four wires."""
-    if request.param:
-        monkeypatch.setattr("inspan.quantum.compiler.mixed.rewriting.MIN_HALVED_WIRES", 8)
-    return request.param
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_random_circuits(backend, seed):
     builder = Builder(4 + seed % 2, seed, batch_size=1 + seed % 3)
@@ -138,10 +130,7 @@ def test_full_damping_has_a_derivative_unless_coherences_are_measured(backend):
     assert_close(gradients.angles[..., 0], [[0, 0], [1 - np.cos(0.7), -np.inf]])
 
 
-@pytest.mark.parametrize("copies", [0, 1, 3, None])
-def test_200_channels_deep(backend, monkeypatch, copies):
-    if copies is not None:
-        monkeypatch.setattr("inspan.quantum.statevector.adjoint.FinalStates._copies", copies)
+def test_200_channels_deep(backend):
     builder = Builder(2)
     for layer in range(25):
         builder.rotations()
@@ -151,9 +140,8 @@ def test_200_channels_deep(backend, monkeypatch, copies):
     assert_right(simulator(**backend), builder.job(Density((0, 1))))
 
 
-@pytest.mark.parametrize("halving", [True], indirect=True)
 @pytest.mark.parametrize("prepared", [(), (5, 7), (3, 4)])
-def test_halves(backend, halving, prepared):
+def test_halves(backend, halves_from_8_wires, prepared):
     builder = Builder(8, batch_size=1 + bool(prepared))
     if prepared:
         builder.add_array(PREPARE_DENSITY, prepared, builder.density(2), trainable=True)

@@ -15,7 +15,7 @@ from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.compiler.rotations import PARAMETERS_PER_PAIR, Rotations
 from inspan.quantum.compiler.sweep import PairBlock, Sweep
-from inspan.quantum.ir.channels import pauli_errors, transfer_matrices
+from inspan.quantum.ir.channels import PAULI_ERROR, pauli_errors, transfer_matrices
 from inspan.quantum.ir.circuit import Gate
 from inspan.quantum.ir.gf2 import ONE, Span, set_bits
 
@@ -33,7 +33,8 @@ class ChannelRun:
     @classmethod
     def of(cls, gate: Gate, frame: Frame) -> "ChannelRun":
         """`gate` has its row wires, and then its column wires."""
-        letters = list(zip(2 * (gate.word or "Y"), gate.wires, strict=True))
+        word = gate.word if gate.name == PAULI_ERROR else "Y"
+        letters = list(zip(2 * word, gate.wires, strict=True))
         flipped = [wire for letter, wire in letters if letter in "XY"]
         signed = [wire for letter, wire in letters if letter in "YZ"]
         # A word that flips or signs nothing has the same matrices for any pairs, or any parity.
