@@ -87,7 +87,7 @@ class Midpoint(NamedTuple):
             result.zero_()
             for pairs, factor in enumerate(rule.factors, 1):
                 even.copy_(states)
-                odd.zero_()
+                torch.mul(states, 1j, out=odd)
                 for _ in range(pairs):
                     action.add(next(sums), even, odd)
                     if differentiates:
