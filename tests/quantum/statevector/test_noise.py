@@ -1,4 +1,6 @@
-"""Channels on state vectors, as trajectories. The oracle is `default.mixed` without shots."""
+"""Shots of noisy circuits, on both devices. The oracle is `default.mixed` without shots."""
+
+from functools import partial, reduce
 
 import numpy as np
 import pennylane as qml
@@ -6,13 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import inspan
 from inspan.quantum.statevector import shots as sampling
 from inspan.quantum.statevector import states as allocation
 from inspan.quantum.statevector.noise.jumps import KrausChannel
 from tests.quantum.circuits import entangle, random_angles, random_unitary
+from tests.quantum.oracle import assert_close
 from tests.quantum.statistics import assert_drawn_from, assert_mean_within_noise, assert_shadow_of
 
 SHOTS = 20_000
+BOTH = pytest.mark.parametrize("name", ["inspan.qubit", "inspan.mixed"])
 
 
 def run(prepare, measure, shots=SHOTS, method=None, mode=None, name="inspan.qubit", **options):
@@ -74,22 +79,39 @@ def density(width):
     return lambda: qml.density_matrix(range(width))
 
 
-@pytest.mark.parametrize("name", CHANNELS)
-def test_every_channel(name, backend):
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_every_channel(channel, backend):
     def prepare():
         entangle(random_angles(6), range(3))
-        CHANNELS[name]([1, 2, 0])
+        CHANNELS[channel]([1, 2, 0])
         qml.CRX(1.1, [1, 0])
-        CHANNELS[name]([0, 1, 2])
+        CHANNELS[channel]([0, 1, 2])
 
     snapshots, bits = run(prepare, lambda: (shadow(3)(), qml.sample(wires=range(3))), **backend)
     assert_shadow_of(snapshots, exact(prepare, density(3)))
     assert_drawn_from(bits, exact(prepare, lambda: qml.probs(range(3))))
 
 
-@settings(max_examples=25, derandomize=True)
+@pytest.mark.parametrize("c_dtype", [np.complex128, np.complex64])
+def test_draws_from_a_density_matrix(c_dtype, backend):
+    def prepare():
+        layers(qml.AmplitudeDamping, 0.1, 5)
+
+    def measure():
+        snapshots = qml.classical_shadow([3, 0, 4], seed=1)
+        return snapshots, qml.sample(wires=range(5)), qml.expval(word)
+
+    word = qml.X(1) @ qml.Y(3)
+    snapshots, bits, mean = run(prepare, measure, name="inspan.mixed", c_dtype=c_dtype, **backend)
+    assert_shadow_of(snapshots, exact(prepare, lambda: qml.density_matrix([3, 0, 4])))
+    assert_drawn_from(bits, exact(prepare, lambda: qml.probs(range(5))))
+    assert_mean_within_noise(mean, exact(prepare, lambda: qml.expval(word)), 1, SHOTS)
+
+
+@BOTH
+@settings(max_examples=15, derandomize=True)
 @given(seed=st.integers(0, 2**32), c_dtype=st.sampled_from([np.complex128, np.complex64]))
-def test_random_noisy_circuits(seed, c_dtype):
+def test_random_noisy_circuits(name, seed, c_dtype):
     def prepare():
         rng, channels = np.random.default_rng(seed), list(CHANNELS.values())
         entangle(random_angles(6, seed), range(3))
@@ -103,7 +125,7 @@ def test_random_noisy_circuits(seed, c_dtype):
 
     word = qml.Y(0) @ qml.X(2)
     measure = lambda: (qml.probs(op=word), shadow(3)(), qml.sample(wires=range(3)))  # noqa: E731
-    chances, snapshots, bits = run(prepare, measure, c_dtype=c_dtype)
+    chances, snapshots, bits = run(prepare, measure, name=name, c_dtype=c_dtype)
     assert_shadow_of(snapshots, exact(prepare, density(3)))
     assert_drawn_from(bits, exact(prepare, lambda: qml.probs(range(3))))
     expected = exact(prepare, lambda: qml.expval(word))
@@ -114,7 +136,7 @@ def test_random_noisy_circuits(seed, c_dtype):
 def test_certain_errors_go_through_each_gate_exactly(gate):
     """The error is undone after the gate, so any slip shows in every shot."""
 
-    def prepare():
+    def prepare(word):
         op = gate(*[0.7] * gate.num_params, wires=range(gate.num_wires))
         qml.QueuingManager.remove(op)
         entangle(random_angles(6), range(3))
@@ -127,7 +149,7 @@ def test_certain_errors_go_through_each_gate_exactly(gate):
         qml.QubitUnitary(whole.conj().T, range(3))
 
     for word in ("XII", "ZII", "IXI", "IZI", "YZX"):
-        assert not run(prepare, lambda: qml.sample(wires=range(3)), 50).any()
+        assert not run(partial(prepare, word), lambda: qml.sample(wires=range(3)), 50).any()
 
 
 def feedback(postselect):
@@ -138,6 +160,7 @@ def feedback(postselect):
     qml.cond(first, qml.RX)(1.2, 1)
     qml.cond(first, qml.BitFlip)(0.4, 2)
     qml.cond(first == 0, qml.AmplitudeDamping)(0.5, 2)
+    qml.cond(first, qml.QubitChannel)(ROTATIONS, 0)
     qml.CRY(0.8, [2, 0])
     qml.BitFlip(0.2, 1)
     return first, qml.measure(1, postselect=postselect)
@@ -155,31 +178,72 @@ def feedback_by_hand():
     flips, jumps = qml.BitFlip.compute_kraus_matrices, qml.AmplitudeDamping.compute_kraus_matrices
     kraus = [np.kron(on, k) for k in flips(0.4)] + [np.kron(off, k) for k in jumps(0.5)]
     qml.QubitChannel(kraus, [3, 2])
+    qml.QubitChannel([np.kron(off, np.eye(2)), *(np.kron(on, k) for k in ROTATIONS)], [3, 0])
     qml.CRY(0.8, [2, 0])
     qml.BitFlip(0.2, 1)
 
 
+def chances_of_feedback(postselect):
+    """Of both outcomes and wires 0 and 2. They sum to the probability of the postselection."""
+    chances = exact(feedback_by_hand, lambda: qml.probs([3, 1, 0, 2])).reshape(2, 2, 4)
+    return (chances * [[not postselect], [1]]).ravel()
+
+
+@BOTH
 @pytest.mark.parametrize("postselect", [None, 1])
 @pytest.mark.parametrize("method", ["deferred", "one-shot", "tree-traversal"])
-def test_noise_with_mid_circuit_measurements(method, postselect, backend):
+def test_noise_with_mid_circuit_measurements(name, method, postselect, backend):
     def measure():
         return qml.sample(list(feedback(postselect))), qml.sample(wires=[0, 2])
 
-    bits = np.hstack(run(lambda: None, measure, method=method, **backend))
-    chances = exact(feedback_by_hand, lambda: qml.probs([3, 1, 0, 2])).reshape(2, 2, 4)
-    if postselect:
-        chances[:, 0] = 0
+    bits = np.hstack(run(lambda: None, measure, method=method, name=name, **backend))
+    chances = chances_of_feedback(postselect)
     kept = chances.sum()
-    assert_drawn_from(bits, chances.ravel() / kept)
+    assert_drawn_from(bits, chances / kept)
     assert_mean_within_noise(len(bits) / SHOTS, kept, abs(kept * (1 - kept)), SHOTS)
 
 
-def test_filling_shots_is_refused_since_it_would_bias_the_noise():
-    with pytest.raises(ValueError, match="fill-shots.*inspan.mixed"):
-        run(lambda: feedback(1), lambda: qml.sample(wires=0), 10, "deferred", "fill-shots")
+@pytest.mark.parametrize("postselect", [None, 1])
+def test_every_path_of_a_density_matrix(postselect, backend):
+    def measure():
+        outcomes = feedback(postselect)
+        return qml.probs(op=list(outcomes)), qml.probs([0, 2]), qml.expval(qml.Z(2))
+
+    found = run(lambda: None, measure, None, "tree-traversal", name="inspan.mixed", **backend)
+    chances = chances_of_feedback(postselect).reshape(4, 4)
+    chances /= chances.sum()
+    expected = chances.sum(1), chances.sum(0), chances.sum(0) @ [1, -1, 1, -1]
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair)
 
 
-def test_a_batch_of_angles_and_strengths(backend):
+def test_only_a_density_matrix_can_fill_postselected_shots():
+    def filled(name):
+        measure = lambda: (qml.sample(list(feedback(1))), qml.sample(wires=[0, 2]))  # noqa: E731
+        return np.hstack(run(lambda: None, measure, SHOTS, "deferred", "fill-shots", name))
+
+    bits, chances = filled("inspan.mixed"), chances_of_feedback(1)
+    assert len(bits) == SHOTS
+    assert_drawn_from(bits, chances / chances.sum())
+    with pytest.raises(ValueError, match=r"fill-shots.*inspan\.mixed"):
+        filled("inspan.qubit")
+
+
+@pytest.mark.parametrize("method", ["deferred", "one-shot"])
+def test_readout_error_flips_what_is_reported(method):
+    def measure():
+        return qml.sample(list(feedback(None))), qml.sample(wires=[0, 2]), shadow(1)()
+
+    *bits, snapshots = run(
+        lambda: None, measure, SHOTS, method, name="inspan.mixed", readout_prob=0.1
+    )
+    flips = reduce(np.kron, [np.array([[0.9, 0.1], [0.1, 0.9]])] * 4)
+    assert_drawn_from(np.hstack(bits), flips @ chances_of_feedback(None))
+    assert_shadow_of(snapshots, 0.8 * exact(feedback_by_hand, density(1)) + 0.1 * np.eye(2))
+
+
+@BOTH
+def test_a_batch_of_angles_and_strengths(name, backend):
     def prepare(x, p):
         qml.RY(x, 0)
         qml.BitFlip(p, 0)
@@ -187,12 +251,29 @@ def test_a_batch_of_angles_and_strengths(backend):
         qml.AmplitudeDamping(p, 1)
 
     xs, ps = np.array([0.3, 1.4, 2.5]), np.array([0.0, 0.2, 0.9])
-    found = run(lambda: prepare(xs, ps), lambda: qml.sample(wires=[0, 1]), **backend)
+    found = run(lambda: prepare(xs, ps), lambda: qml.sample(wires=[0, 1]), name=name, **backend)
     for bits, x, p in zip(found, xs, ps, strict=True):
         assert_drawn_from(bits, exact(lambda x=x, p=p: prepare(x, p), lambda: qml.probs([0, 1])))
 
 
-def test_shift_gradients_of_angles_and_strengths():
+@BOTH
+def test_jit_replays_with_new_strengths(name):
+    def node():
+        def circuit(p):
+            qml.RY(1.0, 0)
+            qml.BitFlip(p, 0)
+            qml.AmplitudeDamping(p, 0)
+            return qml.sample(wires=0)
+
+        return qml.QNode(circuit, qml.device(name, seed=0), shots=100)
+
+    plain, jitted = node(), inspan.quantum.jit(node())
+    for p in (0.0, 0.5, 0.2):
+        assert np.array_equal(jitted(np.array(p)), plain(p))
+
+
+@BOTH
+def test_shift_gradients_of_angles_and_strengths(name):
     def circuit(x, p):
         qml.RY(x, 0)
         qml.DepolarizingChannel(p, 0)
@@ -201,7 +282,7 @@ def test_shift_gradients_of_angles_and_strengths():
         return qml.expval(qml.Z(1))
 
     point = qml.numpy.array(0.9), qml.numpy.array(0.2)
-    found = qml.grad(qml.QNode(circuit, qml.device("inspan.qubit", seed=0), shots=SHOTS))(*point)
+    found = qml.grad(qml.QNode(circuit, qml.device(name, seed=0), shots=SHOTS))(*point)
     expected = -0.7 * np.sin(0.9) * (1 - 0.2 * 4 / 3), -0.7 * np.cos(0.9) * 4 / 3
     for pair in zip(found, expected, strict=True):
         assert_mean_within_noise(*pair, 2, SHOTS)
@@ -313,6 +394,19 @@ class TestASeedGivesTheSameSamples:
         limit_memory(states * (16 << 10))
         assert np.array_equal(samples_of_everything(devices="cpu"), expected)
         assert max(starts) == 1
+
+    @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+    @pytest.mark.parametrize("members", [2, 4])
+    def test_on_shards_of_a_density_matrix(self, members, device):
+        def measure():
+            layers(qml.AmplitudeDamping, 0.1, 5)
+            return qml.sample(list(feedback(None))), qml.sample(), qml.sample(qml.X(0) @ qml.Y(4))
+
+        whole, sharded = (
+            np.column_stack(run(lambda: None, measure, 200, name="inspan.mixed", **options))
+            for options in ({"devices": "cpu"}, {"devices": [device] * members, "shard": True})
+        )
+        assert np.array_equal(whole, sharded)
 
     def test_in_rounds_of_few_shots(self, expected, monkeypatch):
         monkeypatch.setattr(sampling, "_ROUND_BYTES", 1500)

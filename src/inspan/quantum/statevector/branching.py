@@ -34,8 +34,10 @@ from inspan.quantum.ir.circuit import JUMP, MEASURE, Inputs, Job, Numbers
 from inspan.quantum.statevector import states
 from inspan.quantum.statevector.classical_control import ConditionalInputs
 from inspan.quantum.statevector.inputs import DeviceInputs, HostInputs
+from inspan.quantum.statevector.mixed.sampling import diagonals_of
+from inspan.quantum.statevector.passes import ForwardPass
 from inspan.quantum.statevector.product_state import ProductState
-from inspan.quantum.statevector.steps import ForwardPass, Postselection, forward
+from inspan.quantum.statevector.steps import Postselection, forward
 from inspan.quantum.statevector.worker import Worker
 
 # The most bytes of branches to run together. A larger batch would not fit the cache.
@@ -75,10 +77,10 @@ class Trajectories:
 
 
 class Split(NamedTuple):
-    """How a step divides the branches. Child `count` × b + outcome comes from branch b."""
+    """How a step divides the branches. Child `ways` × b + outcome comes from branch b."""
 
     outcomes: np.ndarray  # of each trajectory
-    count: int
+    ways: int
     # Turns copies of the parents' states into those of these children, in place.
     collapse: Callable[[torch.Tensor, np.ndarray], None]
 
@@ -130,8 +132,7 @@ class BranchingRun:
         self._strategy = strategy
         self._budget = budget
         self._program = program_of(job, worker.shard)
-        positions = _stochastic_positions(self._program), _stochastic_positions(program_of(job))
-        self._streams = dict(zip(*positions, strict=True))
+        self._streams = _streams_of(job, self._program)
         # Shards assume the largest padding, so that those on unlike devices make the same choices.
         bits = max(self._program.frame.local_bits, self._backend.min_bits)
         bits = max(bits, MAX_PADDING_BITS) if worker.group else bits
@@ -234,7 +235,8 @@ class BranchingRun:
             batch = batch.select(batch.records[:, step.number] == step.wanted)
 
         def collapse(parents: torch.Tensor, children: np.ndarray) -> None:
-            parameters = projector_parameters(children[:, None] & 1, scales.ravel()[children])
+            values = np.repeat(children[:, None] & 1, len(step.projector.blocks), axis=1)
+            parameters = projector_parameters(values, scales.ravel()[children])
             self._backend.apply(step.projector, tensor_like(parents, parameters), parents)
 
         return self._split(
@@ -256,10 +258,10 @@ class BranchingRun:
     ) -> tuple[Trajectories, torch.Tensor]:
         if not len(batch):
             return batch, state
-        children, batch.branches = renumber(split.count * batch.branches + split.outcomes)
+        children, batch.branches = renumber(split.ways * batch.branches + split.outcomes)
         is_noisy = JUMP in self._job.circuit.counts
         limit = batch_bytes(self._worker) if is_noisy else BATCH_BYTES
-        width = max(self._width(limit, self._table_bytes), len(children) // split.count)
+        width = max(self._width(limit, self._table_bytes), len(children) // split.ways)
         if len(children) > width:
             if is_noisy:  # Rare branches go first. They seldom split again, so few states wait.
                 order = np.argsort(np.bincount(batch.branches), kind="stable")
@@ -270,7 +272,7 @@ class BranchingRun:
                 later.branches -= some[0]
                 self._set_aside(later, position, state, split, children[some])
             batch, children = batch.select(batch.branches < width), children[:width]
-        state = self._rows(state, children // split.count)
+        state = self._rows(state, children // split.ways)
         split.collapse(state, children)
         return batch, state
 
@@ -285,7 +287,7 @@ class BranchingRun:
         if not self._has_room(parents, len(children)):
             self._waiting.append(_Waiting(batch))
             return
-        copies = self._copies(parents, children // split.count)
+        copies = self._copies(parents, children // split.ways)
         split.collapse(copies, children)
         self._waiting.append(_Waiting(batch, position + 1, copies))
 
@@ -296,14 +298,18 @@ class BranchingRun:
         self, step: MeasureStep, state: torch.Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities [branch, outcome], and the factors that normalise each collapse."""
-        sums, one = self._backend.reals((2, len(state))), tensor_like(state, np.ones((1, 1)))
-        for word, value in zip((step.norm, step.z), sums, strict=True):
-            self._backend.observe(word, one, state, None, False, value)
-        totals, z = self._worker.total(to_host(sums).astype(float))[..., None]
-        rounding = torch.finfo(state.dtype).eps
+        if self._job.circuit.mixed:
+            zero, one = diagonals_of(self._worker, step.frame, (step.wire,), state).T
+            totals, z = zero + one, zero - one
+        else:
+            sums, unit = self._backend.reals((2, len(state))), tensor_like(state, np.ones((1, 1)))
+            for word, value in zip((step.norm, step.z), sums, strict=True):
+                self._backend.observe(word, unit, state, None, False, value)
+            totals, z = self._worker.total(to_host(sums).astype(float))
         inverses = states.reciprocals(totals)
-        probabilities = outcome_probabilities((z * inverses)[:, 0], state.dtype)
-        return probabilities, np.sqrt(inverses / np.maximum(probabilities, rounding))
+        probabilities = outcome_probabilities(z * inverses, state.dtype)
+        scales = inverses[:, None] / np.maximum(probabilities, torch.finfo(state.dtype).eps)
+        return probabilities, scales if self._job.circuit.mixed else np.sqrt(scales)
 
     def _rows(self, state: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         """Selects states from the batch, as a view of `state` where that is possible."""
@@ -331,8 +337,18 @@ def outcome_probabilities(means: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     return np.asarray(probabilities / probabilities.sum(axis=-1, keepdims=True))
 
 
+def _streams_of(job: Job, program: Program) -> dict[int, int]:
+    """The random stream of each stochastic step, by its position. Sharding changes none.
+
+    A state vector's are the unsharded program's positions. A density matrix's are just counted,
+    since how its channels fuse depends on whether they are traced.
+    """
+    positions = _stochastic_positions(program)
+    streams = range(len(positions)) if job.circuit.mixed else _stochastic_positions(program_of(job))
+    return dict(zip(positions, streams, strict=True))
+
+
 def _stochastic_positions(program: Program) -> list[int]:
-    """The unsharded program's positions number the streams, so sharding changes no sample."""
     return [at for at, step in enumerate(program.steps) if isinstance(step, StochasticStep)]
 
 

@@ -43,7 +43,9 @@ class _Branches:
         matrices = matrices if len(matrices) == 1 else matrices[self.elements]
         if number == _ALWAYS:
             return matrices
-        return np.where(self._holds(number)[:, None, None], matrices, np.eye(matrices.shape[-1]))
+        identity = np.zeros(matrices.shape[1:])  # Of Kraus operators, the others are 0.
+        identity.reshape(-1, *identity.shape[-2:])[0] = np.eye(matrices.shape[-1])
+        return np.where(self._holds(number).reshape(-1, *[1] * identity.ndim), matrices, identity)
 
     def _holds(self, number: int) -> np.ndarray:
         holds = (

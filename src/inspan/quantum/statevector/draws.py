@@ -7,8 +7,10 @@ from inspan.quantum.compiler.steps import DrawStep
 from inspan.quantum.ir.circuit import JUMP, MEASURE, Circuit
 from inspan.quantum.ir.measurements import Draws
 from inspan.quantum.statevector.branching import Trajectories, batch_bytes
-from inspan.quantum.statevector.sampling import Sampler, buckets_of
-from inspan.quantum.statevector.shadows import VECTORS, ShadowTree, in_wire_order
+from inspan.quantum.statevector.mixed.diagonals import traces_of
+from inspan.quantum.statevector.mixed.sampling import diagonals_of, reduced_by_wires
+from inspan.quantum.statevector.sampling import Sampler, buckets_of, draw_from
+from inspan.quantum.statevector.shadows import DENSITIES, VECTORS, ShadowTree, in_wire_order
 from inspan.quantum.statevector.states import norms_of
 from inspan.quantum.statevector.streams import Streams, Use, refuse_nan
 from inspan.quantum.statevector.worker import Worker
@@ -22,6 +24,7 @@ _MAX_LEVELS = 64  # of a shadow's tree, which all hold nodes at once
 class StateDraws:
     def __init__(self, worker: Worker, circuit: Circuit, draws: Draws, budget: int) -> None:
         self._worker, self._shots, self._streams = worker, draws.shots, Streams(draws.seed)
+        self._is_mixed, self._wires = circuit.mixed, tuple(reversed(range(circuit.wire_count)))
         self._shadows = {shadow.draw: shadow for shadow in draws.shadows}
         self._normalises = MEASURE in circuit.counts or JUMP in circuit.counts
         self._level_bytes = min(batch_bytes(worker) // 2, budget // _MAX_LEVELS)
@@ -31,6 +34,11 @@ class StateDraws:
     ) -> np.ndarray:
         if step.number in self._shadows:
             return self._shadow(batch, stream, step, state)
+        if self._is_mixed:
+            diagonals = diagonals_of(self._worker, step.stored, self._wires, state)
+            self._check_totals(diagonals.sum(axis=1), state.dtype)
+            uniforms = self._streams.uniforms(Use.STEP, stream, batch.shots)
+            return draw_from(diagonals, batch.branches, uniforms[:, 0])
         sampler = Sampler(buckets_of(self._worker, state, step.layout, self._shots), step.frame)
         self._check_totals(sampler.totals, state.dtype)
         uniforms = self._streams.uniforms(Use.STEP, stream, batch.shots, 2)
@@ -40,11 +48,16 @@ class StateDraws:
         self, batch: Trajectories, stream: int, step: DrawStep, state: torch.Tensor
     ) -> np.ndarray:
         _, wires, recipes = self._shadows[step.number]
-        self._check_totals(norms_of(state) ** 2, state.dtype)
+        backend = self._worker.backend
+        if self._is_mixed:
+            form, nodes = DENSITIES, reduced_by_wires(backend, step.frame, wires, state)
+            self._check_totals(traces_of(backend, step.frame, state), state.dtype)
+        else:
+            form, nodes = VECTORS, in_wire_order(backend, step.frame, wires, state)
+            self._check_totals(norms_of(state) ** 2, state.dtype)
         uniforms = self._streams.uniforms(Use.STEP, stream, batch.shots, len(wires))
-        tree = ShadowTree(VECTORS, recipes[batch.shots % self._shots], uniforms, self._level_bytes)
-        nodes = in_wire_order(self._worker.backend, step.frame, wires, state)
-        return tree.draw(nodes, batch.branches) @ (1 << np.array(wires, int))
+        tree = ShadowTree(form, recipes[batch.shots % self._shots], uniforms, self._level_bytes)
+        return np.asarray(tree.draw(nodes, batch.branches) @ (1 << np.array(wires, int)))
 
     def _check_totals(self, totals: np.ndarray, dtype: torch.dtype) -> None:
         refuse_nan(totals)

@@ -66,8 +66,7 @@ class Sampler:
         """
         device, bucket_bits = self._buckets.weights.device, self._buckets.bits
         rows = torch.from_numpy(owners).to(device)
-        # As integers, since not every device has float64.
-        fractions = torch.from_numpy((uniforms * 2**_UNIFORM_BITS).astype(np.int64)).to(device)
+        fractions = _fractions(uniforms).to(device)
         buckets = _pick_from_rows(self._buckets.weights, rows, fractions[:, 0])
         indices, step = buckets << bucket_bits, max(_CHUNK_AMPLITUDES >> bucket_bits, 1)
         for first in range(0, len(rows), step) if bucket_bits else ():
@@ -76,6 +75,17 @@ class Sampler:
             squares = self._buckets.squares(rows[some], buckets[some])
             indices[some] += _pick_from_each(squares, fractions[some, 1])
         return _wire_values(to_host(indices), self._frame)
+
+
+def draw_from(probabilities: np.ndarray, owners: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """As `Sampler.draw`, from a table [batch, outcome] on the host. It takes one number a draw."""
+    weights, rows = torch.from_numpy(probabilities), torch.from_numpy(owners)
+    return to_host(_pick_from_rows(weights, rows, _fractions(uniforms)))
+
+
+def _fractions(uniforms: np.ndarray) -> torch.Tensor:
+    """As integers, since not every device has float64."""
+    return torch.from_numpy((uniforms * 2**_UNIFORM_BITS).astype(np.int64))
 
 
 def _bucket_bits(bits: int, shots: int) -> int:

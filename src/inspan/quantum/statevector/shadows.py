@@ -52,22 +52,16 @@ DENSITIES = Representation(
 )
 
 
-def read_entries(
-    backend: Backend, origin: int, vectors: list[int], state: torch.Tensor
-) -> torch.Tensor:
-    """[batch, i] of the entries at origin ^ (the vectors that i's bits select)."""
-    entries = backend.reals((len(state), 2 << len(vectors)))
-    changes = [1 << bit for bit in range(len(vectors))]
-    backend.amplitudes(Grid(origin, vectors, [], 0, changes), state, entries)
-    return entries.view(state.dtype)
-
-
 def in_wire_order(
     backend: Backend, frame: Frame, wires: Wires, state: torch.Tensor
 ) -> torch.Tensor:
     """A copy of the states, as `VECTORS`."""
     grid = grid_of(frame, wires)
-    return read_entries(backend, frame.origin, grid.rest + grid.own, state)
+    vectors = grid.rest + grid.own
+    whole = Grid(grid.origin, vectors, [], 0, [1 << bit for bit in range(len(vectors))])
+    amplitudes = backend.reals((len(state), 2 << len(vectors)))
+    backend.amplitudes(whole, state, amplitudes)
+    return amplitudes.view(state.dtype)
 
 
 class ShadowTree:
@@ -95,7 +89,7 @@ class ShadowTree:
         nodes, recipes = nodes.unflatten(1, (parts, -1)), self._recipes[shots, wire]
         ones = self._probabilities_of_one(nodes)[owners, recipes]
         self._bits[shots, wire] = bits = self._uniforms[shots, wire] < ones
-        if wire + 1 == self._bits.shape[1]:
+        if wire + 1 == self._recipes.shape[1]:
             self._advance(len(shots))
             return
         children, owners = renumber(choices * owners + 2 * recipes + bits)

@@ -11,6 +11,7 @@ from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.gf2 import packed
 from inspan.quantum.ir.measurements import Measurement, Records, is_complex, shape_of
 from inspan.quantum.statevector.branching import BATCH_BYTES, BranchingRun, Split, Trajectories
+from inspan.quantum.statevector.mixed.readout import MixedReadout
 from inspan.quantum.statevector.readout import Readout
 from inspan.quantum.statevector.shots import Sampling
 from inspan.quantum.statevector.worker import Worker
@@ -35,6 +36,7 @@ class _Enumeration:
     def __init__(self, worker: Worker, job: Job) -> None:
         self._worker = worker
         self._job, self._frame = job, program_of(job, worker.shard).frame
+        self._readout = MixedReadout if job.circuit.mixed else Readout
         self._totals = np.zeros(job.inputs.batch_size)
         self._sums = [
             np.zeros((job.inputs.batch_size, *shape_of(m)), complex if is_complex(m) else float)
@@ -95,7 +97,6 @@ class _Enumeration:
         step = max(BATCH_BYTES // sums[0].nbytes, 1)
         for first in range(0, len(state), step):
             some = slice(first, first + step)
-            (result,) = Readout(self._worker, self._frame, state[some]).measure(
-                [measurement], WHOLE
-            )
+            readout = self._readout(self._worker, self._frame, state[some])
+            (result,) = readout.measure([measurement], WHOLE)
             sums += (mix[:, some] @ result.reshape(len(result), -1)).reshape(sums.shape)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from numbers import Integral
+from typing import TypeAlias
 
 import numpy as np
 from pennylane.exceptions import DeviceError
@@ -17,7 +18,7 @@ from inspan.quantum.plugin.measure.bases import Bases
 from inspan.quantum.plugin.measure.shot_values import Observer, drawn_bits
 from inspan.quantum.statevector.shots import Samples
 
-ShadowMeasurement = ClassicalShadowMP | ShadowExpvalMP
+ShadowMeasurement: TypeAlias = ClassicalShadowMP | ShadowExpvalMP
 
 _CHUNK_ENTRIES = 1 << 18  # of shots × words
 

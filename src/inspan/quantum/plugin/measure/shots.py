@@ -54,12 +54,8 @@ class SampledTape:
         config: ExecutionConfig,
         varying: Set[int] = frozenset(),
         read_value: Callable[[Any], np.ndarray] = to_array,
-        readout_error: float = 0.0,
     ) -> None:
-        """The parameters in `varying` get slots, through which they can be replaced.
-
-        `readout_error` is the chance that each measured bit is reported flipped.
-        """
+        """The parameters in `varying` get slots, through which they can be replaced."""
         postselect_mode = config.mcm_config.postselect_mode
         self._tape = tape
         self._under_jit = config.interface is Interface.JAX_JIT
@@ -91,7 +87,7 @@ class SampledTape:
             ]
             bases.add_draws(reader)
         fills, shadows = postselect_mode == "fill-shots", tuple(bases.shadows)
-        draws = Draws(tape.shots.total_shots, seed, fills, shadows, readout_error)
+        draws = Draws(tape.shots.total_shots, seed, fills, shadows)
         self.job = reader.finish()._replace(draws=draws)
 
     def results(self, results: Sequence[np.ndarray]) -> Any:

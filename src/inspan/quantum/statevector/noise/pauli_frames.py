@@ -72,9 +72,9 @@ class PauliTracker:
         return 2 * (self._wire_count + self.rotation_count) + 32 * (draws + 1)
 
     def add_channel(self, channel: PauliChannel) -> None:
-        stream, (kinds, wires) = self._channel_count, np.nonzero(channel.errors.any(axis=0))
+        stream, struck = self._channel_count, np.argwhere(channel.errors.any(axis=0)).tolist()
         self._channel_count += 1
-        self._live.update((kind, channel.wires[at]) for kind, at in zip(kinds, wires, strict=True))
+        self._live.update((kind, channel.wires[at]) for kind, at in struck)
         self._actions.append(lambda sampled: _add_errors(channel, stream, sampled))
 
     def add_gate(self, gate: Gate) -> None:
