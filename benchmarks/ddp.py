@@ -2,7 +2,9 @@
 
 import copy
 import statistics
+import time
 from collections.abc import Callable
+from typing import Annotated
 
 import torch
 import torch.distributed as torch_distributed
@@ -12,12 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import inspan.distributed as dist
 from benchmarks import report
-from benchmarks.distributed import seconds
 from inspan.core import transfer
 
 # The width, the number of layers, and a rank's sequences and their length. A GPU gets BERT's.
 SIZES = {"cpu": (256, 4, 2, 32), "gpu": (768, 12, 16, 512)}
-ROUNDS, STEPS = 21, 5
+STEPS = 5
 
 
 def steps_of(model: nn.Module, group: dist.ProcessGroup | None, x: Tensor) -> Callable[[], None]:
@@ -36,7 +37,14 @@ def steps_of(model: nn.Module, group: dist.ProcessGroup | None, x: Tensor) -> Ca
     return steps
 
 
-def main() -> None:
+def seconds(steps: Callable[[], None]) -> float:
+    torch_distributed.barrier()
+    start = time.perf_counter()
+    steps()
+    return (time.perf_counter() - start) / STEPS
+
+
+def main(rounds: Annotated[int, typer.Option(min=1)] = 21) -> None:
     """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     world = dist.init("inspan")
     kind = "cpu" if world.device.type == "cpu" else "gpu"
@@ -51,12 +59,13 @@ def main() -> None:
     for call in calls.values():
         call()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-3)
-    rounds = [{name: seconds(call, 1) for name, call in calls.items()} for _ in range(ROUNDS)]
-    medians = {name: statistics.median(each[name] for each in rounds) / STEPS for name in calls}
+    turns = [{name: seconds(call) for name, call in calls.items()} for _ in range(rounds)]
+    medians = {name: statistics.median(each[name] for each in turns) for name in calls}
     if world.rank == 0:
         results = {"ranks": world.size, "transport": world.backend, "peer": peer}
         results |= {"parameters": sum(map(Tensor.numel, model.parameters())), "seconds": medians}
-        print(f"Wrote {report.save(f'ddp-{world.backend}', world.device, results)}.")
+        name = f"ddp-{world.backend}-{world.size}"
+        print(f"Wrote {report.save(name, world.device, results | {'rounds': rounds})}.")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ DDP_METHOD = """\
 ```
 
 Two copies of a transformer encoder train under torch's DDP, one on torch's own back end and one on
-`"inspan"`. Their weights are compared, and they then take turns in 21 rounds. Times are medians.
+`"inspan"`. Their weights are compared, and they then take turns of five steps. Times are medians.
 """
 
 
@@ -46,7 +46,9 @@ def ddp_section(records: list[dict[str, Any]]) -> str:
     def row(record: dict[str, Any]) -> list[str]:
         torchs, ours = record["seconds"]["torch"], record["seconds"]["inspan"]
         return [
-            f"{record['ranks']} ranks, {record['parameters'] / 1e6:.1f} M parameters",
+            record["ranks"],
+            f"{record['parameters'] / 1e6:.1f} M",
+            record["rounds"],
             f"{1e3 * torchs:.1f} ms over {record['peer']}",
             f"{1e3 * ours:.1f} ms over {record['transport']}",
             f"{torchs / ours:.2f}×",
@@ -55,7 +57,10 @@ def ddp_section(records: list[dict[str, Any]]) -> str:
     parts = [DDP_METHOD]
     for text in dict.fromkeys(map(machine, records)):
         rows = (row(record) for record in records if machine(record) == text)
-        parts += [text, table(["Job", "torch", '`"inspan"`', "Speed-up"], rows)]
+        parts += [
+            text,
+            table(["Ranks", "Parameters", "Turns", "torch", '`"inspan"`', "Speed-up"], rows),
+        ]
     if all(record["transport"] != "nccl" for record in records):
         parts.append("It has not been measured over NCCL.\n")
     return "\n".join(parts)
