@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from functools import wraps
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -427,6 +428,83 @@ def a_variable_that_one_branch_sets(self, x, flag):
     return (y, h) if flag else y
 
 
+def swiglu(gate, up):
+    return functional.silu(gate) * up
+
+
+def reglu_of_the_second(up, gate):
+    return up * gate.relu()
+
+
+def swiglu_of_halves(x):
+    middle = x.shape[-1] // 2
+    return functional.silu(x[..., :middle]) * x[..., middle:]
+
+
+def swiglu_of_rows(x):
+    gate, up = x.chunk(2, 0)
+    return functional.silu(gate) * up
+
+
+def both_activated(gate, up):
+    return functional.silu(gate) * up.relu()
+
+
+class Moments(NamedTuple):
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, left, right):
+        return left * right
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient
+
+
+@case("gated silu", "gated relu")
+def gates_in_functions(self, x, flag):
+    y = swiglu(self.a(x), self.b(x))
+    up, gate = self.c(y), self.a(y)
+    return reglu_of_the_second(up, gate)
+
+
+@case("gated silu", "gated silu")
+def halves_in_functions(self, x, flag):
+    y = swiglu_of_halves(self.wide(x))
+    gate, up = self.wide(y).tensor_split(2, dim=-1)
+    return swiglu(gate, up)
+
+
+@case("gated silu")
+def gate_and_value_in_one_statement(self, x, flag):
+    gate, up = self.a(x), self.b(x)
+    x = self.act(gate) * up
+    x, other = self.a(x), self.b(x)
+    return x, other
+
+
+@case(*["group of 2"] * 3, "silu")
+def functions_that_are_no_gates(self, x, flag):
+    y = both_activated(self.a(x), self.b(x))
+    y = torch.add(self.a(y), self.b(y))
+    y = Product.apply(self.a(y), self.b(y))
+    moments = Moments(self.a(y), self.b(y))
+    return swiglu_of_rows(self.wide(y)), self.act(self.c(moments.mean))
+
+
+@case("group of 2")
+def a_gate_of_two_inputs_and_one_with_a_second_reader(self, x, flag):
+    gate = self.a(x)
+    up = self.b(self.norm.weight)
+    y = swiglu(gate, up)
+    gate, up = self.a(y), self.b(y)
+    return swiglu(gate, up), up
+
+
 def assert_same(found, expected):
     if isinstance(expected, tuple):
         assert type(found) is tuple
@@ -473,3 +551,11 @@ def test_an_error_points_at_the_users_line():
         model(noise(4, 7), False)
     (entry,) = (each for each in raised.traceback if each.name == "gated")
     assert "self.act(self.a(x))" in str(entry.statement)
+
+
+def test_a_gate_of_halves_is_not_fused_at_an_odd_width(calls):
+    model, x = nn.Sequential(nn.Linear(8, 3), Halves()).bfloat16(), noise(4, 8)
+    expected = model(x)
+    fused(model)
+    assert_same(model(x), expected)
+    assert calls == []

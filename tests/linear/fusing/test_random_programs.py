@@ -15,6 +15,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+def geglu(gate, up):
+    return F.gelu(gate) * up
+
+def reglu(x):
+    up, gate = x.chunk(2, -1)
+    return gate.relu() * up
+
+def write(target, other):
+    return target.add_(other)
+
 class Base(nn.Module):
     def __init__(self, inner=None):
         super().__init__()
@@ -29,6 +39,7 @@ LAYERS = "self.p({})", "self.q({})", "self.r({})", "self.inner({})"
 UNARY = (
     *("self.act({})", "self.in_place({})", "self.drop({})", "self.same({})", "self.norm({})"),
     *("F.silu({})", "F.relu({}, inplace=True)", "{}.relu_()", "{}.neg_()", "{}.view(-1, 8)"),
+    "reglu(self.wide({}))",
 )
 
 
@@ -52,6 +63,13 @@ def block(rng, depth, last=None):
             for name in rng.choices(NAMES, k=rng.randint(2, 3)):
                 layer = rng.choice(LAYERS).format(shared)
                 lines.append(f"{name} = {rng.choice(['{}', '{}', *UNARY]).format(layer)}")
+        elif kind < 0.18:
+            shared, function = rng.choice(NAMES), rng.choice(["geglu", "geglu", "write"])
+            pair = ", ".join(layer.format(shared) for layer in rng.choices(LAYERS, k=2))
+            named = [f"{one}, {other} = {pair}", f"{one} = {function}({one}, {other})"]
+            lines += rng.choice(
+                [named, [*named, f"{other} = {one}"], [f"{one} = {function}({pair})"]]
+            )
         elif kind < 0.55 or depth == 0:
             lines.append(f"{one} = {expression(rng, 3)}")
         elif kind < 0.62:
@@ -104,4 +122,4 @@ def test_they_keep_their_results_on_every_branch(tmp_path, calls, seed):
                 each.flags.update(enumerate(flags))
                 results.append([each(given := x.clone()), given])
             torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=text)
-    assert {"gelu", "relu", "gated gelu", "residual", "group of 2"} <= set(calls)
+    assert {"gelu", "relu", "gated gelu", "gated relu", "residual", "group of 2"} <= set(calls)

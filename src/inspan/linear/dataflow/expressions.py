@@ -11,6 +11,7 @@ from torch import Tensor
 from inspan.linear.dataflow.effects import is_harmless, root_of
 from inspan.linear.dataflow.formulas import Formula, formula_of
 from inspan.linear.dataflow.liveness import reads_in, stores_in
+from inspan.linear.dataflow.siblings import share_input
 from inspan.linear.dataflow.syntax import parameters_of
 
 FLOW = "_inspan_flow"
@@ -44,7 +45,9 @@ class ExpressionRewriter:
 
     def _expression(self, node: ast.expr, may_defer: bool = True) -> tuple[ast.expr, bool]:
         """The new expression, and whether its value may be deferred."""
-        if formula := formula_of(node, self._owner, self._variables):
+        if isinstance(node, ast.Call) and self._may_be_gate(node):
+            result = self._pair(node)
+        elif formula := formula_of(node, self._owner, self._variables):
             result = self._formula(formula)
         else:
             result = self._operation(node, may_defer)
@@ -96,6 +99,25 @@ class ExpressionRewriter:
                 return True
         return root_of(call.func) == self._owner
 
+    def _may_be_gate(self, call: ast.Call) -> bool:
+        """Whether it takes two results that may both be deferred, as `swiglu(gate, up)` does."""
+        if len(call.args) != 2 or call.keywords:
+            return False
+        names = [each.id for each in call.args if isinstance(each, ast.Name)]
+        if len(names) == 2:
+            are_lazy = all(self._is_last_read(name, 1) for name in names)
+        else:
+            are_lazy = share_input(call.args, self._owner)
+        # torch.compile cannot ask what a library's `Function.apply` is.
+        is_global = isinstance(call.func, ast.Name) and call.func.id not in self._variables
+        return are_lazy and (is_global or self._may_call_module(call))
+
+    def _pair(self, node: ast.Call) -> tuple[ast.expr, bool]:
+        self._opaque(node.func)
+        (first, _), (second, _) = self._operands(*node.args)
+        route = operation("route_pair", self._others(), node.func, first, second)
+        return _routed(route, [_popped(load(_ROUTE))]), True
+
     def _call(self, node: ast.Call, may_defer: bool) -> tuple[ast.expr, bool]:
         self._opaque(node.func)
         if not node.args or isinstance(node.args[0], ast.Starred):
@@ -145,18 +167,23 @@ class ExpressionRewriter:
         route = operation("route_formula", self._others(), load(name), operand, owner)
         return _routed(route, [owner]), True
 
-    def _binary(self, node: ast.BinOp) -> tuple[ast.expr, bool]:
-        left, defers_left = self._expression(node.left)
-        holds = defers_left and not is_harmless(node.right)
+    def _operands(self, first: ast.expr, second: ast.expr) -> list[tuple[ast.expr, bool]]:
+        """The first stays deferred while the second is evaluated, unless other code runs there."""
+        left, defers_left = self._expression(first)
+        holds = defers_left and not is_harmless(second)
         if holds:
             self._held.append(self._new_name("left"))
         effects = self._effects
-        right, defers_right = self._expression(node.right)
+        right, defers_right = self._expression(second)
         if defers_left and effects != self._effects:
             left = operation("real", left)
         if holds:
             self._temporaries.append(name := self._held.pop())
             left = ast.NamedExpr(ast.Name(name, ast.Store()), left)
+        return [(left, defers_left), (right, defers_right)]
+
+    def _binary(self, node: ast.BinOp) -> tuple[ast.expr, bool]:
+        (left, defers_left), (right, defers_right) = self._operands(node.left, node.right)
         if not (defers_left or defers_right):
             node.left, node.right = left, right
             return node, False
@@ -165,11 +192,14 @@ class ExpressionRewriter:
 
     def _take(self, name: str, reads: int) -> bool:
         """Hands a variable's deferred value to this reader, if it is the only one."""
-        if name in self._waiting and self._reads[name] == reads and name not in self._live:
+        if self._is_last_read(name, reads):
             self._waiting.remove(name)
             return True
         self._compute([name])
         return False
+
+    def _is_last_read(self, name: str, reads: int) -> bool:
+        return name in self._waiting and self._reads[name] == reads and name not in self._live
 
     def _opaque(self, node: ast.AST) -> None:
         self._compute(reads_in(node))
@@ -198,11 +228,12 @@ class ExpressionRewriter:
 
 
 def _routed(route: ast.expr, others: Sequence[ast.expr] = (), keywords: Any = ()) -> ast.expr:
-    def popped(node: ast.expr) -> ast.expr:
-        return ast.Call(ast.Attribute(node, "pop", ast.Load()), [], [])
+    function = _popped(ast.NamedExpr(ast.Name(_ROUTE, ast.Store()), route))
+    return ast.Call(function, [_popped(load(_ROUTE)), *others], list(keywords))
 
-    function = popped(ast.NamedExpr(ast.Name(_ROUTE, ast.Store()), route))
-    return ast.Call(function, [popped(load(_ROUTE)), *others], list(keywords))
+
+def _popped(node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(node, "pop", ast.Load()), [], [])
 
 
 def operation(name: str, *arguments: ast.expr) -> ast.expr:

@@ -7,8 +7,10 @@ from itertools import count, permutations
 from typing import Any
 
 from inspan.linear.dataflow.effects import root_of
-from inspan.linear.dataflow.liveness import reads_in, stores_in
+from inspan.linear.dataflow.liveness import escaping_names, reads_in, stores_in
+from inspan.linear.dataflow.siblings import share_input
 from inspan.linear.dataflow.splits import boundary_of
+from inspan.linear.dataflow.syntax import parameters_of
 
 # Within one statement, these may evaluate their parts later, or never.
 _CONDITIONAL = ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr
@@ -19,6 +21,7 @@ def normal_form(definition: ast.FunctionDef) -> ast.FunctionDef:
     result = copy.deepcopy(definition)
     _Normaliser().generic_visit(result)
     _name_halves(result, count())
+    _separate_pairs(result, parameters_of(result)[0], escaping_names(result.body))
     return result
 
 
@@ -69,6 +72,27 @@ def _unrolled(value: ast.GeneratorExp | ast.ListComp) -> list[ast.expr]:
             if is_plain and reads_in(value.elt).count(name) == 1 and all(map(root_of, items)):
                 return [substitute(value.elt, name, item) for item in items]
     return []
+
+
+def _separate_pairs(parent: ast.AST, owner: str, escaping: set[str]) -> None:
+    """Gives each call in `gate, up = self.a(x), self.b(x)` a statement of its own."""
+    for field in "body", "orelse":
+        after: list[ast.stmt] = []
+        for statement in getattr(parent, field, ()):
+            match statement:
+                case ast.If() | ast.For() | ast.While():
+                    _separate_pairs(statement, owner, escaping)
+                case ast.Assign(
+                    [ast.Tuple([ast.Name() as a, ast.Name() as b])], ast.Tuple([one, other])
+                ):
+                    is_unseen = a.id not in {*escaping, *reads_in(other)}
+                    if is_unseen and share_input([one, other], owner):
+                        steps = ast.Assign([a], one), ast.Assign([b], other)
+                        after += [ast.copy_location(each, statement) for each in steps]
+                        continue
+            after.append(statement)
+        if after:
+            setattr(parent, field, after)
 
 
 def _name_halves(owner: ast.AST, numbers: Iterator[int]) -> None:

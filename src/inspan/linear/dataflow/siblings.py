@@ -44,6 +44,12 @@ def siblings_from(
     return None
 
 
+def share_input(nodes: Sequence[ast.expr], owner: str) -> bool:
+    """Whether all are calls `owner.layer(x)` on one variable."""
+    inputs = {_input_of(node, owner) for node in nodes}
+    return len(inputs) == 1 and None not in inputs
+
+
 def _input_of(node: ast.AST, owner: str) -> str | None:
     match node:
         case ast.Call(ast.Attribute() as callee, [ast.Name(name)], []) if _is_path(callee, owner):

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from inspan.linear.dataflow.effects import is_harmless
 from inspan.linear.dataflow.liveness import reads_in
 
+_METHODS = "chunk", "tensor_split", "split"
+
 
 class Split(NamedTuple):
     whole: ast.expr
     reads: int  # how often `whole` is read
-    method: str  # "chunk", "split" or "slices"
+    method: str  # "chunk", "tensor_split", "split" or "slices"
     size: ast.expr
     dim: ast.expr
     keywords: tuple[str | None, ...] = ()  # the names by which the last of those two are passed
@@ -22,7 +24,7 @@ def split_of(node: ast.expr) -> Split | None:
             assert isinstance(first, ast.Subscript)
             if not set(reads_in(first.value)) & set(reads_in(bound)):
                 return Split(first.value, 2, "slices", bound, ast.Constant(-1))
-        case ast.Call(ast.Attribute(whole, "chunk" | "split" as method), arguments, keywords):
+        case ast.Call(ast.Attribute(whole, method), arguments, keywords) if method in _METHODS:
             given = [*arguments, *(each.value for each in keywords)]
             if isinstance(whole, ast.Name) and whole.id == "torch" and arguments:
                 whole, *given = given

@@ -20,7 +20,7 @@ from inspan.linear.conversion import projection_of
 from inspan.linear.functional import are_plain, is_traced, run_group, run_layer, run_mlp
 from inspan.linear.fusing.callees import SKIPPED, function_of
 from inspan.linear.fusing.deferred import Chunk, Deferred, Group, Packed
-from inspan.linear.fusing.verdicts import Kind, is_pure, recognise
+from inspan.linear.fusing.verdicts import Gate, Kind, is_pure, recognise
 from inspan.linear.projection import Projection, Up
 
 _LAZY = Deferred, Chunk, Packed
@@ -83,6 +83,19 @@ class Flow:
         if is_dynamo_compiling() and type(x) not in _LAZY:
             return [x, callee]
         return self._entered(callee, *function_of(callee), x)
+
+    def route_pair(
+        self, waiting: tuple[Any, ...], callee: Any, first: Any, second: Any
+    ) -> list[Any]:
+        """The arguments, last first, and the function for `callee(first, second)`."""
+        if type(first) in _LAZY and type(second) in _LAZY:
+            kind = self._kind_of(*function_of(callee), arguments=2)
+            if type(kind) is Gate and kind.arguments == 2:
+                gate, up = (second, first) if kind.operand else (first, second)
+                if result := _gated(self._after(gate, kind.activation), up):
+                    return [None, result, kept]
+        self._settle(waiting)
+        return [self.real(second), *self.route_first(callee, first)]
 
     def callee(self, callee: Any) -> Any:
         """The function for a call that has no deferred argument."""
@@ -158,16 +171,18 @@ class Flow:
         """A sequence, of which the first item may be deferred."""
         return (value.first, *value.others) if type(value) is Packed else self.real(value)
 
-    def _after(self, x: Any, kind: Kind) -> Any:
+    def _after(self, x: Any, kind: Any) -> Any:
         """The deferred value that an elementwise function makes of x, or None."""
         if kind is None or type(x) is Packed:
             return None
-        if kind == "identity":
+        if kind in ACTIVATIONS:
+            before = None
+        elif kind == "identity":
             return x
-        if kind == "square":
+        elif kind == "square":
             kind, before = "relu_squared", "relu"
         else:
-            before = None
+            return self._gated_halves(x, kind)
         if x.activation != before:
             return None
         if type(x) is Chunk:
@@ -176,6 +191,11 @@ class Flow:
             return None
         # A second layer that has an activation gains more from fusing with that.
         return Deferred(self.real(x.x), _alone(x).layer, kind)
+
+    def _gated_halves(self, x: Any, gate: Gate) -> Deferred | None:
+        if gate.arguments != 1 or not (_is_raw(x) and self._is_halving(x, "chunk", 2, -1)):
+            return None
+        return Deferred(self.real(x.x), _alone(x).layer, gate.activation, _HALVES[1 - gate.operand])
 
     def _input_from(self, x: Any) -> Any:
         """A hidden layer stays deferred, so that its backward pass fuses with the next layer's."""
@@ -229,7 +249,9 @@ class Flow:
         layer = projection_of(callee)
         return None if layer is None or SKIPPED in callee.__dict__ else layer
 
-    def _kind_of(self, function: Any, owner: Any, is_formula: bool = False) -> Kind:
+    def _kind_of(
+        self, function: Any, owner: Any, is_formula: bool = False, arguments: int = 1
+    ) -> Kind:
         return recognise(function, owner)
 
     def _entry(self, function: Any, owner: Any) -> Entry | None:
@@ -256,12 +278,12 @@ class Flow:
         return are_plain(value) and value.is_contiguous()
 
     def _is_halving(self, x: Deferred, method: str, size: Any, dim: Any) -> bool:
-        if type(dim) is not int or dim not in (-1, x.x.dim() - 1):
+        if type(dim) is not int or (dim != -1 and dim != x.x.dim() - 1):
             return False
         half, odd = divmod(x.layer.shape[0], 2)
         is_list = method == "split" and isinstance(size, (list, tuple))
         sizes = tuple(size) if is_list else (size, size)
-        wanted = 2 if method == "chunk" else half
+        wanted = 2 if method in ("chunk", "tensor_split") else half
         is_halving = all(type(each) is int and each == wanted for each in sizes)
         return is_halving and len(sizes) == 2 and half > 0 and not odd
 

@@ -18,7 +18,7 @@ from inspan.linear.functional import run_group, run_layer, run_mlp
 from inspan.linear.fusing.callees import SKIPPED
 from inspan.linear.fusing.deferred import Deferred, Group
 from inspan.linear.fusing.elementwise import learn
-from inspan.linear.fusing.flow import Entry, Flow
+from inspan.linear.fusing.flow import Entry, Flow, kept
 from inspan.linear.fusing.methods import inner_form, may_rewrite, outer_form
 from inspan.linear.fusing.verdicts import Kind, is_pure, learn_purity
 from inspan.linear.fusing.walking import Follower, Unknown, Walker, is_known
@@ -78,6 +78,12 @@ class Rehearsal(Flow):
         if isinstance(result, Deferred):
             self._require(result.layer, result.up)
         return result
+
+    def route_pair(self, *arguments: Any) -> list[Any]:
+        route = super().route_pair(*arguments)
+        if route[-1] is kept:
+            self._require(route[1].layer, route[1].up)
+        return route
 
     def _input_from(self, x: Any) -> Any:
         result = super()._input_from(x)
@@ -146,8 +152,10 @@ class Rehearsal(Flow):
         self._modules[id(layer)] = layer, callee
         return layer
 
-    def _kind_of(self, function: Any, owner: Any, is_formula: bool = False) -> Kind:
-        return learn(function, owner, is_formula) if function else None
+    def _kind_of(
+        self, function: Any, owner: Any, is_formula: bool = False, arguments: int = 1
+    ) -> Kind:
+        return learn(function, owner, is_formula, arguments) if function else None
 
     def _entry(self, function: Any, owner: Any) -> Entry | None:
         method = ORIGINAL_METHODS.get(function, function)
@@ -173,7 +181,7 @@ class Rehearsal(Flow):
         return isinstance(value, Unknown)
 
     def _is_halving(self, x: Deferred, method: str, size: Any, dim: Any) -> bool:
-        return not is_known(size) or method != "chunk" or size == 2
+        return not is_known(size) or method in ("split", "slices") or size == 2
 
 
 def _name_of(function: Any, module: nn.Module) -> str | None:

@@ -10,10 +10,19 @@ from torch.compiler import is_dynamo_compiling
 from inspan.linear.activations import Activation
 from inspan.linear.fusing.callees import function_of
 
-Kind = Activation | Literal["identity", "square"]
-
 _MISSING = object()
 _STORES = "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF"
+
+
+class Gate(NamedTuple):
+    """The activation of one operand, times the other."""
+
+    activation: Activation
+    operand: int  # the one that is activated
+    arguments: int  # with only one, its halves are the operands
+
+
+Kind = Activation | Literal["identity", "square"] | Gate
 
 
 class Guard(NamedTuple):

@@ -72,7 +72,12 @@ class Walker:
 
     def call(self, form: Form, name: str, module: nn.Module, *arguments: Any) -> Any:
         names = parameters_of(form.definition)
-        variables = _BUILTINS | form.formulas | {expressions.FLOW: self._flow}
+        variables = (
+            _BUILTINS
+            | _functions_of(form.function)
+            | form.formulas
+            | {expressions.FLOW: self._flow}
+        )
         variables |= {each: Unknown() for each in names}
         variables |= zip(names, (module, *arguments[:1]), strict=False)
         results: list[Any] = []
@@ -211,6 +216,12 @@ class Walker:
 
 def is_known(value: Any) -> bool:
     return isinstance(value, _CONSTANTS)
+
+
+def _functions_of(method: FunctionType) -> _Variables:
+    """The global functions that it names. A gate may be among them."""
+    found = {name: method.__globals__.get(name) for name in method.__code__.co_names}
+    return {name: value for name, value in found.items() if isinstance(value, FunctionType)}
 
 
 def _folded(node: ast.AST, parts: list[Any], evaluate: Callable[[ast.AST], Any]) -> Any:
