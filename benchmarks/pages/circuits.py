@@ -16,7 +16,7 @@ more if it took over 5 s. *Planning* reads the file and works out its cost; the 
 AES in a chain.
 
 **These figures describe older code,** from before the planner elided bootstraps. Products and AES
-now take [fewer](fhe-circuits.md#circuits), and have not been timed again. Planning takes longer.
+now take [fewer](fhe-circuits.md#circuits), and have not been timed again.
 """
 
 

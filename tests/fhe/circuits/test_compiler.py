@@ -98,6 +98,21 @@ def test_plans_go_with_their_circuit():
     assert table() is None
 
 
+@pytest.mark.parametrize("was_on", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was(was_on):
+    class Failing:
+        def build(self, netlist, operands, shallow):
+            raise KeyError(gc.isenabled())
+
+    gc.enable() if was_on else gc.disable()
+    try:
+        with pytest.raises(KeyError, match="False"):
+            plan_of(Failing(), (), fhe.DEFAULT, False)
+        assert gc.isenabled() == was_on
+    finally:
+        gc.enable()
+
+
 def test_dead_wires_are_used_again():
     plan = fhe.Circuit.load(adder(200).encode())._plan(fhe.DEFAULT)
     assert plan.cost == (399, 200)

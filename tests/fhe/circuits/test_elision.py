@@ -183,7 +183,7 @@ def test_planning_grows_linearly(name, monkeypatch):
     allows, terms = budget.Budget.allows, []
 
     def counted(self, gate):
-        terms[-1] += len(gate.sum.weights)
+        terms[-1] += len(gate.sources)
         return allows(self, gate)
 
     monkeypatch.setattr(budget.Budget, "allows", counted)

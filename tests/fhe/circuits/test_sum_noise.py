@@ -132,7 +132,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_inputs_that_are_all_one_ciphertext(name, probe):
-    bits = probe.noisiest(160, 1)
+    bits = probe.noisiest(240, 1)
     with probe.vm:
         CASES[name](lambda dtype: bits[:, [0] * np.iinfo(dtype).bits].to_integers(dtype))
     widest, tolerance = assert_as_planned(probe, inputs_are_one=True)

@@ -1,7 +1,7 @@
 """Reading Bristol Fashion and the old Bristol format, as docs/fhe-circuits.md gives them."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NamedTuple
@@ -100,9 +100,7 @@ class _Parser:
         if found < gate_count:
             raise self._error(header, f"it announces {gate_count:,} gates, but has {found:,}")
         last_wires = range(self._wires - sum(outputs), self._wires)
-        values = [
-            self._value(output_line, wire, "is an output, but is never") for wire in last_wires
-        ]
+        values = self._signals(output_line, last_wires, "is an output, but is never")
         return BristolNetlist(inputs, outputs, self._gates, values)
 
     def _widths(self, header: _Line) -> tuple[tuple[int, ...], tuple[int, ...], _Line]:
@@ -135,43 +133,42 @@ class _Parser:
         return tuple(widths)
 
     def _read_gate(self, line: _Line) -> None:
-        name = line.words[-1].upper()
-        if (arity := _ARITIES.get(name)) is None:
+        *words, last = line.words
+        if (arity := _ARITIES.get(name := last.upper())) is None:
             known = ", ".join(_ARITIES)
-            raise self._error(line, f"expected a gate ({known}), but got {_shown(line.words[-1:])}")
-        numbers = self._numbers(_Line(line.number, line.words[:-1]), "numbers before the gate")
+            raise self._error(line, f"expected a gate ({known}), but got {_shown([last])}")
+        numbers = self._numbers(line, "numbers before the gate", words=words)
         count = max(numbers[1], 1) if name == "MAND" and numbers[1:] else 1
-        if numbers[:2] != [arity * count, count] or len(numbers) != 2 + (arity + 1) * count:
+        if len(numbers) != 2 + (arity + 1) * count or numbers[:2] != [arity * count, count]:
             form = f"{arity * count} {count}, then {(arity + 1) * count} wires"
             raise self._error(line, f"{name} takes {form}, but got {_shown(line.words)}")
-        if name == "EQ":
-            if numbers[2] > 1:
-                raise self._error(line, f"EQ takes the constant 0 or 1, but got {numbers[2]}")
-            sources = numbers[2:3]
-        else:
-            sources = [
-                self._value(line, wire, "is read before it is") for wire in numbers[2:-count]
-            ]
+        written, gates, sources = self._written, self._gates, numbers[2:-count]
+        if name != "EQ":
+            sources = self._signals(line, sources, "is read before it is")
+        elif sources[0] > 1:
+            raise self._error(line, f"EQ takes the constant 0 or 1, but got {sources[0]}")
         if arity == 1:
             sources.append(TRUE if name in ("INV", "NOT") else FALSE)
-        for position, wire in enumerate(numbers[-count:]):
-            self._check_exists(line, wire)
-            if wire < self._input_bits or wire in self._written:
+        for place in range(count):
+            if (wire := numbers[place - count]) >= self._wires:
+                raise self._missing(line, wire)
+            if wire < self._input_bits or wire in written:
                 raise self._error(line, f"wire {wire} already has a value")
-            self._written[wire] = 2 + self._input_bits + len(self._gates)
-            self._gates.append((name.endswith("AND"), sources[position], sources[count + position]))
+            written[wire] = 2 + self._input_bits + len(gates)
+            gates.append((name in ("AND", "MAND"), sources[place], sources[count + place]))
 
-    def _value(self, line: _Line, wire: int, complaint: str) -> int:
-        if wire < self._input_bits:
-            return 2 + wire
-        if wire not in self._written:
-            self._check_exists(line, wire)
-            raise self._error(line, f"wire {wire} {complaint} written")
-        return self._written[wire]
-
-    def _check_exists(self, line: _Line, wire: int) -> None:
+    def _signals(self, line: _Line, wires: Iterable[int], complaint: str) -> list[int]:
+        inputs, written = self._input_bits, self._written
+        try:
+            return [2 + wire if wire < inputs else written[wire] for wire in wires]
+        except KeyError as error:
+            (wire,) = error.args
         if wire >= self._wires:
-            raise self._error(line, f"there is no wire {wire} among the header's {self._wires:,}")
+            raise self._missing(line, wire)
+        raise self._error(line, f"wire {wire} {complaint} written")
+
+    def _missing(self, line: _Line, wire: int) -> FileFormatError:
+        return self._error(line, f"there is no wire {wire} among the header's {self._wires:,}")
 
     def _next_line(self, previous: _Line | None, what: str) -> _Line:
         if (line := next(self._lines, None)) is None:
@@ -179,11 +176,13 @@ class _Parser:
             raise self._error(end, f"expected {what}, but the file ends")
         return line
 
-    def _numbers(self, line: _Line, what: str, count: int | None = None) -> list[int]:
-        words = line.words
+    def _numbers(
+        self, line: _Line, what: str, count: int | None = None, words: list[str] | None = None
+    ) -> list[int]:
+        words = line.words if words is None else words
         digits = "".join(words)
         is_valid = digits.isascii() and digits.isdecimal() and count in (None, len(words))
-        if not is_valid or max(map(len, words)) > _MAX_DIGITS:
+        if not is_valid or (len(digits) > _MAX_DIGITS and max(map(len, words)) > _MAX_DIGITS):
             raise self._error(line, f"expected {what}, but got {_shown(words)}")
         return list(map(int, words))
 

@@ -5,9 +5,8 @@ gate with a tag adds that tag's ciphertext of zero to its sum, which parts it fr
 another tag or with none. docs/fhe-circuits.md has the whole argument.
 """
 
-from collections import defaultdict
-from collections.abc import Container
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache
 
 from inspan.fhe.circuits.combinations import Bootstrap, Gates
 from inspan.fhe.parameters import Parameters
@@ -21,43 +20,47 @@ class Budget:
     it cannot come back under another name, in this run or as an input of a later one.
     """
 
-    def __init__(self, parameters: Parameters, private: Container[int]) -> None:
-        self._parameters, self.private = parameters, private
-        self._is_safe = lru_cache(None)(self._judge)
+    def __init__(self, parameters: Parameters, private: set[int]) -> None:
+        self.private, self._is_safe = private, _judge(parameters)
 
     def allows(self, gate: Bootstrap) -> bool:
-        private, shared, ones, twos = self.private, 0, 0, 0
-        for node, weight in gate.sum.weights.items():
-            if node not in private:
-                shared += abs(weight)
-            elif weight == 2:
-                twos += 1
-            else:
-                ones += 1
-        return self._is_safe(shared, ones, twos, gate.margin)
+        shared, odd = gate.sources - self.private, gate.sum.odd
+        shared_ones = len(shared & odd)
+        ones = len(odd) - shared_ones
+        twos = len(gate.sources) - len(shared) - ones
+        return self._is_safe(2 * len(shared) - shared_ones, ones, twos, gate.margin)
 
     def tags(self, gates: Gates) -> dict[int, int]:
         """Colours the private nodes from 1 up, so that those of one sum all differ.
 
         A sum that is safe even if its errors are all equal asks for no tags.
         """
-        readers = defaultdict(list)
-        for node, gate in gates.items():
+        readers: dict[int, list[int]] = {node: [] for node in gates if node in self.private}
+        for number, gate in enumerate(gates.values()):
             if isinstance(gate, Bootstrap):
-                total = sum(map(abs, gate.sum.weights.values()))
-                if not self._is_safe(total, 0, 0, gate.margin):
-                    for source in filter(self.private.__contains__, gate.sources):
-                        readers[source].append(node)
-        tags, taken = {}, dict.fromkeys(gates, 0)  # for each sum, a bit for each of its tags
+                sources = gate.sources
+                if not self._is_safe(2 * len(sources) - len(gate.sum.odd), 0, 0, gate.margin):
+                    for source in sources & self.private:
+                        readers[source].append(number)
+        tags, taken = {}, [0] * len(gates)  # for each sum, a bit for each of its tags
         for node, own in readers.items():
-            used = 0
-            for reader in own:
-                used |= taken[reader]
-            free = ~used & used + 1
-            tags[node] = free.bit_length()
-            for reader in own:
-                taken[reader] |= free
+            if own:
+                used = 0
+                for reader in own:
+                    used |= taken[reader]
+                free = ~used & used + 1
+                tags[node] = free.bit_length()
+                for reader in own:
+                    taken[reader] |= free
         return tags
 
-    def _judge(self, shared: int, ones: int, twos: int, margin: float) -> bool:
-        return noise.is_safe(self._parameters, [shared], margin, [1] * ones + [2] * twos)
+
+@cache
+def _judge(parameters: Parameters) -> Callable[[int, int, int, float], bool]:
+    """Sums come in few shapes, so each verdict is kept."""
+
+    @cache
+    def is_safe(shared: int, ones: int, twos: int, margin: float) -> bool:
+        return noise.is_safe(parameters, [shared], margin, [1] * ones + [2] * twos)
+
+    return is_safe

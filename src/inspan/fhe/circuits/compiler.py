@@ -6,6 +6,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from inspan.core.plan_cache import PlanCache
+from inspan.fhe.circuits import collector
 from inspan.fhe.circuits.bristol import BristolNetlist
 from inspan.fhe.circuits.elision import elide
 from inspan.fhe.circuits.fusion import fuse
@@ -59,6 +60,7 @@ def plan_of(
     return cache.get(key) or cache.add(key, _compile(generator, signature, parameters, shallow))
 
 
+@collector.paused()
 def _compile(
     generator: CircuitGenerator, signature: Signature, parameters: Parameters, shallow: bool
 ) -> Plan:

@@ -6,10 +6,18 @@ So no step adds a bootstrap or a level, or needs to be undone.
 
 from collections import Counter, defaultdict
 from collections.abc import Container
+from itertools import chain
 from typing import NamedTuple
 
 from inspan.fhe.circuits.budget import Budget
-from inspan.fhe.circuits.combinations import Bootstrap, Combination, Gates, Selection
+from inspan.fhe.circuits.combinations import (
+    NO_NODES,
+    Bootstrap,
+    Combination,
+    Gates,
+    Nodes,
+    Selection,
+)
 from inspan.fhe.circuits.fusion import Fused, Gate, needed
 from inspan.fhe.circuits.netlist import Kind, Word
 from inspan.fhe.parameters import Parameters
@@ -28,19 +36,23 @@ def elide(fused: Fused, parameters: Parameters) -> Elided:
     private -= {n for gate in gates.values() if isinstance(gate, Selection) for n in gate.sources}
     budget = Budget(parameters, private)
     # An XOR that has absorbed a majority is no longer linear, so exclusive ones wait their turn.
-    _absorb_majorities(gates, budget, {n for n, gate in fused.gates.items() if gate.are_exclusive})
+    exclusive = {node for node, gate in fused.gates.items() if gate.are_exclusive}
+    depths: dict[int, int] = defaultdict(
+        int
+    )  # they only break ties, so the first pass's serve both
+    _absorb_majorities(gates, budget, depths, exclusive)
     _inline_sums(gates, budget, _identities(fused, gates))
     gates = needed(gates, fused.outputs)
-    _absorb_majorities(gates, budget, ())
+    _absorb_majorities(gates, budget, depths, ())
     gates = needed(gates, fused.outputs)
     return Elided(gates, budget.tags(gates), fused.outputs)
 
 
 def _by_level(gates: dict[int, Gate]) -> list[int]:
     """An order in which an adder's carry comes before all that read its sum bit."""
-    levels: dict[int, int] = defaultdict(int)
+    levels = [0] * (max(gates, default=0) + 1)
     for node, gate in gates.items():
-        levels[node] = 1 + max(map(levels.__getitem__, gate.sources))
+        levels[node] = 1 + max([levels[source] for source in gate.sources] or [0])
     return sorted(gates, key=levels.__getitem__)
 
 
@@ -48,22 +60,18 @@ def _as_sum(gate: Gate) -> Bootstrap | Selection:
     if gate.kind == Kind.SELECT:
         return Selection(gate.operands)
     if gate.kind == Kind.MAJORITY:
-        return Bootstrap(Combination.of((literal, 1) for literal in gate.operands), 1 / 8)
-    # Twice a bit, plus 1/4, is half the torus if it is true and 0 if not. The sum starts at false.
-    eighths = 2 * len(gate.operands) + 4 * gate.flip - 2
-    return Bootstrap(Combination.of(((literal, 2) for literal in gate.operands), eighths), 1 / 4)
+        return Bootstrap(Combination.of([(literal, 1) for literal in gate.operands]), 1 / 8)
+    # A bit of weight 2 moves the sum by half the torus, from −1/4 to 1/4 or back.
+    starts_true = sum(gate.operands, gate.flip) & 1
+    return Bootstrap(Combination(NO_NODES, gate.sources, 2 if starts_true else -2), 1 / 4)
 
 
 def _identities(fused: Fused, gates: Gates) -> dict[int, Combination]:
     """Returns the gates whose result is exactly a sum of other bits, with that sum."""
-    majorities: dict[tuple[int, ...], int] = {}  # the first on each set of nodes, which is kept
-
-    def nodes_of(gate: Gate) -> tuple[int, ...]:
-        return tuple(sorted(filter(None, gate.sources)))
-
+    majorities: dict[Nodes, int] = {}  # the first on each set of nodes, which is kept
     for node in gates:
-        if fused.gates[node].kind == Kind.MAJORITY:
-            majorities.setdefault(nodes_of(fused.gates[node]), node)
+        if (gate := fused.gates[node]).kind == Kind.MAJORITY:
+            majorities.setdefault(gate.sources, node)
 
     identities = {}
     for node in gates:
@@ -72,7 +80,7 @@ def _identities(fused: Fused, gates: Gates) -> dict[int, Combination]:
             sign = 1 - 2 * gate.flip
             terms = ((literal, sign) for literal in gate.operands)
             identities[node] = Combination.of(terms, sign * (len(gate.operands) - 1))
-        elif gate.kind != Kind.SELECT and (first := majorities.get(nodes_of(gate), node)) != node:
+        elif (first := majorities.get(gate.sources, node)) != node and gate.kind != Kind.SELECT:
             identities[node] = _from_majority(gate, 2 * first, fused.gates[first].operands)
     return identities
 
@@ -108,10 +116,10 @@ def _inline_sums(gates: Gates, budget: Budget, identities: dict[int, Combination
             continue
         changed = {}
         for reader in readers[node]:
-            total, margin = _bootstrap(gates, reader)
+            total, margin = (earlier := _bootstrap(gates, reader)).sum, earlier.margin
             if identity:
-                total = total.replaced(node, identity, total.weights[node])
-            elif total.weights[node] == 2:  # an XOR's own sum is twice its result
+                total = total.replaced(node, identity, total.weight(node))
+            elif node not in total.odd:  # an XOR's own sum is twice its result
                 total = total.replaced(node, gate.sum, 1)
             else:
                 break
@@ -125,31 +133,36 @@ def _inline_sums(gates: Gates, budget: Budget, identities: dict[int, Combination
 
 
 def _expanded(total: Combination, elided: dict[int, Combination | None]) -> Combination | None:
-    for node, weight in total.weights.items():
-        if node in elided:
-            if not (identity := elided[node]):
-                return None
-            total = total.replaced(node, identity, weight)
+    for node in elided.keys() & total.nodes:
+        if not (identity := elided[node]):
+            return None
+        total = total.replaced(node, identity, total.weight(node))
     return total
 
 
-def _absorb_majorities(gates: Gates, budget: Budget, skipped: Container[int]) -> None:
+def _absorb_majorities(
+    gates: Gates, budget: Budget, depths: dict[int, int], skipped: Container[int]
+) -> None:
     """Moves a majority into the one XOR that reads it, whose other bits then flip its sign."""
-    readers = Counter(source for gate in gates.values() for source in gate.sources)
-    depths: dict[int, int] = defaultdict(int)
+    readers = Counter(chain.from_iterable([gate.sources for gate in gates.values()]))
+    movable: set[int] = set()
     for node, gate in list(gates.items()):
-        if isinstance(gate, Bootstrap) and gate.margin == 1 / 4 and node not in skipped:
-            sole = [each for each in gate.sources if readers[each] == 1 and each in budget.private]
-            for source in sorted(sole, key=depths.__getitem__, reverse=True):
-                inner = _bootstrap(gates, source)
-                if inner.margin == 1 / 8:
-                    merged = Bootstrap(gate.sum.replaced(source, inner.sum, 1), 1 / 8)
-                    if budget.allows(merged):
-                        gates[node] = merged
-                        del gates[source]
-                        break
-        deepest = max(map(depths.__getitem__, gates[node].sources), default=0)
-        depths[node] = deepest + isinstance(gate, Bootstrap)
+        if isinstance(gate, Selection):
+            depths[node] = max(map(depths.__getitem__, gate.sources))
+            continue
+        if gate.margin == 1 / 4 and node not in skipped and (sole := gate.sources & movable):
+            for source in sorted(sorted(sole), key=depths.__getitem__, reverse=True):
+                merged = Bootstrap(
+                    gate.sum.replaced(source, _bootstrap(gates, source).sum, 1), 1 / 8
+                )
+                if budget.allows(merged):
+                    gates[node] = gate = merged
+                    del gates[source]
+                    break
+        if gate.margin == 1 / 8 and readers[node] == 1 and node in budget.private:
+            movable.add(node)
+        if node not in depths:
+            depths[node] = 1 + max(map(depths.__getitem__, gate.sources), default=0)
 
 
 def _bootstrap(gates: Gates, node: int) -> Bootstrap:

@@ -5,10 +5,11 @@ so flips the result. Hence one bootstrap computes the XOR of several bits, and a
 feeds other XORs may need no bootstrap of its own.
 """
 
-from collections.abc import Iterable
-from functools import cache
+import operator
+from functools import cache, reduce
 from typing import NamedTuple, Protocol, TypeVar
 
+from inspan.fhe.circuits.combinations import NO_NODES, Nodes
 from inspan.fhe.circuits.netlist import Kind, Netlist, Word, decided_majority
 from inspan.fhe.parameters import Parameters
 from inspan.fhe.scheme import noise
@@ -17,14 +18,11 @@ _MAX_ADDENDS = 12  # wider sums save next to nothing
 
 
 class Gate(NamedTuple):
-    kind: Kind
-    operands: tuple[int, ...]  # literals; three, unless this is an XOR
-    flip: int = 0  # 1 if an XOR's result is negated
+    kind: int  # a `Kind`
+    sources: Nodes  # an XOR's result is their parity, or its negation
+    operands: tuple[int, ...] = ()  # three literals, or the bits of a `Netlist.one_of`
+    flip: int = 0  # 1 if an XOR of these operands, or else of its sources, is negated
     are_exclusive: bool = False  # whether at most one of an XOR's operands can be true
-
-    @property
-    def sources(self) -> list[int]:
-        return [literal >> 1 for literal in self.operands]
 
 
 class Fused(NamedTuple):
@@ -44,19 +42,19 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
     live, materialized = _uses(netlist, outputs)
     limit = max_addends(parameters)
     # `sums` has each XOR as a set of addends. `aliases` has the literal that replaces each node.
-    sums: dict[int, tuple[frozenset[int], int]] = {}
+    sums: dict[int, tuple[Nodes, int]] = {}
     aliases = list(range(0, 2 * len(nodes), 2))
     gates: dict[int, Gate] = {}
-    known: dict[frozenset[int], int] = {}
+    known: dict[Nodes, int] = {}
 
     def resolved(literal: int) -> int:
         return aliases[literal >> 1] ^ literal & 1
 
-    def as_sum(literal: int) -> tuple[frozenset[int], int]:
+    def as_sum(literal: int) -> tuple[Nodes, int]:
         node = literal >> 1
-        if node in sums and not materialized[node]:
-            return sums[node][0], sums[node][1] ^ literal & 1
-        return frozenset([node] if node else []), literal & 1
+        if not materialized[node] and (found := sums.get(node)):
+            return found[0], found[1] ^ literal & 1
+        return frozenset((node,)) if node else NO_NODES, literal & 1
 
     for node, (kind, a, b, c) in enumerate(nodes):
         if not live[node] or kind == Kind.INPUT:
@@ -64,8 +62,10 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
         if node in netlist.alternatives:
             bits, flip = netlist.alternatives[node]
             terms = tuple(map(resolved, bits))
-            # Equal terms would cancel in the XOR, which then would not read all that the sum does.
-            gates[node] = Gate(kind, terms, flip, len({each >> 1 for each in terms}) == len(terms))
+            # Equal terms cancel in the XOR, which then would not read all that the sum does.
+            are_distinct = len({each >> 1 for each in terms}) == len(terms)
+            sources = reduce(operator.xor, (frozenset([each >> 1]) for each in terms)) - {0}
+            gates[node] = Gate(kind, sources, terms, flip, are_distinct)
             continue
         if kind != Kind.XOR:
             operands = resolved(a), resolved(b), resolved(c)
@@ -75,11 +75,12 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
                 aliases[node] = winner
                 materialized[winner >> 1] |= materialized[node]
                 continue
-            for literal in operands:
-                materialized[literal >> 1] = True
-            gates[node] = Gate(kind, operands)
+            sources = frozenset([literal >> 1 for literal in operands if literal >> 1])
+            for source in sources:
+                materialized[source] = True
+            gates[node] = Gate(kind, sources, operands)
             continue
-        a, b = resolved(a), resolved(b)
+        a, b = aliases[a >> 1], aliases[b >> 1]  # an XOR's operands are never negated
         while True:
             (left, left_flip), (right, right_flip) = as_sum(a), as_sum(b)
             addends, flip = left ^ right, left_flip ^ right_flip
@@ -92,7 +93,7 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             aliases[node] = known[addends] ^ flip
         else:
             known[addends], sums[node] = 2 * node ^ flip, (addends, flip)
-            gates[node] = Gate(kind, tuple(2 * each for each in sorted(addends)), flip)
+            gates[node] = Gate(kind, addends, (), flip)
             continue
         materialized[aliases[node] >> 1] |= materialized[node]
 
@@ -106,24 +107,26 @@ def _uses(netlist: Netlist, outputs: Word) -> tuple[list[bool], list[bool]]:
     A node is materialized, which means that it needs a ciphertext of its own, if it is an output or
     if anything but a plain XOR reads it.
     """
-    live, materialized = [False] * len(netlist.nodes), [False] * len(netlist.nodes)
+    nodes, alternatives = netlist.nodes, netlist.alternatives
+    live, materialized = [False] * len(nodes), [False] * len(nodes)
     for literal in outputs:
         live[literal >> 1] = materialized[literal >> 1] = True
-    for node in reversed(range(len(netlist.nodes))):
-        kind, a, b, c = netlist.nodes[node]
-        if live[node] and node in netlist.alternatives:
-            for literal in netlist.alternatives[node][0]:
+    for node in filter(live.__getitem__, reversed(range(len(nodes)))):
+        kind, a, b, c = nodes[node]
+        if node in alternatives:
+            for literal in alternatives[node][0]:
                 live[literal >> 1] = materialized[literal >> 1] = True
-        elif live[node] and kind != Kind.INPUT:
+        elif kind == Kind.XOR:
+            live[a >> 1] = live[b >> 1] = True
+        elif kind != Kind.INPUT:
             live[a >> 1] = live[b >> 1] = live[c >> 1] = True
-            if kind != Kind.XOR:
-                materialized[a >> 1] = materialized[b >> 1] = materialized[c >> 1] = True
+            materialized[a >> 1] = materialized[b >> 1] = materialized[c >> 1] = True
     return live, materialized
 
 
 class _Reader(Protocol):
     @property
-    def sources(self) -> Iterable[int]: ...
+    def sources(self) -> Nodes: ...
 
 
 _AnyGate = TypeVar("_AnyGate", bound=_Reader)
@@ -134,5 +137,5 @@ def needed(gates: dict[int, _AnyGate], outputs: Word) -> dict[int, _AnyGate]:
     live = {literal >> 1 for literal in outputs}
     for node in reversed(gates):
         if node in live:
-            live.update(gates[node].sources)
+            live |= gates[node].sources
     return {node: gate for node, gate in gates.items() if node in live}

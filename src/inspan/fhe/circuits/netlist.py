@@ -6,7 +6,6 @@ each distinct gate only once.
 """
 
 from collections.abc import Iterable
-from enum import IntEnum
 from functools import reduce
 
 FALSE, TRUE = 0, 1
@@ -16,14 +15,14 @@ _MAX_ALTERNATIVES = 4  # few enough for one bootstrap to XOR them, whatever thei
 Word = list[int]  # literals, the lowest bit first
 
 
-class Kind(IntEnum):
-    INPUT = 0
-    XOR = 1
-    MAJORITY = 2
+class Kind:
+    """Not an enum, whose members Python 3.11 is slow to look up."""
+
+    INPUT, XOR, MAJORITY = 0, 1, 2
     SELECT = 3  # a multiplexer on a public condition, which takes no bootstrap
 
 
-Node = tuple[Kind, int, int, int]
+Node = tuple[int, int, int, int]  # a kind, and three literals
 
 
 def decided_majority(a: int, b: int, c: int) -> int | None:
@@ -122,8 +121,8 @@ class Netlist:
         return self._node((Kind.SELECT, condition, a, b), public)
 
     def _node(self, node: Node, public: bool = False) -> int:
-        literal = self._literals.setdefault(node, 2 * len(self.nodes))
-        if literal == 2 * len(self.nodes):
+        new = 2 * len(self.nodes)
+        if (literal := self._literals.setdefault(node, new)) == new:
             self.nodes.append(node)
             self._public.append(public)
         return literal
