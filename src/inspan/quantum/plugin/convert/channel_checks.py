@@ -12,9 +12,6 @@ from inspan.core.plan_cache import cached_plans
 from inspan.quantum.ir.channels import NAMED_CHANNELS, RELAXATION
 from inspan.quantum.ir.circuit import Circuit
 
-# The word of a gate that stands for readout error. Above 2/3, that is linear but no channel.
-READOUT = "readout"
-
 _TRACE_TOLERANCE = 1.001e-5  # PennyLane's own
 _ROUNDING = 1e-6  # of a sum or a product of strengths, which may be in single precision
 _THERMAL = "ThermalRelaxationError"
@@ -56,7 +53,8 @@ def _check_relaxation(decay: np.ndarray, excitation: np.ndarray, coherence: np.n
     """As `check_relaxation_times`, by what follows from those."""
     least = np.minimum(decay, excitation)
     _require(least >= 0, _THERMAL, "pe in [0, 1], t1 > 0 and tg ≥ 0", least, "the probability ")
-    holds = coherence**2 <= 1 - decay - excitation + _ROUNDING
+    # Only readout error has a negative factor, and that need not be a channel.
+    holds = (coherence < 0) | (coherence**2 <= 1 - decay - excitation + _ROUNDING)
     _require(holds, _THERMAL, "t2 to be positive and at most 2 t1", coherence, "exp(-tg / t2) = ")
 
 
@@ -74,7 +72,7 @@ class _StrengthRows(NamedTuple):
 def _strength_rows(circuit: Circuit) -> _StrengthRows:
     by_name: dict[str, list[tuple[int, ...]]] = {}
     for gate in circuit.gates:
-        if gate.name in NAMED_CHANNELS and gate.word != READOUT:
+        if gate.name in NAMED_CHANNELS:
             own = gate.inputs[: len(gate.inputs) - gate.conditional]
             by_name.setdefault(gate.name, []).append(own)
     arrays = {name: np.array(rows).T for name, rows in by_name.items()}

@@ -21,6 +21,7 @@ class Relaxation(Channel):
 
     num_params = 3
     num_wires = 1
+    name = "ThermalRelaxationError"
 
     @staticmethod
     def compute_kraus_matrices(*_: Any) -> list[Any]:
@@ -71,7 +72,9 @@ def native_channel(op: Channel) -> Channel:
             f"{op.name} on {len(op.wires)} wires needs Kraus matrices of the shape "
             f"{(size, size)}, but got {sorted(shapes)}."
         )
-    return KrausChannel(stacked(matrices), wires=op.wires)
+    channel = KrausChannel(stacked(matrices), wires=op.wires)
+    channel.name = op.name  # for messages
+    return channel
 
 
 def modified_channel_error(op: Operator) -> DeviceError:

@@ -27,7 +27,7 @@ from inspan.quantum.ir.circuit import (
 )
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.unitaries import TOLERANCE, diagonal_angles, is_unitary, unitary_angles
-from inspan.quantum.plugin.convert.channel_checks import READOUT, check_strengths, check_trace
+from inspan.quantum.plugin.convert.channel_checks import check_strengths, check_trace
 from inspan.quantum.plugin.convert.channels import (
     STRENGTH_CHANNELS,
     KrausChannel,
@@ -109,7 +109,7 @@ class OperationReader:
             flip = op.hyperparameters["probability"]
             rows = np.array([[flip], [flip], [1 - 2 * flip]])
             for wire in wires:
-                self._add_derived(Gate(RELAXATION, (wire,), word=READOUT), rows)
+                self._add_derived(Gate(RELAXATION, (wire,)), rows)
         elif type(op) is MidMeasure:
             self._read_measurement(op, wires)
         elif type(op) is BasisStateProjector:
