@@ -11,6 +11,7 @@ from inspan.quantum.statevector.mixed.diagonals import traces_of
 from inspan.quantum.statevector.mixed.sampling import diagonals_of, reduced_by_wires
 from inspan.quantum.statevector.sampling import Sampler, buckets_of, draw_from
 from inspan.quantum.statevector.shadows import DENSITIES, VECTORS, ShadowTree, in_wire_order
+from inspan.quantum.statevector.sharded_shadows import ShardedShadow
 from inspan.quantum.statevector.states import norms_of
 from inspan.quantum.statevector.streams import Streams, Use, refuse_nan
 from inspan.quantum.statevector.worker import Worker
@@ -48,16 +49,20 @@ class StateDraws:
         self, batch: Trajectories, stream: int, step: DrawStep, state: torch.Tensor
     ) -> np.ndarray:
         _, wires, recipes = self._shadows[step.number]
-        backend = self._worker.backend
-        if self._is_mixed:
-            form, nodes = DENSITIES, reduced_by_wires(backend, step.frame, wires, state)
-            self._check_totals(traces_of(backend, step.frame, state), state.dtype)
-        else:
-            form, nodes = VECTORS, in_wire_order(backend, step.frame, wires, state)
-            self._check_totals(norms_of(state) ** 2, state.dtype)
+        worker, frame, mixed = self._worker, step.stored, self._is_mixed
+        totals = traces_of(worker.backend, frame, state) if mixed else norms_of(state) ** 2
+        self._check_totals(worker.total(totals), state.dtype)
         uniforms = self._streams.uniforms(Use.STEP, stream, batch.shots, len(wires))
-        tree = ShadowTree(form, recipes[batch.shots % self._shots], uniforms, self._level_bytes)
-        return np.asarray(tree.draw(nodes, batch.branches) @ (1 << np.array(wires, int)))
+        given = recipes[batch.shots % self._shots], uniforms, self._level_bytes
+        if not wires:
+            return np.zeros(len(batch), int)
+        if worker.group:
+            bits = ShardedShadow(worker, frame, wires, mixed).draw(state, batch.branches, *given)
+        else:
+            form, read = (DENSITIES, reduced_by_wires) if mixed else (VECTORS, in_wire_order)
+            nodes = read(worker.backend, frame, wires, state)
+            bits = ShadowTree(form, *given).draw(nodes, batch.branches)
+        return np.asarray(bits @ (1 << np.array(wires)))
 
     def _check_totals(self, totals: np.ndarray, dtype: torch.dtype) -> None:
         refuse_nan(totals)

@@ -76,9 +76,8 @@ class ShadowTree:
 
     def draw(self, states: torch.Tensor, owners: np.ndarray) -> np.ndarray:
         """The bits [shot, wire], from the state that `owners` names for each shot."""
-        if self._bits.size:
-            with counting("Taking a classical shadow", len(owners)) as self._advance:
-                self._descend(states, np.arange(len(owners)), owners, 0)
+        with counting("Taking a classical shadow", len(owners)) as self._advance:
+            self._descend(states, np.arange(len(owners)), owners, 0)
         return self._bits
 
     def _descend(
