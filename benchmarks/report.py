@@ -17,6 +17,7 @@ from benchmarks.pages import (
     models,
     packing,
     quantum,
+    sampling,
     scaling,
     training,
 )
@@ -89,6 +90,7 @@ def render() -> str:
         training.section(_records("training-*")),
         quantum.section(quantum.GRADIENTS, _records("quantum-*")),
         quantum.section(quantum.PROGRAMS, _records("programs-*")),
+        sampling.section(_records("sampling-*")),
         *map(models.section, _records("models")),
         *map(linear.section, _records("linear")),
         fhe.section(_records("fhe-*")),
