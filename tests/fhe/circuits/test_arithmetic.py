@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from inspan import fhe
 from inspan.fhe.circuits.arithmetic import Arithmetic
 from inspan.fhe.circuits.compiler import Bit, plan_of
+from inspan.fhe.circuits.netlist import Netlist
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
 from inspan.fhe.scheme.plaintext import bits_of, integers_of
 
@@ -102,6 +103,22 @@ def test_wider_values(dtype, data):
         operands = [a, b][: 1 + (name in BINARY)]
         for shallow in (False, True):
             assert_agrees(name, operands, [Bit.SECRET] * len(operands), shallow)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64])
+@settings(max_examples=25)
+@given(data=st.data(), shallow=st.booleans())
+def test_products_by_booths_digits(dtype, data, shallow):
+    """Each place also gets every three bits that a digit is read from, among zeros or ones."""
+    width = 8 * np.dtype(dtype).itemsize
+    netlist = Netlist()
+    words = ([netlist.input() for _ in range(width)] for _ in range(2))
+    assert Arithmetic(netlist, shallow).booth_terms(*words)
+    drawn = np.array(data.draw(st.lists(numbers(dtype), min_size=1, max_size=12)), dtype)
+    digits = (np.arange(8, dtype=np.uint64)[:, None] << np.arange(width, dtype=np.uint64)).ravel()
+    factors = np.concatenate([drawn, digits.astype(dtype), ~digits.astype(dtype)])
+    a, b = (each.ravel() for each in np.meshgrid(drawn, factors))
+    assert_agrees("*", [np.append(a, b), np.append(b, a)], [Bit.SECRET] * 2, shallow)
 
 
 class WeightedSum(NamedTuple):

@@ -31,15 +31,16 @@ class Probe:
     def __init__(self, parameters, device, monkeypatch):
         self.parameters, (self.secret, cloud) = parameters, seeded_pair(parameters)
         self.vm, self._entropy = fhe.Evaluator(cloud, device), seeded_entropy(5)
-        self._key, self._plans, self._phases = oracle.secret_keys(self.secret)[0], [], []
+        key = torch.tensor(oracle.secret_keys(self.secret)[0], dtype=torch.int32, device=device)
         sums, load = execution.Wires.level, execution.Wires.load
 
         def level(wires, step):
             batch = sums(wires, step)
             if batch.bootstrapped:
-                words = batch.sums(slice(0, batch.gates), torch.device(device))[0].cpu().numpy()
-                phases = oracle.errors(self._key, words.astype(np.int64), 0)
-                self._phases.append(phases.reshape(len(step.targets), -1))
+                words = batch.sums(slice(0, batch.gates), torch.device(device))[0]
+                # Large samples would take far longer to copy to the host than to bootstrap.
+                phases = (words[:, -1] - (words[:, :-1] * key).sum(1)).cpu().numpy()
+                self._phases.append(phases.reshape(len(step.targets), -1) / oracle.TORUS)
             return batch
 
         def start(wires, plan, inputs):
@@ -118,6 +119,20 @@ def counter(count):
     return circuit_of(inputs, gates, *outputs)
 
 
+def two_chains(ands):
+    """Chains of adders on four inputs and three ANDs, and on all the ANDs, which 11 would fill."""
+    inputs, outputs = ands + 1, []
+    gates, products = [("AND", 0, 1 + each) for each in range(ands)], range(inputs, inputs + ands)
+    for column in [0, 1, 2, 3, *products[:3]], products:
+        for _ in range(2):  # a carry that left the circuit would not count as independent
+            (total, *rest), column = column, []
+            for a, b in zip(rest[::2], rest[1::2], strict=True):
+                total, carry = full_adder(gates, inputs, a, b, total)
+                column.append(carry)
+        outputs += column
+    return circuit_of(inputs, gates, *outputs)
+
+
 @pytest.fixture(params=TUNED)
 def probe(request, monkeypatch):
     return Probe(fhe.INSECURE_FOR_TESTS, request.param, monkeypatch)
@@ -176,6 +191,33 @@ def test_an_output_that_comes_back_is_not_taken_for_independent(probe):
     assert (sums[-2].coherent, sorted(sums[-2].independent)) == ([1, 1], [1, 1, 1, 2])
     planned = noise.sum_variance(probe.parameters, sums[-2].coherent, sums[-2].independent)
     assert np.mean(errors[-2] ** 2) == pytest.approx(planned, rel=5 * math.sqrt(2 / 1500))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "device", "ands"),
+    [
+        pytest.param(fhe.INSECURE_FOR_TESTS, "cpu", 11, id="cpu"),
+        pytest.param(fhe.DEFAULT, "cuda:0", 11, id="default-cuda", marks=pytest.mark.gpu),
+        pytest.param(fhe.LOW_FAILURE, "cuda:0", 7, id="low-failure-cuda", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.slow
+def test_wide_sums_are_within_the_headroom(parameters, device, ands, monkeypatch):
+    """All inputs are one ciphertext. The confidence interval must fit, so few samples fail."""
+    probe, circuit, found = Probe(parameters, device, monkeypatch), two_chains(ands), []
+    for seed in range(3):
+        if device == "cpu":  # these keys are quick to make, and the model is an average over keys
+            probe.vm = fhe.Evaluator(new_cloud_key(probe.secret, seeded_entropy(seed)), device)
+        probe.vm.run(circuit, probe.noisiest(8192, 1)[:, [0] * (ands + 1)])
+        sums, errors = probe.measured()
+        found.append(errors)
+    errors = np.hstack(found)
+    shapes = [(abs(each.on_inputs), len(each.independent), each.margin) for each in sums]
+    low, high = stats.chi2.ppf([SIGNIFICANCE, 1 - SIGNIFICANCE], errors.shape[1])
+    for place in shapes.index((4, 5, 1 / 8)), shapes.index((0, ands + ands // 2 - 1, 1 / 8)):
+        planned = noise.sum_variance(parameters, sums[place].coherent, sums[place].independent)
+        squares = np.sum(errors[place] ** 2) / planned
+        assert 1 / noise.HEADROOM < squares / high < squares / low < noise.HEADROOM
 
 
 def test_without_the_zeros_equal_gates_would_break_the_plan(probe, monkeypatch):
