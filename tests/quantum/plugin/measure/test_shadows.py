@@ -7,6 +7,7 @@ import torch
 from pennylane.exceptions import DeviceError
 
 import inspan
+from inspan.quantum.statevector.sharded_shadows import ShardedShadow
 from tests.quantum.circuits import entangle, hermitian, random_angles, random_hamiltonian
 from tests.quantum.oracle import assert_close
 from tests.quantum.plugin.measure.test_shots import bell, exact, run, scramble
@@ -42,10 +43,9 @@ def test_the_stabilisers_of_a_wide_state_always_hold(c_dtype, backend):
 
 
 @pytest.mark.parametrize("shots", [7, (3, 5, 5)])
-def test_the_recipes_and_the_form_are_default_qubits(shots):
-    ours, theirs = (
-        run(bell, shadow([1, 0]), shots, name) for name in ("inspan.qubit", "default.qubit")
-    )
+@pytest.mark.parametrize("name", ["inspan.qubit", "inspan.mixed"])
+def test_the_recipes_and_the_form_are_default_qubits(name, shots):
+    ours, theirs = (run(bell, shadow([1, 0]), shots, each) for each in (name, "default.qubit"))
     for found, expected in zip(ours, theirs, strict=True) if shots != 7 else [(ours, theirs)]:
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         assert np.array_equal(found[1], expected[1])
@@ -138,11 +138,9 @@ def test_shadows_under_jit(measure, jax):
     assert_close(np.squeeze(jax.jit(node())(jax.numpy.array(0.3))), node()(0.3))
 
 
-@pytest.mark.parametrize(
-    "options", [{"devices": ["cpu"] * 3}, {"devices": ["cpu"] * 2, "shard": True}, {}]
-)
+@pytest.mark.parametrize("members", [1, 3])
 def test_a_seed_gives_the_same_shadow_however_the_work_is_cut(
-    options, partition_small_jobs, monkeypatch
+    members, partition_small_jobs, monkeypatch
 ):
     def prepare():
         scramble(9)
@@ -150,7 +148,36 @@ def test_a_seed_gives_the_same_shadow_however_the_work_is_cut(
 
     expected = run(prepare, shadow(range(8)), 200, devices="cpu")
     monkeypatch.setattr("inspan.quantum.statevector.branching.BATCH_BYTES", 1 << 9)
-    assert np.array_equal(run(prepare, shadow(range(8)), 200, **options), expected)
+    assert np.array_equal(run(prepare, shadow(range(8)), 200, devices=["cpu"] * members), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("members", [2, 4])
+@pytest.mark.parametrize(("name", "width"), [("inspan.qubit", 9), ("inspan.mixed", 5)])
+def test_shards_give_the_same_shadow(name, width, members, device, monkeypatch):
+    def prepare():
+        scramble(width)
+        qml.AmplitudeDamping(0.3, 0)
+        entangle(random_angles(2 * width), range(width))
+
+    def measure():
+        return [shadow(wires)() for wires in ([3], [4, 0, 2, 1], range(width))]
+
+    expected, ranks, draw = (
+        run(prepare, measure, 25, name, devices="cpu"),
+        set(),
+        ShardedShadow.draw,
+    )
+    monkeypatch.setattr(
+        ShardedShadow, "draw", lambda *given: ranks.add(given[0]._worker.shard) or draw(*given)
+    )
+    found = run(prepare, measure, 25, name, devices=[device] * members, shard=True)
+    assert np.array_equal(np.dstack(found), np.dstack(expected))
+    assert len(ranks) == members
+
+
+def test_a_shadow_of_no_wires_estimates_a_constant():
+    assert run(bell, lambda: qml.shadow_expval(2.5 * qml.I()), 5) == 2.5
 
 
 @pytest.mark.parametrize(
