@@ -217,6 +217,15 @@ def test_every_path_of_a_density_matrix(postselect, backend):
         assert_close(*pair)
 
 
+def test_a_wide_pauli_error_needs_no_matrix_unless_it_has_a_condition():
+    def error():
+        qml.PauliError("X" * 17, 0.25, range(17))
+
+    assert_drawn_from(run(error, lambda: qml.sample(wires=[0, 16])), np.array([0.75, 0, 0, 0.25]))
+    with pytest.raises(ValueError, match="at most 8 wires, but got 17"):
+        run(lambda: qml.cond(qml.measure(0), error)(), qml.sample)
+
+
 def test_only_a_density_matrix_can_fill_postselected_shots():
     def filled(name):
         measure = lambda: (qml.sample(list(feedback(1))), qml.sample(wires=[0, 2]))  # noqa: E731

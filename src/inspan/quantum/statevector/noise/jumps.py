@@ -43,19 +43,20 @@ class KrausChannel:
         def table(array: np.ndarray) -> np.ndarray:
             return np.broadcast_to(array, (batch_size, *array.shape[1:]))
 
-        effects = (own.conj().mT @ own)[:, :-1]
-        self._operators, self._effects = table(own), table(effects)
+        self._operators, self._effects = table(own), (own.conj().mT @ own)[:, :-1]  # not broadcast
         self._factors = table(np.stack([right, singular[..., None] * np.eye(size), left], axis=2))
         self._lower, self._upper = table(singular[:, :-1, -1] ** 2), table(singular[..., 0] ** 2)
         self._thresholds = table(np.cumsum(singular[:, :-1, -1] ** 2, axis=1))
-        self._reads_coherences = not _are_diagonal(effects)
+        self._reads_coherences = not _are_diagonal(self._effects)
 
     def jump(
         self, worker: Worker, step: JumpStep, state: torch.Tensor, shots: Shots, normalises: bool
     ) -> Split:
         """`normalises` is whether to look at every state, so that all come out normalised."""
         branches, uniforms, elements, acts = shots
-        outcomes = (uniforms[:, None] >= self._thresholds[elements[branches]]).sum(axis=1)
+        outcomes = np.zeros(len(branches), int)
+        for thresholds in self._thresholds[elements].T:
+            outcomes += uniforms >= thresholds[branches]
         are_open = (outcomes == self._idle) & acts[branches]
         outcomes[~acts[branches]] = self._idle
         squared_norms = self._upper[elements]
@@ -101,7 +102,8 @@ class KrausChannel:
             densities = np.einsum("pb,pij->bij", means / 2, _PAULIS[: len(words)])
         else:
             (densities,) = readout.measure([Density(wires)], WHOLE)
-        return np.asarray(np.einsum("bkij,bji->bk", self._effects[elements], densities).real)
+        effects = self._effects if len(self._effects) == 1 else self._effects[elements]
+        return np.asarray(np.einsum("bkij,bji->bk", effects, densities).real)
 
     def _apply(
         self,

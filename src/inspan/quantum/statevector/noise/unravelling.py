@@ -21,6 +21,7 @@ from inspan.quantum.statevector.noise.pauli_frames import Frames, PauliChannel, 
 # A channel that is this close to a mixture of Pauli words is taken for one.
 _TOLERANCE = 1e-14
 _MAX_DETECTED_WIRES = 3
+_MAX_CONDITIONAL_WIRES = 8
 
 
 class Histories(NamedTuple):
@@ -90,6 +91,11 @@ def _analysed(gate: Gate, numbers: np.ndarray, batch_size: int) -> PauliChannel 
     if always_acts and (words := pauli_errors(gate)):
         bits = [[[letter in pair for letter in word] for pair in ("XY", "YZ")] for word in words]
         return PauliChannel((), np.array(bits), error_probabilities(gate, numbers)[:, 1:])
+    if pauli_errors(gate) and len(gate.wires) > _MAX_CONDITIONAL_WIRES:
+        raise ValueError(
+            "Under qml.cond, a PauliError becomes dense matrices, so it may have at most "
+            f"{_MAX_CONDITIONAL_WIRES} wires, but got {len(gate.wires)}. Use inspan.mixed."
+        )
     operators = numbers if gate.name == KRAUS else kraus_operators(gate, numbers)
     operators = operators[:, operators.any(axis=(0, 2, 3))]
     if always_acts and (mixture := _as_pauli_channel(operators, len(gate.wires))):
