@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorcircuit as tc
 
+from benchmarks.noisy_workload import STRENGTH
 from benchmarks.quantum_workloads import edges_of, features_of
 
 Loss = Callable[[jax.Array], jax.Array]
@@ -77,6 +78,21 @@ def batch(qubits: int) -> Loss:
     return lambda weights: jnp.mean(jax.vmap(scores, (None, 0))(weights, features) ** 2)
 
 
+def noisy(qubits: int) -> Loss:
+    rows = np.arange(1 << qubits)
+    bits = 1 << np.arange(qubits)[:, None]
+    spins = np.where(rows & bits, -1.0, 1.0)
+    couplings = (spins[:-1] * spins[1:]).sum(axis=0)
+
+    def loss(weights: jax.Array) -> jax.Array:
+        circuit, each = tc.DMCircuit(qubits), dict.fromkeys(("px", "py", "pz"), STRENGTH / 3)
+        _add_layers(circuit, weights, lambda wire: circuit.depolarizing(wire, **each))
+        rho = circuit.densitymatrix(check=False)
+        return jnp.real(jnp.diagonal(rho) @ couplings + jnp.sum(rho[rows, rows ^ bits]))
+
+    return loss
+
+
 def _energy(words: list[dict[int, int]], qubits: int) -> Loss:
     strings = [[word.get(wire, 0) for wire in range(qubits)] for word in words]
     apply = tc.quantum.PauliStringSum2MVP(strings, np.ones(len(words)).tolist())
@@ -84,6 +100,11 @@ def _energy(words: list[dict[int, int]], qubits: int) -> Loss:
 
 
 def _after_layers(circuit: Any, weights: jax.Array) -> jax.Array:
+    _add_layers(circuit, weights, noise=lambda wire: None)
+    return jnp.asarray(circuit.state())
+
+
+def _add_layers(circuit: Any, weights: jax.Array, noise: Callable[[int], None]) -> None:
     first, middle, last = (weights[..., k] / 2 for k in range(3))
     a = jnp.exp(-1j * (first + last)) * jnp.cos(middle)
     b = jnp.exp(-1j * (first - last)) * jnp.sin(middle)
@@ -92,6 +113,8 @@ def _after_layers(circuit: Any, weights: jax.Array) -> jax.Array:
     for layer in range(depth):
         for wire in range(qubits):
             circuit.any(wire, unitary=matrices[layer, wire])
+            noise(wire)
         for wire in range(qubits):
-            circuit.cnot(wire, (wire + 1 + layer % (qubits - 1)) % qubits)
-    return jnp.asarray(circuit.state())
+            circuit.cnot(wire, target := (wire + 1 + layer % (qubits - 1)) % qubits)
+            noise(wire)
+            noise(target)

@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import quantum_workloads, report, tensorcircuit_losses
+from benchmarks.noisy_workload import noisy
 from benchmarks.quantum import OURS, Target
 from inspan.quantum import jit
 
@@ -23,6 +24,8 @@ CASES = {
     Target.gpu: {"layers": (8, 14, 20, 26), "qaoa": (20, 26), "batch": (14,)},
     Target.cpu: {"layers": (8, 14, 20), "qaoa": (16,), "batch": (8,)},
 }
+NOISY_CASES = {Target.gpu: {"noisy": (10, 12, 14)}, Target.cpu: {"noisy": (6, 8, 10)}}
+_MAX_DEFAULT_QUBITS = 12  # Backpropagation keeps several density matrices for each gate.
 _ROUNDS, _TURN_SECONDS = 5, 0.05
 
 
@@ -48,6 +51,16 @@ def under_torch(node: Any) -> Step:
     return step
 
 
+def by_backpropagation(node: Any, device: torch.device) -> Step:
+    def step(angles: np.ndarray) -> np.ndarray:
+        leaf = torch.tensor(angles, requires_grad=True, device=device)
+        with device:  # PennyLane makes its matrices on torch's default device.
+            energy = node(leaf)
+        return torch.autograd.grad(energy, leaf)[0].numpy(force=True)
+
+    return step
+
+
 def under_jax(loss: Callable[[Any], Any], shape: tuple[int, ...]) -> Step:
     """Constants are arguments, since XLA would compile a whole diagonal into the program."""
     program = jax.make_jaxpr(jax.value_and_grad(loss))(example := np.zeros(shape))
@@ -60,15 +73,18 @@ def under_jax(loss: Callable[[Any], Any], shape: tuple[int, ...]) -> Step:
     return lambda angles: jax.device_get(compiled(constants, angles))[1]
 
 
-def compare(name: str, qubits: int) -> dict[str, Any]:
-    build = getattr(quantum_workloads, name)
-    call, rng = build(OURS, qubits), np.random.default_rng(0)
+def compare(name: str, qubits: int, device: torch.device) -> dict[str, Any]:
+    is_noisy, rng = name == "noisy", np.random.default_rng(0)
+    build = noisy if is_noisy else getattr(quantum_workloads, name)
+    call = build("inspan.mixed" if is_noisy else OURS, qubits)
     makers: dict[str, Callable[[], Step]] = {
         "peer": lambda: under_jax(getattr(tensorcircuit_losses, name)(qubits), call.shape),
         "jit": lambda: under_torch(jit(call.node)),
         "qnode": lambda: under_torch(call.node),
         "jax": lambda: under_jax(loss_of(call.node, jax.numpy.stack), call.shape),
     }
+    if is_noisy and qubits <= _MAX_DEFAULT_QUBITS:
+        makers["default"] = lambda: by_backpropagation(noisy("default.mixed", qubits).node, device)
     angles, steps, gradients, first = rng.uniform(-1, 1, call.shape), {}, {}, {}
     for who, make in makers.items():
         start = time.perf_counter()
@@ -94,6 +110,7 @@ def main(
     target: Annotated[
         Target | None, typer.Option(help="By default the GPU, if there is one.")
     ] = None,
+    noise: Annotated[bool, typer.Option(help="Time the noisy cases instead.")] = False,
 ) -> None:
     """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     target = target or (Target.gpu if torch.cuda.is_available() else Target.cpu)
@@ -102,16 +119,19 @@ def main(
     jax.config.update("jax_platforms", "cuda,cpu" if target is Target.gpu else "cpu")
     jax.config.update("jax_enable_x64", True)
     jax.core.is_concrete = jax._src.core.is_concrete  # PennyLane needs it, and JAX 0.11 hides it.
+    if noise:  # PennyLane builds Kraus matrices in torch's default precision.
+        torch.set_default_dtype(torch.float64)
     finder, console, rows = tensorcircuit_losses.configure(), Console(stderr=True), []
-    quantum_workloads.layers(OURS, 10).run(np.ones((4, 10, 3)))  # This loads the kernels.
-    for name, sizes in CASES[target].items():
+    warm_up = noisy("inspan.mixed", 5) if noise else quantum_workloads.layers(OURS, 10)
+    warm_up.run(np.ones(warm_up.shape))  # This loads the kernels.
+    for name, sizes in (NOISY_CASES if noise else CASES)[target].items():
         for qubits in sizes:
             with console.status(f"Timing {name} on {qubits} qubits"):
-                rows.append(row := compare(name, qubits))
+                rows.append(row := compare(name, qubits, device))
             speedup = row["seconds"]["peer"] / row["seconds"]["jit"]
             console.print(f"{name} on {qubits} qubits: {speedup:.1f}× the peer")
     peers = {"tensorcircuit-ng": "tensorcircuit-ng", "jax": "jax", finder: finder}
-    report.save(f"training-{target}", device, {"steps": rows}, peers)
+    report.save(f"training-{'noisy-' * noise}{target}", device, {"steps": rows}, peers)
 
 
 if __name__ == "__main__":

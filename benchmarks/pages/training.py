@@ -22,12 +22,34 @@ main kernels before, and their own compilation, once on a machine, is left out. 
 so it also pays for planning. *Difference* is the largest from the peer's gradient.
 """
 
+NOISY_METHOD = """\
+## Noisy training steps
+
+```sh
+.venv/bin/python -m benchmarks.training --noise
+```
+
+The method is that of the [training steps](#quantum-training-steps), on [`inspan.mixed`](noise.md).
+The circuit has two strongly entangling layers, written gate by gate, and a depolarizing channel of
+strength 0.01 on each wire of each gate. That makes 6n channels on n qubits. `default.mixed` runs
+the plain QNode under torch, with its tensors on the same device. Its time is also shown as a
+multiple of the plain QNode's.
+"""
+
 _OURS = {"jit": "`jit`", "qnode": "Plain QNode", "jax": "`jax.jit`"}
 
 
 def section(records: list[dict[str, Any]]) -> str:
-    unmeasured = [] if any(record["host"] for record in records) else ["Not measured on a GPU.\n"]
-    return "\n".join([METHOD, *unmeasured, *map(_against_peer, records)])
+    parts = []
+    for method, is_noisy in (METHOD, False), (NOISY_METHOD, True):
+        own = [record for record in records if _is_noisy(record) == is_noisy]
+        unmeasured = [] if any(record["host"] for record in own) else ["Not measured on a GPU.\n"]
+        parts += [method, *unmeasured, *map(_against_peer, own)] if own else []
+    return "\n".join(parts)
+
+
+def _is_noisy(record: dict[str, Any]) -> bool:
+    return any("default" in step["seconds"] for step in record["steps"])
 
 
 def _against_peer(record: dict[str, Any]) -> str:
@@ -50,8 +72,20 @@ def _against_peer(record: dict[str, Any]) -> str:
     rows.append(["geometric mean", "", "", *(f"**{mean:.1f}×**" for mean in means), "", "", ""])
     header = ["Workload", "Qubits", "TensorCircuit-NG", *_OURS.values()]
     header += ["Peer's first call", "`jit`'s first call", "Difference"]
-    title = f"### Steps on {'a GPU' if record['host'] else 'the CPU'}\n"
+    if is_noisy := _is_noisy(record):
+        for row, cell in zip(
+            [header, *rows], ["`default.mixed`", *map(_default, steps), ""], strict=True
+        ):
+            row.insert(3 + len(_OURS), cell)
+    where = "a GPU" if record["host"] else "the CPU"
+    title = f"### {'Noisy steps' if is_noisy else 'Steps'} on {where}\n"
     return "\n".join([title, machine(record), table(header, rows)])
+
+
+def _default(step: dict[str, Any]) -> str:
+    if (seconds := step["seconds"].get("default")) is None:
+        return "-"
+    return f"{1000 * seconds:,.0f} ms ({seconds / step['seconds']['qnode']:.0f}×)"
 
 
 def _speedup(step: dict[str, Any], who: str) -> float:

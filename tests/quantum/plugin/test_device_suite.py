@@ -12,13 +12,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("shots", "passes_of_lightning"), [("None", 389), ("20000", 374)])
-def test_pl_device_test(shots, passes_of_lightning, device, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "shots", "passes_of_peer"),  # The peers are Lightning and default.mixed.
+    [("inspan.qubit", "None", 389), ("inspan.qubit", "20000", 374), ("inspan.mixed", "None", 409)],
+)
+def test_pl_device_test(name, shots, passes_of_peer, device, tmp_path):
     # The command starts whichever pytest is on the PATH.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [sys.executable, "-c", "from pennylane.devices.tests import cli; cli()"]
-    command += ["--device=inspan.qubit", f"--shots={shots}", "-q", "-p", "no:cacheprovider"]
+    command += [f"--device={name}", f"--shots={shots}", "-q", "-p", "no:cacheprovider"]
     environment = os.environ | {"PATH": path, "INSPAN_DEVICES": device}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr
-    assert int(re.findall(r"(\d+) passed", result.stdout)[-1]) >= passes_of_lightning
+    assert int(re.findall(r"(\d+) passed", result.stdout)[-1]) >= passes_of_peer
