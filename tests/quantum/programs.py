@@ -148,9 +148,17 @@ def samples(device):
         qml.QFT(range(WIDTH))
         return qml.sample()
 
+    def noisy(angles):
+        for channel in (qml.DepolarizingChannel, qml.AmplitudeDamping):
+            entangle(angles, range(WIDTH))
+            channel(0.3, 0)
+        return qml.sample(), qml.classical_shadow(range(4), seed=1)
+
     angles = random_angles((2 * WIDTH, 3))
-    return *qml.QNode(few, device, shots=20)(angles[:, 0]), qml.QNode(many, device, shots=500)(
-        angles
+    return (
+        *qml.QNode(few, device, shots=20)(angles[:, 0]),
+        qml.QNode(many, device, shots=500)(angles),
+        *qml.QNode(noisy, device, shots=8)(angles[:, 0]),
     )
 
 
