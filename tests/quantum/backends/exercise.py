@@ -2,10 +2,13 @@
 
 import numpy as np
 import pennylane as qml
+import torch
 
 from inspan.quantum.backends import cuda
 from inspan.quantum.backends.cuda import arithmetic, layouts
+from inspan.quantum.ir.measurements import Density, Probabilities
 from tests.quantum.circuits import random_hamiltonian
+from tests.quantum.statevector.mixed.jobs import Builder, cotangents_of, simulator
 
 
 def exercise(width, c_dtype):
@@ -32,6 +35,18 @@ def exercise(width, c_dtype):
             device.compute_vjp(tape, tuple(map(np.ones_like, device.execute(tape))))
 
 
+def exercise_channels(width, c_dtype):
+    builder = Builder(width, batch_size=2)
+    for _ in range(2):
+        builder.rotations()
+        builder.ring("AmplitudeDamping", 0.1)
+    builder.random(10)
+    job = builder.job(builder.words(4), Probabilities((2, 0)), Density((1,)))
+    engine = simulator("cuda:0", dtype=getattr(torch, np.dtype(c_dtype).name))
+    engine.evaluate([job])
+    engine.vjps([job], [cotangents_of(job)])
+
+
 if __name__ == "__main__":
     # So that a block goes through several tiles.
     cuda.resident_blocks = arithmetic.resident_blocks = lambda *shape: 2
@@ -39,4 +54,5 @@ if __name__ == "__main__":
     for width in (5, 13):
         for c_dtype in (np.complex64, np.complex128):
             exercise(width, c_dtype)
+            exercise_channels(max(width // 2 + 1, 4), c_dtype)
     print("exercised")

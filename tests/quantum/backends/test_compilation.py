@@ -14,7 +14,9 @@ from tests import sanitizer
 from tests.quantum.circuits import random_angles, random_gates
 
 FILES = sorted(path.name for path in Path(sources.__file__).parent.glob("*.cu"))
-PASSES = {kernel.file: kernel for kernel in (sources.APPLY, sources.UNDO, sources.OBSERVE)}
+PASSES = {
+    each.file: each for each in vars(sources).values() if isinstance(each, sources.PassKernel)
+}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

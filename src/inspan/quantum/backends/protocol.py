@@ -14,6 +14,9 @@ import torch
 
 from inspan.quantum.backends.shard_grid import Grid
 from inspan.quantum.backends.traces import Traces
+from inspan.quantum.compiler.mixed.sweep import (
+    ChannelSweep,
+)
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import Rotations
 from inspan.quantum.compiler.sparse import SparseMap
@@ -108,10 +111,7 @@ class Backend(Protocol):
     # Sweeps
 
     def apply(self, sweep: Sweep, parameters: torch.Tensor, state: torch.Tensor) -> None:
-        """`parameters` is [batch or 1, parameter].
-
-        A matrix is unitary or diagonal, unless its block has a condition.
-        """
+        """`parameters` is [batch or 1, parameter]. Each matrix is unitary or diagonal."""
 
     def undo(
         self,
@@ -125,6 +125,11 @@ class Backend(Protocol):
 
         Overlaps that no derivative depends on may be 0 too (see `PairBlock.axis`).
         """
+
+    def apply_channels(
+        self, sweep: ChannelSweep, parameters: torch.Tensor, state: torch.Tensor
+    ) -> None:
+        """`parameters` is [batch or 1, parameter]. The matrices may be any real ones."""
 
     # Readout
 

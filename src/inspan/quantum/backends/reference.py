@@ -12,10 +12,14 @@ from inspan.quantum.backends.indexing import gather, index_chunks, scatter, tens
 from inspan.quantum.backends.protocol import Backend, Fence, Halves, NoFence
 from inspan.quantum.backends.shard_grid import Grid
 from inspan.quantum.backends.traces import Traces
+from inspan.quantum.compiler.mixed.sweep import (
+    PARAMETERS_PER_CHANNEL,
+    ChannelSweep,
+)
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, PARAMETERS_PER_PAIR, Rotations
 from inspan.quantum.compiler.sparse import SparseMap
-from inspan.quantum.compiler.sweep import Block, PairBlock, PhaseBlock, Sweep
+from inspan.quantum.compiler.sweep import Block, PhaseBlock, Sweep
 from inspan.quantum.ir.gf2 import ONE
 
 
@@ -123,6 +127,18 @@ class ReferenceBackend:
                 overlaps[block.overlap : block.overlap + len(found)] = found
             _transform(block, parameters, index, state, inverse=True)
             _transform(block, parameters, index, adjoints, inverse=True)
+
+    def apply_channels(
+        self, sweep: ChannelSweep, parameters: torch.Tensor, state: torch.Tensor
+    ) -> None:
+        index = _indices(state)
+        for block in sweep.blocks:
+            checkpoint()
+            order, sector, *conditions = block.masks
+            entries = parameters[:, block.parameter :][:, :PARAMETERS_PER_CHANNEL].to(state.dtype)
+            for odd, matrix in enumerate(entries.reshape(-1, 2, 2, 2).unbind(1)):
+                pairs = _pairs(block.flip, (order, sector ^ odd * ONE, *conditions), index)
+                state[..., pairs] = matrix @ state[..., pairs]
 
     def weigh(
         self, coefficients: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor
@@ -268,11 +284,11 @@ def _signs(mask: int, index: torch.Tensor) -> torch.Tensor:
     return 1 - 2 * _read(mask, index)
 
 
-def _pairs(block: PairBlock, index: torch.Tensor) -> torch.Tensor:
+def _pairs(flip: int, masks: tuple[int, ...], index: torch.Tensor) -> torch.Tensor:
     """[2, pair]."""
-    for mask in block.masks:
+    for mask in masks:
         index = index[_read(mask, index) == 0]
-    return torch.stack([index, index ^ block.flip])
+    return torch.stack([index, index ^ flip])
 
 
 def _transform(
@@ -285,7 +301,7 @@ def _transform(
         return
     entries = own[:, :PARAMETERS_PER_PAIR]
     matrix = torch.complex(entries[:, 0::2], entries[:, 1::2]).view(-1, 2, 2)
-    pairs = _pairs(block, index)
+    pairs = _pairs(block.flip, block.masks, index)
     state[..., pairs] = (matrix.mH if inverse else matrix) @ state[..., pairs]
 
 
@@ -295,7 +311,7 @@ def _overlaps(
     if isinstance(block, PhaseBlock):
         products = (adjoints.conj() * state).imag
         return torch.stack([(products * _signs(m, index)).sum(-1) for m in block.masks])
-    pairs = _pairs(block, index)
+    pairs = _pairs(block.flip, block.masks, index)
     return _overlaps_of(adjoints[..., pairs].conj() @ state[..., pairs].mT)
 
 

@@ -351,9 +351,9 @@ class _MixedLowering(_Lowering):
     def _close_channels(self) -> None:
         most_flips = most_local_flips(self._bits, self._router.layout.shard.bits)
         for runs in step_groups(self._channels, most_flips):
-            self._close_sweep([run.flip for run in runs])
+            self._close_sweep([run.block.flip for run in runs])
             layout = self._router.layout
-            self._steps.append(ChannelStep([run.stored(layout) for run in runs], layout.local_bits))
+            self._steps.append(ChannelStep([run.stored(layout) for run in runs]))
         self._channels = []
 
 

@@ -118,7 +118,7 @@ def sweep_tables(sweep: Sweep, shape: KernelShape) -> SweepTables:
         for group in _stage_groups(taken, shape.axes):
             kind, flips, free, stage_masks = _lay_out(group, tile, shape)
             blocks = _listed_blocks(group)
-            stage = _record(
+            stage = record(
                 STAGE,
                 kind=kind,
                 free=free,
@@ -237,7 +237,7 @@ def _lay_out(
         return position if position == SKIP else swizzle(position, shape.bank_bits) * shape.stride
 
     flips = list(map(stored, flips))
-    free = list(map(stored, _across_banks_first(solution.free, shape.bank_bits)))
+    free = list(map(stored, across_banks_first(solution.free, shape.bank_bits)))
     is_padded = shape.pads and shape.axes > 1 and _is_plain(first)
     kind = AXES if len(group) > 1 or is_padded else PAIR
     while kind == AXES and len(flips) < shape.axes:  # Unused axes just load more amplitudes.
@@ -265,7 +265,7 @@ class _Solution:
             self.free = Span(v ^ offset if parity(local & v) else v for v in self.free).basis
 
 
-def _across_banks_first(vectors: list[int], bank_bits: int) -> list[int]:
+def across_banks_first(vectors: list[int], bank_bits: int) -> list[int]:
     """Neighbouring threads differ by the first vectors, which should lead to different banks."""
     banks = Span()
     leading = []
@@ -286,10 +286,10 @@ def _reserve_overlaps(block: Block | None, measured: list[int]) -> int:
 
 
 def _pass(tile: Tile, **ranges: int) -> tuple[object, ...]:
-    return _record(PASS, basis=tile.basis, pivots=tile.pivots, **ranges)
+    return record(PASS, basis=tile.basis, pivots=tile.pivots, **ranges)
 
 
-def _record(dtype: np.dtype, **fields: int | list[int]) -> tuple[object, ...]:
+def record(dtype: np.dtype, **fields: int | list[int]) -> tuple[object, ...]:
     """A row for `dtype`, with zeros for what is left out."""
     row = []
     for name in dtype.names or ():

@@ -7,17 +7,32 @@ within it, however many wires it has: conditions and phases need no room in the 
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from inspan.quantum.compiler.couplings import Bundle
 from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.ir.gf2 import Span, parity, top_bit
 
 MAX_BLOCKS_PER_PASS = 64
 # How many blocks a pass steps over in search of more. A bound keeps planning linear in time.
 _LOOKAHEAD = 96
+
+
+class Tiled(Protocol):
+    """A block of any kind, or a bundle of them."""
+
+    @property
+    def flip(self) -> int: ...
+
+    @property
+    def reads(self) -> tuple[int, ...]: ...
+
+    @property
+    def ancilla(self) -> int: ...
+
+
+_Block = TypeVar("_Block", bound=Tiled)
 
 
 class TileShape(NamedTuple):
@@ -51,13 +66,13 @@ class Tile:
         return sum(parity(mask & vector) << bit for bit, vector in enumerate(self.basis))
 
 
-def tile_blocks(blocks: Sequence[Bundle], shape: TileShape) -> Iterator[tuple[Tile, list[Bundle]]]:
+def tile_blocks(blocks: Sequence[_Block], shape: TileShape) -> Iterator[tuple[Tile, list[_Block]]]:
     """Each pass takes the earliest blocks that fit, and later ones that commute past the rest."""
     waiting = deque(blocks)
     while waiting:
         span = _lowest_bits(shape)
-        taken: list[Bundle] = []
-        skipped: list[Bundle] = []
+        taken: list[_Block] = []
+        skipped: list[_Block] = []
         obstacles: list[tuple[int, tuple[int, ...]]] = []
         while waiting and len(skipped) < _LOOKAHEAD and len(taken) < MAX_BLOCKS_PER_PASS:
             block = waiting.popleft()
@@ -92,7 +107,7 @@ def tile_flips(flips: np.ndarray, shape: TileShape) -> Iterator[tuple[Tile, np.n
         waiting = waiting[remainders != 0]
 
 
-def _fits(block: Bundle, span: Span, bits: int) -> bool:
+def _fits(block: Tiled, span: Span, bits: int) -> bool:
     """A tiny block brings its ancilla, with which a tile serves gates and their tangents alike."""
     if not block.ancilla:
         return len(span) < bits or block.flip in span

@@ -107,7 +107,7 @@ def transfer_matrices(gate: Gate, strengths: np.ndarray) -> np.ndarray:
 def transfer_derivatives(gate: Gate, strengths: np.ndarray) -> np.ndarray:
     """[strength, ..., parity, 2, 2]. That of √(1 - γ) is infinite at 1."""
     steps = np.multiply.outer(np.eye(len(strengths)), np.full(strengths.shape[1:], 1j * _STEP))
-    slopes = transfer_matrices(gate, strengths[:, None] + steps).imag / _STEP
+    slopes: np.ndarray = transfer_matrices(gate, strengths[:, None] + steps).imag / _STEP
     return np.where(np.abs(slopes) > _STEP**-0.4, np.copysign(np.inf, slopes), slopes)
 
 

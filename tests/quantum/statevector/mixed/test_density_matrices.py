@@ -155,6 +155,51 @@ def test_halves(backend, halves_from_8_wires, prepared):
     assert_right(simulator(**backend), job)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.complex64], ids=str)
+def test_a_matrix_that_fills_a_gpu(dtype):
+    """It takes the larger tiles, with four channels in a stage. The CPU is the oracle here."""
+    builder = Builder(10)
+    builder.rotations()
+    builder.ring("DepolarizingChannel", 0.02)
+    builder.rotations()
+    for wire in range(10):
+        builder.add("AmplitudeDamping", [wire], 0.03 * wire)
+    builder.random(8)
+    job = builder.job(builder.words(8), Probabilities((9, 0)))
+    results, (gradients,) = (
+        simulator().evaluate([job]),
+        simulator().vjps([job], [cotangents_of(job)]),
+    )
+    expected = results[0], (slice(None), gradients.angles[:, 0]), {}
+    tolerance = 1e-10 if dtype == torch.complex128 else 1e-4
+    assert_right(simulator("cuda:0", dtype=dtype), job, tolerance, expected)
+
+
+@pytest.mark.gpu
+def test_a_gradient_of_15_qubits_takes_little_more_than_two_matrices():
+    matrix_bytes = 16 << 30
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 3 * matrix_bytes:
+        pytest.skip("needs 48 GiB of GPU memory")
+    builder = Builder(15)
+    for _ in range(2):
+        builder.rotations()
+        builder.ring("DepolarizingChannel", 0.01)
+    job, engine = builder.job(builder.words(40)), simulator("cuda:0")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ((_, gradients),) = engine.jacobians([job])
+    assert torch.cuda.max_memory_allocated() - before < 2.2 * matrix_bytes
+    steepest = np.abs(gradients.angles).argmax()
+    shifts = np.pi / 2 * np.outer(np.arange(len(job.inputs.angles)) == steepest, [1, -1])
+    shifted = job._replace(inputs=job.inputs._replace(angles=job.inputs.angles + shifts))
+    (((plus, minus),),) = engine.evaluate([shifted])
+    assert abs(plus - minus) > 1e-4, "a trivial test"
+    assert_close(gradients.angles[steepest, 0, 0], (plus - minus) / 2)
+    torch.cuda.empty_cache()  # Other test processes may need the room.
+
+
 def test_a_matrix_that_is_too_large_is_refused():
     builder = Builder(24)
     builder.rotations()

@@ -12,8 +12,14 @@ from inspan.core.cpu.simd import FLOAT_VECTOR_BYTES, aligned_empty
 from inspan.quantum.backends.cpu import kernels
 from inspan.quantum.backends.cpu.arithmetic import CpuArithmetic
 from inspan.quantum.backends.cpu.axes import AXES_PER_STAGE
+from inspan.quantum.backends.cpu.channels import CHANNELS_PER_STAGE
 from inspan.quantum.backends.cpu.number_kernels import collect_overlaps
 from inspan.quantum.backends.cpu.queue import MIN_THREADED_AMPLITUDES
+from inspan.quantum.compiler.mixed.sweep import (
+    ChannelSweep,
+    ChannelTables,
+    channel_tables,
+)
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.compiler.tables import (
@@ -48,6 +54,7 @@ class CpuBackend(CpuArithmetic):
         self.min_bits = self._lane_bits + _MIN_TILE_BITS
         self._sweeps: WeakKeyDictionary[Sweep, SweepTables] = WeakKeyDictionary()
         self._sums: WeakKeyDictionary[PauliSum, PauliTables] = WeakKeyDictionary()
+        self._channels: WeakKeyDictionary[ChannelSweep, ChannelTables] = WeakKeyDictionary()
         self._thread = threading.local()
         self._replay_vectors: dict[int, np.ndarray] = {}  # a recorder's scratch, by tile bits
 
@@ -78,6 +85,17 @@ class CpuBackend(CpuArithmetic):
             self._launch(kernels.undo_passes, state, passes, *shared, self._reals(adjoints), sums)
             places = tables.overlap_order[passes[0]["first_overlap"] :][:count]
             self._run(collect_overlaps, batch_size, sums.size // 16, sums, places, overlaps.numpy())
+
+    def apply_channels(
+        self, sweep: ChannelSweep, parameters: torch.Tensor, state: torch.Tensor
+    ) -> None:
+        if sweep not in self._channels:
+            shape = KernelShape(self._shape(state), CHANNELS_PER_STAGE)
+            self._channels[sweep] = channel_tables(sweep, shape)
+        tables = self._channels[sweep]
+        shared = tables.stages, tables.masks, parameters.numpy(), self._reals(state)
+        for passes in self._calls(tables.passes, state):
+            self._launch(kernels.channel_passes, state, passes, *shared)
 
     def observe(
         self,

@@ -16,6 +16,7 @@ from inspan.core.cpu.simd import (
     total,
 )
 from inspan.quantum.backends.cpu.axes import apply_axes, undo_axes
+from inspan.quantum.backends.cpu.channels import apply_channels
 from inspan.quantum.backends.cpu.couplings import (
     apply_wire_coupling,
     couple_axes,
@@ -146,6 +147,33 @@ def undo_passes(
                             undo_pairs(stage, masks, own, base | ONE, lanes, psi, lam, sums)
                     store_tile(adjoints[row, element], base, positions, lanes, lam, adds=False)
                 store_tile(state, base, positions, lanes, psi, adds=False)
+
+
+@kernel
+def channel_passes(
+    passes: np.ndarray,
+    stages: np.ndarray,
+    masks: np.ndarray,
+    parameters: np.ndarray,
+    states: np.ndarray,
+    chunks: int,
+    scratch: Scratch,
+    first_unit: int,
+    end_unit: int,
+) -> None:
+    buffer, _, _, positions = scratch
+    lanes, ones = np.empty(lanes_of(states), np.int64), np.empty(len(masks), np.int64)
+    for tile in passes:
+        map_tile(tile, positions, lanes)
+        for unit in range(first_unit, end_unit):
+            element = unit // chunks
+            state, own = states[element], parameters[element % len(parameters)]
+            for number in _first_lanes(state, positions, unit, chunks):
+                base = tile_base(tile.pivots, number)
+                load_tile(state, base, positions, lanes, buffer)
+                for stage in stages[tile.first : tile.end]:
+                    apply_channels(stage, masks, own, base | ONE, lanes, ones, buffer)
+                store_tile(state, base, positions, lanes, buffer, adds=False)
 
 
 @kernel

@@ -1,6 +1,6 @@
 """The CUDA back end: a few kernels that interpret the tables of tables.py."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -27,11 +27,22 @@ from inspan.quantum.backends.cuda.layouts import (
     layout_of,
 )
 from inspan.quantum.backends.cuda.passes import pack_grid, pack_passes, pack_sweep
-from inspan.quantum.backends.cuda.sources import APPLY, OBSERVE, UNDO, PassKernel, pass_source
+from inspan.quantum.backends.cuda.sources import (
+    APPLY,
+    CHANNELS,
+    OBSERVE,
+    UNDO,
+    PassKernel,
+    pass_source,
+)
+from inspan.quantum.compiler.mixed.sweep import (
+    ChannelSweep,
+    channel_tables,
+)
 from inspan.quantum.compiler.paulis import PauliSum
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.compiler.tables import pauli_tables, sweep_tables
-from inspan.quantum.compiler.tiling import tile_blocks, tile_flips
+from inspan.quantum.compiler.tiling import Tiled, tile_blocks, tile_flips
 from inspan.quantum.ir.gf2 import bits_of
 
 # Passes share one launch to add up their overlaps, while their partial sums are this few, or are
@@ -44,6 +55,9 @@ _MAX_WAVES = 8
 _MIN_TILES_PER_BLOCK = 8
 # From this many amplitudes, the host stays only one pass ahead, so that Ctrl-C can stop the next.
 _AWAITED_AMPLITUDES = 1 << 27
+
+
+_Work = Sweep | ChannelSweep | PauliSum
 
 
 class _Plan(NamedTuple):
@@ -73,7 +87,7 @@ class CudaBackend(CudaArithmetic):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._plans: WeakKeyDictionary[Sweep | PauliSum, dict[Layout, _Plan]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[_Work, dict[Layout, _Plan]] = WeakKeyDictionary()
         self._forms: dict[str, dict[int, Kernel]] = {}
         self._forms_of(APPLY)  # A GPU that cannot run the kernels fails here.
 
@@ -110,6 +124,13 @@ class CudaBackend(CudaArithmetic):
             end = starts[group.stop] if group.stop < len(counts) else len(overlaps)
             self._collect(sources, range(first, end), sums, setup.warps, overlaps)
 
+    def apply_channels(
+        self, sweep: ChannelSweep, parameters: torch.Tensor, state: torch.Tensor
+    ) -> None:
+        setup = self._set_up(CHANNELS, sweep, state, FILLING_AMPLITUDES, _MAX_WAVES)  # as `apply`
+        for at in range(len(setup.plan.passes)):
+            self._launch(setup, at, parameters, state)
+
     def observe(
         self,
         terms: PauliSum,
@@ -131,7 +152,7 @@ class CudaBackend(CudaArithmetic):
     def _set_up(
         self,
         kind: PassKernel,
-        work: Sweep | PauliSum,
+        work: _Work,
         state: torch.Tensor,
         amplitudes: int,
         max_waves: int,
@@ -162,13 +183,17 @@ class CudaBackend(CudaArithmetic):
             }
         return self._forms[kind.name]
 
-    def _plan(self, work: Sweep | PauliSum, layout: Layout) -> _Plan:
+    def _plan(self, work: _Work, layout: Layout) -> _Plan:
         if isinstance(work, PauliSum):
             flips = np.unique(work.flips)
             shape = layout.shape(lambda tile: len(list(tile_flips(flips, tile))))
             passes, *records = pauli_tables(work, shape.tile)
             return _Plan(pack_passes(passes, shape), self._upload(*records))
-        shape = layout.shape(lambda tile: len(list(tile_blocks(work.blocks, tile))))
+        blocks: Sequence[Tiled] = work.blocks
+        shape = layout.shape(lambda tile: len(list(tile_blocks(blocks, tile))))
+        if isinstance(work, ChannelSweep):
+            passes, *records = channel_tables(work, shape)
+            return _Plan(pack_passes(passes, shape), self._upload(*records))
         tables = sweep_tables(work, shape)
         passes, stages, terms = pack_sweep(tables, shape)
         sources = overlap_sources(passes, tables.overlap_order, work.overlap_count)

@@ -27,6 +27,7 @@ class PassKernel(NamedTuple):
 
 APPLY = PassKernel("apply.cu", "apply_pass", 1, 2, {64: 64, 128: 80, 256: 128})
 UNDO = PassKernel("undo.cu", "undo_pass", 2, 2, {64: 96, 128: 128, 256: 168})
+CHANNELS = PassKernel("channels.cu", "channel_pass", 1, 2, {64: 64, 128: 96, 256: 128})
 OBSERVE = PassKernel("observe.cu", "observe_pass", 1, 1, {64: 64, 128: 80, 256: 128})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
-from inspan.quantum.compiler.mixed.channels import ChannelStep, channel_parameters
+from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.steps import SuperoperatorStep
 from inspan.quantum.ir.channels import transfer_derivatives
 from inspan.quantum.ir.circuit import KRAUS
@@ -21,7 +21,7 @@ class Channels(AppliedStep):
     def __init__(self, step: ChannelStep, run: ForwardPass) -> None:
         worker, numbers, state, _ = run
         self._step, self._numbers = step, numbers
-        worker.backend.apply(
+        worker.backend.apply_channels(
             step.sweep, worker.constant(step, partial(self._parameters, state)), state
         )
 
@@ -31,11 +31,11 @@ class Channels(AppliedStep):
         make = partial(self._parameters, run.state, transposed=True)
         parameters = run.worker.constant((self._step, "transposed"), make)
         for adjoint in run.adjoints:
-            run.worker.backend.apply(self._step.reverse, parameters, adjoint)
+            run.worker.backend.apply_channels(self._step.reverse, parameters, adjoint)
 
     def _parameters(self, state: torch.Tensor, transposed: bool = False) -> torch.Tensor:
         matrices = self._step.matrices(self._numbers.strengths(self._step.rows))
-        return tensor_like(state, channel_parameters(matrices.mT if transposed else matrices))
+        return tensor_like(state, matrices.mT if transposed else matrices).flatten(1)
 
     def _differentiate(self, run: BackwardPass) -> None:
         """The derivative by a strength is 2 Re <λ|dM ρ>, with dM applied like the channel."""
@@ -44,8 +44,8 @@ class Channels(AppliedStep):
 
         def overlaps(matrices: np.ndarray) -> np.ndarray:
             backend.copy(run.state, image)
-            parameters = tensor_like(image, channel_parameters(matrices[None].astype(float)))
-            backend.apply(self._step.sweep, parameters, image)
+            parameters = tensor_like(image, matrices).flatten(1)
+            backend.apply_channels(self._step.sweep, parameters, image)
             return np.array([2 * to_host(real_overlaps(each, image)) for each in run.adjoints])
 
         slopes = transfer_derivatives(gate, self._numbers.strengths(np.array(gate.inputs)))
