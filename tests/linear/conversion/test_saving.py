@@ -171,6 +171,18 @@ def test_so_do_the_loaders_of_other_libraries(name, tmp_path):
             load()
 
 
+@pytest.mark.parametrize("low_cpu_mem_usage", [False, True])
+def test_and_that_of_diffusers(low_cpu_mem_usage, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 4}
+    model = diffusers.DiTTransformer2DModel(**sizes)
+    to_fp8(model.proj_out_1)
+    model.save_config(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "diffusion_pytorch_model.bin")
+    with pytest.raises((RuntimeError, ValueError), match=r"mismatch|shape"):
+        type(model).from_pretrained(tmp_path, low_cpu_mem_usage=low_cpu_mem_usage)
+
+
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_quantising_a_restored_layer_gives_the_same_weight(kind, dtype):
