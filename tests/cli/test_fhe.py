@@ -126,6 +126,22 @@ class TestWithKeys:
         native = array.astype(array.dtype.newbyteorder("="))
         np.testing.assert_array_equal(np.load("out.npy"), native, strict=True)
 
+    def test_a_table_of_flags_comes_back_as_one(self):
+        Path("in.csv").write_text("a,b\nTRUE,FALSE\nFALSE,FALSE\nTRUE,TRUE")
+        inspan("encrypt --input in.csv --header --bits 1 -o x")
+        inspan("decrypt x --flags -o out.csv")
+        assert Path("out.csv").read_text() == "1,0\n0,0\n1,1\n"
+
+    def test_no_output_is_left_out_quietly(self):
+        Path("in.csv").write_text("a,b\n1,2")
+        error = inspan("encrypt --input in.csv --header --bits 8 -o x -o y", 2)
+        assert "one for each --column" in error
+
+    def test_a_file_of_another_key_is_named(self):
+        other = fhe.keygen(fhe.INSECURE_FOR_TESTS, allow_insecure=True)[0]
+        other.public_key().encrypt(np.uint8(5)).save("theirs")
+        assert "'theirs' belongs to another key" in inspan("run add8.txt a theirs -o sum", 1)
+
     def test_an_array_in_another_width(self):
         np.save("in.npy", np.array([[[100, -1]]]))
         assert "place 2 does not fit" in inspan("encrypt -i in.npy --bits 8 -o x", 2)

@@ -29,6 +29,7 @@ def read(text, names=NAMES, has_header=False, takes_flags=False):
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\r\r\n", ",\n", "\n,,\n")),
         *(CLEAN.replace(",", delimiter) for delimiter in (";", "\t", "|", " , ")),
         "bid,change\n9.50E+02,-1.200000000000000000e+01\n1.2500e4,7.000e+00",
+        "bid,change\n950,-12\n12500,7E+00",
         "sep=:\n" + CLEAN.replace(",", ":"),
         "Bids; March,,\n\n" + CLEAN + "\n\n",
         ',Change,NAME,BID\u00a0\n0,−12,"Ott, Zoë",950.0\n1,+7,"Li\nBo",0x30D4',
@@ -43,7 +44,10 @@ def test_a_table_as_people_save_it(saved):
     ("text", "cause"),
     [
         (CLEAN.replace("950", ""), "Line 2, column 'bid', is empty"),
-        (CLEAN.replace("950", "#N/A"), "Line 2, column 'bid', is not an integer"),
+        (CLEAN.replace("950", "#N/A"), "Line 2, column 'bid', marks a missing value"),
+        (CLEAN.replace("950", "(950)"), "Line 2, column 'bid', is negative as accountants"),
+        (CLEAN.replace("950", "950 €"), "Line 2, column 'bid', has a currency"),
+        (CLEAN.replace("950", "9E+02"), "Line 2, column 'bid', has an exponent"),
         (CLEAN.replace("950", "950.5"), "Line 2, column 'bid', is not written as a whole number"),
         (CLEAN.replace("950", "9.5E+15"), "Line 2, column 'bid', has an exponent"),
         (CLEAN.replace("950", "9500000000000001.0"), "Line 2, column 'bid', is not written as"),
@@ -57,14 +61,16 @@ def test_a_table_as_people_save_it(saved):
         (CLEAN.replace("Bo,", ""), "Line 3 has 2 cells, but line 1 has 3"),
         (CLEAN.replace("Bo", '"Bo'), "Line 3 has a quote that is unclosed"),
         (CLEAN.replace("name", "bid"), "Line 1 has 2 columns named 'bid'"),
-        (CLEAN.replace("bid", "offer"), "No line is a header with 'bid'.$"),
-        (CLEAN.encode("utf-16-le"), "save it as CSV UTF-8"),
+        (CLEAN.replace("bid", "offer"), "No line is a header with 'bid'. Check"),
+        (CLEAN.encode("utf-16-le"), "saved as CSV UTF-8"),
         (CLEAN + "Total,13450,-5", "Line 4 looks like a total"),
+        (CLEAN + "Bo Total,12500,7", "Line 4 looks like a total"),
+        (",name,bid,change\n0,Bo,950,1\n1,Total,950,1", "Line 3 looks like a total"),
         (CLEAN + CLEAN, "Line 4, column 'bid', is not an integer"),
         ('bid,change,note\n1,2,"a\nb"\n950x,4,c', "Line 4, column 'bid'"),
         ("bid,change,\n12,500,7", "Line 2 has a value beyond the header"),
         ("bid,change\n", "no rows of values"),
-        (b"PK\3\4", "Save the sheet as CSV"),
+        ("", "no rows of values"),
     ],
 )
 def test_a_refusal_names_the_line_and_the_cause_but_no_value(text, cause):
@@ -79,6 +85,10 @@ def test_a_refusal_names_the_line_and_the_cause_but_no_value(text, cause):
         ("bid\n1\n\n2", ["bid"], False, "Line 3, column 'bid', is empty"),
         ('bid\n""\n2', ["bid"], False, "Line 2, column 'bid', is empty"),
         ("bid\n1,000\n2,000", ["bid"], False, "Line 2 has 2 cells"),
+        ("12,50\n3,00", [], False, "Line 2 has a comma and then a zero"),
+        ("1,000\n2,500", [], False, "Line 1 has a comma and then a zero"),
+        ("a,b\n1,0\n3,0", ["a,b"], False, "Line 1 may hold several names"),
+        ("Bids,\na,b\n1,2", [], True, "Only --column skips a title"),
         ("5,6\n1,2\n3,4", ["2"], False, "a name, not a position"),
         ("a,b\n1,2", [], False, "Line 1, column 1, .* pass --column or --header"),
         ("1,2\n3,4", [], True, "Line 1 has a number"),
@@ -101,7 +111,22 @@ def test_a_margin_that_could_be_missing_values_warns(text, warning, capsys):
     assert warning in capsys.readouterr().err
 
 
+def test_a_total_with_any_label_warns(capsys):
+    assert len(read(CLEAN + "Al,50,0\nSumme,13500,-5")) == 4
+    assert "Line 5 is the sum" in capsys.readouterr().err
+    read(CLEAN + "Al,50,0\nEd,13500,5")
+    assert not capsys.readouterr().err
+
+
+def test_an_archive_is_refused_as_one(tmp_path):
+    np.savez(path := tmp_path / "in.npz", bids=[1, 2])
+    with pytest.raises(typer.BadParameter, match="a workbook or an archive"):
+        stored_values(path, [], False, None)
+
+
 def test_headers_and_flags():
+    assert read('"net, EUR"\n12', ["net, EUR"]) == [[12]]
+    assert read("a,b\n1,007", [], has_header=True) == read("1;007", []) == [[1, 7]]
     assert read("2024,2025\n1,2", ["2025"], has_header=True) == [[2]]
     assert read("a;b\nTRUE;0\nfalse;1", [], has_header=True, takes_flags=True) == [[1, 0], [0, 1]]
 

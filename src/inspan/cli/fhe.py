@@ -129,9 +129,9 @@ def encrypt(
             raise typer.BadParameter("--column and --header need a CSV file as --input.")
         if bits is None and (signed or not source):
             raise typer.BadParameter("Missing option '--bits', the width of each value.")
-        if not columns:
+        if not source:
             outputs = outputs[-1:]  # as for any option that is repeated
-        elif len(outputs) not in (1, len(columns)):
+        elif len(outputs) not in (1, len(columns or [])):
             raise typer.BadParameter(
                 f"Expected one --output, or one for each --column, but got {len(outputs)}."
             )
@@ -187,13 +187,20 @@ def run(
         for path in outputs:
             check_output(path)
         load: Any = partial(fhe.load, expected=fhe.Packed) if packed_only else load_array
-        values = [
+        values: list[Any] = [
             parse_number(each.removeprefix(_PLAIN), f"Input {number}")
             if each.startswith(_PLAIN)
             else load(Path(each))
             for number, each in enumerate(inputs, 1)
         ]
-        evaluator = fhe.Evaluator(fhe.load(cloud, fhe.CloudKey), devices)
+        key = fhe.load(cloud, fhe.CloudKey)
+        for name, value in zip(inputs, values, strict=True):  # so that the error names the file
+            if getattr(value, "key_id", None) not in (None, key.key_id):
+                raise fhe.KeyMismatchError(
+                    f"{name!r} belongs to another key ({value.key_id}) than {str(cloud)!r} "
+                    f"({key.key_id}). Encrypt it again for that key."
+                )
+        evaluator = fhe.Evaluator(key, devices)
         values = [
             evaluator.unpack(each) if isinstance(each, fhe.Packed) else each for each in values
         ]

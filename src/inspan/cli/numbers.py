@@ -11,6 +11,8 @@ from typer.core import TyperCommand, TyperOption
 from inspan.cli.reporting import warn
 from inspan.core.text import encoding_of
 
+NO_INTEGER = "is not an integer in decimal, or in hex after 0x"
+
 _NUMBER = re.compile(r"([+-]?)(?:0x([0-9a-f][0-9a-f_]*)|([0-9][0-9_]*))", re.ASCII | re.IGNORECASE)
 _WORD = re.compile(r"\S+", re.ASCII)
 _SPARE_TAB = re.compile(r"(^|\t) *\t")
@@ -45,7 +47,7 @@ def is_number(text: str) -> bool:
 def parse_number(text: str, name: str) -> int:
     """Decimal, or hex after 0x. The error leaves the text out, since it may be secret."""
     if not (match := _NUMBER.fullmatch(text.strip())):
-        raise typer.BadParameter(f"{name} is not an integer in decimal, or in hex after 0x.")
+        raise typer.BadParameter(f"{name} {NO_INTEGER}.")
     sign, hexadecimal, decimal = match.groups()
     try:
         return int(sign + (hexadecimal or decimal).replace("_", ""), 16 if hexadecimal else 10)
@@ -53,10 +55,14 @@ def parse_number(text: str, name: str) -> int:
         raise typer.BadParameter(f"{name} has too many digits. Give it in hex.") from None
 
 
+def text_of(content: bytes) -> str:
+    """Decodes a text file, with \\n for each line ending."""
+    return re.sub(r"\r*\n|\r", "\n", content.decode(encoding_of(content), "replace"))
+
+
 def words_of(content: bytes) -> list[str]:
     """Splits input at ASCII white space. Commas and no-break spaces could be digit grouping."""
-    text = content.decode(encoding_of(content), "replace")
-    lines = re.split(r"\r*\n|\r", text)
+    lines = text_of(content).split("\n")
     rows = [_WORD.findall(line) for line in lines]
     while len(rows) > 1 and not rows[-1]:
         del lines[-1], rows[-1]

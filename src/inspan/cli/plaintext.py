@@ -13,6 +13,7 @@ import typer
 from inspan.cli.numbers import formatted, parse_number, words_of
 from inspan.cli.tables import read_table
 
+_ARCHIVE_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 # NumPy's reader lets the errors of Python's parser through.
 _NPY_ERRORS = ValueError, TypeError, EOFError, SyntaxError, OverflowError, tokenize.TokenError
 
@@ -39,6 +40,10 @@ def stored_values(path: Path, columns: Sequence[str], has_header: bool, bits: in
         if columns or has_header:
             raise typer.BadParameter("--column and --header are for CSV files, but this is .npy.")
         return Values(_array_of(content, repr(str(path))), _by_place)
+    if content.startswith(_ARCHIVE_STARTS):
+        raise typer.BadParameter(
+            "This is a workbook or an archive. Save the sheet as CSV, or one array with numpy.save."
+        )
     if bits is None:
         raise typer.BadParameter("A CSV file has no types. Give the values' width with --bits.")
     table = read_table(content, columns, has_header, takes_flags=bits == 1)
@@ -65,7 +70,9 @@ def in_width(values: Values, bits: int, signed: bool) -> np.ndarray:
 def as_text(plain: np.ndarray, as_hex: bool, signed: bool, flags: bool) -> np.ndarray:
     """Returns each value as a string. Unless they are `flags`, bits on the last axis are one."""
     if flags:
-        shape, width, numbers = plain.shape, 1, plain.astype(np.uint8).ravel().tolist()
+        # Values of one bit have an axis for it, which a table has no room for.
+        shape = plain.shape[:-1] if plain.shape[-1:] == (1,) else plain.shape
+        width, numbers = 1, plain.astype(np.uint8).ravel().tolist()
     elif plain.dtype.kind == "b":
         shape, width = plain.shape[:-1], plain.shape[-1] if plain.ndim else 1
         rows = np.packbits(plain.reshape(plain.size // max(width, 1), width), -1, "little")

@@ -1,6 +1,6 @@
 """Columns of integers from a CSV file, as spreadsheets save it.
 
-A cell that could be read in two ways is refused. No error shows a cell, since it may be secret.
+A table that could be read in two ways is refused. No error shows a cell, since it may be secret.
 """
 
 import csv
@@ -13,27 +13,15 @@ from typing import NamedTuple, NoReturn
 
 import typer
 
-from inspan.cli.numbers import is_number, parse_number
+from inspan.cli.cells import integer_in
+from inspan.cli.numbers import is_number, text_of
 from inspan.cli.reporting import warn
-from inspan.core.text import encoding_of
 
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n')
-_WORKBOOK_STARTS = b"PK\3\4", b"\xd0\xcf\x11\xe0"
-_FLAGS = {"false": "0", "true": "1"}
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?")
-# Three zeros could be a thousand. A longer run of digits may have been through a float.
-_WHOLE_DECIMAL = re.compile(r"([+-]?[0-9]{1,15})[.,](?:0{1,2}|0{4,})")
-_SCIENTIFIC = re.compile(r"([+-]?[0-9])[.,]([0-9]+)e\+?(0?[0-9]|1[0-4])")
-_NO_INTEGER = "is not an integer in decimal, or in hex after 0x"
-_CAUSES = {
-    r"": "is empty. Fill it in, or delete the row",
-    r"[+-]?\d{1,3}([.,' ]\d{3})+([.,]\d+)?": "has a separator, which may group digits or begin "
-    "a fraction. Save the column with neither",
-    r"[+-]?[\d.,]+e[+-]?\d+": "has an exponent, and may have lost digits. Save the column in full",
-    r"[+-]?\d*[.,]\d+": "is not written as a whole number. Scale or round the column first",
-    r"true|false": "is a flag, which needs --bits 1",
-}
+_TOTAL = re.compile(r"(.+ |sub-?)?totals?:?|sum:?")
+_TITLE = " Only --column skips a title."
+_PADDED = re.compile(r"0[0-9]+")
 
 
 class Row(NamedTuple):
@@ -76,15 +64,16 @@ def read_table(content: bytes, names: Sequence[str], has_header: bool, takes_fla
     for number, row in enumerate(rows):
         cells = enumerate((row.cells[p] if row.cells else "" for p in places), number * len(places))
         advice = "" if has_header or number else " For a header, pass --column or --header."
-        table.values.append([_integer(c, table.name(at), takes_flags, advice) for at, c in cells])
+        table.values.append([integer_in(c, table.name(at), takes_flags, advice) for at, c in cells])
+    _warn_of_total(table)
     return table
 
 
 def _rows_of_table(content: bytes, names: Sequence[str]) -> list[Row]:
     """From the header, or else from the first row that is not empty, to the last such row."""
-    if content.startswith(_WORKBOOK_STARTS):
-        _refuse("This is a workbook or an archive. Save the sheet as CSV.")
-    text = re.sub(r"\r*\n|\r", "\n", content.decode(encoding_of(content), "replace"))
+    text = text_of(content)
+    if not text.strip():
+        return []
     delimiters = _DELIMITERS
     if declared := _DECLARED_DELIMITER.match(text):
         delimiters, text = declared[1], text[declared.end() - 1 :]
@@ -121,12 +110,19 @@ def _from_header(text: str, delimiters: str, names: Sequence[str]) -> list[Row]:
     if not headers:
         _from_top(text, delimiters)  # a stray quote may be the cause
         missing = [name for name in names if _folded(name) not in found] or names
-        advice = " The file is not all UTF-8: save it as CSV UTF-8." * (
-            "\ufffd" in text or "\0" in text
+        _refuse(
+            f"No line is a header with {' and '.join(map(repr, missing))}. Check the spelling, "
+            "and that the file is saved as CSV UTF-8."
         )
-        _refuse(f"No line is a header with {' and '.join(map(repr, missing))}.{advice}")
     line, _, choice = min(headers)
-    return [row for row in _rows(text, delimiters[choice]) if row.line >= line]
+    rows = [row for row in _rows(text, delimiters[choice]) if row.line >= line]
+    name = rows[0].cells[0]
+    if text.split("\n")[line - 1].strip() == name and any(each in name for each in delimiters):
+        _refuse(
+            f"Line {line} may hold several names. Pass --column for each, or put the one name in "
+            "quotes."
+        )
+    return rows
 
 
 def _from_top(text: str, delimiters: str) -> list[Row]:
@@ -135,9 +131,21 @@ def _from_top(text: str, delimiters: str) -> list[Row]:
     delimiter = next((each for each in delimiters[1:] if each in top), delimiters[0])
     rows = list(_rows(text, delimiter))
     start = next((place for place, row in enumerate(rows) if any(row.cells)), len(rows))
+    if delimiters[1:] and delimiter == "," and rows[start:] and is_number(rows[start].cells[0]):
+        _check_commas(rows)
     if 0 < start < len(rows) and len(rows[start].cells) == 1 and is_number(rows[start].cells[0]):
         warn(f"Line {rows[start].line} follows a blank one, which may be a missing value.")
     return rows[start:]
+
+
+def _check_commas(rows: Sequence[Row]) -> None:
+    """With no header, a lone column of 12,00 or 1,000 could pass for two columns."""
+    for row in rows:
+        if any(map(_PADDED.fullmatch, row.cells[1:])):
+            _refuse(
+                f"Line {row.line} has a comma and then a zero, so it may be within one number. Add "
+                "a header, or save the file with semicolons."
+            )
 
 
 def _check_rows(first: Row, rows: Sequence[Row], has_header: bool) -> None:
@@ -145,12 +153,14 @@ def _check_rows(first: Row, rows: Sequence[Row], has_header: bool) -> None:
     for row in (row for row in rows if row.cells):
         if len(row.cells) != len(first.cells):
             _refuse(
-                f"Line {row.line} has {len(row.cells)} cells, but line {first.line} has "
-                f"{len(first.cells)}. Look for a missing cell, a delimiter in a value, or a note."
+                f"Line {row.line} has {len(row.cells)} cell{'s' * (len(row.cells) > 1)}, but line "
+                f"{first.line} has {len(first.cells)}. Look for a missing cell, a delimiter in a "
+                f"value, or a note.{_TITLE}"
             )
         if has_header and any(row.cells[named:]):
-            _refuse(f"Line {row.line} has a value beyond the header's last name.")
-        if _TOTAL.fullmatch(next(filter(None, row.cells), "").casefold()):
+            _refuse(f"Line {row.line} has a value beyond the header's last name.{_TITLE}")
+        label = next((cell for cell in row.cells if cell and not is_number(cell)), "")
+        if _TOTAL.fullmatch(label.casefold()):
             _refuse(f"Line {row.line} looks like a total of the others. Delete or relabel it.")
 
 
@@ -162,6 +172,14 @@ def _check_all_columns(first: Row, used: Sequence[int], has_header: bool) -> Non
         _refuse(f"Line {first.line} gives column {unnamed[0] + 1} no name. Use --column for each.")
     if empty := set(range(len(first.cells))).difference(used):
         warn(f"Column {min(empty) + 1} is empty throughout, and is left out.")
+
+
+def _warn_of_total(table: Table) -> None:
+    """A total's label may be in any language, or missing. In a short table it may be chance."""
+    *others, last = table.values
+    is_long = sum(map(any, others)) >= 3
+    if is_long and any(last) and last == [sum(column) for column in zip(*others, strict=True)]:
+        warn(f"Line {table.lines[-1]} is the sum of the lines above. If it is a total, delete it.")
 
 
 def _filled(row: Row) -> list[int]:
@@ -178,22 +196,6 @@ def _place_of(name: str, header: Row) -> int:
 
 def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def _integer(cell: str, name: str, takes_flags: bool, advice: str) -> int:
-    text = " ".join(cell.casefold().replace("−", "-").replace("’", "'").split())
-    if (parts := _SCIENTIFIC.fullmatch(text)) and len(parts[2]) >= (power := int(parts[3])):
-        # Every digit is shown, as by numpy.savetxt, so none was lost.
-        digits, fraction = parts[1] + parts[2][:power], parts[2][power:]
-        text = f"{digits}.{fraction}" if fraction.strip("0") else digits
-    elif whole := _WHOLE_DECIMAL.fullmatch(text):
-        text = whole[1]
-    elif takes_flags:
-        text = _FLAGS.get(text, text)
-    if not is_number(text):
-        causes = (cause for pattern, cause in _CAUSES.items() if re.fullmatch(pattern, text))
-        _refuse(f"{name} {next(causes, _NO_INTEGER)}.{advice}")
-    return parse_number(text, name)
 
 
 def _refuse(message: str) -> NoReturn:
