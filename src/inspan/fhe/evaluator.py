@@ -21,12 +21,12 @@ from inspan.fhe.arrays.bits_and_integers import (
     EncryptedBits,
     EncryptedIntegers,
     IntegerType,
-    Number,
     Operand,
     array_of,
     shape_of,
 )
 from inspan.fhe.arrays.context import evaluators
+from inspan.fhe.arrays.numpy_methods import Number
 from inspan.fhe.arrays.packed import Packed
 from inspan.fhe.arrays.storage import SignalList, active
 from inspan.fhe.backends import BackendName, select_backend

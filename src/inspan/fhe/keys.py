@@ -1,7 +1,7 @@
 """The secret key for its owner, the cloud key for a server, and the public key for contributors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from inspan.fhe.parameters import DEFAULT, EIGHTH, INSECURE_FOR_TESTS, SETS, Par
 from inspan.fhe.scheme import encryption, evaluation_keys, glwe
 from inspan.fhe.scheme.capacity import check_count, require_host_capacity
 from inspan.fhe.scheme.evaluation_keys import EvaluationKeys
-from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identity
+from inspan.fhe.scheme.identity import KEY_ID_BYTES, Identified, Identity
 from inspan.fhe.scheme.lwe_list import synchronize
 from inspan.fhe.scheme.plaintext import (
     as_integers_or_booleans,
@@ -50,29 +50,14 @@ _Integers = TypeVar(
 _OnDevice = TypeVar("_OnDevice")
 
 
-class _Key(Saveable):
+class _Key(Saveable, Identified):
     def __init__(self, identity: Identity, tensors: list[np.ndarray], repeatable: bool) -> None:
         self._identity = identity
         self._tensors = tensors  # as its file holds them
         self._repeatable = repeatable  # whether the secret key was made from a seed
 
-    @property
-    def parameters(self) -> Parameters:
-        """The parameter set that the key was made with."""
-        return self._identity.parameters
-
-    @property
-    def key_id(self) -> str:
-        """A random identifier in hex, which a secret key shares with its keys and ciphertexts."""
-        return str(self._identity.key_id)
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__}, {self._identity}>"
-
-    def __deepcopy__(self, memo: object = None) -> Self:
-        return self  # keys never change
-
-    __copy__ = __deepcopy__
 
     def _description(self, kind: Kind, seed: bytes | None = None) -> Description:
         return Description(kind, self._identity, seed, repeatable=self._repeatable)

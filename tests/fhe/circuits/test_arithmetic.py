@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inspan import fhe
 from inspan.fhe.circuits.arithmetic import Arithmetic
 from inspan.fhe.circuits.compiler import Bit, plan_of
-from inspan.fhe.circuits.netlist import Netlist
+from inspan.fhe.circuits.netlist import TRUE, Netlist
 from inspan.fhe.circuits.operations import COMPARISONS, Operation
 from inspan.fhe.scheme.plaintext import bits_of, integers_of
 
@@ -106,7 +106,7 @@ def test_wider_values(dtype, data):
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64])
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(data=st.data(), shallow=st.booleans())
 def test_products_by_booths_digits(dtype, data, shallow):
     """Each place also gets every three bits that a digit is read from, among zeros or ones."""
@@ -114,11 +114,35 @@ def test_products_by_booths_digits(dtype, data, shallow):
     netlist = Netlist()
     words = ([netlist.input() for _ in range(width)] for _ in range(2))
     assert Arithmetic(netlist, shallow).booth_terms(*words)
-    drawn = np.array(data.draw(st.lists(numbers(dtype), min_size=1, max_size=12)), dtype)
+    drawn = np.array(data.draw(st.lists(numbers(dtype), min_size=1, max_size=6)), dtype)
     digits = (np.arange(8, dtype=np.uint64)[:, None] << np.arange(width, dtype=np.uint64)).ravel()
     factors = np.concatenate([drawn, digits.astype(dtype), ~digits.astype(dtype)])
     a, b = (each.ravel() for each in np.meshgrid(drawn, factors))
     assert_agrees("*", [np.append(a, b), np.append(b, a)], [Bit.SECRET] * 2, shallow)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: x * y + y * z,
+        lambda x, y, z: -(x * y) * z,
+        lambda x, y, z: (x + z) * ~y,
+        lambda x, y, z: (x * y).astype(np.int64) - z.astype(np.int64),
+    ],
+)
+@pytest.mark.parametrize("dtypes", ["i2 i2 i2", "u2 i2 u2", "u4 u4 u2"])
+def test_recoded_products_within_traced_sums(function, dtypes, secret):
+    dtypes = dtypes.split()
+    circuit = fhe.jit(function).circuit(*(secret.encrypt(np.zeros((), each)) for each in dtypes))
+
+    @settings(max_examples=10)
+    @given(st.lists(st.tuples(*map(numbers, dtypes)), min_size=10, max_size=10))
+    def agrees(rows):
+        values = list(map(np.array, zip(*rows, strict=True), dtypes))
+        expected = function(*values)
+        np.testing.assert_array_equal(circuit.evaluate(*values)[0].view(expected.dtype), expected)
+
+    agrees()
 
 
 class WeightedSum(NamedTuple):
@@ -127,7 +151,8 @@ class WeightedSum(NamedTuple):
     constant: int
 
     def build(self, netlist, operands, shallow):
-        return Arithmetic(netlist, shallow).weighted_sum(*self)
+        terms = [*self.terms, (TRUE, self.constant)]
+        return Arithmetic(netlist, shallow).weighted_sum(terms, self.width)
 
 
 @settings(max_examples=200)

@@ -10,9 +10,9 @@ from inspan.fhe.arrays.bits_and_integers import (
     BitsOrIntegers,
     EncryptedBits,
     EncryptedIntegers,
-    Number,
     compute,
 )
+from inspan.fhe.arrays.numpy_methods import Number
 from inspan.fhe.arrays.promotion import call_of
 from inspan.fhe.arrays.storage import is_tracing
 from inspan.fhe.scheme.plaintext import as_integers_or_booleans

@@ -1,19 +1,18 @@
 """`Packed`, the small form in which encrypted arrays travel."""
 
 import math
-from typing import NoReturn, Self
+from typing import NoReturn
 
 import numpy as np
 
 from inspan.fhe.io import saving
 from inspan.fhe.io.atomic import Destination
 from inspan.fhe.io.saving import Saveable
-from inspan.fhe.parameters import Parameters
-from inspan.fhe.scheme.identity import Identity
+from inspan.fhe.scheme.identity import Identified, Identity
 from inspan.fhe.scheme.plaintext import width_of
 
 
-class Packed(Saveable):
+class Packed(Saveable, Identified):
     """Encrypted bits or integers in GLWE samples, whose file takes about 6 bytes a bit.
 
     It comes from `PublicKey.encrypt`, `Evaluator.pack` or `load`, and never changes. The secret key
@@ -36,16 +35,6 @@ class Packed(Saveable):
         """The length of each axis. The bits of an integer are not an axis."""
         return self._shape
 
-    @property
-    def parameters(self) -> Parameters:
-        """The parameter set of the key that the values belong to."""
-        return self._identity.parameters
-
-    @property
-    def key_id(self) -> str:
-        """The id of that key."""
-        return str(self._identity.key_id)
-
     def save(self, file: Destination) -> None:
         """Writes the values to `file`, from which `fhe.load` reads them.
 
@@ -56,11 +45,6 @@ class Packed(Saveable):
 
     def __repr__(self) -> str:
         return f"<Packed {self.dtype} of shape {self.shape}, {self._identity}>"
-
-    def __deepcopy__(self, memo: object = None) -> Self:
-        return self
-
-    __copy__ = __deepcopy__
 
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError(

@@ -110,15 +110,13 @@ class Arithmetic:
             terms += [*terms_of(row, False, 1 << place), (negative, 1 << place)]
         return terms
 
-    def total(self, words: Sequence[Word], width: int, signed: bool) -> Word:
-        return self.weighted_sum((term for word in words for term in terms_of(word, signed)), width)
-
-    def weighted_sum(self, terms: Iterable[Term], width: int, constant: int = 0) -> Word:
-        """Returns constant + Σ bit × weight, modulo 2^width, from one adder tree.
+    def weighted_sum(self, terms: Iterable[Term], width: int) -> Word:
+        """Returns Σ bit × weight, modulo 2^width, from one adder tree.
 
         Bits above the sum's range take no gate: they are false, or copies of the sign.
         """
         weights: dict[int, int] = defaultdict(int)
+        constant = 0
         for bit, weight in terms:
             constant += weight * (bit & 1)
             weights[bit & ~1] += -weight if bit & 1 else weight

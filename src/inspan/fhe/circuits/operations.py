@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from inspan.fhe.circuits.arithmetic import Arithmetic, inverted, resized
+from inspan.fhe.circuits.arithmetic import Arithmetic, inverted, resized, terms_of
 from inspan.fhe.circuits.netlist import FALSE, TRUE, Netlist, Word
 from inspan.fhe.circuits.sums import Additive, Slots, Sum, Values
 from inspan.fhe.scheme.gates import GATES
@@ -130,14 +130,11 @@ class Summation(Additive):
     width: int
     signed: bool
     result_width: int
-
-    @property
-    def has_shallow_form(self) -> bool:
-        return True
+    has_shallow_form = True
 
     def build(self, netlist: Netlist, operands: Sequence[Word], shallow: bool) -> Word:
-        words = self._words(operands[0])
-        return Arithmetic(netlist, shallow).total(words, self.result_width, self.signed)
+        terms = (term for word in self._words(operands[0]) for term in terms_of(word, self.signed))
+        return Arithmetic(netlist, shallow).weighted_sum(terms, self.result_width)
 
     def sums(self, values: Values, operands: Sequence[Slots]) -> list[Sum]:
         words = (resized(word, self.result_width, self.signed) for word in self._words(operands[0]))

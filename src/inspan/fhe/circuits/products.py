@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inspan.fhe.circuits.arithmetic import Arithmetic, Term, resized, terms_of
+from inspan.fhe.circuits.arithmetic import Arithmetic, Term, resized
 from inspan.fhe.circuits.netlist import Netlist, Word
 from inspan.fhe.circuits.sums import Additive, Slots, Sum, Values
 from inspan.fhe.scheme.lwe_list import chunks
@@ -39,7 +39,7 @@ class Products(Additive):
 
     def _columns(self, math: Arithmetic, bits: Word) -> list[Sum]:
         words = (bits[part] for part in chunks(len(bits), len(bits) // len(self.rows)))
-        inputs = [_integer(resized(word, self.width, self.signed), self.signed) for word in words]
+        inputs = [Sum.of_integer(resized(w, self.width, self.signed), self.signed) for w in words]
         digits = signed_digits(np.array(self.rows, np.int64), self.width)
         columns: list[list[Term]] = [[] for _ in self.rows[0]]
         for rows in chunks(len(inputs), _BLOCK_ROWS):
@@ -59,10 +59,6 @@ def signed_digits(weights: np.ndarray, width: int) -> np.ndarray:
         digits.append(is_odd.astype(np.int8) - 2 * is_negative.astype(np.int8))
         rest = (rest >> 1) + is_negative
     return np.stack(digits, -1)
-
-
-def _integer(word: Word, signed: bool) -> Sum:
-    return Sum.of(terms_of(word, signed), len(word))
 
 
 def _with_shared_pairs(
@@ -85,7 +81,7 @@ def _with_shared_pairs(
             break
         (a, b), sign = active[list(best)], 1 if agreement[best] >= 0 else -1
         pair = Sum.total([addends[a], addends[b].times(sign)], width)
-        addends.append(_integer(pair.added_up(math), signed=True))
+        addends.append(Sum.of_integer(pair.added_up(math), signed=True))
         meet = table[a] * table[b] == sign
         table = np.vstack([table, table[a] * meet])
         table[a, meet] = table[b, meet] = 0

@@ -28,6 +28,10 @@ class Sum(NamedTuple):
         return cls(weights, constant, width)
 
     @classmethod
+    def of_integer(cls, word: Word, signed: bool) -> Self:
+        return cls.of(terms_of(word, signed), len(word))
+
+    @classmethod
     def total(cls, sums: Sequence["Sum"], width: int) -> Self:
         *others, longest = sorted(sums, key=lambda each: len(each.weights))
         weights = dict(longest.weights)
@@ -78,7 +82,7 @@ class Values:
 
     def integer(self, slots: Slots, signed: bool) -> Sum:
         """The integer in these slots, as the sum of its bits."""
-        return Sum.of(terms_of(self.bits(slots), signed), len(slots))
+        return Sum.of_integer(self.bits(slots), signed)
 
     def addend(self, slots: Word, signed: bool) -> Sum:
         """Like `integer`, but a sum that nothing else reads gives its own terms."""

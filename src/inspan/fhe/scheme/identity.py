@@ -1,6 +1,6 @@
 """The parameters and key id that tie ciphertexts to their keys."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from inspan.fhe.errors import KeyMismatchError
 from inspan.fhe.parameters import Parameters
@@ -28,3 +28,24 @@ class Identity(NamedTuple):
             f"These bits belong to another key ({other}) than {whose} ({self}). "
             "Use keys and bits that stem from one call of keygen."
         )
+
+
+class Identified:
+    """A key or a packed array. It never changes, so it is its own copy."""
+
+    _identity: Identity
+
+    @property
+    def parameters(self) -> Parameters:
+        """The parameter set that the secret key was made with."""
+        return self._identity.parameters
+
+    @property
+    def key_id(self) -> str:
+        """A random identifier in hex, which a secret key shares with its keys and ciphertexts."""
+        return str(self._identity.key_id)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__

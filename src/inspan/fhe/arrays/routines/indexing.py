@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays import storage
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.arrays.bits_and_integers import BitsOrIntegers, Number, array_of
+from inspan.fhe.arrays.bits_and_integers import BitsOrIntegers, array_of
 from inspan.fhe.arrays.context import current_evaluator
 from inspan.fhe.arrays.dispatch import implements
+from inspan.fhe.arrays.numpy_methods import Number
 from inspan.fhe.arrays.routines.operands import Array, as_operand, constant, with_axis
 from inspan.fhe.arrays.tracing.jit import traced
 from inspan.fhe.circuits.lookup import Lookup

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from inspan.fhe.arrays.base import EncryptedArray
-from inspan.fhe.arrays.bits_and_integers import Axes, array_of
+from inspan.fhe.arrays.bits_and_integers import array_of
+from inspan.fhe.arrays.numpy_methods import Axes
 from inspan.fhe.arrays.storage import SignalList
 from inspan.fhe.scheme.plaintext import as_integers_or_booleans, common_type, constant_bits
 

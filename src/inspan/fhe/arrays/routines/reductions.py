@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from inspan.fhe.arrays import storage
-from inspan.fhe.arrays.bits_and_integers import Axes, EncryptedIntegers, compute
+from inspan.fhe.arrays.bits_and_integers import EncryptedIntegers, compute
 from inspan.fhe.arrays.context import current_evaluator
 from inspan.fhe.arrays.dispatch import implements
 from inspan.fhe.arrays.joining import concatenate, stack
+from inspan.fhe.arrays.numpy_methods import Axes
 from inspan.fhe.arrays.routines.operands import Array, as_operand, constant, rows_of, with_axis
 from inspan.fhe.arrays.tracing.jit import traced
 from inspan.fhe.circuits.operands import Encrypted

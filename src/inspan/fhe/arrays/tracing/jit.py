@@ -4,7 +4,6 @@ The function runs anew in each call, so nothing that it reads can be stale. That
 bootstraps. Planning is not, and plans are cached by what was traced.
 """
 
-import copy
 import inspect
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import numpy as np
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.fhe.arrays.base import EncryptedArray
 from inspan.fhe.arrays.storage import SignalList, is_tracing
+from inspan.fhe.arrays.tracing import trees
 from inspan.fhe.arrays.tracing.program import Program
 from inspan.fhe.arrays.tracing.trace import Trace
 from inspan.fhe.circuits.circuit import Circuit
@@ -58,7 +58,7 @@ class Jitted(Generic[_P, _Result]):
         """
         trace = Trace(self._name)
         with trace.recording():
-            results = _signals(trace, _arrays_in(self._function(*args, **kwargs)))
+            results = _signals(trace, trees.arrays_in(self._function(*args, **kwargs)))
         if not results:
             raise TypeError(
                 f"{self._name} returns nothing encrypted for these arguments. Encrypt those that "
@@ -78,13 +78,13 @@ class Jitted(Generic[_P, _Result]):
         if is_tracing():
             raise RuntimeError("Make a circuit outside of any function under fhe.jit.")
         # Copies are distinct inputs, even if the arguments were one array.
-        args, kwargs = _replaced((args, kwargs), lambda array: array.copy())
+        args, kwargs = trees.replaced((args, kwargs), lambda array: array.copy())
         parameters = inspect.signature(self._function).parameters if kwargs else ()
         keywords = {name: kwargs[name] for name in (*parameters, *kwargs) if name in kwargs}
         trace = Trace(self._name)
         with trace.recording():
-            inputs = _signals(trace, _arrays_in((args, keywords)))
-            leaves = _leaves(self._function(*args, **kwargs))
+            inputs = _signals(trace, trees.arrays_in((args, keywords)))
+            leaves = trees.leaves(self._function(*args, **kwargs))
             if not (inputs and leaves and all(isinstance(each, EncryptedArray) for each in leaves)):
                 raise TypeError(
                     f"To be a circuit, {self._name} must take an encrypted argument, and return "
@@ -143,7 +143,7 @@ def _run(name: str, call: Callable[[], _Result]) -> _Result:
     trace = Trace(name)
     with trace.recording():
         returned = call()
-        leaves = _arrays_in(returned)
+        leaves = trees.arrays_in(returned)
         pending = {id(each): each for each in leaves if isinstance(each._lwe_list, SignalList)}
         results = _signals(trace, list(pending.values()))
     if not pending:
@@ -154,32 +154,8 @@ def _run(name: str, call: Callable[[], _Result]) -> _Result:
             pending.items(), Program(trace, results).run(), strict=True
         )
     }
-    return cast(_Result, _replaced(returned, lambda array: computed.get(id(array), array)))
+    return cast(_Result, trees.replaced(returned, lambda array: computed.get(id(array), array)))
 
 
 def _signals(trace: Trace, arrays: list[EncryptedArray]) -> list[np.ndarray]:
     return [trace.signals(each._lwe_list, each._flat_indices()) for each in arrays]
-
-
-def _leaves(tree: object) -> list[Any]:
-    if not isinstance(tree, tuple | list | dict):
-        return [tree]
-    branches = tree.values() if isinstance(tree, dict) else tree
-    return [leaf for branch in branches for leaf in _leaves(branch)]
-
-
-def _arrays_in(tree: object) -> list[EncryptedArray]:
-    return [leaf for leaf in _leaves(tree) if isinstance(leaf, EncryptedArray)]
-
-
-def _replaced(tree: Any, replace: Callable[[EncryptedArray], EncryptedArray]) -> Any:
-    if isinstance(tree, EncryptedArray):
-        return replace(tree)
-    if isinstance(tree, dict):
-        twin = copy.copy(tree)
-        twin.update((key, _replaced(branch, replace)) for key, branch in tree.items())
-        return twin
-    if isinstance(tree, tuple | list):
-        rebuild = getattr(tree, "_make", type(tree))  # a named tuple takes its fields one by one
-        return rebuild([_replaced(branch, replace) for branch in tree])
-    return tree
