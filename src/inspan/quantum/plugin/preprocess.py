@@ -61,7 +61,7 @@ def pipeline(
     if debugger:
         transforms.add_transform(take_snapshots, register.wires, debugger)
     transforms.add_transform(resolve_wires, register, defers, keeps_measurements=bool(added))
-    if any(map(_is_about_noise, added)):
+    if any(is_about_noise(each.tape_transform.__module__) for each in added):
         transforms.add_transform(decompose_as_default_mixed)
     elif added:
         transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
@@ -80,8 +80,19 @@ def pipeline(
     return transforms
 
 
-def _is_about_noise(transform: BoundTransform) -> bool:
-    return str(transform.tape_transform.__module__).startswith(qml.noise.__name__)
+def is_about_noise(module: object) -> bool:
+    return str(module).startswith(f"{qml.noise.__name__}.")
+
+
+def before_noise(register: Register) -> qml.CompilePipeline:
+    """For `qml.add_noise(node, level="device")`, which puts its noise after these transforms.
+
+    After the whole pipeline, it would miss the gates in templates, and under JAX the whole tape.
+    """
+    transforms = qml.CompilePipeline()
+    transforms.add_transform(resolve_wires, register, defers=True, keeps_measurements=True)
+    transforms.add_transform(decompose_as_default_mixed)
+    return transforms
 
 
 @qml.transform

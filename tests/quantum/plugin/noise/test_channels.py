@@ -257,6 +257,15 @@ def test_prepared_states_and_labels(wires):
     assert_matches_default(circuit, random_angles(6), wires=wires)
 
 
+def test_a_density_matrix_on_all_wires_follows_their_order():
+    """`default.mixed` ignores the order in this case."""
+    first, second = (random_density(1, np.random.default_rng(seed)) for seed in (0, 1))
+    tape = qml.tape.QuantumScript(
+        [qml.QubitDensityMatrix(np.kron(first, second), [1, 0])], [qml.state()]
+    )
+    assert_close(mixed(2).execute(tape), np.kron(second, first))
+
+
 def test_the_numbers_of_observables(interface):
     def circuit(angles, weights):
         surrounded(angles, lambda: None)

@@ -73,6 +73,9 @@ def insert(target):
 # Each makes a QNode of `ideal` on a device.
 NOISE_TRANSFORMS = {
     "add_noise": lambda device: qml.add_noise(qml.QNode(ideal, device), noise_model()),
+    "at the device's level": lambda device: qml.add_noise(
+        qml.QNode(ideal, device), noise_model(), level="device"
+    ),
     "insert": lambda device: insert(qml.QNode(ideal, device)),
     "noisy device": lambda device: qml.QNode(ideal, qml.add_noise(device, noise_model())),
     "twice noisy device": lambda device: qml.QNode(ideal, insert(insert(device))),
@@ -108,6 +111,14 @@ def test_noise_transforms_under_jax(name, jax):
     value, gradient = jax.jit(jax.value_and_grad(make(mixed(3))))(ANGLES)
     assert_close(value, oracle(angles))
     assert_close(gradient, qml.grad(oracle)(angles))
+
+
+def test_noise_at_the_devices_level_with_a_named_interface(jax):
+    ours, oracle = (
+        qml.add_noise(qml.QNode(ideal, device, interface="jax"), noise_model(), level="device")
+        for device in (mixed(3), qml.device("default.mixed", wires=3))
+    )
+    assert_close(jax.value_and_grad(ours)(ANGLES)[0], oracle(ANGLES))
 
 
 @pytest.mark.parametrize("on_device", [False, True])
