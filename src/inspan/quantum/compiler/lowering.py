@@ -353,7 +353,7 @@ class _MixedLowering(_Lowering):
         for runs in step_groups(self._channels, most_flips):
             self._close_sweep([run.block.flip for run in runs])
             layout = self._router.layout
-            self._steps.append(ChannelStep([run.stored(layout) for run in runs]))
+            self._steps.append(ChannelStep([run.stored(layout) for run in runs], layout.local_bits))
         self._channels = []
 
 

@@ -121,6 +121,22 @@ def test_extreme_strengths(backend, name, strengths):
     assert_right(simulator(**backend), builder.job(Density((0, 1, 2))))
 
 
+@pytest.mark.parametrize("strongest", [0.3, 0.97])
+def test_trainable_channels_that_fuse_or_share_a_step(backend, strongest):
+    builder = Builder(3, batch_size=2)
+    builder.rotations()
+    builder.ring("DepolarizingChannel", [0.1, 0.2], trainable=True)
+    for controls in (), ((2, 1),):
+        builder.add("GeneralizedAmplitudeDamping", [0], 0.2, 0.4, trainable=True, controls=controls)
+        builder.add("BitFlip", [0], 0.1, controls=controls)
+        builder.add("PhaseDamping", [0], [0.1, strongest], trainable=True, controls=controls)
+    builder.ring("AmplitudeDamping", 0.1, trainable=True)
+    job = builder.job(Density((0, 1, 2)))
+    runs = [run for step in program_of(job).steps for run in step.runs]
+    assert len(program_of(job).steps) < len(runs) < len(builder.gates) - 9
+    assert_right(simulator(**backend), job)
+
+
 def test_full_damping_has_a_derivative_unless_coherences_are_measured(backend):
     builder = Builder(1)
     builder.add("RY", [0], 0.7, trainable=True)

@@ -6,14 +6,23 @@ A channel mixes the entries that differ in a wire's row and column bits together
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from inspan.core.lazy import cached_property
 from inspan.quantum.compiler.frame import Frame
+from inspan.quantum.compiler.fusion import MAX_RUN_LENGTH
 from inspan.quantum.compiler.mixed.sweep import PARAMETERS_PER_CHANNEL, ChannelBlock, ChannelSweep
-from inspan.quantum.ir.channels import PAULI_ERROR, pauli_errors, transfer_matrices
+from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN, Rotations
+from inspan.quantum.compiler.sweep import PairBlock, Sweep
+from inspan.quantum.ir.channels import (
+    PAULI_ERROR,
+    pauli_errors,
+    transfer_derivatives,
+    transfer_matrices,
+)
 from inspan.quantum.ir.circuit import Gate
 from inspan.quantum.ir.gf2 import ONE, Span, set_bits
 
@@ -41,7 +50,7 @@ class ChannelRun(NamedTuple):
 
     @property
     def trainable(self) -> bool:
-        return self.gates[0].trainable
+        return any(gate.trainable for gate in self.gates)
 
     def stored(self, layout: Frame) -> "ChannelRun":
         """As a shard sees it, where `layout` maps the bits of the unsharded index."""
@@ -50,15 +59,24 @@ class ChannelRun(NamedTuple):
         return self._replace(block=self.block._replace(flip=flip, masks=local))
 
 
+class Slope(NamedTuple):
+    """Matrices [batch, parity, 2, 2] change by the first plus infinity times the second."""
+
+    row: int  # of the angles
+    finite: np.ndarray
+    infinite: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class ChannelStep:
-    """Fixed channels, or one that is trainable. The adjoint pass never inverts them."""
+    """Its trainable runs commute with all those after them."""
 
     runs: Sequence[ChannelRun]
+    bits: int
 
     @property
     def trainable(self) -> bool:
-        return self.runs[0].trainable
+        return any(run.trainable for run in self.runs)
 
     @cached_property
     def sweep(self) -> ChannelSweep:
@@ -74,6 +92,17 @@ class ChannelStep:
         return ChannelSweep(self.sweep.blocks[::-1])
 
     @cached_property
+    def probe(self) -> Sweep:
+        """For overlaps: a pair block for each parity of each trainable run, all with one matrix."""
+        blocks: list[PairBlock] = []
+        for run in self.runs:
+            order, sector, *conditions = run.block.masks
+            for odd in (0, 1) if run.trainable else ():
+                masks, at = (order, sector ^ odd * ONE, *conditions), OVERLAPS_PER_RUN * len(blocks)
+                blocks.append(PairBlock(run.block.flip, masks, True, 0, at))
+        return Sweep(self.bits, tuple(blocks), Rotations.of([()] * len(blocks)))
+
+    @cached_property
     def rows(self) -> np.ndarray:
         """The angles that it reads."""
         return np.unique([row for run in self.runs for gate in run.gates for row in gate.inputs])
@@ -84,6 +113,18 @@ class ChannelStep:
         for kind, runs, rows in self._kinds:
             products[:, runs] = transfer_matrices(kind, strengths[rows].mT) @ products[:, runs]
         return products
+
+    def slopes(self, number: int, strengths: np.ndarray) -> Iterator[Slope]:
+        """The derivatives of a run's matrices by its trainable strengths."""
+        gates = self.runs[number].gates
+        own = [strengths[np.searchsorted(self.rows, gate.inputs)] for gate in gates]
+        factors = list(map(transfer_matrices, gates, own))[::-1]
+        for depth, gate in enumerate(gates):
+            slopes = transfer_derivatives(gate, own[depth]) if gate.trainable else ()
+            for row, slope in zip(gate.inputs, slopes, strict=False):
+                signs, at = np.sign(slope) * np.isinf(slope), len(gates) - 1 - depth
+                parts = np.stack([np.where(signs, 0, slope), signs])
+                yield Slope(row, *reduce(np.matmul, [*factors[:at], parts, *factors[at + 1 :]]))
 
     @cached_property
     def _kinds(self) -> list[tuple[Gate, list[int], np.ndarray]]:
@@ -102,11 +143,10 @@ class ChannelStep:
 
 def fuse(runs: list[ChannelRun], new: ChannelRun) -> None:
     """Appends a channel, or joins it to a run on the same pairs if it commutes with those after."""
-    for at in reversed(range(len(runs))[-_MAX_OPEN_RUNS:]) if not new.trainable else ():
+    for at in reversed(range(len(runs))[-_MAX_OPEN_RUNS:]):
         block, gates = runs[at]
-        if (block.flip, block.masks) == (new.block.flip, new.block.masks) and not gates[
-            0
-        ].trainable:
+        is_alike = (block.flip, block.masks) == (new.block.flip, new.block.masks)
+        if is_alike and len(gates) < MAX_RUN_LENGTH:
             runs[at] = ChannelRun(new.block if block.is_symmetric else block, gates + new.gates)
             return
         if not block.commutes_with(new.block):
@@ -116,12 +156,17 @@ def fuse(runs: list[ChannelRun], new: ChannelRun) -> None:
 
 def step_groups(runs: Iterable[ChannelRun], most_flips: int) -> Iterator[list[ChannelRun]]:
     """The runs of each step. Their flips span at most so many dimensions, and so can be local."""
-    group, span = list[ChannelRun](), Span()
+    group, span, trained = list[ChannelRun](), Span(), list[ChannelBlock]()
     for run in runs:
         is_full = len(span) == most_flips and run.block.flip not in span
-        if group and (is_full or run.trainable or group[0].trainable):
+        if (
+            is_full
+            or len(trained) == _MAX_OPEN_RUNS
+            or not all(map(run.block.commutes_with, trained))
+        ):
             yield group
-            group, span = [], Span()
+            group, span, trained = [], Span(), []
+        trained += [run.block] * run.trainable
         group.append(run)
         span.add(run.block.flip)
     if group:

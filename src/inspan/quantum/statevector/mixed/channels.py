@@ -1,6 +1,6 @@
 """The maps of a density matrix that are not unitary. Adjoint states go back through their adjoints.
 
-Each has the forward pass in its constructor. `pull_back` needs the matrix from before that pass
+Each has the forward pass in its constructor. `backward` needs the matrix from before that pass
 only if the map is trainable.
 """
 
@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from inspan.quantum.backends.indexing import Subsystem, real_overlaps, tensor_like, to_host
+from inspan.quantum.backends.indexing import Subsystem, tensor_like, to_host
 from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.steps import SuperoperatorStep
-from inspan.quantum.ir.channels import transfer_derivatives
 from inspan.quantum.ir.circuit import KRAUS
+from inspan.quantum.statevector.mixed.strengths import add_strength_derivatives
 from inspan.quantum.statevector.passes import AppliedStep, BackwardPass, ForwardPass
 
 
@@ -27,7 +27,7 @@ class Channels(AppliedStep):
 
     def backward(self, run: BackwardPass) -> None:
         if self._step.trainable:
-            self._differentiate(run)
+            add_strength_derivatives(self._step, self._numbers.strengths(self._step.rows), run)
         make = partial(self._parameters, run.state, transposed=True)
         parameters = run.worker.constant((self._step, "transposed"), make)
         for adjoint in run.adjoints:
@@ -36,26 +36,6 @@ class Channels(AppliedStep):
     def _parameters(self, state: torch.Tensor, transposed: bool = False) -> torch.Tensor:
         matrices = self._step.matrices(self._numbers.strengths(self._step.rows))
         return tensor_like(state, matrices.mT if transposed else matrices).flatten(1)
-
-    def _differentiate(self, run: BackwardPass) -> None:
-        """The derivative by a strength is 2 Re <λ|dM ρ>, with dM applied like the channel."""
-        backend, (gate,) = run.worker.backend, self._step.runs[0].gates
-        image = backend.empty(tuple(run.state.shape))
-
-        def overlaps(matrices: np.ndarray) -> np.ndarray:
-            backend.copy(run.state, image)
-            parameters = tensor_like(image, matrices).flatten(1)
-            backend.apply_channels(self._step.sweep, parameters, image)
-            return np.array([2 * to_host(real_overlaps(each, image)) for each in run.adjoints])
-
-        slopes = transfer_derivatives(gate, self._numbers.strengths(np.array(gate.inputs)))
-        # Where the controls do not hold, the image is ρ itself.
-        outside = overlaps(np.zeros_like(slopes[0])) if gate.controls else 0
-        for row, slope in zip(gate.inputs, slopes, strict=True):
-            infinite = np.isinf(slope)
-            run.strengths.finite[row] += overlaps(np.where(infinite, 0, slope)) - outside
-            if infinite.any():
-                run.strengths.infinite[row] += overlaps(np.sign(slope) * infinite) - outside
 
 
 class Superoperator(AppliedStep):
