@@ -128,9 +128,8 @@ def lower(
         return _Lowering(circuit, shard).finish(flipped)
     gates, wire_count = rewriting.without_global_phases(circuit.gates), circuit.wire_count
     gates, trailing = rewriting.split_trailing(gates) if for_words else (gates, ())
-    may_halve = {MEASURE, DRAW}.isdisjoint(
-        circuit.counts
-    ) and shard.bits <= 2 * rewriting.MIN_HALF_WIRES
+    may_halve = rewriting.has_halves(wire_count, shard.bits)
+    may_halve &= {MEASURE, DRAW}.isdisjoint(circuit.counts)
     cut = rewriting.best_cut(gates, wire_count) if may_halve else None
     gates = rewriting.layered(cut.rest if cut else gates, wire_count)
     doubled = Circuit(

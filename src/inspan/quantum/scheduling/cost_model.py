@@ -6,7 +6,7 @@ from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import CHUNK_BITS
 from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES, program_of
 from inspan.quantum.compiler.mixed.channels import ChannelStep
-from inspan.quantum.compiler.mixed.rewriting import MIN_HALVED_WIRES, PREPARATIONS
+from inspan.quantum.compiler.mixed.rewriting import MIN_HALF_WIRES, PREPARATIONS, has_halves
 from inspan.quantum.compiler.tables import table_bytes
 from inspan.quantum.ir.channels import CHANNELS
 from inspan.quantum.ir.circuit import DRAW, KRAUS, MEASURE, POSTSELECT, PREPARE_DENSITY, Job
@@ -29,7 +29,9 @@ from inspan.quantum.statevector.mixed.checkpoints import required_checkpoints
 
 _TERMS_PER_BLOCK = 4  # This many Pauli terms cost as much as one gate block.
 _TRAJECTORY_BYTES = 160  # of the arrays that follow a shot through the circuit
-_HALVES_PER_STATE = 64  # The larger half is at most a quarter of this, and has checkpoints too.
+# Of the size of a density matrix's larger half: for it and the other, and for each adjoint row.
+_HALF_COPIES, _HALF_COPIES_PER_ROW = 2, 6
+_ENTRIES_PER_PARTIAL_SUM = 16  # while an adjoint state is contracted with the halves
 _CHUNK_COPIES = 5  # of amplitudes and their indices, while a matrix is applied to them
 
 
@@ -100,15 +102,16 @@ def _mixed_spare_bytes(
     sums = (m for m in job.measurements if isinstance(m, Expectation | Square))
     if not all(isinstance(m, Expectation) and m.only_words for m in sums):
         spare += 2 * state_bytes  # for the identity, and an observable's matrix
-    if circuit.wire_count >= MIN_HALVED_WIRES:  # A shard has the halves whole.
-        spare += (1 + 4 * rows) * (state_bytes << shard_bits) // _HALVES_PER_STATE
+    if has_halves(circuit.wire_count, shard_bits):  # A shard has them whole.
+        half_bytes = state_bytes << shard_bits >> 2 * MIN_HALF_WIRES
+        spare += (_HALF_COPIES + _HALF_COPIES_PER_ROW * rows) * half_bytes
+        spare += rows * state_bytes // _ENTRIES_PER_PARTIAL_SUM
     if KRAUS in circuit.counts or PREPARE_DENSITY in circuit.counts:
-        gates = circuit.gates[circuit.gates[0].name == PREPARE_DENSITY :]
-        bits = max(
-            (2 * len(g.wires) for g in gates if g.name in (KRAUS, PREPARE_DENSITY)), default=0
-        )
+        later = circuit.gates[circuit.gates[0].name == PREPARE_DENSITY :]
+        widths = [len(gate.wires) for gate in later if gate.name in (KRAUS, PREPARE_DENSITY)]
+        bits = 2 * max(widths, default=0)
         spare += _CHUNK_COPIES * (1 + rows) * amplitude_bytes << bits if bits > CHUNK_BITS else 0
-    if rows and circuit.state_bits < bits_of(ONE):
+    if rows and circuit.state_bits < bits_of(ONE):  # A wider one is refused without a program.
         program = program_of(job)
         images = any(isinstance(step, ChannelStep) and step.trainable for step in program.steps)
         spare += (images + required_checkpoints(len(program.restored), state_bytes)) * state_bytes

@@ -58,14 +58,8 @@ class FinalStates:
         self._adjoints: torch.Tensor | None = None
         self._values: list[np.ndarray] = []
 
-        alone, spare_bytes = worker._replace(group=None), spare_bytes // _HALF_SHARE
-        self._halves = [
-            FinalStates(alone, half, inputs, reversible, spare_bytes) for half in program.halves
-        ]
-        self._product = (
-            MixedHalves(worker, *(half.state for half in self._halves))
-            if self._halves
-            else ProductState(worker, program.initial, inputs)
+        self._product, self._halves = initial_product(
+            worker, program, inputs, reversible, spare_bytes
         )
         self.state: torch.Tensor = states.initial_states(
             worker.backend, self._product, inputs.batch_size, program.frame.local_bits
@@ -184,6 +178,21 @@ class FinalStates:
     def _new_adjoints(self, rows: int) -> torch.Tensor:
         self._adjoints = self.worker.backend.empty((rows, *self.state.shape))
         return self._adjoints
+
+
+def initial_product(
+    worker: Worker,
+    program: Program,
+    inputs: DeviceInputs,
+    reversible: bool = False,
+    spare_bytes: int = 0,
+) -> tuple[ProductState | MixedHalves, list[FinalStates]]:
+    """The product that a program begins with, and the runs of any programs that make its halves."""
+    if not program.halves:
+        return ProductState(worker, program.initial, inputs), []
+    alone, spare_bytes = worker._replace(group=None), spare_bytes // _HALF_SHARE
+    halves = [FinalStates(alone, half, inputs, reversible, spare_bytes) for half in program.halves]
+    return MixedHalves(worker, *(half.state for half in halves)), halves
 
 
 def _check_reversible(condition: float, dtype: torch.dtype) -> None:

@@ -36,8 +36,6 @@ from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.tangent_norms import normalise_tangents, pull_back_normalising
 from inspan.quantum.statevector.worker import Worker
 
-__all__ = ["ForwardPass", "Postselection", "forward"]
-
 # A postselected state below this norm is rounding error. default.qubit has the same limit of 1e-8.
 _MIN_NORM = {torch.complex128: 1e-8, torch.complex64: 1e-5}
 # In a density matrix, it is the square of the norm that has rounding errors.

@@ -75,10 +75,13 @@ def split_trailing(gates: Sequence[Gate]) -> tuple[list[Gate], tuple[Gate, ...]]
     return kept[::-1], tuple(trailing) if len(kept) < len(gates) else ()
 
 
+def has_halves(wire_count: int, shard_bits: int) -> bool:
+    """Every shard repeats the halves' work, so they must be much smaller than a shard."""
+    return wire_count >= MIN_HALVED_WIRES and shard_bits <= MIN_HALF_WIRES
+
+
 def best_cut(gates: Sequence[Gate], wire_count: int) -> Cut | None:
     """The cut between two ranges of wires that leaves the least work."""
-    if wire_count < MIN_HALVED_WIRES:
-        return None
     wires, cuts = tuple(range(wire_count)), []
     for size in range(MIN_HALF_WIRES, wire_count // 2 + 1):
         cuts += [_cut(gates, wires[-size:], wires[:-size]), _cut(gates, wires[:size], wires[size:])]
