@@ -129,7 +129,6 @@ def lower(
     gates, wire_count = rewriting.without_global_phases(circuit.gates), circuit.wire_count
     gates, trailing = rewriting.split_trailing(gates) if for_words else (gates, ())
     may_halve = rewriting.has_halves(wire_count, shard.bits)
-    may_halve &= {MEASURE, DRAW}.isdisjoint(circuit.counts)
     cut = rewriting.best_cut(gates, wire_count) if may_halve else None
     gates = rewriting.layered(cut.rest if cut else gates, wire_count)
     doubled = Circuit(

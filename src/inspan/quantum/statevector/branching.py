@@ -32,11 +32,11 @@ from inspan.quantum.compiler.steps import (
 from inspan.quantum.compiler.tables import table_bytes
 from inspan.quantum.ir.circuit import JUMP, MEASURE, Inputs, Job, Numbers
 from inspan.quantum.statevector import states
+from inspan.quantum.statevector.adjoint import initial_product
 from inspan.quantum.statevector.classical_control import ConditionalInputs
 from inspan.quantum.statevector.inputs import DeviceInputs, HostInputs
 from inspan.quantum.statevector.mixed.sampling import diagonals_of
 from inspan.quantum.statevector.passes import ForwardPass
-from inspan.quantum.statevector.product_state import ProductState
 from inspan.quantum.statevector.steps import Postselection, forward
 from inspan.quantum.statevector.worker import Worker
 
@@ -178,7 +178,7 @@ class BranchingRun:
         if state is None:
             elements, batch.branches = renumber(batch.elements)
             inputs = DeviceInputs.of(self._backend, self._numbers.inputs.select(elements))
-            product = ProductState(self._worker, self._program.initial, inputs)
+            product, _ = initial_product(self._worker, self._program, inputs)
             state = states.initial_states(
                 self._backend, product, len(elements), self._program.frame.local_bits
             )

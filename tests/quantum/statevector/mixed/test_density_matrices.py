@@ -6,7 +6,15 @@ import torch
 
 from inspan.core.errors import OutOfMemoryError
 from inspan.quantum.compiler.lowering import program_of
-from inspan.quantum.ir.circuit import KRAUS, MATRIX, POSTSELECT, PREPARE, PREPARE_DENSITY
+from inspan.quantum.ir.circuit import (
+    KRAUS,
+    MATRIX,
+    MEASURE,
+    POSTSELECT,
+    PREPARE,
+    PREPARE_DENSITY,
+    Gate,
+)
 from inspan.quantum.ir.measurements import (
     Density,
     Expectation,
@@ -169,6 +177,19 @@ def test_halves(backend, halves_from_8_wires, prepared):
     job = builder.job(builder.words(6))
     assert len(program_of(job).halves) == (0 if prepared == (3, 4) else 2)
     assert_right(simulator(**backend), job)
+
+
+def test_halves_before_a_measurement_in_mid_circuit(backend, halves_from_8_wires):
+    builder = Builder(8)
+    builder.rotations()
+    builder.ring("AmplitudeDamping", 0.1)
+    builder.add("PhaseFlip", [2], 0.5)  # That is what an outcome does if nothing reads it.
+    builder.add("RX", [2], 0.4)
+    dephased = builder.job(Density((2, 5)))
+    builder.gates[-2] = Gate(MEASURE, (2,))
+    job, engine = builder.job(Density((2, 5))), simulator(**backend)
+    assert program_of(job).halves
+    assert_close(engine.evaluate([job])[0][0], expected_of(dephased, cotangents_of(job))[0][0])
 
 
 @pytest.mark.gpu
