@@ -1,5 +1,6 @@
 """Shots of noisy circuits, on both devices. The oracle is `default.mixed` without shots."""
 
+from contextlib import nullcontext
 from functools import partial, reduce
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import inspan
+from inspan.quantum.statevector import branching
 from inspan.quantum.statevector import shots as sampling
 from inspan.quantum.statevector import states as allocation
 from inspan.quantum.statevector.noise.jumps import KrausChannel
@@ -348,6 +350,15 @@ def test_weak_jumps_seldom_look_at_the_state(monkeypatch):
     monkeypatch.setattr(KrausChannel, "_weights", lambda *given: looks.append(1) or look(*given))
     run(lambda: layers(qml.AmplitudeDamping, 0.001), qml.sample, 100)
     assert 0 < len(looks) < 12  # of 40 channels
+
+
+def test_progress_counts_histories_and_not_shots(monkeypatch):
+    steps = []
+    monkeypatch.setattr(branching, "counting", lambda *_: nullcontext(steps.append))
+    monkeypatch.setattr(branching, "BATCH_BYTES", 1)
+    run(lambda: layers(qml.DepolarizingChannel, 0.001), qml.sample, 1000, devices="cpu")
+    assert 0 < min(steps) <= max(steps) <= min(steps) + 1
+    assert sum(steps) == pytest.approx(branching._PROGRESS_STEPS, abs=1)
 
 
 def everything():
