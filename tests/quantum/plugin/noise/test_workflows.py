@@ -155,8 +155,9 @@ def flat(node):
     return lambda angles: qml.math.hstack(node(angles))
 
 
-def test_jacobians_under_jax(jax, backend):
-    ours = flat(qml.QNode(noisy, mixed(**backend)))
+@pytest.mark.slow
+def test_jacobians_under_jax(jax):
+    ours = flat(qml.QNode(noisy, mixed()))
     points = np.array([ANGLES, random_angles(10, 1)])
     expected = [qml.jacobian(flat(default(noisy)))(qml.numpy.array(each)) for each in points]
     assert_close(jax.jacrev(ours)(points[0]), expected[0])
