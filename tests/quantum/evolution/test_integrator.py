@@ -4,10 +4,12 @@ import numpy as np
 import pennylane as qml
 import pytest
 import torch
+from numpy.polynomial import chebyshev
 from scipy.integrate import solve_ivp
 
-from inspan.quantum.ir.hamiltonians import NODES, PanelKind, interpolation
+from inspan.quantum.ir.hamiltonians import NODES, PanelKind
 from inspan.quantum.plugin.convert.evolutions import evolution_of
+from inspan.quantum.statevector.evolution.action import PauliAction
 from tests.quantum.evolution.nodes import ours, random_state
 from tests.quantum.oracle import assert_close
 
@@ -24,15 +26,18 @@ def samples_of(seed):
     return sizes * np.sin(rates * NODES[:, None] + phases)
 
 
-def solved(samples, start, width):
-    matrices = np.array([qml.matrix(op, range(width)) for op in OPERATORS])
-    for panel in samples[[0, 2]]:
+def integrated(panel, operators, start):
+    matrices = np.array([qml.matrix(op, range(len(start).bit_length() - 1)) for op in operators])
+    series = chebyshev.chebfit(2 * NODES - 1, panel, len(NODES) - 1)
 
-        def slope(time, state, panel=panel):
-            return -1j * (interpolation(np.array([time]))[0] @ panel) @ (matrices @ state)
+    def slope(time, state):
+        return -1j * chebyshev.chebval(2 * time - 1, series) @ (matrices @ state)
 
-        start = solve_ivp(slope, (0, 1), start, "DOP853", rtol=1e-13, atol=1e-15).y[:, -1]
-    return start
+    return solve_ivp(slope, (0, 1), start, "DOP853", rtol=1e-13, atol=1e-15).y[:, -1]
+
+
+def solved(samples, start):
+    return integrated(samples[2], OPERATORS, integrated(samples[0], OPERATORS, start))
 
 
 @pytest.mark.parametrize(
@@ -52,8 +57,41 @@ def test_a_state_and_its_gradient(backend, width, dtype, tolerance):
 
     tensor = torch.tensor(samples, requires_grad=True)
     state = ours(circuit, c_dtype=dtype, **backend)(tensor).to(torch.complex128)
-    assert np.linalg.norm(state.numpy(force=True) - solved(samples, start, width)) < tolerance
+    assert np.linalg.norm(state.numpy(force=True) - solved(samples, start)) < tolerance
     (state @ torch.tensor(weights)).real.backward()
-    plus, minus = (solved(samples + h * direction, start, width) for h in (1e-4, -1e-4))
+    plus, minus = (solved(samples + h * direction, start) for h in (1e-4, -1e-4))
     slope = ((plus - minus) @ weights).real / 2e-4
     assert_close((tensor.grad.numpy() * direction).sum(), slope, max(tolerance, 1e-8))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_error_is_within_the_tolerance(seed):
+    """On one wire, the sum of the coefficients' sizes is nearly the norm, so little is to spare."""
+    rng = np.random.default_rng(seed)
+    sizes, tolerance = 10 ** rng.uniform(-2, 1.3, 2), 10 ** rng.uniform(-11, -3)
+    samples = sizes * np.sin(rng.uniform(0, 11, 2) * NODES[:, None] + rng.uniform(0, 6, 2))
+
+    def circuit():
+        inputs, sentences = np.append(PanelKind.VARYING, samples), [{(1, 0): 1.0}, {(0, 1): 1.0}]
+        evolution_of(inputs, qml.wires.Wires(0), sentences, 1, tolerance)
+        return qml.state()
+
+    exact = integrated(samples, [qml.X(0), qml.Z(0)], np.array([1, 0j]))
+    assert np.linalg.norm(ours(circuit)() - exact) < tolerance
+
+
+def test_intermediate_times_cost_one_evolution(monkeypatch):
+    evolved, add = [], PauliAction.add
+    monkeypatch.setattr(PauliAction, "add", lambda *a: evolved.append(len(a[-1])) or add(*a))
+    samples, start = samples_of(2), random_state(3, 0)
+
+    def circuit():
+        qml.StatePrep(start, range(3))
+        kinds = np.tri(4, 3, -1) * KINDS
+        inputs = np.hstack([kinds, np.tile(samples.ravel(), (4, 1))])
+        evolution_of(inputs, qml.wires.Wires(range(3)), SENTENCES, len(KINDS), 1e-10)
+        return qml.state()
+
+    first = integrated(samples[0], OPERATORS, start)
+    assert_close(ours(circuit)(), [start, first, first, solved(samples, start)])
+    assert set(evolved) == {1}

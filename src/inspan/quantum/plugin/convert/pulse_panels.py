@@ -103,7 +103,7 @@ def find_panels(
     begun = whole[0], whole[0], fractions[0], Panels(whole, whole, fractions, fractions)
     _, interval, _, panels = jax.lax.while_loop(continues, add_panel, begun)
     has_ended = interval == len(times) - 1
-    return panels._replace(kinds=jnp.where(has_ended, panels.kinds, PanelKind.OVERFLOW.value))
+    return Panels(jnp.where(has_ended, panels.kinds, PanelKind.OVERFLOW.value), *panels[1:])
 
 
 def _with_derivatives(coefficients: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:

@@ -35,7 +35,7 @@ _BYTES_PER_INPUT = 128
 
 def pulse_evolution(op: ParametrizedEvolution) -> PauliEvolution:
     options, is_batch = _options_of(op), op.hyperparameters["return_intermediate"]
-    moments = jnp.asarray(_in_jax(op.t), float)
+    moments = jnp.asarray(_in_jax(op.t), jnp.result_type(float))
     moments = moments if is_batch else moments[np.array([0, -1])]
     coefficients, sentences = _coefficients_of(op)
     if (result := jax.eval_shape(coefficients, moments[0])).dtype.kind == "c":
@@ -115,9 +115,7 @@ def _coefficients_of(op: ParametrizedEvolution) -> tuple[Any, list[dict[tuple[in
 def _capacity(mxstep: float, coefficients: Any, moments: Any) -> int:
     if not is_tracer(jax.lax.stop_gradient(coefficients(moments[0]) + moments[0])):
         return _MAX_PANELS
-    return int(
-        np.clip(mxstep, _COMPILED_PANELS, _MAX_PANELS) if np.isfinite(mxstep) else _COMPILED_PANELS
-    )
+    return int(np.clip(mxstep if np.isfinite(mxstep) else 0, _COMPILED_PANELS, _MAX_PANELS))
 
 
 def _in_jax(value: Any) -> Any:

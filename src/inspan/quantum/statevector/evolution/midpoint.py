@@ -1,8 +1,8 @@
 """The Schrödinger equation on one panel, by the Gragg-Bulirsch-Stoer method.
 
-A step runs the midpoint rule with 2, 4, ... 2k substeps, and combines the results to the order 2k.
-The states at odd substeps are kept times i, so that each substep is one call of the kernel, which
-adds in place. That needs three more states, where a Runge-Kutta method of order 8 needs twelve.
+The states at the midpoint rule's odd substeps are kept times i, so that each substep is one call of
+the kernel, which adds in place. That needs three more states, where a Runge-Kutta method of order 8
+needs twelve.
 
 Steps are planned from bounds on H and its derivatives, not from the state. So the work is known
 beforehand, shards agree on it without a word, and the host never waits for a GPU.
@@ -18,21 +18,14 @@ import torch
 from inspan.quantum.backends.indexing import tensor_like
 from inspan.quantum.ir.hamiltonians import NODE_COUNT, interpolation
 from inspan.quantum.statevector.evolution.action import PauliAction
+from inspan.quantum.statevector.evolution.extrapolation import log_error, rule_of
 
 # Extrapolation multiplies rounding errors, by 119 for 8 sequences and by 6 for 4.
 _MAX_SEQUENCES = {torch.complex128: 8, torch.complex64: 4}
-_TAIL_TERMS = 3
+# The terms of the error after the leading one may add to it by this factor.
+_SAFETY = 8
 # A derivative of the amplitudes may oscillate within a panel, even where they are 0 themselves.
 _DERIVATIVE_RATE = 4.0
-
-
-class _Rule(NamedTuple):
-    """The substeps of all sequences, one after another, in a step of length 1."""
-
-    factors: list[float]  # of each sequence's result
-    times: np.ndarray
-    scales: np.ndarray  # of H
-    quadrature: np.ndarray  # the weights of the odd substeps in an integral over the step
 
 
 class Midpoint(NamedTuple):
@@ -43,27 +36,14 @@ class Midpoint(NamedTuple):
     def plan(
         cls, bounds: np.ndarray, tolerance: float, dtype: torch.dtype, has_derivatives: bool
     ) -> "Midpoint":
-        """`bounds` are those of `taylor_bounds`.
-
-        The solution of y' = y Σ bound_j t^j majorises the state's Taylor series, of which a step of
-        order p misses the terms after p. It takes the order that gets those small most cheaply.
-        """
-        most = _MAX_SEQUENCES[dtype]
-        rates = np.pad(bounds, (0, 2 * most + _TAIL_TERMS))
-        rates[0] += _DERIVATIVE_RATE * has_derivatives
-        unit = max(float(np.max(rates ** (1 / np.arange(1, len(rates) + 1)))), 1.0)
-        rates *= unit ** -np.arange(1.0, len(rates) + 1)  # In this unit nothing overflows.
-        majorant = [1.0]
-        for n in range(1, 2 * most + _TAIL_TERMS + 1):
-            majorant.append(float(rates[:n] @ majorant[::-1]) / n)
+        """It takes the order that meets the tolerance most cheaply, given `taylor_bounds`."""
+        bounds = bounds + _DERIVATIVE_RATE * has_derivatives * np.eye(len(bounds))[0]
 
         def of(sequences: int) -> Midpoint:
-            orders = range(2 * sequences + 1, 2 * sequences + 1 + _TAIL_TERMS)
-            share = tolerance / (_TAIL_TERMS * unit)
-            steps = unit * max((majorant[n] / share) ** (1 / (n - 1)) for n in orders)
-            return cls(max(math.ceil(steps), 1), sequences)
+            excess = log_error(sequences, bounds) + math.log(_SAFETY / tolerance)
+            return cls(max(math.ceil(math.exp(excess / (2 * sequences))), 1), sequences)
 
-        return min(map(of, range(2, most + 1)), key=lambda plan: plan.applications)
+        return min(map(of, range(2, _MAX_SEQUENCES[dtype] + 1)), key=lambda plan: plan.applications)
 
     @property
     def applications(self) -> int:
@@ -76,7 +56,7 @@ class Midpoint(NamedTuple):
 
         That gradient is ∫ 2 Re <iλ|word|ψ> × the node's Lagrange polynomial, by the same rule.
         """
-        rule, total = _rule(self.sequences), None
+        rule, total = rule_of(self.sequences), None
         even, odd, result = action.workspace(3, states)
         for step in range(self.steps):
             lagrange = interpolation((step + rule.times) / self.steps) / self.steps
@@ -115,15 +95,3 @@ def _taylor() -> np.ndarray:
     """[order, time, node]."""
     times = np.linspace(0, 1, 2 * NODE_COUNT + 1)
     return np.array([interpolation(times, n) / math.factorial(n) for n in range(NODE_COUNT)])
-
-
-@cache
-def _rule(sequences: int) -> _Rule:
-    counts = range(2, 2 * sequences + 1, 2)
-    factors = [math.prod(n * n / (n * n - m * m) for m in counts if m != n) for n in counts]
-    return _Rule(
-        factors,
-        np.array([m / n for n in counts for m in range(n)]),
-        np.array([(2 * (-1) ** m if m else 1) / n for n in counts for m in range(n)]),
-        np.repeat(2 * np.array(factors) / counts, np.array(counts) // 2),
-    )

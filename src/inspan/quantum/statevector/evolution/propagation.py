@@ -17,6 +17,7 @@ MAX_APPLICATIONS = 10**7
 _MAX_NORM = 1e100  # A larger one is planned as this, so that the plan does not overflow.
 # Rounding errors alone are as large as this.
 _MIN_TOLERANCE = {torch.complex128: 1e-13, torch.complex64: 1e-6}
+_MAX_TOLERANCE = 1e-2  # For longer steps, the leading term no longer bounds the error.
 
 
 class Propagation:
@@ -28,7 +29,7 @@ class Propagation:
         self._norms = abs(schedule.coefficients) @ self._is_turning.astype(float)
         self._norm = 0.0  # ∫ ‖H‖ dt, at most
         least = 0 if schedule.is_constant else _MIN_TOLERANCE[dtype]
-        tolerance = max(schedule.tolerance, least) / max(len(self._panels), 1)
+        tolerance = min(max(schedule.tolerance, least), _MAX_TOLERANCE) / max(len(self._panels), 1)
         with np.errstate(all="ignore"):
             self._methods = [
                 self._plan(panel.amplitudes, tolerance, dtype, has_derivatives)
@@ -47,8 +48,18 @@ class Propagation:
     def evolve(self, worker: Worker, frame: Frame, wires: Wires, states: torch.Tensor) -> None:
         """`states` is [batch, part, index]."""
         action = PauliAction(worker, frame, placed(self._schedule.words, wires), states)
-        for panel, method in zip(self._panels, self._methods, strict=True):
-            self._cross(action, panel, method, states[panel.elements], False)
+        pairs = zip(self._panels, self._methods, strict=True)
+        if not (self._schedule.is_one_history and _are_equal(worker, states)):
+            for panel, method in pairs:
+                self._cross(action, panel, method, states[panel.elements], False)
+            return
+        # Only the last element evolves. The others copy it when their time has come.
+        last, copied = states[-1:], 0
+        for panel, method in pairs:
+            states[copied : panel.elements.start], copied = last, panel.elements.start
+            own = panel._replace(amplitudes=panel.amplitudes[:, -1:])
+            self._cross(action, own, method, last, False)
+        states[copied:-1] = last
 
     def differentiate(
         self, worker: Worker, frame: Frame, wires: Wires, pairs: torch.Tensor
@@ -106,3 +117,8 @@ class Propagation:
         if is_constant:
             return Chebyshev.plan(float(bounds[0]), tolerance, dtype)
         return Midpoint.plan(bounds, tolerance, dtype, has_derivatives)
+
+
+def _are_equal(worker: Worker, states: torch.Tensor) -> bool:
+    differs = not torch.equal(states[1:], states[:-1])
+    return not worker.total(np.array([float(differs)])).item()

@@ -111,4 +111,4 @@ def _by_amplitudes(schedule: Schedule, words: csr_array, by_entries: torch.Tenso
 
 def _exponential(exponents: torch.Tensor) -> torch.Tensor:
     """For a small norm, torch takes too few terms for the derivatives. The shift prevents that."""
-    return torch.linalg.matrix_exp(exponents + torch.eye(exponents.shape[-1])) / np.e
+    return torch.matrix_exp(exponents + torch.eye(exponents.shape[-1])) / np.e

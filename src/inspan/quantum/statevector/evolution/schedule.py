@@ -57,6 +57,15 @@ class Schedule(NamedTuple):
     def is_identity(self) -> np.ndarray:
         return np.asarray((self.words.x | self.words.z) == 0)
 
+    @property
+    def is_one_history(self) -> bool:
+        """Whether the batch is one evolution, which each element leaves after the one before."""
+        if self.kinds.shape[1] == 1:
+            return False
+        used = (self.kinds[self.kinds.any(axis=1)] != 0).astype(int)
+        is_staircase = (np.diff(used, axis=0) <= 0).all() and (np.diff(used, axis=1) >= 0).all()
+        return bool(is_staircase and (self.amplitudes == self.amplitudes[:, :, :1]).all())
+
     def inverse(self) -> "Schedule":
         """The nodes are symmetric, so reversing them reverses time."""
         return self._replace(kinds=self.kinds[::-1], amplitudes=-self.amplitudes[::-1, ::-1])
@@ -94,7 +103,7 @@ def mean_of(samples: np.ndarray) -> np.ndarray:
 
 def by_angles(gate: Gate, schedule: Schedule, gradient: np.ndarray) -> dict[int, np.ndarray]:
     """From [panel, node, row, batch, operator] to [row, batch] for the angles of used panels."""
-    hamiltonian, is_used = hamiltonian_of(gate), schedule.kinds.any(axis=1)
+    hamiltonian, is_used = hamiltonian_of(gate), np.asarray(schedule.kinds.any(axis=1))
     if gate.inverse:
         gradient, is_used = -gradient[::-1, ::-1], is_used[::-1]
     own = np.moveaxis(gradient[is_used, ..., : len(hamiltonian.operators)], -1, 2)
