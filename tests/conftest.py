@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.distributed.jobs import ALL
+
 LONGEST = (
     "tests/stress/test_memory.py",
     "tests/fhe/scheme/test_failure_bound.py",
@@ -44,8 +46,11 @@ def quick_subprocesses():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no core is left idle while another runs one of them."""
-    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+    """The longest files go first, so that no core is left idle while another runs one of them.
+
+    NCCL ranks that share a GPU go last. Their kernels spin, which slows every other use of it.
+    """
+    items.sort(key=lambda item: (ALL in item.name, not item.nodeid.startswith(LONGEST)))
 
 
 def pytest_runtest_setup(item):

@@ -16,6 +16,8 @@ import psutil
 import pytest
 import torch
 
+from tests.stress.sizes import STRESSES_GPUS
+
 ROOT = Path(__file__).parents[2]
 # Unlike the usual mpiexec, this one listens on no port.
 MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
@@ -34,7 +36,8 @@ NCCL_ON_ONE_GPU = {
 }
 # Jobs for `assert_passed`: ranks that share one GPU, and ranks that have one each.
 NCCL_RANKS = [("nccl", size, device) for device in ("cuda:0", "cuda") for size in (2, 4)]
-SUITE_SECONDS = 300
+SUITE_SECONDS = 1800 if STRESSES_GPUS else 300
+ALL = "on_a_shared_gpu"  # stands for all checks of a suite
 
 
 def environment(**more):
@@ -127,6 +130,15 @@ def checks_of(suite):
     return [name for name in vars(suite) if name.startswith("check_")]
 
 
+def cases_of(suite, backend, size, device):
+    """A test for each check, or else one for all.
+
+    Each worker of pytest-xdist that gets one of a job's tests runs the whole job. NCCL ranks that
+    share a GPU take too long for that.
+    """
+    return [ALL] if backend == "nccl" and size > 1 and device == "cuda:0" else checks_of(suite)
+
+
 def not_over_nccl(reason):
     """Marks a check that several NCCL ranks cannot make. Its test is skipped, with the reason."""
 
@@ -142,11 +154,16 @@ def why_skipped(check, backend, size):
 
 
 def assert_passed(suite, check, backend, size, device, launcher=None):
-    if reason := why_skipped(getattr(suite, check), backend, size):
-        pytest.skip(reason)
+    names = checks_of(suite) if check == ALL else [check]
+    reasons = {name: why_skipped(getattr(suite, name), backend, size) for name in names}
+    if all(reasons.values()):
+        pytest.skip(reasons[names[0]])
     if device == "cuda" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     ends, ranks = outcomes(suite.__name__, backend, size, device, launcher)
-    errors = [errors.get(check, "It did not end.") for errors in ranks]
-    assert errors == [None] * size, "\n".join([*filter(None, errors), *(text for _, text in ends)])
+    made = [name for name in names if not reasons[name]]
+    errors = [errors.get(name, f"{name} did not end.") for errors in ranks for name in made]
+    assert errors == [None] * size * len(made), "\n".join(
+        [*filter(None, errors), *(text for _, text in ends)]
+    )
     assert not any(status for status, _ in ends), ends

@@ -52,7 +52,7 @@ CASES = [
     )
     for suite, its_jobs in SUITES.items()
     for job in its_jobs
-    for check in jobs.checks_of(suite)
+    for check in jobs.cases_of(suite, *job)
 ]
 
 

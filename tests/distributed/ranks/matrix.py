@@ -1,12 +1,14 @@
 """Every operation, dtype and view, against NumPy. Memory outside a view must stay as it is."""
 
 import itertools
+import os
 import warnings
 
 import numpy as np
 import torch
 
 import inspan.distributed as dist
+from tests.stress.sizes import STRESSES_GPUS
 
 NAMES = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float8_e4m3fn float8_e5m2
 float8_e4m3fnuz float16 bfloat16 float32 float64 complex32 complex64 complex128"""
@@ -25,6 +27,9 @@ FOLDS = {
     "BXOR": np.bitwise_xor.reduce,
 }
 FILLER = 0x31
+# NCCL ranks that share a GPU spin through each other's time slices, so each call takes tens of
+# milliseconds. They take every dtype and view, but all pairs only with INSPAN_STRESS=1.
+_STRIDE = 4
 
 
 class Case:
@@ -102,9 +107,12 @@ class Case:
 def over_the_matrix(operation):
     def check(world):
         warnings.filterwarnings("ignore", "ComplexHalf")
+        is_whole = STRESSES_GPUS or "NCCL_HOSTID" not in os.environ
         for turn, (dtype, view) in enumerate(itertools.product(DTYPES, VIEWS)):
             can_negate = dtype.is_signed and not (dtype.is_floating_point and dtype.itemsize == 1)
             if ("conj" in view and not dtype.is_complex) or ("neg" in view and not can_negate):
+                continue
+            if not is_whole and (DTYPES.index(dtype) - VIEWS.index(view)) % _STRIDE:
                 continue
 
             def call(function, *arguments, in_background=turn % 3 == 0, **options):

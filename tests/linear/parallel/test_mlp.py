@@ -47,7 +47,7 @@ def test_on_a_pool(names, check, kind):
         case(job, suite, check)
         for suite, its_jobs in SUITES.items()
         for job in its_jobs
-        for check in jobs.checks_of(suite)
+        for check in jobs.cases_of(suite, *job)
     ],
 )
 @pytest.mark.slow
