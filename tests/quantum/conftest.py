@@ -1,3 +1,4 @@
+import importlib
 import uuid
 
 import pytest
@@ -30,9 +31,12 @@ def interface(request):
 
 
 @pytest.fixture
-def jax():
+def jax(monkeypatch):
     """In double precision. Its context manager for that does not reach callbacks' threads."""
     module = pytest.importorskip("jax")
+    if module.__version_info__ >= (0, 11):  # PennyLane 0.45 calls what that release dropped.
+        concrete = importlib.import_module("jax._src.core").is_concrete
+        monkeypatch.setitem(vars(module.core), "is_concrete", concrete)
     module.config.update("jax_enable_x64", True)
     yield module
     module.config.update("jax_enable_x64", False)
