@@ -1,7 +1,7 @@
 """Kernels for the functional collectives whose own do not serve a group of the back end.
 
 Some call C++ methods that Python cannot override, and so would pass Inspan by. Others refuse the
-conjugate views that DTensor's complex gradients are.
+conjugate views that DTensor's complex gradients are, or in torch 2.11 strided ones.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,11 @@ from torch.library import Library
 from inspan.distributed import p2p
 from inspan.distributed.backend.process_group import InspanGroup, untraced
 
-_REFUSING_CONJUGATES = (
+_REFUSING_VIEWS = (
     "_c10d_functional::all_gather_into_tensor",
+    "_c10d_functional::all_gather_into_tensor_coalesced",
     "_c10d_functional::reduce_scatter_tensor",
+    "_c10d_functional::reduce_scatter_tensor_coalesced",
     "_c10d_functional::all_to_all_single",
     "_dtensor::shard_dim_alltoall",
 )
@@ -29,7 +31,7 @@ _REFUSING_CONJUGATES = (
 def reroute() -> list[Library]:
     """Registers them, for as long as the result lives. Other groups still get torch's."""
     libraries = []
-    for name in *_KERNELS, *_REFUSING_CONJUGATES:
+    for name in *_KERNELS, *_REFUSING_VIEWS:
         namespace, operator = name.split("::")
         if hasattr(getattr(torch.ops, namespace), operator):
             libraries.append(library := Library(namespace, "IMPL"))
@@ -47,8 +49,14 @@ def _route(name: str, torchs: Any, keys: Any, *arguments: Any, **outputs: Any) -
     if isinstance(group, InspanGroup):
         if name in _KERNELS:
             return _KERNELS[name](group, *arguments[:-1], **outputs)
-        arguments = arguments[0].resolve_conj().contiguous(), *arguments[1:]
+        arguments = _plain(arguments[0]), *arguments[1:]
     return torchs.call_boxed(keys, *arguments, **outputs)
+
+
+def _plain(inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return inputs.resolve_conj().contiguous()
+    return list(map(_plain, inputs))
 
 
 def _all_gather(group: InspanGroup, input: Tensor, size: int, out: Tensor) -> Tensor:
