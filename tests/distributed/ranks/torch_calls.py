@@ -4,6 +4,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import torch.distributed.tensor  # which defines some of the operators
 from torch.distributed import ReduceOp
 
 import inspan.distributed as dist
+from inspan.distributed.backend.work import BackendWork
 from inspan.distributed.runtime.communicator import communicator_of
 from inspan.distributed.transports.builtin import GpuTransport
 from tests.distributed import jobs
@@ -200,10 +202,36 @@ def check_a_receive_from_any_rank(world):
         td.send(torch.arange(4.0)[::2], 0)
 
 
+def group_on_gpus(world):
+    """A new group, its communicator, and `world` with the device that it takes for a GPU.
+
+    Without NCCL, Gloo stands in for it, and the host for a GPU.
+    """
+    communicator = communicator_of(group := td.new_group())
+    if world.backend != "nccl":
+        communicator.gpu_transports["cpu"] = GpuTransport(communicator.group(), "nccl", "cpu")
+        world = SimpleNamespace(rank=world.rank, size=world.size, device=torch.device("cpu"))
+    return group, communicator, world
+
+
+def check_a_plain_sum_on_gpus_is_torchs_own_but_is_compared(world):
+    group, communicator, world = group_on_gpus(world)
+    ones = torch.ones(4, device=world.device)
+    for is_async in True, False:
+        mine = ones.repeat(2)[::2] if world.rank else ones.clone()  # Views take the long way.
+        if work := td.all_reduce(mine, group=group, async_op=is_async):
+            assert isinstance(work, BackendWork) == bool(world.rank)
+            assert work.get_future().wait()[0].tolist() == [world.size] * 4
+        assert mine.tolist() == [world.size] * 4
+    with pytest.raises(dist.MismatchError, match=r"float32\[3\]"):
+        td.all_reduce(ones[: 3 + bool(world.rank)], group=group)
+    assert (ones.tolist(), communicator._begun) == ([1] * 4, 3)
+    td.destroy_process_group(group)
+
+
 def check_a_batch_of_gpu_messages_starts_as_one(world):
-    """Torch would start them one by one, which over NCCL waits for ever. Gloo stands in for it."""
-    communicator, kind = communicator_of(group := td.new_group()), world.device.type
-    communicator.gpu_transports.setdefault(kind, GpuTransport(communicator.group(), "nccl", kind))
+    """Torch would start them one by one, which over NCCL waits for ever."""
+    group, _, world = group_on_gpus(world)
     after, before = ((world.rank + step) % world.size for step in (1, -1))
     sent, box = own(world).repeat(1 << 18), own(world).repeat(1 << 18)
     ops = [td.P2POp(td.isend, sent, after, group), td.P2POp(td.irecv, box, before, group)]

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from inspan.core.views import describe
 from inspan.distributed.runtime import algorithms, calls
 from inspan.distributed.runtime.arguments import reduction_of
-from inspan.distributed.runtime.call_check import CallSignature, tensor_signature
+from inspan.distributed.runtime.call_check import CallSignature
 from inspan.distributed.runtime.communicator import Call, Communicator
 from inspan.distributed.transports import Transport
 
@@ -32,7 +32,7 @@ def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:
         raise ValueError(
             f"An average does not fit in {tensor.dtype}. Sum it, and divide the result."
         )
-    signature = CallSignature(f"all_reduce({tensor_signature(tensor)}, op=avg)")
+    signature = calls.all_reduce_signature(tensor, "avg")
     return calls.all_reduce(group, tensor, "sum")._replace(signature=signature, perform=average)
 
 

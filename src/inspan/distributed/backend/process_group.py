@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -14,8 +15,9 @@ import torch
 import torch.distributed as torch_distributed
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.distributed import Backend, ProcessGroup, ReduceOp, Store, Work
+from torch.distributed import AllreduceOptions, Backend, ProcessGroup, ReduceOp, Store, Work
 
+from inspan.core.views import is_plain
 from inspan.distributed import p2p
 from inspan.distributed.backend import calls as torch_calls
 from inspan.distributed.backend.work import BackendWork, DeferredWork
@@ -25,7 +27,7 @@ from inspan.distributed.runtime.dispatch import submit
 
 _TORCHS_BATCH = torch_distributed.batch_isend_irecv.__code__
 _KEPT_COUNTS = 1024
-_BLOCKING = torch_distributed.AllreduceOptions()
+_BLOCKING = AllreduceOptions()
 _BLOCKING.asyncOp = False
 
 
@@ -70,6 +72,8 @@ class InspanGroup(ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _one(tensors)
+        if (started := self._sum_in_torch(tensor, opts)) is not None:
+            return started
         if isinstance(tensor, Tensor) and tensor.is_sparse:
             self._submit(torch_calls.sparse_all_reduce, _BLOCKING, tensor, _op(opts))
             return self._carrier.allreduce([tensor], _op(opts))
@@ -185,6 +189,30 @@ class InspanGroup(ProcessGroup):
         found = communicator_of(self)
         assert found is not None
         return found
+
+    def _sum_in_torch(self, tensor: Any, opts: Any) -> Work | None:
+        """Leaves a plain sum on a GPU to torch, after the check. It is None for any other call.
+
+        DDP makes one for each bucket, where a work and a future in Python would cost the host more
+        than a small model's step has to spare.
+        """
+        if type(tensor) is not Tensor or type(opts) is not AllreduceOptions:
+            return None
+        group, device = self._communicator, tensor.device
+        if not (
+            (gpu := group.gpu_transports.get(device.type))
+            and tensor.dtype in gpu.summable
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.requires_grad)
+            and tensor.numel()
+            and is_plain(tensor, device)
+            and _op(opts) == ReduceOp.SUM
+            and self._coalesced is None
+        ):
+            return None
+        start = partial(self._carrier.allreduce, [tensor], opts)
+        work = group.start_in_torch(calls.all_reduce_signature(tensor, "sum"), gpu, start)
+        return BackendWork([], [tensor]) if work is None else work  # A blocking call has none.
 
     def _submit(self, build_call: Callable[..., Call], opts: Any, *arguments: Any) -> BackendWork:
         tensors: list[Tensor] = []

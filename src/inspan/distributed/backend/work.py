@@ -45,8 +45,9 @@ class BackendWork(Work):
 
         One that is raised in a callback is an error to C++ too.
         """
-        if len(self.handles) == 1 and not self.is_success():
-            return self.handles[0].get_future().then(lambda done: done.value())
+        if len(self.handles) == 1:  # Its future, unlike a wait, holds up no stream.
+            own = self.handles[0].get_future()
+            return own if self.is_success() else own.then(lambda done: done.value())
         future: Future[Any] = Future(devices=[*{t.device for t in self._tensors if not t.is_cpu}])
         future.set_result(self.result())
         return future

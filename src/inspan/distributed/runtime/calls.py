@@ -24,10 +24,14 @@ from inspan.distributed.runtime.communicator import Call, Communicator
 def all_reduce(group: Communicator, tensor: Tensor, op: Any) -> Call:
     check_tensors([tensor])
     reduction = reduction_of(op, tensor.dtype)
-    signature = CallSignature(f"all_reduce({tensor_signature(tensor)}, op={reduction.op})")
+    signature = all_reduce_signature(tensor, reduction.op)
     return Call(
         signature, lambda transport: algorithms.all_reduce(transport, tensor, reduction), [tensor]
     )
+
+
+def all_reduce_signature(tensor: Tensor, op: str) -> CallSignature:
+    return CallSignature(f"all_reduce({tensor_signature(tensor)}, op={op})")
 
 
 def reduce(group: Communicator, tensor: Tensor, op: Any, dst: Any, group_dst: Any) -> Call:

@@ -160,6 +160,24 @@ class Communicator:
             raise error
         return handle
 
+    def start_in_torch(
+        self, signature: CallSignature, gpu: GpuTransport, start: Callable[[], Result]
+    ) -> Result:
+        """As `run`, for a call that is one transfer, which torch's own group makes as it is.
+
+        Another rank may `run` the same call, as it does if its tensor is a view.
+        """
+
+        def attempt() -> Result:
+            if self.checks_all:
+                self._queue.drain()
+                with self._on_host:
+                    compare_signatures(self.host(), _with_transport(signature, gpu), self.timeout)
+            return start()
+
+        self._begun += 1
+        return self.guarded(signature.common, attempt)
+
     def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
         """Keeps the other ranks from pairing their call with this rank's next one.
 
