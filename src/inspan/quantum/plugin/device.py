@@ -149,7 +149,8 @@ class SimulatorDevice(Device):
         if active_trace():
             target = traced_tapes.Target(register, self._simulator, self.tracker, self._next_seed)
             transforms.add_transform(traced_tapes.run_under_trace, target, config)
-        elif (framework := routes.framework_of(config)) not in (None, Interface.NUMPY):
+        elif routes.records(config, bool(self._transforms)):
+            framework = routes.framework_of(config)
             transforms.add_transform(record, framework, register, self._simulator, self.tracker)
         return transforms
 

@@ -67,7 +67,7 @@ def pipeline(
         transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
     for transform in added:
         transforms.append(transform)
-    recorded = framework not in (None, Interface.NUMPY)
+    recorded = routes.records(config, bool(added))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not (recorded or active_trace()):
         transforms.add_transform(refuse_lost_gradients, config.interface)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import autograd
 import numpy as np
 import pennylane as qml
 import pytest
@@ -139,6 +140,22 @@ def test_jit_follows_a_noise_model(on_device):
     for _ in range(2):
         (slope,) = torch.autograd.grad(fast(torch.tensor(ANGLES)), trained)
         assert_close(slope, (expected(0.30001) - expected(0.29999)) / 2e-5, 1e-8)
+
+
+@pytest.mark.parametrize("framework", ["autograd", "torch", "jax"])
+def test_training_only_the_noise_of_a_device(framework, request):
+    def energy(strength, device):
+        return qml.QNode(ideal, qml.noise.insert(device, qml.BitFlip, strength))(ANGLES)
+
+    if framework == "torch":
+        slope = torch.autograd.functional.jacobian(
+            lambda strength: energy(strength, mixed()), torch.tensor(0.02, dtype=float)
+        )
+    else:
+        grad = request.getfixturevalue("jax").grad if framework == "jax" else autograd.grad
+        slope = grad(energy)(0.02, mixed())
+    ends = [energy(0.02 + step, qml.device("default.mixed")) for step in (1e-6, -1e-6)]
+    assert_close(slope, (ends[0] - ends[1]) / 2e-6, 1e-7)
 
 
 @WRAPS

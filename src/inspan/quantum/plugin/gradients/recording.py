@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,10 @@ def record(
 ) -> Transformed:
     """`tracker` counts the work that does not pass through `device.execute`."""
     values = [value for op in tape.operations for value in op.data]
+    if framework is Interface.NUMPY:  # PennyLane chose that before the device's transforms ran.
+        if not (trained := list(filter(is_traced, values))):
+            return [tape], itemgetter(0)
+        framework = Interface(qml.math.get_interface(*trained))
     is_recorded = isbox if framework is Interface.AUTOGRAD else is_traced
     if framework in _JAX:  # A tensor is then a constant, as it is for PennyLane.
         values = [to_array(v) if isinstance(v, torch.Tensor) else v for v in values]

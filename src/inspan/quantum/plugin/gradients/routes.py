@@ -88,6 +88,12 @@ def framework_of(config: ExecutionConfig) -> Interface | None:
     return config.device_options.get(_FRAMEWORK)
 
 
+def records(config: ExecutionConfig, has_transforms: bool) -> bool:
+    """A transform of the device may add the only trained numbers, such as a noise model's."""
+    framework = framework_of(config)
+    return framework is not None and (has_transforms or framework is not Interface.NUMPY)
+
+
 def widened(results: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Casts to double precision, which is the type that PennyLane declares to `jax.jit`."""
     return [r.astype(np.result_type(r, float)) if r.dtype.kind in "fc" else r for r in results]
