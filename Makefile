@@ -31,6 +31,7 @@ $(OPEN_MPI)/bin/mpiexec: | $(READY)
 demo: setup
 	$(BIN)/python examples/vqe.py --compare
 	$(BIN)/python examples/quantum_classifier.py
+	$(BIN)/python examples/noisy_vqe.py
 	$(BIN)/python examples/faster_transformer.py
 	$(BIN)/python examples/private_ranking.py
 	$(BIN)/python examples/sealed_auction.py

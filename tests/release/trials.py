@@ -38,6 +38,7 @@ EXTRAS = {
             refusal("examples/sealed_auction.py", "fhe"),
             refusal("examples/private_digits.py", "examples"),
             refusal("examples/quantum_classifier.py", "examples"),
+            refusal("examples/noisy_vqe.py", "examples"),
             refusal("examples/faster_transformer.py", "examples"),
             refusal("examples/complex_training.py --backend mpi", "mpi"),
         ],
@@ -62,6 +63,7 @@ EXTRAS = {
         {"quantum", "fhe"},
         [
             Trial("examples/quantum_classifier.py --qubits 4 --epochs 5", r"(5\d|60) of 60 right"),
+            Trial("examples/noisy_vqe.py --qubits 2 --steps 5", r"ground state +-2.23607"),
             Trial("examples/faster_transformer.py", "(?s)Fused 24 linear .*Largest difference: "),
         ],
     ),
