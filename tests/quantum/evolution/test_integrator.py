@@ -46,6 +46,15 @@ def solved(samples, start):
 )
 def test_a_state_and_its_gradient(backend, width, dtype, tolerance):
     """On 7 wires, it is the matrix that evolves."""
+    assert_right(width, tolerance, c_dtype=dtype, **backend)
+
+
+@pytest.mark.parametrize("pool", ["cpu,cpu", pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu)])
+def test_shards(pool):
+    assert_right(3, 1e-9, devices=pool, shard=True)
+
+
+def assert_right(width, tolerance, **options):
     start, weights = random_state(width, 0), random_state(width, 1)
     samples, direction = samples_of(2), samples_of(3) / 6
 
@@ -56,7 +65,7 @@ def test_a_state_and_its_gradient(backend, width, dtype, tolerance):
         return qml.state()
 
     tensor = torch.tensor(samples, requires_grad=True)
-    state = ours(circuit, c_dtype=dtype, **backend)(tensor).to(torch.complex128)
+    state = ours(circuit, **options)(tensor).to(torch.complex128)
     assert np.linalg.norm(state.numpy(force=True) - solved(samples, start)) < tolerance
     (state @ torch.tensor(weights)).real.backward()
     plus, minus = (solved(samples + h * direction, start) for h in (1e-4, -1e-4))

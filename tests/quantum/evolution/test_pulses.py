@@ -1,4 +1,7 @@
-"""Pulses, against SciPy's DOP853 between the jumps of their coefficients, and `default.qubit`."""
+"""Pulses, against SciPy's DOP853 between the jumps of their coefficients, and `default.qubit`.
+
+JAX's threads would break other tests' captures on a GPU, so `test_integrator.py` covers GPUs.
+"""
 
 from itertools import pairwise
 
@@ -107,11 +110,7 @@ def test_states_and_gradients(jax, shape, on_states):
     assert_solves(jax, shape, ours(circuit), start)
 
 
-def test_each_back_end(jax, backend, on_states):
-    circuit, start = state_circuit("kink")
-    assert_solves(jax, "kink", ours(circuit, **backend), start)
-
-
+@pytest.mark.slow
 def test_single_precision(jax, on_states):
     circuit, start = state_circuit("smooth")
     assert_solves(jax, "smooth", ours(circuit, c_dtype=np.complex64), start, 1e-4)
@@ -121,18 +120,19 @@ def test_single_precision(jax, on_states):
         assert_solves(jax, shape, ours(circuit), start, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["cpu", "cpu,cpu"])
 def test_a_narrow_pulse_in_a_wide_state_becomes_a_matrix(jax, pool, in_engine):
     circuit, start = state_circuit("smooth", width=8)
     assert_solves(jax, "smooth", ours(circuit, pool, shard=pool != "cpu"), start)
 
 
-@pytest.mark.parametrize("pool", ["cpu,cpu", pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu)])
-def test_shards(jax, pool, on_states):
+def test_shards(jax, on_states):
     circuit, start = state_circuit("equal bins")
-    assert_solves(jax, "equal bins", ours(circuit, pool, shard=True), start)
+    assert_solves(jax, "equal bins", ours(circuit, "cpu,cpu", shard=True), start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-7, 1e-11])
 def test_the_tolerance_bounds_the_error_at_any_width(tolerance):
     wires, parameters = range(13), np.array([1.5, 9.0, 0.4])
@@ -269,6 +269,13 @@ def test_jit_with_numpy_arguments(on_states):
         assert_close(node(np.array([0, end])), solved("smooth", parameters, (0, end), start), 1e-7)
 
 
+def test_a_density_matrix(on_states):
+    (circuit, start), parameters = state_circuit("smooth"), np.array([1.5, 9.0, 0.4])
+    state = solved("smooth", parameters, (0, 1), start)
+    node = qml.QNode(circuit, qml.device("inspan.mixed", wires=3, devices="cpu"))
+    assert_close(node(parameters, 1.0), np.outer(state, state.conj()), 2.8e-8)
+
+
 def test_shots(on_states):
     (_, start), parameters = state_circuit("smooth"), np.array([1.5, 9.0, 0.4])
 
@@ -281,6 +288,7 @@ def test_shots(on_states):
     assert_drawn_from(np.array(samples), abs(solved("smooth", parameters, (0, 1), start)) ** 2)
 
 
+@pytest.mark.slow
 def test_a_compiled_pulse_has_as_many_panels_as_mxstep(jax, on_states):
     def probability(values, **options):
         def circuit():
