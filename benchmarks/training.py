@@ -24,7 +24,7 @@ CASES = {
     Target.gpu: {"layers": (8, 14, 20, 26), "qaoa": (20, 26), "batch": (14,)},
     Target.cpu: {"layers": (8, 14, 20), "qaoa": (16,), "batch": (8,)},
 }
-NOISY_CASES = {Target.gpu: {"noisy": (10, 12, 14)}, Target.cpu: {"noisy": (6, 8, 10)}}
+NOISY_CASES = {Target.gpu: {"noisy": (10, 12, 14)}, Target.cpu: {"noisy": (10,)}}
 _MAX_DEFAULT_QUBITS = 12  # Backpropagation keeps several density matrices for each gate.
 _ROUNDS, _TURN_SECONDS = 5, 0.05
 
