@@ -132,8 +132,9 @@ class _TimeModel(NamedTuple):
     def on_device(self, wires: int, blocks: int, measurements: int) -> int:
         rows = self.derivative.rows(measurements)
         forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
-        backward = BACKWARD_COST * (blocks + _TRIP_COST)
-        return self.batch_size * (forward + rows * backward) << (wires << self.mixed)
+        # The rows of a Jacobian share the undoing of ψ.
+        backward = (blocks + _TRIP_COST) * (bool(rows) + (BACKWARD_COST - 1) * rows)
+        return self.batch_size * (forward + backward) << (wires << self.mixed)
 
     def of_part(self, part: _Part, blocks: int) -> int:
         """`blocks` is the bit set of the gates that take time on the device."""
