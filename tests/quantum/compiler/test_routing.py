@@ -87,6 +87,7 @@ def test_all_that_follows_the_exchange_of_large_shards_overlaps_it():
     circuit, flipped = Circuit(31, 1, tuple(layers(31, 4))), [1 << wire for wire in range(31)]
     program = lower(circuit, Shard(3, 5), flipped)
     assert list(map(type, program.steps)) == [Sweep, PipelinedStep]
+    assert len(program.steps[1].before.whole.blocks) >= 8
     words = PauliWords(np.array(flipped), np.zeros(31, np.int64))
     stages = readout_plan((words,), program.frame, WHOLE).stages
     assert [type(step) for remapping, _ in stages for step in remapping.forward] == [ExchangeStep]

@@ -126,12 +126,12 @@ def test_random_circuits(device, shard_bits, seed):
         assert_matches_oracle(circuit, angles, devices=devices, shard=True)
 
 
-@pytest.mark.parametrize("order", [pipeline.exchange_then, pipeline.then_exchange])
-def test_one_slab_moves_while_another_is_worked_on(order):
+@pytest.mark.parametrize("lag", [1, -1])
+def test_one_slab_moves_while_another_is_worked_on(lag):
     """Each exchange meets the work on its neighbour at a barrier, which neither could in turn."""
 
     def member(group):
-        both, events, lag = threading.Barrier(2), [], 1 if order is pipeline.exchange_then else -1
+        both, events = threading.Barrier(2), []
 
         def meet(kind, slab, other):
             if 0 <= other < 4:
@@ -144,7 +144,8 @@ def test_one_slab_moves_while_another_is_worked_on(order):
                 meet("exchange", slab, slab - lag)
 
         works = [lambda slab=slab: meet("work", slab, slab + lag) for slab in range(4)]
-        order(Spy(None, group), [torch.arange(4).repeat_interleave(2)[None]], works)
+        states = [torch.arange(4).repeat_interleave(2)[None]]
+        pipeline.exchange_between(Spy(None, group), states, *([], works)[::lag])
         for slab in range(4):
             assert lag * (events.index(("work", slab)) - events.index(("exchange", slab))) > 0
 

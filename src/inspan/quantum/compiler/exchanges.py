@@ -9,7 +9,7 @@ local bits, the ports. Its messages are contiguous, and need no packing. Before 
 bits. They run in the last pass of the preceding sweep, and the adjoint pass undoes them like any
 other gate.
 
-A large shard is exchanged in slabs, so that a sweep can work on one while the next is under way.
+A large shard is exchanged in slabs, so that a sweep can work on one while another is under way.
 The top local bits then number the slabs, and the ports lie below them. More shears can write
 into those top bits some parities that the next blocks leave alone.
 """
@@ -22,7 +22,7 @@ from typing import NamedTuple
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.fusion import Run, sweep_of
 from inspan.quantum.compiler.rotations import AxisRotation
-from inspan.quantum.compiler.steps import ExchangeStep, PipelinedStep
+from inspan.quantum.compiler.steps import ExchangeStep, SlabSweep
 from inspan.quantum.compiler.sweep import Block, PairBlock, Sweep
 from inspan.quantum.ir.gf2 import ONE, Span, parity, top_bit
 
@@ -105,8 +105,10 @@ def exchange_step(frame: Frame) -> ExchangeStep:
     return ExchangeStep(frame.local_bits, frame.slab_bits)
 
 
-def pipelined_step(frame: Frame, runs: Sequence[Run]) -> PipelinedStep:
+def slab_sweep(frame: Frame, runs: Sequence[Run]) -> SlabSweep | None:
     """The slabs' sweeps have the parameters of the whole, and their overlaps add up to its own."""
+    if not runs:
+        return None
     sweep = sweep_of(runs, frame.local_bits)
 
     def within(slab: Frame, block: Block) -> Block:
@@ -118,7 +120,7 @@ def pipelined_step(frame: Frame, runs: Sequence[Run]) -> PipelinedStep:
         Sweep(slab.local_bits, tuple(within(slab, each) for each in sweep.blocks), sweep.rotations)
         for slab in frame.slabs()
     )
-    return PipelinedStep(frame.slab_bits, sweep, tuple(slabs))
+    return SlabSweep(sweep, tuple(slabs))
 
 
 def _ports(frame: Frame) -> list[int]:

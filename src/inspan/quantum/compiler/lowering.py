@@ -29,7 +29,7 @@ from inspan.quantum.compiler.steps import (
     Step,
     SuperoperatorStep,
     is_trainable,
-    sweep_in,
+    sweeps_in,
 )
 from inspan.quantum.ir.channels import NAMED_CHANNELS
 from inspan.quantum.ir.circuit import (
@@ -89,7 +89,7 @@ class Program:
     @cached_property
     def undone_rotations(self) -> Rotations:
         """Those that the adjoint pass goes through, in the order in which they act."""
-        sweeps = filter(None, map(sweep_in, self.steps[self.first_trainable :]))
+        sweeps = [each for step in self.steps[self.first_trainable :] for each in sweeps_in(step)]
         parts = [self.initial.rotations] if self.initial.trainable else []
         return Rotations.joined(parts + [sweep.rotations for sweep in sweeps])
 

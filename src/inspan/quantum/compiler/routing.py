@@ -11,9 +11,9 @@ from inspan.quantum.compiler.exchanges import (
     exchange_step,
     exchanged,
     local_run,
-    pipelined_step,
     plan_shears,
     sheared,
+    slab_sweep,
 )
 from inspan.quantum.compiler.frame import Frame, Shard
 from inspan.quantum.compiler.fusion import Run, sweep_of
@@ -27,6 +27,8 @@ _LOOKAHEAD = 1024
 MIN_BITS_FOR_SLABS = 26
 # Each bit halves the part of an exchange that no pass hides, but takes a direction from the passes.
 _SLAB_BITS = 2
+# One pass of a GPU takes any so many flips. A second before an exchange would cost what it hides.
+_FLIPS_BEFORE_EXCHANGE = 8
 
 
 class Router:
@@ -66,33 +68,50 @@ class Router:
         if self._may_reorder:
             self._begin(chain(_next_flips(waiting), required, preferred))
         while True:
-            segment = self._segment(waiting)
+            taken = self._take(waiting, self.layout.is_local)
             if not waiting and all(map(self._is_local, required)):
                 break
             is_pipelined = self.layout.slab_bits > 0 and len(waiting) >= MIN_PIPELINED_FLIPS
             flips = map(self._flip, chain(_next_flips(waiting), required, preferred))
-            yield from self._sweep(
-                segment + self._shear(plan_shears(self.layout, flips, is_pipelined))
-            )
-            self.layout = exchanged(self.layout)
-            yield (
-                self._pipelined(waiting, required, preferred)
-                if is_pipelined
-                else exchange_step(self.layout)
-            )
-        if segment:
-            segment += self._shear(self._last_shears(preferred))
-        yield from self._sweep(segment)
+            shears = plan_shears(self.layout, flips, is_pipelined)
+            last = self._take_last(taken, shears) if is_pipelined else []
+            yield from self._sweep(self._local(taken) + self._shear(shears))
+            before = slab_sweep(self.layout, self._local(last, in_slab=True))
+            self.layout = layout = exchanged(self.layout)
+            if is_pipelined:
+                after = slab_sweep(layout, self._after_exchange(waiting, required, preferred))
+                yield PipelinedStep(layout.local_bits, layout.slab_bits, before, after)
+            else:
+                yield exchange_step(layout)
+        if taken:
+            yield from self._sweep(self._local(taken) + self._shear(self._last_shears(preferred)))
 
-    def _pipelined(
+    def _take_last(self, runs: list[Run], shears: Sequence[Shear]) -> list[Run]:
+        """Removes and returns the last runs, if they can follow the shears within the slabs."""
+        span = Span()
+
+        def stays(flip: int) -> bool:
+            for shear in shears:
+                flip = shear.flip(flip)
+            fits = len(span) < _FLIPS_BEFORE_EXCHANGE or flip in span
+            if is_taken := fits and self.layout.is_in_slab(flip):
+                span.add(flip)
+            return is_taken
+
+        backwards = deque(reversed(runs))
+        last = self._take(backwards, stays)
+        runs[:] = reversed(backwards)
+        return last[::-1]
+
+    def _after_exchange(
         self, waiting: deque[Run], required: Sequence[int], preferred: Sequence[int]
-    ) -> PipelinedStep:
-        runs = self._segment(waiting, in_slab=True)
+    ) -> list[Run]:
+        runs = self._local(self._take(waiting, self.layout.is_in_slab), in_slab=True)
         if not waiting and all(map(self._is_local, required)):
             shears = self._last_shears(preferred)
             if all(self.layout.is_in_slab(shear.bit) for shear in shears):
                 runs += self._shear(shears)
-        return pipelined_step(self.layout, runs)
+        return runs
 
     def _begin(self, flips: Iterable[int]) -> None:
         """Chooses the initial layout: the bits that are flipped last become the global bits."""
@@ -103,8 +122,7 @@ class Router:
         places = tuple(1 << self.initial_order.index(bit) for bit in range(len(order)))
         self.layout, self._may_reorder = replace(self.layout, flips=places, reads=places), False
 
-    def _segment(self, waiting: deque[Run], in_slab: bool = False) -> list[Run]:
-        runs = self._take(waiting, self.layout.is_in_slab if in_slab else self.layout.is_local)
+    def _local(self, runs: Iterable[Run], in_slab: bool = False) -> list[Run]:
         return [local_run(self.layout, self._stored_run(run), in_slab) for run in runs]
 
     def _last_shears(self, preferred: Sequence[int]) -> list[Shear]:
@@ -124,9 +142,9 @@ class Router:
             run = waiting.popleft()
             flip = 0 if run.is_phase else run.flip
             if (
-                stays(self._flip(flip))
-                and not any(parity(flip & mask) for mask in masks.basis)
+                not any(parity(flip & mask) for mask in masks.basis)
                 and not any(parity(other & mask) for other in flips.basis for mask in run.masks)
+                and stays(self._flip(flip))
             ):
                 taken.append(run)
                 continue

@@ -91,12 +91,21 @@ class ExchangeStep:
 
 
 @dataclass(frozen=True)
-class PipelinedStep:
-    """An exchange, and then a sweep that stays within the slabs, so that the two can overlap."""
+class SlabSweep:
+    """A sweep that stays within the slabs."""
 
+    whole: Sweep
+    slabs: tuple[Sweep, ...]  # the same, as each slab sees it
+
+
+@dataclass(frozen=True)
+class PipelinedStep:
+    """An exchange between two sweeps that stay within the slabs, so that it overlaps with both."""
+
+    local_bits: int
     slab_bits: int
-    sweep: Sweep
-    slabs: tuple[Sweep, ...]  # that sweep, as each slab sees it
+    before: SlabSweep | None
+    after: SlabSweep | None
 
 
 @dataclass(frozen=True)
@@ -161,10 +170,10 @@ IrreversibleStep = ChannelStep | SuperoperatorStep
 Step = UnitaryStep | StochasticStep | IrreversibleStep
 
 
-def sweep_in(step: Step) -> Sweep | None:
+def sweeps_in(step: Step) -> list[Sweep]:
     if isinstance(step, PipelinedStep):
-        return step.sweep
-    return step if isinstance(step, Sweep) else None
+        return [each.whole for each in (step.before, step.after) if each]
+    return [step] if isinstance(step, Sweep) else []
 
 
 def is_trainable(step: Step) -> bool:
@@ -172,7 +181,7 @@ def is_trainable(step: Step) -> bool:
         return step.gate.trainable
     if isinstance(step, IrreversibleStep):
         return step.trainable
-    return (sweep := sweep_in(step)) is not None and sweep.trainable
+    return any(sweep.trainable for sweep in sweeps_in(step))
 
 
 def projector_parameters(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

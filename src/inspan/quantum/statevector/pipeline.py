@@ -27,25 +27,20 @@ def slabs_of(state: torch.Tensor, count: int) -> torch.Tensor:
     return state.view(count, *state.shape[:-1], -1)
 
 
-def exchange_then(worker: Worker, states: Sequence[torch.Tensor], works: Sequence[Work]) -> None:
-    """Exchanges each slab of the states, and then does that slab's work."""
+def exchange_between(
+    worker: Worker, states: Sequence[torch.Tensor], before: Sequence[Work], after: Sequence[Work]
+) -> None:
+    """Exchanges each slab of the states, between its two works. One list may be empty."""
+    count = len(before or after)
     with _side_thread(worker) as submit:
-        for slab, work in enumerate(works):
-            _exchange(worker, states, slab, len(works))
-            submit(work)
-
-
-def then_exchange(worker: Worker, states: Sequence[torch.Tensor], works: Sequence[Work]) -> None:
-    """Does each slab's work, and then exchanges that slab of the states."""
-    with _side_thread(worker) as submit:
-        for slab, follow in enumerate(list(map(submit, works))):
-            follow()
-            _exchange(worker, states, slab, len(works))
-
-
-def _exchange(worker: Worker, states: Sequence[torch.Tensor], slab: int, count: int) -> None:
-    for state in states:
-        worker.exchange(slabs_of(state, count)[slab], bits_of(state.shape[-1] // count))
+        follows = list(map(submit, before))
+        for slab in range(count):
+            if follows:
+                follows[slab]()
+            for state in states:
+                worker.exchange(slabs_of(state, count)[slab], bits_of(state.shape[-1] // count))
+            if after:
+                submit(after[slab])
 
 
 @contextmanager
@@ -53,8 +48,8 @@ def _side_thread(worker: Worker) -> Iterator[Callable[[Work], Work]]:
     """Gives a function that queues work, behind all that the caller has queued on the device.
 
     That returns a function which puts the caller's later work behind it in turn. Events keep this
-    order, so the device does not idle while a thread wakes. The block ends when the device has
-    done all the work, so no memory is freed while the second stream uses it.
+    order, so the device does not idle while a thread wakes. What follows the block follows all
+    the work, so memory that is freed then is not reused while the second stream needs it.
     """
     assert worker.group
     member, ended = Member(worker.group.rank, worker.group.device), Future[None]()
@@ -87,10 +82,12 @@ def _side_thread(worker: Worker) -> Iterator[Callable[[Work], Work]]:
     member.submit(serve)
     try:
         yield submit
-        waiting.put(None)
-        ended.result()
-    finally:
+        submit(lambda: None)()
+    except BaseException:
         context.cancelled.set()
         waiting.put(None)
-        member.stop()
         wait([ended])
+        raise
+    finally:
+        waiting.put(None)
+        member.stop()

@@ -34,7 +34,7 @@ from inspan.quantum.statevector.inputs import HostInputs
 from inspan.quantum.statevector.matrix_terms import expect_term
 from inspan.quantum.statevector.passes import ForwardPass
 from inspan.quantum.statevector.pauli_readout import WordTable, is_light, term_sums, word_tables
-from inspan.quantum.statevector.pipeline import exchange_then, slabs_of
+from inspan.quantum.statevector.pipeline import exchange_between, slabs_of
 from inspan.quantum.statevector.steps import forward
 from inspan.quantum.statevector.worker import Worker
 
@@ -323,7 +323,7 @@ class Readout:
                 terms.slabs, slabs_of(state, count), images, parts, strict=True
             )
         ]
-        exchange_then(self._worker, arriving, works)
+        exchange_between(self._worker, arriving, [], works)
         if value is not None:
             torch.sum(parts, 0, out=value)
 

@@ -4,7 +4,7 @@ Constructing one of these classes applies its step to the state. The object keep
 needs, which undoes the step on ψ and on the adjoint states λ, and adds to the gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from inspan.quantum.compiler.steps import (
     PipelinedStep,
     PostselectStep,
     ReflectionStep,
+    SlabSweep,
     Step,
     SuperoperatorStep,
     projector_parameters,
@@ -31,7 +32,7 @@ from inspan.quantum.statevector.evolution import Evolution
 from inspan.quantum.statevector.mixed.channels import Channels, Superoperator
 from inspan.quantum.statevector.mixed.diagonals import add_identity, traces_of
 from inspan.quantum.statevector.passes import AppliedStep, BackwardPass, ForwardPass
-from inspan.quantum.statevector.pipeline import exchange_then, slabs_of, then_exchange
+from inspan.quantum.statevector.pipeline import Work, exchange_between, slabs_of
 from inspan.quantum.statevector.states import norms_of, reciprocals
 from inspan.quantum.statevector.tangent_norms import normalise_tangents, pull_back_normalising
 from inspan.quantum.statevector.worker import Worker
@@ -118,35 +119,47 @@ class _Exchange(AppliedStep):
 
 
 class _Pipelined(AppliedStep):
-    """An exchange and a sweep. They overlap for a single state, and else come in turn."""
+    """An exchange between sweeps. They overlap for a single state, and else come in turn."""
 
     def __init__(self, step: PipelinedStep, run: ForwardPass) -> None:
         (worker, numbers, state, _), self._step = run, step
-        apply, self._bits = worker.backend.apply, (step.sweep.bits, step.slab_bits)
-        self._parameters = numbers.parameters(worker.backend, step.sweep.rotations)
-        if len(state) > 1:
-            worker.exchange(state, *self._bits)
-            apply(step.sweep, self._parameters, state)
-            return
-        pairs = zip(step.slabs, slabs_of(state, len(step.slabs)), strict=True)
-        works = [partial(apply, sweep, self._parameters, slab) for sweep, slab in pairs]
-        exchange_then(worker, [state], works)
+        self._sides = [
+            (side, numbers.parameters(worker.backend, side.whole.rotations)) if side else None
+            for side in (step.before, step.after)
+        ]
+
+        def works(side: SlabSweep, parameters: torch.Tensor) -> list[Work]:
+            sweeps = side.slabs if len(state) == 1 else [side.whole]
+            pairs = zip(sweeps, slabs_of(state, len(sweeps)), strict=True)
+            return [partial(worker.backend.apply, sweep, parameters, slab) for sweep, slab in pairs]
+
+        self._exchange(worker, [state], *(works(*side) if side else [] for side in self._sides))
 
     def backward(self, run: BackwardPass) -> None:
-        step, worker, states = self._step, run.worker, (run.state, run.adjoints)
-        undo, overlaps = worker.backend.undo, run.take_overlaps(step.sweep.overlap_count)
-        if run.adjoints.shape[:2] != (1, 1):
-            undo(step.sweep, self._parameters, *states, overlaps)
-            for each in states:
-                worker.exchange(each, *self._bits)
-            return
-        parts = worker.backend.numbers((len(step.slabs), *overlaps.shape))
-        slabs = zip(
-            step.slabs, *(slabs_of(each, len(parts)) for each in states), parts, strict=True
-        )
-        works = [partial(undo, sweep, self._parameters, *tensors) for sweep, *tensors in slabs]
-        then_exchange(worker, states, works)
-        torch.sum(parts, 0, out=overlaps)
+        backend, states = run.worker.backend, (run.state, run.adjoints)
+        sums: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def works(side: SlabSweep, parameters: torch.Tensor) -> list[Work]:
+            sweeps = side.slabs if run.adjoints.shape[:2] == (1, 1) else [side.whole]
+            overlaps = run.take_overlaps(side.whole.overlap_count)
+            sums.append((parts := backend.numbers((len(sweeps), *overlaps.shape)), overlaps))
+            slabs = zip(sweeps, *(slabs_of(s, len(sweeps)) for s in states), parts, strict=True)
+            return [partial(backend.undo, sweep, parameters, *own) for sweep, *own in slabs]
+
+        sides = (works(*side) if side else [] for side in reversed(self._sides))
+        self._exchange(run.worker, states, *sides)
+        for parts, overlaps in sums:
+            torch.sum(parts, 0, out=overlaps)
+
+    def _exchange(
+        self, worker: Worker, states: Sequence[torch.Tensor], before: list[Work], after: list[Work]
+    ) -> None:
+        if len(before or after) > 1:
+            return exchange_between(worker, states, before, after)
+        bits = self._step.local_bits, self._step.slab_bits
+        for work in *before, *(partial(worker.exchange, each, *bits) for each in states), *after:
+            work()
+        return None
 
 
 class Postselection(AppliedStep):
