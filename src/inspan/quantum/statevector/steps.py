@@ -157,7 +157,8 @@ class _Pipelined(AppliedStep):
         if len(before or after) > 1:
             return exchange_between(worker, states, before, after)
         bits = self._step.local_bits, self._step.slab_bits
-        for work in *before, *(partial(worker.exchange, each, *bits) for each in states), *after:
+        exchanges: list[Work] = [partial(worker.exchange, each, *bits) for each in states]
+        for work in before + exchanges + after:
             work()
         return None
 
