@@ -15,6 +15,7 @@ from scipy.sparse.linalg import expm_multiply
 
 import inspan
 from inspan.quantum import jit, metric_tensor
+from inspan.quantum.statevector.evolution import Evolution
 from inspan.quantum.statevector.evolution.action import PauliAction
 from tests.quantum.circuits import entangle, hermitian, random_angles
 from tests.quantum.evolution.nodes import ours, random_state
@@ -380,3 +381,13 @@ def test_jit_on_the_halves_of_a_noisy_circuit(in_engine):
     reference = qml.QNode(lambda time: circuit(exactly, time), qml.device("default.mixed"))
     for time in (0.3, 0.8, 1.1):
         assert_same_derivatives(lambda time: node(time)[0], reference, [np.array(time)], "torch")
+
+
+def test_a_compiled_function_finds_a_constant_matrix_only_once(jax, monkeypatch):
+    hamiltonian, steps, start = heisenberg(7), [], Evolution.__init__
+    monkeypatch.setattr(Evolution, "__init__", lambda *given: steps.append(start(*given)))
+    node = ours(lambda x: (qml.RX(x, 0), qml.evolve(hamiltonian), qml.expval(qml.Z(0)))[2])
+    compiled = [jax.jit(node)(0.3).block_until_ready(), jit(node)(np.array(0.3))]
+    assert not steps
+    assert_close(compiled, [node(0.3)] * 2)
+    assert steps

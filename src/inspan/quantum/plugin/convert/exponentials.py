@@ -22,7 +22,6 @@ from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES
 from inspan.quantum.plugin.convert.parameters import (
     is_real,
     is_traced,
-    is_tracer,
     is_trainable,
     numbers_of,
     stacked,
@@ -33,7 +32,7 @@ from inspan.quantum.plugin.tracing.trace import active_trace
 
 _MAX_WORDS_OF_PRODUCTS = 4096  # Beyond, a matrix is cheaper if the wires are few enough for one.
 # Up to this width, the user's framework finds the matrix as quickly as the engine would evolve.
-_MAX_NARROW_WIRES = 5
+_MAX_NARROW_WIRES = 6
 # A compiled function finds a constant matrix only once, and up to this width it is quick to apply.
 _MAX_COMPILED_WIRES = 9
 
@@ -118,9 +117,9 @@ def _prefers_matrix(op: Operator) -> bool:
 
 
 def _is_compiled() -> bool:
-    """Under `jax.jit`, even the result of an operation on constants is a tracer."""
-    jax = sys.modules.get("jax")
-    return bool(active_trace() or (jax and is_tracer(jax.lax.iota(int, 1))))
+    """JAX has no public way to tell, but for running an operation, which would claim the GPU."""
+    is_eager = getattr(sys.modules.get("jax._src.core"), "trace_state_clean", lambda: True)
+    return bool(active_trace() or not is_eager())
 
 
 def _suzuki(order: int, operands: int) -> Iterator[tuple[int, float]]:

@@ -4,7 +4,7 @@ States are [batch, part, index]. A forward pass has one part, ψ. A backward pas
 iλ, which to the kernels is one state with another top bit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from inspan.core.member import checkpoint
 from inspan.core.plan_cache import cached_plans
 from inspan.quantum.backends.indexing import tensor_like, to_host
+from inspan.quantum.backends.protocol import Recorder
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, PauliSum
 from inspan.quantum.compiler.remapping import Remapping, readout_plan
@@ -25,6 +26,8 @@ from inspan.quantum.ir.measurements import PauliWords
 from inspan.quantum.statevector.inputs import HostInputs
 from inspan.quantum.statevector.worker import Worker
 
+# Up to this size, preparing a launch on the CPU takes a good part of its time.
+_MAX_REPLAYED_AMPLITUDES = 1 << 13
 _NO_INPUTS = HostInputs(Inputs(np.zeros((0, 1)), ()))
 
 # A sum's coefficients on the device: [batch or 1, term] for each stage.
@@ -49,6 +52,9 @@ class PauliAction:
         self._order = np.argsort(np.concatenate([stage.terms.words for stage in self._stages]))
         self._signs = [tensor_like(states, stage.terms.signs) for stage in self._stages]
         self._spare: list[torch.Tensor] = []
+        self._replays: dict[Hashable, tuple[torch.Tensor, Callable[[], None]]] = {}
+        is_small = states.device.type == "cpu" and states.numel() <= _MAX_REPLAYED_AMPLITUDES
+        self._recorder = worker.backend.recorder() if is_small and not worker.group else None
 
     def workspace(self, count: int, like: torch.Tensor) -> list[torch.Tensor]:
         """States that all panels share, so that their memory is touched only once."""
@@ -64,6 +70,9 @@ class PauliAction:
     def add(self, coefficients: Coefficients, source: torch.Tensor, target: torch.Tensor) -> None:
         """Adds H × source to target."""
         checkpoint()
+        if self._recorder:
+            self._replay(self._recorder, coefficients[0], source, target)
+            return
         observe, flat = self._worker.backend.observe, (source.flatten(1), target.flatten(1))
         for stage, own in zip(self._visit(source, target), coefficients, strict=True):
             if len(stage.terms):
@@ -81,6 +90,19 @@ class PauliAction:
     def by_words(self, overlaps: torch.Tensor) -> np.ndarray:
         """[..., term, batch] → [..., batch, word] on the host."""
         return to_host(overlaps).astype(float).swapaxes(-1, -2)[..., self._order]
+
+    def _replay(
+        self, recorder: Recorder, weights: torch.Tensor, source: torch.Tensor, target: torch.Tensor
+    ) -> None:
+        """The workspace stays in place, so only the coefficients differ between calls."""
+        key = source.data_ptr(), target.data_ptr(), source.shape[0], weights.shape[0]
+        if key not in self._replays:
+            table, terms = torch.empty_like(weights), self._stages[0].terms
+            recorder.observe(terms, table, source.flatten(1), target.flatten(1), True, None)
+            self._replays[key] = table, recorder.replay()
+        table, replay = self._replays[key]
+        table.copy_(weights)
+        replay()
 
     def _visit(self, *states: torch.Tensor) -> Iterator[_Stage]:
         """Yields each stage while the states are remapped for it, and then restores them."""
