@@ -23,7 +23,7 @@ from inspan.quantum.scheduling.merging import Results
 from inspan.quantum.scheduling.rank_check import RankCheck
 from inspan.quantum.scheduling.resident import ResidentJob
 from inspan.quantum.scheduling.subjobs import Subjob
-from inspan.quantum.statevector.device_job import DeviceJob, varying_angles
+from inspan.quantum.statevector.device_job import DeviceJob
 from inspan.quantum.statevector.readout import result_starts
 
 _Tokens = dict[Subjob, object]
@@ -123,12 +123,8 @@ class TeamJob:
         if resident := self._residents.get((subjob, device)):
             return resident
         job, gather = subjob.job, self._gather.select(subjob.elements)
-        if subjob.derivative is Derivative.JACOBIAN:
-            # Its rows are by the angles, so those are its values. It must know which of them vary.
-            angles = np.outer(varying_angles(gather), np.arange(job.inputs.batch_size))
-            on_device = DeviceJob(job._replace(inputs=job.inputs._replace(angles=angles)), None)
-        else:
-            on_device = DeviceJob(job, gather)
+        # A Jacobian's rows are by the angles, so those are its values.
+        on_device = DeviceJob(job, gather, by_angles=subjob.derivative is Derivative.JACOBIAN)
         nbytes = resident_bytes(job, subjob.cost, subjob.amplitude_bytes)
         resident = ResidentJob(on_device, self._members.backend_for(device), nbytes, rank)
         return self._residents.setdefault((subjob, device), resident)

@@ -49,23 +49,27 @@ def _is_primitive(program: Program) -> bool:
     )
 
 
-def varying_angles(gather: AngleGather) -> np.ndarray:
+def _varying_angles(gather: AngleGather) -> np.ndarray:
     """For each angle, whether it may differ between batch elements."""
     tables = gather.sources, gather.scales, gather.offsets
     return np.asarray(np.any([varying_rows(table) for table in tables], axis=0))
 
 
 class DeviceJob:
-    """Without a gather, the values are the angles [angle, batch] themselves.
+    """With `by_angles` or without a gather, the values are the angles [angle, batch] themselves.
 
-    They must then be the same over the batch wherever the job's own angles are, and have the job's
-    own strengths.
+    They must then have the strengths that the gather, or else the job, has. They must also be the
+    same over the batch wherever its angles are.
     """
 
-    def __init__(self, job: Job, gather: AngleGather | None, spare_bytes: int = 0) -> None:
+    def __init__(
+        self, job: Job, gather: AngleGather | None, spare_bytes: int = 0, by_angles: bool = False
+    ) -> None:
         """`spare_bytes` is the memory for checkpoints, beyond those that the job requires."""
         self._spare_bytes = spare_bytes
         self._on_host = (gather.offsets if gather else job.inputs.angles).copy()
+        self._varying = _varying_angles(gather) if gather else varying_rows(job.inputs.angles)
+        gather = None if by_angles else gather
         self._program, self._measurements = program_of(job), job.measurements
         self._shape, self._arrays = job.inputs.angles.shape, job.inputs.arrays
         self._constants: dict[Hashable, Any] = {}
@@ -78,7 +82,6 @@ class DeviceJob:
                 )
             self._gather = map_of(gather)
             self._value_sums = value_sums(gather, self._program.undone_rotations.thetas)
-        self._varying = varying_angles(gather) if gather else varying_rows(job.inputs.angles)
         self.value_count = gather.size if gather else job.inputs.angles.size
         self.result_count = result_starts(job.measurements)[-1] * job.inputs.batch_size
         self.rows = len(job.measurements)  # of the Jacobian, if all are expectations

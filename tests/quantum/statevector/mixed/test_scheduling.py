@@ -124,6 +124,18 @@ def test_a_batch_on_a_pool(pool, partition_small_jobs):
     assert_function_is_right(lambda *given: engine.team_job(*given, Derivative.VJP), job)
 
 
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_jacobian_on_a_pool_keeps_the_strengths(batch_size, partition_small_jobs):
+    builder = layers(Builder(3, batch_size=batch_size), 2)
+    job = builder.job(*(builder.words(2) for _ in range(4)))
+    ((results, expected),) = simulator().jacobians([job])
+    rows = [row for gate in job.circuit.gates if gate.trainable for row in gate.inputs]
+    team_job = simulator("cpu,cpu").team_job(job, gather_of(job, rows), Derivative.JACOBIAN)
+    found, jacobian = team_job.jacobian(job.inputs.angles[rows].ravel())
+    assert_close(np.array(found), np.array(results))
+    assert_close(jacobian.angles[rows], expected.angles[rows])
+
+
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.parametrize("seed", range(3))
 def test_shards(pool, seed, slabs_for_small_shards):
