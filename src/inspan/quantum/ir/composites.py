@@ -58,7 +58,7 @@ def with_a_wire(gate: Gate) -> Gate:
 
 
 def _bond_word(gate: Gate) -> str:
-    word = _BONDS.get(gate.name, gate.word)
+    word = gate.word if gate.name == "PauliRot" else _BONDS.get(gate.name, "")
     return word if word in _BONDS.values() and not gate.coupled else ""
 
 

@@ -1,5 +1,7 @@
 """Results and gradients of mixed jobs, on every back end."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -95,6 +97,16 @@ def test_one_wire(backend):
     builder.add("AmplitudeDamping", [0], 0.3, trainable=True)
     words = Expectation(PauliWords(np.array([1, 1, 0]), np.array([0, 1, 1])), np.ones(3))
     assert_right(simulator(**backend), builder.job(words, Density((0,))))
+
+
+def test_every_pauli_error_on_two_wires(backend):
+    """Some have the words of Ising rotations, which fuse where they follow each other."""
+    builder = Builder(3)
+    builder.rotations()
+    for letters in product("IXYZ", repeat=2):
+        builder.add("IsingXX", [0, 2], 0.4, trainable=True)
+        builder.add("PauliError", [0, 2], 0.05, word="".join(letters), trainable=True)
+    assert_right(simulator(**backend), builder.job(Density((0, 1, 2))))
 
 
 def test_jacobians(backend):
