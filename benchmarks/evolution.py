@@ -129,7 +129,7 @@ def main() -> None:
         cases.append(measure(case, device))
         print(cases[-1], flush=True)
     if not chosen:
-        peers = {"SciPy": "scipy", "JAX": "jax"}
+        peers = {"SciPy": "scipy"}
         path = report.save(f"evolution-{device.type}", device, {"cases": cases}, peers)
         console.print(f"Wrote {path} and {report.PAGE}.")
 
