@@ -1,7 +1,6 @@
 """`qml.device("inspan.qubit")` and `qml.device("inspan.mixed")`."""
 
 import copy
-import sys
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.quantum.plugin import compilers, mcm_method, options, preprocess, traced_tapes
+from inspan.quantum.plugin.added_transforms import AddedTransforms, PipelineView
 from inspan.quantum.plugin.convert.native import NotNativeError
 from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
@@ -116,7 +116,10 @@ class SimulatorDevice(Device):
         config, register = config or ExecutionConfig(), self._register
         if config.interface is not Interface.NUMPY:
             refuse_capture()
-        if register.mixed and _needs_shifts(config, circuit):
+        if self._transforms:
+            config = mcm_method.remembering(config)
+        added = AddedTransforms(register, self._transforms)
+        if register.mixed and _needs_shifts(config, circuit, added):
             shifts = qml.gradients.param_shift
             config = replace(config, gradient_method=shifts, use_device_jacobian_product=False)
             if not active_trace():
@@ -132,6 +135,9 @@ class SimulatorDevice(Device):
             )
             if not isinstance(self._rng, np.random.Generator):
                 changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
+            method = changes.get("gradient_method", config.gradient_method)
+            if self._transforms and isinstance(method, Transform):
+                changes["gradient_method"] = added.guard(method)
         mcm_config = mcm_method.resolve_method(config, circuit, register)
         if mcm_config is not config.mcm_config:
             changes["mcm_config"] = mcm_config
@@ -141,8 +147,6 @@ class SimulatorDevice(Device):
         self, execution_config: ExecutionConfig | None = None
     ) -> CompilePipeline:
         config, register = execution_config or ExecutionConfig(), self._register
-        if preprocess.is_about_noise(sys._getframe(1).f_globals.get("__name__")):
-            return preprocess.before_noise(register)
         transforms = preprocess.pipeline(
             register, self._simulator, config, self._debugger, self._transforms
         )
@@ -325,13 +329,16 @@ class MixedDevice(SimulatorDevice):
         return Register(self.wires, mixed=True, readout_prob=self._readout_prob)
 
 
-def _needs_shifts(config: ExecutionConfig, circuit: QuantumScript | None) -> bool:
+def _needs_shifts(
+    config: ExecutionConfig, circuit: QuantumScript | None, added: AddedTransforms
+) -> bool:
     """A density matrix has no second derivatives by the adjoint method."""
     return (
         config.derivative_order > 1
         and config.gradient_method in ("best", "backprop")
         and circuit is not None
         and parameter_shift.has_shift_rules(circuit)
+        and not added.add_derivatives(circuit)
     )
 
 
@@ -345,3 +352,18 @@ def _transformed(device: SimulatorDevice, transform: Transform, *args: Any, **kw
     twin.original_device = device  # as on PennyLane's own transformed devices
     twin._transforms = (*device._transforms, BoundTransform(transform, args, kwargs))
     return twin
+
+
+@qml.add_noise.register
+def _with_noise(node: qml.QNode, *args: Any, **kwargs: Any) -> Any:
+    """At the level "device" or "gradient", PennyLane puts the noise after the device's transforms.
+
+    Ours would by then have kept templates whole, or run the tape. So it is shown only their start.
+    """
+    if not isinstance(device := node.device, SimulatorDevice):
+        return qml.add_noise.generic_apply_transform(node, *args, **kwargs)
+    node = copy.copy(node)
+    node.device = PipelineView(device, preprocess.before_noise(device._register, defers=True))
+    noisy = qml.add_noise.generic_apply_transform(node, *args, **kwargs)
+    noisy.device = device
+    return noisy

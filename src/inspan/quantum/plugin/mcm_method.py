@@ -13,6 +13,7 @@ from inspan.quantum.plugin.gradients.parameter_shift import has_shift_rules
 from inspan.quantum.plugin.gradients.routes import ADJOINT_METHODS
 
 _BRANCHING = ("tree-traversal", "device")
+_ASKED = "asked to branch"
 
 
 def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> bool:
@@ -22,6 +23,17 @@ def prefers_parameter_shift(config: ExecutionConfig, tape: QuantumScript) -> boo
         and any(type(op) is MidMeasure for op in tape.operations)
         and has_shift_rules(tape)
     )
+
+
+def remembering(config: ExecutionConfig) -> ExecutionConfig:
+    """Tree traversal may become deferral, whose gates a noise model must then not see."""
+    if config.mcm_config.mcm_method not in _BRANCHING:
+        return config
+    return replace(config, device_options={**config.device_options, _ASKED: True})
+
+
+def asked_to_branch(config: ExecutionConfig) -> bool:
+    return _ASKED in config.device_options
 
 
 def resolve_method(

@@ -20,6 +20,7 @@ from pennylane.transforms.core import BoundTransform
 from pennylane.wires import Wires
 
 from inspan.core.out_of_memory import reports_out_of_memory
+from inspan.quantum.plugin import mcm_method
 from inspan.quantum.plugin.convert.mid_circuit import deferrable, unread_as_channels
 from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
@@ -60,13 +61,8 @@ def pipeline(
     transforms = qml.CompilePipeline()
     if debugger:
         transforms.add_transform(take_snapshots, register.wires, debugger)
-    transforms.add_transform(resolve_wires, register, defers, keeps_measurements=bool(added))
-    if any(is_about_noise(each.tape_transform.__module__) for each in added):
-        transforms.add_transform(decompose_as_default_mixed)
-    elif added:
-        transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
-    for transform in added:
-        transforms.append(transform)
+    native = BoundTransform(decompose, (simulator, register.mixed, keep_arrays, adjoint))
+    transforms += up_to_added(register, added, native, defers, mcm_method.asked_to_branch(config))
     recorded = routes.records(config, bool(added))
     may_record = torch.is_grad_enabled() or config.interface is Interface.AUTOGRAD
     if config.gradient_method is not None and may_record and not (recorded or active_trace()):
@@ -74,25 +70,51 @@ def pipeline(
     if register.readout_prob:
         transforms.add_transform(add_readout_error, register)
     transforms.add_transform(reduce_measurements, register.mixed, adjoint, keep_arrays)
-    transforms.add_transform(decompose, simulator, register.mixed, keep_arrays, adjoint)
+    transforms.append(native)
     if not keep_arrays:
         transforms.add_transform(expand_trainable_batch)
     return transforms
 
 
-def is_about_noise(module: object) -> bool:
-    return str(module).startswith(f"{qml.noise.__name__}.")
-
-
-def before_noise(register: Register) -> qml.CompilePipeline:
-    """For `qml.add_noise(node, level="device")`, which puts its noise after these transforms.
-
-    After the whole pipeline, it would miss the gates in templates, and under JAX the whole tape.
-    """
+def up_to_added(
+    register: Register,
+    added: Sequence[BoundTransform],
+    native: BoundTransform,
+    defers: bool = False,
+    defers_last: bool = False,
+) -> qml.CompilePipeline:
+    """The start of the pipeline, which ends with the device's own transforms, if it has any."""
+    if any(register.mixed or _is_about_noise(each) for each in added):
+        transforms = before_noise(register, defers and not defers_last)
+        transforms.add_transform(add_device_noise, added, register, defers)
+        return transforms
     transforms = qml.CompilePipeline()
-    transforms.add_transform(resolve_wires, register, defers=True, keeps_measurements=True)
+    transforms.add_transform(resolve_wires, register, defers)
+    return transforms + qml.CompilePipeline(native, *added) if added else transforms
+
+
+def _is_about_noise(transform: BoundTransform) -> bool:
+    return str(transform.tape_transform.__module__).startswith(f"{qml.noise.__name__}.")
+
+
+def before_noise(register: Register, defers: bool) -> qml.CompilePipeline:
+    """The transforms that give the gates which a noise model on the device sees."""
+    transforms = qml.CompilePipeline()
+    transforms.add_transform(resolve_wires, register, defers, keeps_measurements=True)
     transforms.add_transform(decompose_as_default_mixed)
     return transforms
+
+
+@qml.transform
+def add_device_noise(
+    tape: QuantumScript, added: Sequence[BoundTransform], register: Register, defers: bool
+) -> Transformed:
+    """The noise may measure too. It may use the device's wires, and those that deferral added."""
+    known = register._replace(wires=register.wires and register.wires + tape.wires)
+    steps = qml.CompilePipeline(*added)
+    steps.add_transform(resolve_wires, known, defers)
+    tapes, finish = steps([tape])
+    return tapes, lambda results: finish(results)[0]
 
 
 @qml.transform

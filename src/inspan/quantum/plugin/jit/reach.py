@@ -166,6 +166,7 @@ class Reach:
     def _visit_operator(self, name: str, op: qml.operation.Operator) -> None:
         """Its numbers may change, but its structure cannot."""
         own = vars(op)
+        self._waiting.append((name, type(op)))
         self._follow(own, ["scalar"] + [each for each in ("data", "_data") if own.get(each)])
         inner = [*own.get("operands", ()), *own.get("_hyperparameters", {}).values()]
         if isinstance(own.get("_coeffs"), torch.Tensor):  # The operands hold views of it.
@@ -176,6 +177,9 @@ class Reach:
         for base in kind.__mro__:
             if not _is_frameworks(str(base.__module__)):
                 self._add_attributes(base)
+                if issubclass(kind, qml.operation.Operator):  # PennyLane calls its methods.
+                    methods = [name for name, entry in vars(base).items() if _is_method(entry)]
+                    self._follow(base, methods)
 
     def _visit_instance(self, value: Any) -> None:
         own, kind = getattr(value, "__dict__", None), type(value)
@@ -232,6 +236,10 @@ def _size_of(namespace: _Namespace, *_: Any) -> int:
 def _is_frameworks(module: str) -> bool:
     package = module.partition(".")[0]
     return package in _FRAMEWORKS or package in sys.stdlib_module_names
+
+
+def _is_method(entry: Any) -> bool:
+    return isinstance(entry, FunctionType | staticmethod | classmethod | property | cached_property)
 
 
 def _is_filled(cell: Any) -> bool:

@@ -9,12 +9,13 @@ import pennylane as qml
 from pennylane.exceptions import DeviceError, QuantumFunctionError
 from pennylane.ops import MidMeasure
 from pennylane.tape import QuantumScript
+from pennylane.transforms.core import BoundTransform
 
 from inspan.core.out_of_memory import reports_out_of_memory, require_host_memory
 from inspan.quantum.plugin.convert.parameter_slots import with_values
 from inspan.quantum.plugin.convert.parameters import are_same, is_tracer, placeholder, to_array
 from inspan.quantum.plugin.convert.tapes import ParsedTape
-from inspan.quantum.plugin.preprocess import decompose, resolve_wires
+from inspan.quantum.plugin.preprocess import decompose, resolve_wires, up_to_added
 
 _COPIES = 6  # of the tensor, and of the classical Jacobian, that exist at once
 
@@ -94,6 +95,10 @@ class Geometry:
                 "qml.set_shots(node, None), or estimate it with qml.metric_tensor."
             )
         tapes, _ = self._node.compile_pipeline([tape])
+        options = {"mixed": False, "keep_arrays": True, "adjoint": True}
+        to_native = BoundTransform(decompose, (self._simulator,), options)
+        if added := self._node.device._transforms:
+            tapes, _ = up_to_added(self._register, added, to_native)(tapes)
         if not tapes or not all(_have_same_gates(each, tapes[0]) for each in tapes[1:]):
             raise ValueError(
                 "The metric tensor is that of one state, but the QNode's transforms make "
@@ -106,7 +111,7 @@ class Geometry:
             )
         bare = QuantumScript(tapes[0].operations, trainable_params=())
         (bare,), _ = resolve_wires(bare, self._register, defers=True)
-        (native,), _ = decompose(bare, self._simulator, mixed=False, keep_arrays=True, adjoint=True)
+        (native,), _ = to_native(bare)
         return native
 
     def _check_room(self, values: int) -> None:
