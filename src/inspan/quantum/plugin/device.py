@@ -24,12 +24,12 @@ from inspan.core.out_of_memory import SMALL_BYTES, reports_out_of_memory
 from inspan.core.pool import as_team
 from inspan.core.team import Team
 from inspan.quantum.plugin import compilers, mcm_method, options, preprocess, traced_tapes
-from inspan.quantum.plugin.added_transforms import AddedTransforms, PipelineView
 from inspan.quantum.plugin.convert.native import NotNativeError
 from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, least_gates
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.plugin.gradients import parameter_shift, routes
+from inspan.quantum.plugin.gradients.added_transforms import AddedTransforms
 from inspan.quantum.plugin.gradients.adjoint import Derivatives
 from inspan.quantum.plugin.gradients.products import MAX_ORDER
 from inspan.quantum.plugin.gradients.recording import record, recording_of, run_recorded
@@ -116,9 +116,11 @@ class SimulatorDevice(Device):
         config, register = config or ExecutionConfig(), self._register
         if config.interface is not Interface.NUMPY:
             refuse_capture()
+        added = None
         if self._transforms:
             config = mcm_method.remembering(config)
-        added = AddedTransforms(register, self._transforms)
+            start = preprocess.before_noise(register, defers=False)
+            added = AddedTransforms(start, self._transforms)
         if register.mixed and _needs_shifts(config, circuit, added):
             shifts = qml.gradients.param_shift
             config = replace(config, gradient_method=shifts, use_device_jacobian_product=False)
@@ -136,7 +138,7 @@ class SimulatorDevice(Device):
             if not isinstance(self._rng, np.random.Generator):
                 changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
             method = changes.get("gradient_method", config.gradient_method)
-            if self._transforms and isinstance(method, Transform):
+            if added and isinstance(method, Transform):
                 changes["gradient_method"] = added.guard(method)
         mcm_config = mcm_method.resolve_method(config, circuit, register)
         if mcm_config is not config.mcm_config:
@@ -330,7 +332,7 @@ class MixedDevice(SimulatorDevice):
 
 
 def _needs_shifts(
-    config: ExecutionConfig, circuit: QuantumScript | None, added: AddedTransforms
+    config: ExecutionConfig, circuit: QuantumScript | None, added: AddedTransforms | None
 ) -> bool:
     """A density matrix has no second derivatives by the adjoint method."""
     return (
@@ -338,7 +340,7 @@ def _needs_shifts(
         and config.gradient_method in ("best", "backprop")
         and circuit is not None
         and parameter_shift.has_shift_rules(circuit)
-        and not added.add_derivatives(circuit)
+        and not (added and added.add_derivatives(circuit))
     )
 
 
@@ -362,8 +364,8 @@ def _with_noise(node: qml.QNode, *args: Any, **kwargs: Any) -> Any:
     """
     if not isinstance(device := node.device, SimulatorDevice):
         return qml.add_noise.generic_apply_transform(node, *args, **kwargs)
-    node = copy.copy(node)
-    node.device = PipelineView(device, preprocess.before_noise(device._register, defers=True))
+    node, start = copy.copy(node), preprocess.before_noise(device._register, defers=True)
+    node.device = preprocess.PipelineView(device, start)
     noisy = qml.add_noise.generic_apply_transform(node, *args, **kwargs)
     noisy.device = device
     return noisy

@@ -8,7 +8,7 @@ import pennylane as qml
 import torch
 from autograd.tracer import isbox
 from pennylane.allocation import Allocate
-from pennylane.devices import ExecutionConfig, default_mixed
+from pennylane.devices import Device, ExecutionConfig, default_mixed
 from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
@@ -103,6 +103,25 @@ def before_noise(register: Register, defers: bool) -> qml.CompilePipeline:
     transforms.add_transform(resolve_wires, register, defers, keeps_measurements=True)
     transforms.add_transform(decompose_as_default_mixed)
     return transforms
+
+
+class PipelineView(Device):
+    """Stands for a device, with `transforms` as the whole of its preprocessing."""
+
+    def __init__(self, device: Device, transforms: qml.CompilePipeline) -> None:
+        super().__init__(wires=device.wires)
+        self._device, self._transforms = device, transforms
+
+    def supports_derivatives(self, *arguments: Any, **options: Any) -> bool:
+        return bool(self._device.supports_derivatives(*arguments, **options))
+
+    def preprocess_transforms(
+        self, execution_config: ExecutionConfig | None = None
+    ) -> qml.CompilePipeline:
+        return self._transforms
+
+    def execute(self, *arguments: Any, **options: Any) -> Any:
+        return self._device.execute(*arguments, **options)
 
 
 @qml.transform

@@ -7,7 +7,7 @@ back to finite differences under the noise of shots. Here such circuits are rewr
 import warnings
 from collections.abc import Sequence
 from functools import partial, reduce
-from operator import matmul
+from operator import itemgetter, matmul
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from pennylane.operation import Operator
 from pennylane.ops import Conditional, Exp
 from pennylane.ops.functions import bind_new_parameters
 from pennylane.tape import QuantumScript
+from pennylane.transforms.core import Transform
 from torch._C import _are_functorch_transforms_active
 
 from inspan.quantum.plugin.convert.algebra import (
@@ -55,6 +56,10 @@ from inspan.quantum.plugin.convert.size_checks import WidthGuard, check_length, 
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
 from inspan.quantum.plugin.gradients.nested_shifts import Shifts, jax_order, nest
+from inspan.quantum.plugin.gradients.strength_batches import (
+    has_strength_batch,
+    split_strength_batches,
+)
 from inspan.quantum.plugin.measure.recipes import Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import termwise_mean, termwise_variance
 from inspan.quantum.plugin.torch_capture import uncompiled
@@ -91,6 +96,9 @@ def guarded(
     method, order = config.gradient_method, config.derivative_order
     by_rule = method is qml.gradients.param_shift
     if not by_rule and method is not qml.gradients.finite_diff:
+        is_noisy = circuit is not None and any(map(has_strength_batch, circuit.operations))
+        if is_noisy and isinstance(method, Transform):
+            return {"gradient_method": preceded(method, split_strength_batches)}
         return {}
     if by_rule and circuit is not None:
         order = max(order, jax_order(circuit.get_parameters(trainable_only=False)))
@@ -101,9 +109,7 @@ def guarded(
         WidthGuard(tape, simulator, mixed).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
-        steps = qml.CompilePipeline()
-        if _has_trainable_batch(tape):
-            steps.add_transform(_one_element_each)
+        steps = qml.CompilePipeline(split_strength_batches, _one_element_each)
         steps.add_transform(qml.transform(method.expand_transform), **options)
         if by_rule or order == 1:
             steps.add_transform(nest, Shifts(device, config, gradient, by_rule))
@@ -118,6 +124,19 @@ def guarded(
     gradient.__name__ = method.__name__
     transform = qml.transform(gradient, expand_transform=expand, final_transform=True)
     return {"gradient_method": transform, "derivative_order": order}
+
+
+def preceded(method: Transform, first: Transform) -> Transform:
+    """The gradient transform `method`, whose expansion of a tape begins with `first`."""
+
+    def expand(tape: QuantumScript, **options: Any) -> Transformed:
+        steps = qml.CompilePipeline(first)
+        if method.expand_transform:
+            steps.add_transform(qml.transform(method.expand_transform), **options)
+        tapes, combine = steps([tape])
+        return tapes, partial(_combined, combine, lambda result: result)
+
+    return qml.transform(method.tape_transform, expand_transform=expand, final_transform=True)
 
 
 @uncompiled
@@ -157,6 +176,8 @@ def _has_trainable_batch(tape: QuantumScript) -> bool:
 @qml.transform
 def _one_element_each(tape: QuantumScript) -> Transformed:
     """PennyLane shifts only scalars, and refuses an operation with a batch of them."""
+    if not _has_trainable_batch(tape):
+        return [tape], itemgetter(0)
     expanded: Transformed = qml.transforms.broadcast_expand(tape)
     return expanded
 

@@ -1,12 +1,11 @@
-"""Transforms that the user applies at the device's level, which are mostly noise models."""
+"""The transforms of a device, which come after a gradient transform and escape it."""
 
 import warnings
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pennylane as qml
-from pennylane.devices import Device, ExecutionConfig
 from pennylane.exceptions import DeviceError
 from pennylane.tape import QuantumScript
 from pennylane.transforms.core import BoundTransform, Transform
@@ -19,63 +18,47 @@ from inspan.quantum.plugin.convert.parameters import (
     to_array,
     traced_numbers,
 )
-from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.tapes import Transformed
-from inspan.quantum.plugin.preprocess import before_noise
+from inspan.quantum.plugin.gradients.parameter_shift import preceded
+from inspan.quantum.plugin.gradients.strength_batches import has_strength_batch
 
 _ADVICE = "Apply the transform to the QNode, or use diff_method='adjoint' without shots."
 _BY_DIFFERENCES = qml.gradients.finite_diff.__name__, qml.gradients.spsa_grad.__name__
 
 
-class PipelineView(Device):
-    """Stands for a device, with `transforms` as the whole of its preprocessing."""
-
-    def __init__(self, device: Device, transforms: qml.CompilePipeline) -> None:
-        super().__init__(wires=device.wires)
-        self._device, self._transforms = device, transforms
-
-    def supports_derivatives(self, *arguments: Any, **options: Any) -> bool:
-        return bool(self._device.supports_derivatives(*arguments, **options))
-
-    def preprocess_transforms(
-        self, execution_config: ExecutionConfig | None = None
-    ) -> qml.CompilePipeline:
-        return self._transforms
-
-    def execute(self, *arguments: Any, **options: Any) -> Any:
-        return self._device.execute(*arguments, **options)
-
-
 class AddedTransforms(NamedTuple):
-    """Those of a device. Gradient transforms come before them, and miss what they bring in."""
+    """Tells what they do to a tape by running them on it."""
 
-    register: Register
+    start: qml.CompilePipeline  # that gives the gates which they see
     transforms: tuple[BoundTransform, ...]
 
     def add_derivatives(self, tape: QuantumScript) -> bool:
         """Whether they add a differentiated number, be it their own or made from a gate's."""
-        return bool(self.transforms) and self._adds(self._gates_of(tape), is_differentiated)
+        return self._adds(self._gates_of(tape), _differentiated)
 
     def guard(self, method: Transform) -> Transform:
         """`method`, with an error for a gradient that it would lose."""
 
-        def expand(tape: QuantumScript, **options: Any) -> Transformed:
+        @qml.transform
+        def check(tape: QuantumScript) -> Transformed:
             self._check(self._gates_of(tape), method.__name__)
-            if method.expand_transform is None:
-                return [tape], itemgetter(0)
-            expanded: Transformed = method.expand_transform(tape, **options)
-            return expanded
+            return [tape], itemgetter(0)
 
-        return qml.transform(method.tape_transform, expand_transform=expand, final_transform=True)
+        return preceded(method, check)
 
     def _check(self, tape: QuantumScript, method: str) -> None:
-        if self._adds(_with_constants(tape), is_traced):
+        if self._adds(_with_constants(tape), _traced):
             raise DeviceError(
                 "A transform of the device, such as a noise model, adds a trainable number, whose "
                 f"gradient {method} would lose. {_ADVICE} If no gradient is wanted, pass a "
                 "constant or diff_method=None."
             )
-        if method not in _BY_DIFFERENCES and self._adds(tape, is_differentiated):
+        if _batches(tape) and _differentiated(tape) and self._adds(tape, _batches):
+            raise DeviceError(
+                f"A transform of the device adds a batch, which {method} cannot pair with the "
+                f"circuit's own. {_ADVICE}"
+            )
+        if method not in _BY_DIFFERENCES and self._adds(tape, _differentiated):
             warnings.warn(
                 "A transform of the device, such as a noise model, uses a trainable angle again, "
                 f"so {method} gives a wrong gradient, as it would on hardware. {_ADVICE}",
@@ -83,16 +66,25 @@ class AddedTransforms(NamedTuple):
             )
 
     def _gates_of(self, tape: QuantumScript) -> QuantumScript:
-        (gates,), _ = before_noise(self.register, defers=False)([tape])
+        (gates,), _ = self.start([tape])
         return gates
 
-    def _adds(self, tape: QuantumScript, counts: Callable[[Any], bool]) -> bool:
-        def count(each: QuantumScript) -> int:
-            return sum(map(counts, traced_numbers(each)))
-
+    def _adds(self, tape: QuantumScript, count: Callable[[QuantumScript], int]) -> bool:
         with qml.QueuingManager.stop_recording():
             tapes, _ = qml.CompilePipeline(*self.transforms)([tape])
         return max(map(count, tapes), default=0) > count(tape)
+
+
+def _traced(tape: QuantumScript) -> int:
+    return len(traced_numbers(tape))
+
+
+def _differentiated(tape: QuantumScript) -> int:
+    return sum(map(is_differentiated, traced_numbers(tape)))
+
+
+def _batches(tape: QuantumScript) -> int:
+    return sum(has_strength_batch(op) or op.batch_size is not None for op in tape.operations)
 
 
 def _with_constants(tape: QuantumScript) -> QuantumScript:
