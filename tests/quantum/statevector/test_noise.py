@@ -1,5 +1,6 @@
 """Shots of noisy circuits, on both devices. The oracle is `default.mixed` without shots."""
 
+import threading
 from contextlib import nullcontext
 from functools import partial, reduce
 
@@ -10,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import inspan
+from inspan.core import member
 from inspan.quantum.statevector import branching
 from inspan.quantum.statevector import shots as sampling
 from inspan.quantum.statevector import states as allocation
+from inspan.quantum.statevector.noise import pauli_frames
 from inspan.quantum.statevector.noise.jumps import KrausChannel
 from tests.quantum.circuits import entangle, random_angles, random_unitary
 from tests.quantum.oracle import assert_close
@@ -359,6 +362,18 @@ def test_progress_counts_histories_and_not_shots(monkeypatch):
     run(lambda: layers(qml.DepolarizingChannel, 0.001), qml.sample, 1000, devices="cpu")
     assert 0 < min(steps) <= max(steps) <= min(steps) + 1
     assert sum(steps) == pytest.approx(branching._PROGRESS_STEPS, abs=1)
+
+
+def test_a_cancelled_member_stops_between_pauli_errors(monkeypatch):
+    drawn, task = [], member.TaskContext(None, threading.Event(), 1)
+    monkeypatch.setattr(member._current, "context", task)
+    monkeypatch.setattr(pauli_frames, "_add_errors", lambda *_: drawn.append(task.cancelled.set()))
+    tracker, shots = pauli_frames.PauliTracker(1, 0), np.arange(4)
+    for _ in range(3):
+        tracker.add_channel(pauli_frames.PauliChannel((0,), np.ones((1, 2, 1), bool), [[0.1]]))
+    with pytest.raises(member.Cancelled):
+        tracker.sample(None, shots, shots)
+    assert len(drawn) == 1
 
 
 def everything():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inspan.core.member import checkpoint
 from inspan.quantum.ir.circuit import DRAW, MEASURE, Gate
 from inspan.quantum.ir.measurements import Wires
 from inspan.quantum.statevector.streams import Streams, Use
@@ -96,6 +97,7 @@ class PauliTracker:
         bits = np.zeros((2, self._wire_count, len(shots)), bool)
         sampled = _Sampled(bits, elements, shots, streams, [], [])
         for action in self._actions:
+            checkpoint()
             action(sampled)
         applied = np.array(sampled.applied, bool).reshape(-1, len(shots))
         return Frames(applied, np.array(sampled.at_draws, np.int64).reshape(-1, 2, len(shots)))
