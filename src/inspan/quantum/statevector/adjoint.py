@@ -31,7 +31,6 @@ from inspan.quantum.statevector.worker import Worker
 
 # Undoing matrices that are not unitary multiplies rounding errors by their condition numbers.
 _MAX_CONDITION = {torch.complex128: 1e5, torch.complex64: 1e2}
-_NOISE = 64  # Overlaps below this many rounding errors are taken as 0.
 _HALF_SHARE = 64  # A half may have this fraction of the spare memory.
 
 
@@ -113,7 +112,7 @@ class FinalStates:
         backend.combine(self._program.angle_sums, derivatives.flatten(1), angles.flatten(1))
         arrays = {key: self.worker.total(array) for key, array in run.arrays.items()}
         totals = self.worker.total(to_host(angles))
-        run.strengths.add_to(totals, self.worker, _NOISE * torch.finfo(self.state.dtype).eps)
+        run.strengths.add_to(totals, self.worker)
         return Gradients(totals, arrays)
 
     def seed_rows(

@@ -24,15 +24,17 @@ class StrengthSums:
 
     def __init__(self) -> None:
         self.finite: dict[int, Any] = defaultdict(float)
-        self.infinite: dict[int, Any] = defaultdict(float)  # the factors of infinite slopes
+        # The factors of infinite slopes, each stacked on the size of its rounding errors.
+        self.infinite: dict[int, Any] = defaultdict(float)
 
-    def add_to(self, angles: np.ndarray, worker: Worker, rounding: float) -> None:
+    def add_to(self, angles: np.ndarray, worker: Worker) -> None:
         """An infinite slope counts unless the results do not depend on what it changes."""
-        for sums, are_finite in (self.finite, True), (self.infinite, False):
-            if sums:
-                totals = worker.total(np.array(list(sums.values())))
-                infinities = np.where(np.abs(totals) > rounding, np.copysign(np.inf, totals), 0)
-                angles[list(sums)] += totals if are_finite else infinities
+        if self.finite:
+            angles[list(self.finite)] += worker.total(np.array(list(self.finite.values())))
+        if self.infinite:
+            factors, errors = worker.total(np.stack(list(self.infinite.values()), axis=1))
+            infinities = np.where(np.abs(factors) > errors, np.copysign(np.inf, factors), 0)
+            angles[list(self.infinite)] += infinities
 
 
 @dataclass

@@ -166,6 +166,21 @@ def test_full_damping_has_a_derivative_unless_coherences_are_measured(backend):
     assert_close(gradients.angles[..., 0], [[0, 0], [1 - np.cos(0.7), -np.inf]])
 
 
+@pytest.mark.parametrize("scale", [1e-20, 1e8])
+def test_that_derivative_is_infinite_or_not_at_any_scale(backend, scale):
+    builder = Builder(2)
+    for angle in 0.7, 1.1, -1.8:  # The first wire's coherences cancel only up to rounding.
+        builder.add("RY", [0], angle)
+    builder.add("RY", [1], 0.7)
+    for wire in range(2):
+        builder.add("AmplitudeDamping", [wire], 1, trainable=True)
+    job = builder.job(
+        Expectation(PauliWords(np.array([1, 2]), np.zeros(2, int)), np.full(2, scale))
+    )
+    ((_, gradients),) = simulator(**backend).jacobians([job])
+    assert_close(gradients.angles[4:, 0, 0] / scale, [0, -np.inf])
+
+
 def test_200_channels_deep(backend):
     builder = Builder(2)
     for layer in range(25):

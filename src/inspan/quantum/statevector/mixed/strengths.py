@@ -14,6 +14,7 @@ from inspan.quantum.compiler.rotations import OVERLAPS_PER_RUN
 from inspan.quantum.statevector.passes import BackwardPass
 
 _MIN_DETERMINANT = 0.1  # An inverse then amplifies rounding errors by about a digit at most.
+_NOISE = 64  # Overlaps below this many rounding errors are taken as 0.
 
 
 def add_strength_derivatives(step: ChannelStep, strengths: np.ndarray, run: BackwardPass) -> None:
@@ -47,7 +48,14 @@ def add_strength_derivatives(step: ChannelStep, strengths: np.ndarray, run: Back
         for row, finite, infinite in slopes:
             run.strengths.finite[row] += value_with(number, finite) - outside
             if infinite.any():
-                run.strengths.infinite[row] += value_with(number, infinite) - outside
+                factor = value_with(number, infinite) - outside
+                run.strengths.infinite[row] += np.stack([factor, _rounding_errors(run.adjoints)])
+
+
+def _rounding_errors(adjoints: torch.Tensor) -> np.ndarray:
+    """[row, batch] of overlaps with ρ. They grow with λ, as it does with the cotangents."""
+    lowest, highest = torch.view_as_real(adjoints).flatten(2).aminmax(dim=2)
+    return _NOISE * torch.finfo(adjoints.dtype).eps * to_host(torch.maximum(-lowest, highest))
 
 
 def _overlaps(step: ChannelStep, run: BackwardPass, state: torch.Tensor) -> np.ndarray:
