@@ -111,6 +111,11 @@ def transfer_derivatives(gate: Gate, strengths: np.ndarray) -> np.ndarray:
     return np.where(np.abs(slopes) > _STEP**-0.4, np.copysign(np.inf, slopes), slopes)
 
 
+def needs_unravelling(circuit: Circuit) -> bool:
+    """Whether it has channels on a state vector, which only shots can sample."""
+    return not (circuit.mixed or CHANNELS.isdisjoint(circuit.counts))
+
+
 @interned()
 def strength_rows(circuit: Circuit) -> np.ndarray:
     """The angles that are strengths of channels."""

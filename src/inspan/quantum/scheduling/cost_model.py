@@ -8,7 +8,7 @@ from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES, program_of
 from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.mixed.rewriting import MIN_HALF_WIRES, PREPARATIONS, has_halves
 from inspan.quantum.compiler.tables import table_bytes
-from inspan.quantum.ir.channels import CHANNELS
+from inspan.quantum.ir.channels import needs_unravelling
 from inspan.quantum.ir.circuit import DRAW, KRAUS, MEASURE, POSTSELECT, PREPARE_DENSITY, Job
 from inspan.quantum.ir.composites import GROVER
 from inspan.quantum.ir.gf2 import ONE, bits_of
@@ -29,6 +29,7 @@ from inspan.quantum.statevector.mixed.checkpoints import required_checkpoints
 
 _TERMS_PER_BLOCK = 4  # This many Pauli terms cost as much as one gate block.
 _TRAJECTORY_BYTES = 160  # of the arrays that follow a shot through the circuit
+_SHADOW_BYTES = 64  # more for each wire of a shadow: a random number, and a level of its tree
 # Of the size of a density matrix's larger half: for it and the other, and for each adjoint row.
 _HALF_COPIES, _HALF_COPIES_PER_ROW = 2, 6
 _ENTRIES_PER_PARTIAL_SUM = 16  # while an adjoint state is contracted with the halves
@@ -53,7 +54,8 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
     if rows:
         spare_bytes += state_bytes * circuit.counts[POSTSELECT]
     if job.draws:
-        spare_bytes += _TRAJECTORY_BYTES * job.draws.shots
+        wires = sum(len(shadow.wires) for shadow in job.draws.shadows)
+        spare_bytes += (_TRAJECTORY_BYTES + _SHADOW_BYTES * wires) * job.draws.shots
         if job.draws.shadows:  # for a copy in the order of its wires, and that copy's halves
             spare_bytes += 2 * state_bytes
     if GROVER in circuit.counts:
@@ -73,8 +75,7 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
 
 def noisy_trajectories(job: Job) -> int:
     """The most states that channels can make of one batch element, where they are sampled."""
-    is_sampled = not (job.circuit.mixed or CHANNELS.isdisjoint(job.circuit.counts))
-    return job.draws.shots if job.draws and is_sampled else 0
+    return job.draws.shots if job.draws and needs_unravelling(job.circuit) else 0
 
 
 def result_bytes(job: Job, amplitude_bytes: int) -> int:

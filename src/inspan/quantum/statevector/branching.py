@@ -259,11 +259,11 @@ class BranchingRun:
         if not len(batch):
             return batch, state
         children, batch.branches = renumber(split.ways * batch.branches + split.outcomes)
-        is_noisy = JUMP in self._job.circuit.counts
-        limit = batch_bytes(self._worker) if is_noisy else BATCH_BYTES
+        has_jumps = JUMP in self._job.circuit.counts
+        limit = batch_bytes(self._worker) if has_jumps else BATCH_BYTES
         width = max(self._width(limit, self._table_bytes), len(children) // split.ways)
         if len(children) > width:
-            if is_noisy:  # Rare branches go first. They seldom split again, so few states wait.
+            if has_jumps:  # Rare branches go first. They seldom split again, so few states wait.
                 order = np.argsort(np.bincount(batch.branches), kind="stable")
                 children, batch.branches = children[order], np.argsort(order)[batch.branches]
             others = np.arange(width, len(children))

@@ -8,7 +8,7 @@ import torch
 
 from inspan.quantum.compiler.paulis import Share
 from inspan.quantum.compiler.steps import DrawStep, JumpStep
-from inspan.quantum.ir.channels import CHANNELS
+from inspan.quantum.ir.channels import needs_unravelling
 from inspan.quantum.ir.circuit import DRAW, MEASURE, POSTSELECT, Job
 from inspan.quantum.ir.gf2 import packed
 from inspan.quantum.statevector.branching import BranchingRun, Split, Trajectories
@@ -39,8 +39,7 @@ class Sampling:
         assert job.draws
         self._worker, self._elements, self._budget = worker, elements, budget
         self._draws, self._streams = job.draws, Streams(job.draws.seed)
-        counts = job.circuit.counts
-        is_noisy = not (job.circuit.mixed or CHANNELS.isdisjoint(counts))
+        counts, is_noisy = job.circuit.counts, needs_unravelling(job.circuit)
         if is_noisy and job.draws.fills and POSTSELECT in counts:
             raise ValueError(
                 "postselect_mode='fill-shots' would keep noisy trajectories that postselection "
@@ -117,7 +116,8 @@ class Sampling:
 
     def _rounds(self, shots: np.ndarray) -> Iterator[np.ndarray]:
         size = _ROUND_BYTES // self._noise.tracker.shot_bytes if self._noise else len(shots)
-        return (shots[first : first + size] for first in range(0, len(shots), max(size, 1)))
+        size = max(size, 1)
+        return (shots[first : first + size] for first in range(0, len(shots), size))
 
     def _follow(self, run: BranchingRun, shots: np.ndarray) -> None:
         elements = shots // self._draws.shots

@@ -1,5 +1,7 @@
 """Classical shadows. The oracles are `default.qubit`'s exact states and PennyLane's estimator."""
 
+import tracemalloc
+
 import numpy as np
 import pennylane as qml
 import pytest
@@ -174,6 +176,20 @@ def test_shards_give_the_same_shadow(name, width, members, device, monkeypatch):
     found = run(prepare, measure, 25, name, devices=[device] * members, shard=True)
     assert np.array_equal(np.dstack(found), np.dstack(expected))
     assert len(ranks) == members
+
+
+def test_the_memory_plan_counts_each_wire_of_each_shot(limit_memory):
+    def take(shots):
+        run(lambda: scramble(8), shadow(range(8)), shots, devices="cpu")
+
+    take(10)
+    tracemalloc.start()
+    take(50_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    limit_memory(peak)
+    with pytest.raises(inspan.OutOfMemoryError):
+        take(50_000)
 
 
 def test_a_shadow_of_no_wires_estimates_a_constant():
