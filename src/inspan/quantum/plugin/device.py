@@ -132,9 +132,7 @@ class SimulatorDevice(Device):
         if config.gradient_method in routes.ADJOINT_METHODS:
             changes = routes.choose_route(config, circuit, register.mixed)
         else:
-            changes = parameter_shift.guarded(
-                config, circuit, self, self._simulator, register.mixed
-            )
+            changes = parameter_shift.guarded(config, circuit, self, self._simulator, register)
             if not isinstance(self._rng, np.random.Generator):
                 changes["convert_to_numpy"] = False  # PennyLane's callback would lack the key.
             method = changes.get("gradient_method", config.gradient_method)

@@ -226,3 +226,24 @@ def test_a_users_own_measurement_gets_the_density_matrix():
     assert_matches_default(
         lambda angles: (prepare(angles), Corner(wires=qml.wires.Wires([0, 1, 2])))[1], ANGLES
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 1e-10), ({"max_diff": 2}, 1e-10), ({"shots": [200_000] * 2}, 0.03)],
+    ids=["shifts", "max_diff", "shot vector"],
+)
+def test_readout_error_of_an_entangled_variance_under_shifts(options, tolerance):
+    def circuit(strength):
+        qml.RY(0.5, 0)
+        qml.BitFlip(strength, 0)
+        return qml.expval(qml.Z(0)), qml.var(qml.Z(0) @ qml.Z(1) + qml.X(0) @ qml.X(1))
+
+    def results(**options):
+        node = qml.QNode(circuit, mixed(readout_prob=0.1, seed=0), **options)
+        strength = qml.numpy.array(0.2)
+        slopes = qml.jacobian(lambda p: qml.math.stack(qml.pytrees.flatten(node(p))[0]))(strength)
+        return np.array([np.ravel(node(strength)), slopes]).reshape(2, -1, 2)
+
+    found = results(diff_method="parameter-shift", **options)
+    assert_close(found, np.broadcast_to(results(), found.shape), tolerance)

@@ -51,7 +51,7 @@ from inspan.quantum.plugin.convert.parameters import (
     numbers_of,
     to_array,
 )
-from inspan.quantum.plugin.convert.register import reads_bits
+from inspan.quantum.plugin.convert.register import Register, reads_bits
 from inspan.quantum.plugin.convert.size_checks import WidthGuard, check_length, least_gates
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
 from inspan.quantum.plugin.convert.wires import with_opaque_labels
@@ -60,6 +60,7 @@ from inspan.quantum.plugin.gradients.strength_batches import (
     has_strength_batch,
     split_strength_batches,
 )
+from inspan.quantum.plugin.measure.readout_error import rotate_variances
 from inspan.quantum.plugin.measure.recipes import Recipe, joined
 from inspan.quantum.plugin.measure.traced_observables import termwise_mean, termwise_variance
 from inspan.quantum.plugin.torch_capture import uncompiled
@@ -85,7 +86,7 @@ def guarded(
     circuit: QuantumScript | None,
     device: Device,
     simulator: Simulator,
-    mixed: bool,
+    register: Register,
 ) -> dict[str, Any]:
     """The fields of `config` to change, for a gradient method other than the adjoint one."""
     if config.interface is Interface.TORCH and _are_functorch_transforms_active():
@@ -106,7 +107,7 @@ def guarded(
     def expand(tape: QuantumScript, **options: Any) -> Transformed:
         _refuse_silent_zeros(tape.get_parameters(trainable_only=False), order)
         trainable = (op for op in tape.operations if any(map(is_trainable, op.data)))
-        WidthGuard(tape, simulator, mixed).expect(sum(map(least_gates, trainable)))
+        WidthGuard(tape, simulator, register.mixed).expect(sum(map(least_gates, trainable)))
         with qml.QueuingManager.stop_recording():
             tape, finish = _rewritten(tape, by_rule)
         steps = qml.CompilePipeline(split_strength_batches, _one_element_each)
@@ -123,6 +124,8 @@ def guarded(
 
     gradient.__name__ = method.__name__
     transform = qml.transform(gradient, expand_transform=expand, final_transform=True)
+    if register.readout_prob:
+        transform = preceded(transform, rotate_variances)
     return {"gradient_method": transform, "derivative_order": order}
 
 

@@ -5,7 +5,7 @@ So all such measurements share one circuit. An observable with an entangled eige
 rotated to it, in a circuit of its own.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pennylane as qml
 from pennylane.exceptions import DeviceError
-from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP
+from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP, VarianceMP
 from pennylane.operation import Operator
 from pennylane.ops.qubit.observables import BasisStateProjector
 from pennylane.tape import QuantumScript
@@ -48,15 +48,31 @@ class _Part(NamedTuple):
 def add_readout_error(tape: QuantumScript, register: Register) -> Transformed:
     if not register.lacks_readout_error(tape):
         return [tape], lambda results: results[0]
+    return _in_parts(tape, _parts_of, register.readout_prob)
+
+
+@qml.transform
+def rotate_variances(tape: QuantumScript) -> Transformed:
+    """Shift rules would measure an observable's square term by term, with other readout errors."""
+    if not any(map(_is_entangled_variance, tape.measurements)):
+        return [tape], lambda results: results[0]
+    return _in_parts(tape, lambda m: _parts_of(m) if _is_entangled_variance(m) else [_Part(m)])
+
+
+def _in_parts(
+    tape: QuantumScript,
+    parts_of: Callable[[MeasurementProcess], Iterable[_Part]],
+    probability: float = 0.0,
+) -> Transformed:
     with qml.QueuingManager.stop_recording():
-        plans = [list(_parts_of(measurement)) for measurement in tape.measurements]
+        plans = [list(parts_of(measurement)) for measurement in tape.measurements]
         groups: dict[Hashable, list[_Part]] = {}
         for part in (part for plan in plans for part in plan):
             key = (id(part),) if part.gates else reads_bits(part.measurement)
             groups.setdefault(key, []).append(part)
-        tapes = [_tape_for(parts, tape, register.readout_prob) for parts in groups.values()]
+        tapes = [_tape_for(parts, tape, probability) for parts in groups.values()]
 
-    def finish(results: Sequence[Any]) -> Any:
+    def join(results: Sequence[Any]) -> Any:
         values = {
             id(part): value if part.weight is None else qml.math.real(times(part.weight, value))
             for parts, result in zip(groups.values(), results, strict=True)
@@ -64,18 +80,25 @@ def add_readout_error(tape: QuantumScript, register: Register) -> Transformed:
         }
         return bare_if_single([reduce(add, (values[id(part)] for part in plan)) for plan in plans])
 
-    return tapes, finish
+    if tape.shots.has_partitioned_shots:
+        return tapes, lambda results: tuple(map(join, zip(*results, strict=True)))
+    return tapes, join
 
 
 def _tape_for(parts: Sequence[_Part], tape: QuantumScript, probability: float) -> QuantumScript:
     measurements = [part.measurement for part in parts]
     operations = [*tape.operations, *parts[0].gates]
-    if reads_bits(measurements[0]):
+    if probability and reads_bits(measurements[0]):
         wires = Wires.all_wires([measurement.wires for measurement in measurements])
         operations.append(ReadoutError(wires, probability))
     of_gates = sum(len(op.data) for op in tape.operations)
     trainable = [index for index in tape.trainable_params if index < of_gates]
-    return QuantumScript(operations, measurements, trainable_params=trainable)
+    return QuantumScript(operations, measurements, tape.shots, trainable)
+
+
+def _is_entangled_variance(measurement: MeasurementProcess) -> bool:
+    observable = measurement.obs if type(measurement) is VarianceMP else None
+    return observable is not None and not _has_product_basis(observable)
 
 
 def _parts_of(measurement: MeasurementProcess) -> Iterator[_Part]:
