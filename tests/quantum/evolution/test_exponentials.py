@@ -309,18 +309,18 @@ def test_a_huge_time_is_refused_otherwise(time):
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
 def test_a_long_evolution_can_be_interrupted(devices, monkeypatch):
     circuit, exact, _ = wide_circuit(13)
-    node, add, once = (
+    node, leapfrog, once = (
         ours(circuit, devices, shard=devices != "cpu"),
-        PauliAction.add,
+        PauliAction.leapfrog,
         threading.Lock(),
     )
 
     def interrupting(*given):
         if once.acquire(blocking=False):
             _thread.interrupt_main()
-        add(*given)
+        return leapfrog(*given)
 
-    monkeypatch.setattr(PauliAction, "add", interrupting)
+    monkeypatch.setattr(PauliAction, "leapfrog", interrupting)
     with pytest.raises(KeyboardInterrupt):
         node(1e5)
     assert_close(node(0.01), exact(0.01))

@@ -90,8 +90,8 @@ def test_the_error_is_within_the_tolerance(seed):
 
 
 def test_intermediate_times_cost_one_evolution(monkeypatch):
-    evolved, add = [], PauliAction.add
-    monkeypatch.setattr(PauliAction, "add", lambda *a: evolved.append(len(a[-1])) or add(*a))
+    evolved, own = [], PauliAction.leapfrog
+    monkeypatch.setattr(PauliAction, "leapfrog", lambda *a: evolved.append(len(a[2])) or own(*a))
     samples, start = samples_of(2), random_state(3, 0)
 
     def circuit():

@@ -14,7 +14,7 @@ import torch
 from inspan.core.member import checkpoint
 from inspan.core.plan_cache import cached_plans
 from inspan.quantum.backends.indexing import tensor_like, to_host
-from inspan.quantum.backends.protocol import Recorder
+from inspan.quantum.backends.protocol import Backend
 from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.paulis import WHOLE, PauliSum
 from inspan.quantum.compiler.remapping import Remapping, readout_plan
@@ -30,7 +30,7 @@ from inspan.quantum.statevector.worker import Worker
 _MAX_REPLAYED_AMPLITUDES = 1 << 13
 _NO_INPUTS = HostInputs(Inputs(np.zeros((0, 1)), ()))
 
-# A sum's coefficients on the device: [batch or 1, term] for each stage.
+# The coefficients of some sums on the device: [sum, batch or 1, term] for each stage.
 Coefficients = tuple[torch.Tensor, ...]
 
 
@@ -40,6 +40,12 @@ class _Stage(NamedTuple):
     remapping: Remapping
     terms: PauliSum
     crossed: PauliSum  # each term ⊗ X on the top bit, whose value on a pair is an overlap
+
+
+class _Replay(NamedTuple):
+    table: torch.Tensor  # the coefficients that it reads
+    run: Callable[[], None]
+    values: list[torch.Tensor]  # the overlaps that it writes
 
 
 class PauliAction:
@@ -52,7 +58,7 @@ class PauliAction:
         self._order = np.argsort(np.concatenate([stage.terms.words for stage in self._stages]))
         self._signs = [tensor_like(states, stage.terms.signs) for stage in self._stages]
         self._spare: list[torch.Tensor] = []
-        self._replays: dict[Hashable, tuple[torch.Tensor, Callable[[], None]]] = {}
+        self._replays: dict[Hashable, _Replay] = {}
         is_small = states.device.type == "cpu" and states.numel() <= _MAX_REPLAYED_AMPLITUDES
         self._recorder = worker.backend.recorder() if is_small and not worker.group else None
 
@@ -62,47 +68,66 @@ class PauliAction:
             self._spare.append(self._worker.backend.empty(tuple(self._states.shape)))
         return [spare[: len(like)] for spare in self._spare[:count]]
 
-    def coefficients(self, weights: np.ndarray) -> list[Coefficients]:
+    def coefficients(self, weights: np.ndarray) -> Coefficients:
         """Uploads several sums at once, from [sum, batch or 1, word]."""
         tables = (weights[..., stage.terms.words] * stage.terms.signs for stage in self._stages)
-        return list(zip(*(tensor_like(self._states, table) for table in tables), strict=True))
+        return tuple(tensor_like(self._states, table) for table in tables)
 
-    def add(self, coefficients: Coefficients, source: torch.Tensor, target: torch.Tensor) -> None:
-        """Adds H × source to target."""
+    def leapfrog(
+        self,
+        sums: Coefficients,
+        first: torch.Tensor,
+        second: torch.Tensor,
+        measures: bool = False,
+    ) -> list[torch.Tensor]:
+        """Adds a sum × first to second, the next sum × second to first, and so on.
+
+        If it measures, it returns the `overlaps` of second after each change of it. They hold until
+        the next call with as many sums.
+        """
+
+        def launch(backend: Backend, sums: Coefficients) -> list[torch.Tensor]:
+            source, target, values = first, second, []
+            for n in range(len(sums[0])):
+                checkpoint()
+                flat = source.flatten(1), target.flatten(1)
+                for stage, table in zip(self._visit(source, target), sums, strict=True):
+                    if len(stage.terms):
+                        backend.observe(stage.terms, table[n], *flat, True, None)
+                if measures and target is second:
+                    values.append(self._overlaps(backend, second))
+                source, target = target, source
+            return values
+
+        if not self._recorder:
+            return launch(self._worker.backend, sums)
+        # The workspace stays in place, so only the coefficients differ between calls.
+        key = first.data_ptr(), second.data_ptr(), first.shape, sums[0].shape, measures
+        if key not in self._replays:
+            table = torch.empty_like(sums[0])
+            values = launch(self._recorder, (table,))
+            self._replays[key] = _Replay(table, self._recorder.replay(), values)
+        replay = self._replays[key]
         checkpoint()
-        if self._recorder:
-            self._replay(self._recorder, coefficients[0], source, target)
-            return
-        observe, flat = self._worker.backend.observe, (source.flatten(1), target.flatten(1))
-        for stage, own in zip(self._visit(source, target), coefficients, strict=True):
-            if len(stage.terms):
-                observe(stage.terms, own, *flat, True, None)
+        replay.table.copy_(sums[0])
+        replay.run()
+        return replay.values
 
     def overlaps(self, pairs: torch.Tensor) -> torch.Tensor:
         """[term, batch] of 2 Re <second|word|first>. On a shard, they are partial sums."""
-        values = [
-            self._worker.backend.observe_terms(stage.crossed, signs, pairs.flatten(1))
-            for stage, signs in zip(self._visit(pairs), self._signs, strict=True)
-            if len(stage.terms)
-        ]
-        return torch.cat(values) if values[1:] else values[0]
+        return self._overlaps(self._worker.backend, pairs)
 
     def by_words(self, overlaps: torch.Tensor) -> np.ndarray:
         """[..., term, batch] → [..., batch, word] on the host."""
         return to_host(overlaps).astype(float).swapaxes(-1, -2)[..., self._order]
 
-    def _replay(
-        self, recorder: Recorder, weights: torch.Tensor, source: torch.Tensor, target: torch.Tensor
-    ) -> None:
-        """The workspace stays in place, so only the coefficients differ between calls."""
-        key = source.data_ptr(), target.data_ptr(), source.shape[0], weights.shape[0]
-        if key not in self._replays:
-            table, terms = torch.empty_like(weights), self._stages[0].terms
-            recorder.observe(terms, table, source.flatten(1), target.flatten(1), True, None)
-            self._replays[key] = table, recorder.replay()
-        table, replay = self._replays[key]
-        table.copy_(weights)
-        replay()
+    def _overlaps(self, backend: Backend, pairs: torch.Tensor) -> torch.Tensor:
+        values = [
+            backend.observe_terms(stage.crossed, signs, pairs.flatten(1))
+            for stage, signs in zip(self._visit(pairs), self._signs, strict=True)
+            if len(stage.terms)
+        ]
+        return torch.cat(values) if values[1:] else values[0]
 
     def _visit(self, *states: torch.Tensor) -> Iterator[_Stage]:
         """Yields each stage while the states are remapped for it, and then restores them."""
@@ -137,3 +162,7 @@ def _stages_of(words: PauliWords, frame: Frame, parts: int, size: int) -> list[_
         )
         for remapping, terms in readout_plan((words,), frame, WHOLE).stages
     ]
+
+
+def sliced(sums: Coefficients, start: int, count: int = 1) -> Coefficients:
+    return tuple(table[start : start + count] for table in sums)

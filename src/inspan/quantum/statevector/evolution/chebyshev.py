@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy.special import jv
 
-from inspan.quantum.statevector.evolution.action import Coefficients, PauliAction
+from inspan.quantum.statevector.evolution.action import Coefficients, PauliAction, sliced
 
 # The rounding errors of a gradient grow with the length of a series, so a long time is sliced.
 _MAX_RADIUS = {torch.complex128: 512, torch.complex64: 64}
@@ -55,14 +55,15 @@ class Chebyshev(NamedTuple):
         the gradient [1, batch, word] by the weights of that one.
         """
         scale = 1 / (self.slices * self.radius)
-        first, *later = action.coefficients(np.multiply.outer([1, 2, -2], scale * weights[0]))
+        sums = action.coefficients(np.multiply.outer([1, 2, -2], scale * weights[0]))
+        first, *later = (sliced(sums, n) for n in range(3))
         x, total = action.workspace(2, states), None
         for _ in range(self.slices):
             x[0].copy_(states)
             x[1].zero_()
             states.mul_(self.factors[0])
             for n, factor in enumerate(self.factors[1:]):
-                action.add(later[n % 2] if n else first, x[n % 2], x[1 - n % 2])
+                action.leapfrog(later[n % 2] if n else first, x[n % 2], x[1 - n % 2])
                 states.add_(x[1 - n % 2], alpha=factor)
             if differentiates:
                 overlaps = self._pull_back(action, later, x, states[:, 1])
@@ -91,6 +92,6 @@ class Chebyshev(NamedTuple):
             overlaps = action.overlaps(current).mul_(-2 if n else -1)
             total = overlaps if total is None else total.add_(overlaps)
             if n:
-                action.add(later[1 - n % 2], current, x[1 - n % 2])
+                action.leapfrog(later[1 - n % 2], current, x[1 - n % 2])
         assert total is not None
         return total

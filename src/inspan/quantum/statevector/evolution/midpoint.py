@@ -9,7 +9,7 @@ beforehand, shards agree on it without a word, and the host never waits for a GP
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 
 from inspan.quantum.backends.indexing import tensor_like
 from inspan.quantum.ir.hamiltonians import NODE_COUNT, interpolation
-from inspan.quantum.statevector.evolution.action import PauliAction
+from inspan.quantum.statevector.evolution.action import PauliAction, sliced
 from inspan.quantum.statevector.evolution.extrapolation import log_error, rule_of
 
 # Extrapolation multiplies rounding errors, by 119 for 8 sequences and by 6 for 4.
@@ -56,29 +56,22 @@ class Midpoint(NamedTuple):
 
         That gradient is ∫ 2 Re <iλ|word|ψ> × the node's Lagrange polynomial, by the same rule.
         """
-        rule, total = rule_of(self.sequences), None
+        factors, total = rule_of(self.sequences).factors, None
         even, odd, result = action.workspace(3, states)
         for step in range(self.steps):
-            lagrange = interpolation((step + rule.times) / self.steps) / self.steps
-            sums = iter(
-                action.coefficients(np.tensordot(rule.scales[:, None] * lagrange, weights, 1))
-            )
-            overlaps = []
+            to_substeps, quadrature = _tables_of(self, step)
+            sums, overlaps = action.coefficients(np.tensordot(to_substeps, weights, 1)), []
             result.zero_()
-            for pairs, factor in enumerate(rule.factors, 1):
+            for pairs, factor in enumerate(factors, 1):
                 even.copy_(states)
                 torch.mul(states, 1j, out=odd)
-                for _ in range(pairs):
-                    action.add(next(sums), even, odd)
-                    if differentiates:
-                        overlaps.append(action.overlaps(odd))
-                    action.add(next(sums), odd, even)
+                own = sliced(sums, pairs * (pairs - 1), 2 * pairs)
+                overlaps += action.leapfrog(own, even, odd, differentiates)
                 result.add_(even, alpha=factor)
             states.copy_(result)
             if differentiates:
-                quadrature = tensor_like(states, lagrange[1::2].T * rule.quadrature)
-                integrals = (quadrature[:, :, None, None] * torch.stack(overlaps)).sum(1)
-                total = integrals if total is None else total.add_(integrals)
+                weighted = tensor_like(states, quadrature)[:, :, None, None] * torch.stack(overlaps)
+                total = weighted.sum(1) if total is None else total.add_(weighted.sum(1))
         return None if total is None else action.by_words(total)
 
 
@@ -88,6 +81,14 @@ def taylor_bounds(amplitudes: np.ndarray, norms: np.ndarray) -> np.ndarray:
     It takes amplitudes [node, batch, operator] and the operators' norms, and gives [order, batch].
     """
     return np.asarray((np.abs(np.tensordot(_taylor(), amplitudes, 1)) @ norms).max(axis=1))
+
+
+@lru_cache(256)
+def _tables_of(plan: Midpoint, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """[substep, node] for the weights of H, and [node, odd substep] for their gradient."""
+    rule = rule_of(plan.sequences)
+    lagrange = interpolation((step + rule.times) / plan.steps) / plan.steps
+    return rule.scales[:, None] * lagrange, lagrange[1::2].T * rule.quadrature
 
 
 @cache
