@@ -26,7 +26,7 @@ from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
 from inspan.quantum.plugin.convert.register import Register
 from inspan.quantum.plugin.convert.size_checks import WidthGuard
-from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single
+from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single, own_copy
 from inspan.quantum.plugin.convert.wires import (
     check_on_device,
     on_wires,
@@ -90,7 +90,7 @@ def up_to_added(
         return transforms
     transforms = qml.CompilePipeline()
     transforms.add_transform(resolve_wires, register, defers)
-    return transforms + qml.CompilePipeline(native, *added) if added else transforms
+    return transforms + qml.CompilePipeline(native, own_copy, *added) if added else transforms
 
 
 def _is_about_noise(transform: BoundTransform) -> bool:
@@ -130,7 +130,7 @@ def add_device_noise(
 ) -> Transformed:
     """The noise may measure too. It may use the device's wires, and those that deferral added."""
     known = register._replace(wires=register.wires and register.wires + tape.wires)
-    steps = qml.CompilePipeline(*added)
+    steps = qml.CompilePipeline(own_copy, *added)
     steps.add_transform(resolve_wires, known, defers)
     tapes, finish = steps([tape])
     return tapes, lambda results: finish(results)[0]

@@ -195,3 +195,11 @@ def test_jit_follows_what_the_methods_of_an_operator_read():
         settings |= change
         expected = (1 - 2 * settings["strength"]) * np.cos(ANGLE + settings["turn"])
         assert_close(node(np.array(ANGLE)), expected)
+
+
+@pytest.mark.parametrize("name", ["inspan.qubit", "inspan.mixed"])
+@pytest.mark.parametrize(("shots", "tolerance"), [(None, 1e-10), (10_000, 0.03)])
+def test_a_transform_that_empties_its_tape(name, shots, tolerance):
+    device = qml.transforms.merge_rotations(qml.device(name, seed=0))
+    node = qml.QNode(copied, device, diff_method="parameter-shift", shots=shots)
+    assert_close(autograd.grad(node)(ANGLE), -np.sin(ANGLE), tolerance)

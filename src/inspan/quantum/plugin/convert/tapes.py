@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import pennylane as qml
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import (
     DensityMatrixMP,
@@ -211,3 +212,9 @@ def bare_if_single(values: Any) -> Any:
 def as_tuple(result: Any, count: int) -> Sequence[Any]:
     """The reverse of `bare_if_single`."""
     return [result] if count == 1 else [result[index] for index in range(count)]
+
+
+@qml.transform
+def own_copy(tape: QuantumScript) -> Transformed:
+    """Some of PennyLane's transforms, such as `merge_rotations`, empty the tape that they get."""
+    return [tape.copy()], lambda results: results[0]

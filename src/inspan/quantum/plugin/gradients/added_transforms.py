@@ -18,7 +18,7 @@ from inspan.quantum.plugin.convert.parameters import (
     to_array,
     traced_numbers,
 )
-from inspan.quantum.plugin.convert.tapes import Transformed
+from inspan.quantum.plugin.convert.tapes import Transformed, own_copy
 from inspan.quantum.plugin.gradients.parameter_shift import preceded
 from inspan.quantum.plugin.gradients.strength_batches import has_strength_batch
 
@@ -71,7 +71,7 @@ class AddedTransforms(NamedTuple):
 
     def _adds(self, tape: QuantumScript, count: Callable[[QuantumScript], int]) -> bool:
         with qml.QueuingManager.stop_recording():
-            tapes, _ = qml.CompilePipeline(*self.transforms)([tape])
+            tapes, _ = qml.CompilePipeline(own_copy, *self.transforms)([tape])
         return max(map(count, tapes), default=0) > count(tape)
 
 
