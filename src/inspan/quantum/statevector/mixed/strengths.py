@@ -55,7 +55,7 @@ def add_strength_derivatives(step: ChannelStep, strengths: np.ndarray, run: Back
 def _rounding_errors(adjoints: torch.Tensor) -> np.ndarray:
     """[row, batch] of overlaps with ρ. They grow with λ, as it does with the cotangents."""
     lowest, highest = torch.view_as_real(adjoints).flatten(2).aminmax(dim=2)
-    return _NOISE * torch.finfo(adjoints.dtype).eps * to_host(torch.maximum(-lowest, highest))
+    return to_host(_NOISE * torch.finfo(adjoints.dtype).eps * torch.maximum(-lowest, highest))
 
 
 def _overlaps(step: ChannelStep, run: BackwardPass, state: torch.Tensor) -> np.ndarray:
