@@ -219,6 +219,7 @@ def test_shards(pool, modifier, method):
     assert_right(node, arguments([0.9, 0.2]), modifier)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["cpu,cpu,cpu,cpu", pytest.param("cpu,cuda:0", marks=gpu)])
 def test_shards_with_flips_on_every_wire(pool, slabs_for_small_shards):
     circuit, exact, matrix = wide_circuit(13)

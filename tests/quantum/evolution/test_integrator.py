@@ -6,6 +6,7 @@ import pytest
 import torch
 from numpy.polynomial import chebyshev
 from scipy.integrate import solve_ivp
+from scipy.sparse import vstack
 
 from inspan.quantum.ir.hamiltonians import NODES, PanelKind
 from inspan.quantum.plugin.convert.evolutions import evolution_of
@@ -27,11 +28,12 @@ def samples_of(seed):
 
 
 def integrated(panel, operators, start):
-    matrices = np.array([qml.matrix(op, range(len(start).bit_length() - 1)) for op in operators])
+    matrices = vstack([op.sparse_matrix(range(len(start).bit_length() - 1)) for op in operators])
     series = chebyshev.chebfit(2 * NODES - 1, panel, len(NODES) - 1)
 
     def slope(time, state):
-        return -1j * chebyshev.chebval(2 * time - 1, series) @ (matrices @ state)
+        products = (matrices @ state).reshape(len(operators), -1)
+        return -1j * chebyshev.chebval(2 * time - 1, series) @ products
 
     return solve_ivp(slope, (0, 1), start, "DOP853", rtol=1e-13, atol=1e-15).y[:, -1]
 
@@ -49,6 +51,7 @@ def test_a_state_and_its_gradient(backend, width, dtype, tolerance):
     assert_right(width, tolerance, c_dtype=dtype, **backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["cpu,cpu", pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu)])
 def test_shards(pool):
     assert_right(3, 1e-9, devices=pool, shard=True)

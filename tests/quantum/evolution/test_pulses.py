@@ -18,7 +18,6 @@ from tests.quantum.oracle import assert_close
 from tests.quantum.statistics import assert_drawn_from
 
 jnp = pytest.importorskip("jax.numpy")
-pytestmark = pytest.mark.usefixtures("jax")
 
 TIGHT = {"atol": 1e-12, "rtol": 1e-12}
 DRIFT = qml.Z(0) @ qml.Z(1) + 0.6 * qml.X(1) @ qml.Y(2) + 0.4 * qml.Identity(0)
@@ -41,6 +40,14 @@ SHAPES = {
         [1.08, 1.11, 1.14],
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(jax):
+    """These tests spend most of their time in XLA's optimiser, for programs that run once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def hamiltonian_of(shape, drift=DRIFT, driven=DRIVEN):
@@ -104,6 +111,7 @@ def assert_solves(jax, shape, node, start, tolerance=2.8e-8):
     assert_close(np.concatenate(gradients) @ direction, (slope @ weights).real, 4 * tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_states_and_gradients(jax, shape, on_states):
     circuit, start = state_circuit(shape)
@@ -127,25 +135,26 @@ def test_a_narrow_pulse_in_a_wide_state_becomes_a_matrix(jax, pool, in_engine):
     assert_solves(jax, "smooth", ours(circuit, pool, shard=pool != "cpu"), start)
 
 
+@pytest.mark.slow
 def test_shards(jax, on_states):
     circuit, start = state_circuit("equal bins")
     assert_solves(jax, "equal bins", ours(circuit, "cpu,cpu", shard=True), start)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tolerance", [1e-3, 1e-7, 1e-11])
-def test_the_tolerance_bounds_the_error_at_any_width(tolerance):
+def test_the_tolerance_bounds_the_error_at_any_width():
     wires, parameters = range(13), np.array([1.5, 9.0, 0.4])
     drift = qml.sum(*(qml.Z(w) @ qml.Z(w + 1) for w in wires[:-1]))
     driven = [qml.sum(*map(P, wires)) for P in (qml.X, qml.Y)]
 
-    def circuit():
+    def circuit(tolerance):
         evolution = qml.evolve(hamiltonian_of("smooth", drift, driven), atol=tolerance, rtol=0)
         evolution([parameters] * 2, 0.25)
         return qml.state()
 
     expected = solved("smooth", parameters, (0, 0.25), np.eye(1, 1 << 13)[0] + 0j, drift, driven)
-    assert np.linalg.norm(ours(circuit)() - expected) < tolerance
+    for tolerance in (1e-3, 1e-7, 1e-11):
+        assert np.linalg.norm(ours(circuit)(tolerance) - expected) < tolerance
 
 
 @pytest.mark.parametrize("window", [(1.0, 0.2), (0.5, 0.5)], ids=str)
@@ -288,21 +297,78 @@ def test_shots(on_states):
     assert_drawn_from(np.array(samples), abs(solved("smooth", parameters, (0, 1), start)) ** 2)
 
 
+def flip_probability(coefficient, parameter, **options):
+    def circuit():
+        qml.evolve(coefficient * qml.X(0))([parameter], 1.0, **options)
+        return qml.probs(0)
+
+    return ours(circuit)()[1]
+
+
 @pytest.mark.slow
 def test_a_compiled_pulse_has_as_many_panels_as_mxstep(jax, on_states):
-    def probability(values, **options):
-        def circuit():
-            qml.evolve(qml.pulse.pwc(1.0) * qml.X(0))([values], 1.0, **options)
-            return qml.probs(0)
+    def probability(value, **options):
+        return flip_probability(lambda p, t: p * jnp.floor(600 * t) / 600, value, **options)
 
-        return ours(circuit)()[0]
-
-    values = random_angles(600)
     with pytest.raises(Exception, match="more than 512 panels"):
-        jax.jit(probability)(values).block_until_ready()
-    expected = np.cos(values.mean()) ** 2
-    assert_close(jax.jit(lambda values: probability(values, mxstep=700))(values), expected)
-    assert_close(jax.value_and_grad(probability)(values)[0], expected)
+        jax.jit(probability)(2.0).block_until_ready()
+    expected = np.sin(599 / 600) ** 2
+    assert_close(jax.jit(lambda value: probability(value, mxstep=700))(2.0), expected)
+    assert_close(jax.value_and_grad(probability)(2.0)[0], expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_pulse_has_room_for_its_bins_and_for_hmax(jax, on_states):
+    values = random_angles(600)
+    of_bins = jax.jit(lambda values: flip_probability(qml.pulse.pwc(1.0), values))
+    assert_close(of_bins(values), np.sin(values.mean()) ** 2)
+    of_hmax = jax.jit(lambda value: flip_probability(qml.pulse.constant, value, hmax=1 / 600))
+    assert_close(of_hmax(0.4), np.sin(0.4) ** 2)
+
+
+@pytest.mark.slow
+def test_a_compiled_pulse_has_room_for_a_resonant_drive(jax, on_states):
+    """A circular drive gives Rabi's oscillation exactly, here over 800 periods of the qubit."""
+    rate, duration = 2 * np.pi * 5, 160.0
+    drives = [lambda p, t, wave=wave: p * wave(rate * t) for wave in (jnp.cos, jnp.sin)]
+
+    def circuit(amplitude):
+        hamiltonian = rate / 2 * qml.Z(0) + qml.dot(drives, [qml.X(0), qml.Y(0)])
+        qml.evolve(hamiltonian)([amplitude] * 2, duration)
+        return qml.probs(0)
+
+    assert_close(jax.jit(ours(circuit))(0.01)[1], np.sin(0.01 * duration) ** 2, 2.8e-8)
+
+
+@pytest.mark.parametrize("calls_back", [False, True])
+def test_a_coefficient_with_a_custom_gradient(jax, calls_back, on_states):
+    """The bins are equal, so only the derivatives show the jump between them."""
+
+    def slope(x):
+        return jax.pure_callback(np.cos, x, x, vmap_method="expand_dims")
+
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(
+        lambda x: (jnp.sin(x), x), lambda x, g: (g * (slope if calls_back else jnp.cos)(x),)
+    )
+
+    def probability(values):
+        return flip_probability(lambda p, t: sine(jnp.where(t < 0.3, p[0], p[1])), values)
+
+    expected = np.sin(2 * np.sin(0.5)) * np.cos(0.5) * np.array([0.3, 0.7])
+    assert_close(jax.jit(jax.grad(probability))(np.full(2, 0.5)), expected)
+
+
+def test_a_number_without_a_derivative_leaves_the_others_theirs(jax, on_states):
+    def probability(values, angle):
+        def coefficient(p, t):
+            sine = jax.pure_callback(np.sin, angle, angle, vmap_method="expand_dims")
+            return sine * jnp.where(t < 0.3, p[0], p[1])
+
+        return flip_probability(coefficient, values)
+
+    expected = np.sin(np.sin(0.8)) * np.sin(0.8) * np.array([0.3, 0.7])
+    assert_close(jax.jit(jax.grad(probability))(np.full(2, 0.5), 0.8), expected)
 
 
 ALL_X = qml.sum(*map(qml.X, range(13)))

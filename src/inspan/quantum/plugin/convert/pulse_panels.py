@@ -8,7 +8,9 @@ Derivatives by the parameters must fit as well. Where two bins of `qml.pulse.pwc
 value, only those show the jump.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -107,7 +109,7 @@ def find_panels(
 
 
 def _with_derivatives(coefficients: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
-    """Gives [order, operator]: the values, and two derivatives along a generic direction.
+    """Gives [order, operator]: the values, and up to two derivatives along a generic direction.
 
     That direction moves all that JAX traces, whether it is a parameter or closed over.
     """
@@ -123,17 +125,38 @@ def _with_derivatives(coefficients: Callable[[Any], Any], example: Any) -> Calla
         for at, value in moved.items()
     }
 
-    def features(time: Any) -> Any:
+    def features(time: Any, places: Collection[int], along: Callable[..., Any], orders: int) -> Any:
         def values(inputs: dict[int, Any]) -> Any:
-            consts = [inputs.get(at, value) for at, value in enumerate(program.consts)]
+            consts = [(moved | inputs).get(at, value) for at, value in enumerate(program.consts)]
             return jax.core.eval_jaxpr(program.jaxpr, consts, time)[0]
 
-        if not moved:
-            return values(moved)[None]
-        (value, slope), (_, curvature) = jax.jvp(
-            lambda inputs: jax.jvp(values, (inputs,), (directions,)), (moved,), (directions,)
-        )
-        derivatives = jnp.stack([slope, curvature])
-        return jnp.vstack([value, jnp.where(jnp.isfinite(derivatives), derivatives, 0)])
+        functions: list[Callable[..., Any]] = [values]
+        for _ in range(orders):
+            functions.append(partial(along, functions[-1], {at: directions[at] for at in places}))
+        value, *derivatives = (each({at: moved[at] for at in places}) for each in functions)
+        return jnp.stack([value, *(jnp.where(jnp.isfinite(d), d, 0) for d in derivatives)])
 
-    return features
+    def differentiated(places: Collection[int]) -> Callable[[Any], Any] | None:
+        """A `custom_vjp` has no forward mode, and may have no second derivative."""
+        for along, orders in ((_forward, 2), (_reverse, 2), (_reverse, 1)) if places else ():
+            jitted = jax.jit(partial(features, places=places, along=along, orders=orders))
+            with suppress(TypeError, ValueError, NotImplementedError):
+                jitted.eval_shape(example)
+                return jitted
+        return None
+
+    # What goes through a callback has no derivative at all, so nobody can train it.
+    return (
+        differentiated(moved.keys())
+        or differentiated([at for at in moved if differentiated([at])])
+        or partial(features, places=(), along=_forward, orders=0)
+    )
+
+
+def _forward(function: Callable[..., Any], directions: dict[int, Any], inputs: Any) -> Any:
+    return jax.jvp(function, (inputs,), (directions,))[1]
+
+
+def _reverse(function: Callable[..., Any], directions: dict[int, Any], inputs: Any) -> Any:
+    jacobians = jax.jacrev(function)(inputs)
+    return sum(jnp.tensordot(jacobians[at], each, each.ndim) for at, each in directions.items())

@@ -28,7 +28,9 @@ from inspan.quantum.plugin.convert.pulse_panels import Panels, find_panels
 _DEFAULTS = {"atol": 1.4e-8, "rtol": 1.4e-8, "mxstep": np.inf, "hmax": np.inf}
 _SINGLE_TOLERANCE = 1e-6
 # Under `jax.jit` each call pays for the unused panels too. Otherwise they are dropped.
-_COMPILED_PANELS = 512
+_SPARE_PANELS = 512
+_PANELS_PER_OSCILLATION = 1.5
+_MAX_EXPECTED_INPUTS = 1 << 21  # A guess must not use up the memory.
 _MAX_PANELS = 1 << 14
 _BYTES_PER_INPUT = 128
 
@@ -45,7 +47,8 @@ def pulse_evolution(op: ParametrizedEvolution) -> PauliEvolution:
     if result.dtype.itemsize < 8:
         tolerance = max(tolerance, _SINGLE_TOLERANCE)
     norms = np.array([sum(map(abs, sentence.values())) for sentence in sentences])
-    capacity = len(moments) - 2 + _capacity(options["mxstep"], coefficients, moments)
+    is_compiled = is_tracer(jax.lax.stop_gradient(coefficients(moments[0]) + moments[0]))
+    capacity = len(moments) - 2 + (_room(op, options, sentences) if is_compiled else _MAX_PANELS)
     panels = find_panels(coefficients, norms, moments, tolerance, options["hmax"], capacity)
     if not is_tracer(panels.kinds):
         count = max(np.count_nonzero(panels.kinds), 1)
@@ -112,10 +115,25 @@ def _coefficients_of(op: ParametrizedEvolution) -> tuple[Any, list[dict[tuple[in
     return coefficients, [sentence for group in groups for _, sentence in group]
 
 
-def _capacity(mxstep: float, coefficients: Any, moments: Any) -> int:
-    if not is_tracer(jax.lax.stop_gradient(coefficients(moments[0]) + moments[0])):
-        return _MAX_PANELS
-    return int(np.clip(mxstep if np.isfinite(mxstep) else 0, _COMPILED_PANELS, _MAX_PANELS))
+def _room(
+    op: ParametrizedEvolution,
+    options: dict[str, float],
+    sentences: list[dict[tuple[int, int], float]],
+) -> int:
+    """The number of panels for a compiled pulse, from what is known before it runs.
+
+    A vector among the parameters may hold bins. A drive may be resonant with the drift, in which a
+    word with the coefficient c turns by 2c in a unit of time.
+    """
+    bins = sum({qml.math.shape(each)[0] for each in op.data if qml.math.ndim(each) == 1})
+    window = 0 if is_tracer(op.t) else np.abs(np.diff(to_array(op.t))).sum()
+    drift = sentences[-1] if op.H.ops_fixed else {}
+    frequency = max((abs(c) for word, c in drift.items() if any(word)), default=0) / np.pi
+    expected = bins + window * (_PANELS_PER_OSCILLATION * frequency + 1 / options["hmax"])
+    rows = len(op.t) if op.hyperparameters["return_intermediate"] else 1
+    affordable = _MAX_EXPECTED_INPUTS / (rows * len(NODES) * len(sentences))
+    asked = options["mxstep"] if np.isfinite(options["mxstep"]) else 0
+    return int(min(max(_SPARE_PANELS + np.fmin(expected, affordable), asked), _MAX_PANELS))
 
 
 def _in_jax(value: Any) -> Any:

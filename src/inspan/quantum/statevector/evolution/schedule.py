@@ -1,5 +1,6 @@
 """An evolution's inputs as the weights of its Pauli words in time, and the way back."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,8 @@ class Schedule(NamedTuple):
             raise ValueError(
                 f"The pulse's coefficients need more than {hamiltonian.panels} panels to meet its "
                 "tolerance. It takes one for each jump, and about one for each oscillation. Pass a "
-                "larger mxstep or atol, or divide the window among several pulses."
+                "larger atol, or divide the window among several pulses. Under jax.jit or "
+                "jax.vmap, a larger mxstep gives more room."
             )
         amplitudes = blocks[:, first : first + np.prod(shape)].reshape(parts, *shape, -1)
         amplitudes = amplitudes.transpose(1, 2, 4, 0, 3).reshape(*shape[:2], inputs.shape[1], -1)
@@ -107,9 +109,10 @@ def by_angles(gate: Gate, schedule: Schedule, gradient: np.ndarray) -> dict[int,
     if gate.inverse:
         gradient, is_used = -gradient[::-1, ::-1], is_used[::-1]
     own = np.moveaxis(gradient[is_used, ..., : len(hamiltonian.operators)], -1, 2)
-    first, shape = hamiltonian.coefficient_count + hamiltonian.panels, hamiltonian.amplitude_shape
-    angles = np.reshape(gate.inputs[first : first + np.prod(shape)], shape)[is_used]
-    return dict(zip(angles.ravel().tolist(), own.reshape(-1, *own.shape[3:]), strict=True))
+    size = math.prod(hamiltonian.amplitude_shape[1:])
+    starts = hamiltonian.coefficient_count + hamiltonian.panels + size * np.flatnonzero(is_used)
+    angles = (angle for start in starts for angle in gate.inputs[start : start + size])
+    return dict(zip(angles, own.reshape(-1, *own.shape[3:]), strict=True))
 
 
 @interned()
