@@ -37,7 +37,8 @@ class Evolution(AppliedStep):
     def __init__(self, step: EvolutionStep, run: ForwardPass) -> None:
         worker, state, gate, frame = run.worker, run.state, step.gate, step.frame
         self._gate, self._frame = gate, frame
-        self._schedule = Schedule.of(gate, run.numbers.strengths(np.array(gate.inputs)))
+        angles = np.fromiter(gate.inputs, np.int64, len(gate.inputs))
+        self._schedule = Schedule.of(gate, run.numbers.strengths(angles))
         propagation = Propagation(self._schedule, state.dtype, has_derivatives=gate.coupled > 0)
         self._propagator = self._choose_propagator(worker, propagation, state)
         if self._propagator:

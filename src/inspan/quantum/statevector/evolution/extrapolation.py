@@ -40,7 +40,7 @@ def log_error(sequences: int, bounds: np.ndarray) -> float:
     `bounds` are those on the norms of the H_j in H(t) = Σ H_j t^j, about the middle of the step.
     """
     powers, constants = _error_terms(sequences)
-    norms = np.pad(bounds, (0, powers.shape[1]))[: powers.shape[1]]
+    norms = np.append(bounds, np.zeros(powers.shape[1]))[: powers.shape[1]]
     terms = powers @ np.log(np.maximum(norms, np.finfo(float).tiny))
     return float(terms.max() + np.log(constants @ np.exp(terms - terms.max())))
 
