@@ -11,7 +11,7 @@ value, only those show the jump.
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +142,7 @@ def _with_derivatives(coefficients: Callable[[Any], Any], example: Any) -> Calla
             jitted = jax.jit(partial(features, places=places, along=along, orders=orders))
             with suppress(TypeError, ValueError, NotImplementedError):
                 jitted.eval_shape(example)
-                return jitted
+                return cast(Callable[[Any], Any], jitted)
         return None
 
     # What goes through a callback has no derivative at all, so nobody can train it.
