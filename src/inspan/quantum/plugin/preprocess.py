@@ -8,7 +8,7 @@ import pennylane as qml
 import torch
 from autograd.tracer import isbox
 from pennylane.allocation import Allocate
-from pennylane.devices import Device, ExecutionConfig, default_mixed
+from pennylane.devices import Device, ExecutionConfig, default_mixed, default_qubit
 from pennylane.devices.preprocess import device_resolve_dynamic_wires
 from pennylane.exceptions import DeviceError
 from pennylane.math import Interface
@@ -101,7 +101,7 @@ def before_noise(register: Register, defers: bool) -> qml.CompilePipeline:
     """The transforms that give the gates which a noise model on the device sees."""
     transforms = qml.CompilePipeline()
     transforms.add_transform(resolve_wires, register, defers, keeps_measurements=True)
-    transforms.add_transform(decompose_as_default_mixed)
+    transforms.add_transform(decompose_as_default, register.mixed)
     return transforms
 
 
@@ -137,11 +137,12 @@ def add_device_noise(
 
 
 @qml.transform
-def decompose_as_default_mixed(tape: QuantumScript) -> Transformed:
-    """Noise that is added to a device follows its gates, so those must be `default.mixed`'s."""
+def decompose_as_default(tape: QuantumScript, mixed: bool) -> Transformed:
+    """Noise on a device follows its gates, so those must be the ones of PennyLane's own device."""
+    is_supported = (default_mixed if mixed else default_qubit).stopping_condition
 
     def stays(op: Operator) -> bool:
-        return default_mixed.stopping_condition(op) or not op.has_decomposition
+        return is_supported(op) or not op.has_decomposition
 
     decomposed: Transformed = qml.devices.preprocess.decompose(tape, stays, name="Inspan")
     return decomposed

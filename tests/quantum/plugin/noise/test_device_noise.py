@@ -203,3 +203,19 @@ def test_a_transform_that_empties_its_tape(name, shots, tolerance):
     device = qml.transforms.merge_rotations(qml.device(name, seed=0))
     node = qml.QNode(copied, device, diff_method="parameter-shift", shots=shots)
     assert_close(autograd.grad(node)(ANGLE), -np.sin(ANGLE), tolerance)
+
+
+@pytest.mark.parametrize("kind", ["qubit", "mixed"])
+def test_noise_follows_the_gates_of_pennylanes_device_of_that_kind(kind):
+    """`default.mixed` decomposes the second and third of these, and `default.qubit` does not."""
+
+    def circuit():
+        qml.StronglyEntanglingLayers(np.ones((1, 3, 3)), range(3))
+        qml.IsingZZ(0.3, [0, 1])
+        qml.ctrl(qml.RY(0.3, 0), [1, 2])
+        return qml.probs()
+
+    model = qml.NoiseModel({qml.noise.op_eq(qml.CNOT): lambda op, **_: qml.RX(0.1, op.wires[0])})
+    for noisy in lambda d: insert(d, qml.RX, 0.1), lambda d: qml.add_noise(d, model):
+        devices = (qml.device(f"{family}.{kind}", wires=3) for family in ("inspan", "default"))
+        assert_close(*(qml.QNode(circuit, noisy(device))() for device in devices))
