@@ -6,13 +6,14 @@ PennyLane decomposes only a single Pauli word, and not under torch.
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations
+from numbers import Integral
 from typing import Any
 
 import pennylane as qml
 from autograd.tracer import isbox
 from pennylane.exceptions import DeviceError
 from pennylane.operation import Operator
-from pennylane.ops import Evolution, Exp
+from pennylane.ops import Controlled, Evolution, Exp, Pow
 from pennylane.pauli import PauliWord
 
 from inspan.quantum.ir.gf2 import Span, parity
@@ -60,6 +61,18 @@ def evolution_gates(op: Operator) -> list[Operator] | None:
             f"{op.name} on {len(op.wires)} wires is not supported, since {error}. Only a unitary "
             f"evolution under Pauli words may have more than {MAX_MATRIX_WIRES} wires."
         ) from None
+
+
+def controlled_powers(op: Operator) -> list[Operator] | None:
+    """Moves a power inside the controls of an exponential, where PennyLane fails to take it."""
+    if type(op) is qml.ControlledSequence and isinstance(op.base, Exp):
+        powers = reversed([qml.pow(op.base, 1 << k) for k in range(len(op.control))])
+        return [qml.ctrl(power, [wire]) for power, wire in zip(powers, op.control, strict=True)]
+    if isinstance(op, Pow) and isinstance(op.z, Integral) and isinstance(op.base, Controlled):
+        gate = op.base
+        if isinstance(gate.base, Exp):
+            return [qml.ctrl(qml.pow(gate.base, op.z), gate.control_wires, gate.control_values)]
+    return None
 
 
 def commuting_rotations(op: Exp) -> list[Operator] | None:
