@@ -24,7 +24,11 @@ from inspan.quantum.plugin.convert.channels import (
     native_channel,
 )
 from inspan.quantum.plugin.convert.evolutions import PauliEvolution
-from inspan.quantum.plugin.convert.exponentials import evolution_gates, trotter_rotations
+from inspan.quantum.plugin.convert.exponentials import (
+    controlled_powers,
+    evolution_gates,
+    trotter_rotations,
+)
 from inspan.quantum.plugin.convert.mid_circuit import with_one_condition
 from inspan.quantum.plugin.convert.operator_matrices import MAX_MATRIX_WIRES, matrix_of
 from inspan.quantum.plugin.convert.parameters import (
@@ -190,6 +194,8 @@ def _expand(op: Operator, keep_arrays: bool) -> list[Operator]:
         check_length(op)
         if whole := trotter_rotations(op):
             return [whole]
+    if powers := controlled_powers(op):
+        return powers
     has_matrix = op.has_matrix and 0 < len(op.wires) <= MAX_MATRIX_WIRES
     if isinstance(op, Exp | ParametrizedEvolution):
         gates = evolution_gates(op)
