@@ -392,3 +392,32 @@ def test_a_compiled_function_finds_a_constant_matrix_only_once(jax, monkeypatch)
     assert not steps
     assert_close(compiled, [node(0.3)] * 2)
     assert steps
+
+
+@pytest.mark.parametrize("form", ["sequence", "power", "power of control"])
+@pytest.mark.parametrize("width", [3, 13])
+def test_phase_estimation_trains_its_time(form, width):
+    hamiltonian = qml.sum(*(qml.Z(w) @ qml.Z(w + 1) for w in range(width - 1)), qml.X(0))
+
+    def circuit(time):
+        qml.Hadamard("a")
+        unitary = qml.evolve(hamiltonian, time)
+        if form == "sequence":
+            qml.ControlledSequence(unitary, ["a", "b"])
+        elif form == "power":
+            qml.ctrl(qml.pow(unitary, 2), "a")
+        else:
+            qml.pow(qml.ctrl(unitary, "a"), 2)
+        return qml.expval(qml.X("a"))
+
+    def exact(time):
+        """Only wire 0 moves, under X + Z. The other couplings add their number to the energy."""
+        angle, phase = 2 * 2**0.5 * time, 2 * (width - 2) * time
+        return angle.cos() * phase.cos() - angle.sin() * phase.sin() / 2**0.5
+
+    time = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+    actual, expected = (
+        [value.item(), torch.autograd.grad(value, time)[0].item()]
+        for value in (ours(circuit)(time), exact(time))
+    )
+    assert_close(actual, expected)
