@@ -47,7 +47,10 @@ class BackendWork(Work):
         """
         if len(self.handles) == 1:  # Its future, unlike a wait, holds up no stream.
             own = self.handles[0].get_future()
-            return own if self.is_success() else own.then(lambda done: done.value())
+            if not self.is_success():
+                return own.then(lambda done: done.value())
+            if own.done():  # It ends just after its handle, and DDP reads it without waiting.
+                return own
         future: Future[Any] = Future(devices=[*{t.device for t in self._tensors if not t.is_cpu}])
         future.set_result(self.result())
         return future
