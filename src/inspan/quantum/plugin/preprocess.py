@@ -24,7 +24,7 @@ from inspan.quantum.plugin import mcm_method
 from inspan.quantum.plugin.convert.mid_circuit import deferrable, unread_as_channels
 from inspan.quantum.plugin.convert.native import as_matrices, has_complex_angles, to_native
 from inspan.quantum.plugin.convert.parameters import are_same, is_trainable, traced_numbers
-from inspan.quantum.plugin.convert.register import Register
+from inspan.quantum.plugin.convert.register import Register, pure_state_error
 from inspan.quantum.plugin.convert.size_checks import WidthGuard
 from inspan.quantum.plugin.convert.tapes import Transformed, as_tuple, bare_if_single, own_copy
 from inspan.quantum.plugin.convert.wires import (
@@ -157,6 +157,8 @@ def resolve_wires(
     if Allocate in kinds:
         (tape,), _ = device_resolve_dynamic_wires(tape, device_wires, allow_resets=not defers)
     check_on_device(tape, device_wires)
+    if qml.QubitDensityMatrix in kinds and not register.mixed:  # PennyLane's suite asks here.
+        raise pure_state_error(tape)
     if any(map(spans_all_wires, tape.measurements)):
         order = Wires(wire_order(tape, device_wires))
         measurements = [on_wires(measurement, order) for measurement in tape.measurements]

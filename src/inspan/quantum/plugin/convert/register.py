@@ -55,7 +55,7 @@ class Register(NamedTuple):
             return job._replace(circuit=_on_density_matrix(job.circuit))
         counts = job.circuit.counts
         if PREPARE_DENSITY in counts or not (job.draws or CHANNELS.isdisjoint(counts)):
-            raise _pure_state_error(tape)
+            raise pure_state_error(tape)
         return job
 
     def lacks_readout_error(self, tape: QuantumScript) -> bool:
@@ -77,7 +77,7 @@ def _on_density_matrix(circuit: Circuit) -> Circuit:
     return replace(circuit, mixed=True)
 
 
-def _pure_state_error(tape: QuantumScript) -> DeviceError:
+def pure_state_error(tape: QuantumScript) -> DeviceError:
     kinds = qml.QubitDensityMatrix if tape.shots else NOISE
     ops = (op.base if isinstance(op, qml.ops.Conditional) else op for op in tape.operations)
     op = next(core for core, _, _ in map(core_of, ops) if isinstance(core, kinds))
