@@ -14,9 +14,6 @@ Sijacic and Smart. Times are for a whole call at the default parameters, with al
 and on the host. The first call is checked and left out. The median of three more is shown, or one
 more if it took over 5 s. *Planning* reads the file and works out its cost; the larger is ten
 AES in a chain.
-
-**These figures describe older code,** from before the planner elided bootstraps. Products and AES
-now take [fewer](fhe-circuits.md#circuits), and have not been timed again.
 """
 
 
@@ -40,6 +37,7 @@ def _device(record: dict[str, Any]) -> str:
         f"{row['bootstraps']:,} bootstraps at a depth of {row['depth']:,}."
         for row in record["planning"]
     ]
+    notes = notes or ["This run has no figure for planning, or for a batch of AES."]
     title = f"### On {'a GPU' if record['host'] else 'the CPU'}\n"
     header = ["Work", "Batch", "Seconds", "Each second"]
     return "\n".join([title, machine(record), table(header, rows), *notes, ""])

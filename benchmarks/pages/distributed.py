@@ -62,5 +62,5 @@ def ddp_section(records: list[dict[str, Any]]) -> str:
             table(["Ranks", "Parameters", "Turns", "torch", '`"inspan"`', "Speed-up"], rows),
         ]
     if all(record["transport"] != "nccl" for record in records):
-        parts.append("It has not been measured over NCCL.\n")
+        parts.append("Today's code has not been measured over NCCL.\n")
     return "\n".join(parts)

@@ -19,7 +19,8 @@ SPEED = """\
 
 `torch.compile` is in its default mode, and *both* compiles the fused model. Those two take their
 turns with eager later. *Differences* are 2-norms, relative to eager's output or loss. With random
-weights they show only gross faults. A dash was not measured.
+weights they show only gross faults. A dash was not measured. For bert_1, both compile to the
+same code. The host limits it, and two compiled copies of one model have differed by 6%.
 """
 FIRST = """\
 ### First calls

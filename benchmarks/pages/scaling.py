@@ -54,13 +54,12 @@ taken off the first item, and is shown as *hidden*.
 
 Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
-"""
-EARLIER_PROJECTION = """\
-**The table below describes older code:** commit e84e87a, from before release 0.1.0. That had no
-`jit`, no light cones and no overlap, and its planner did not weigh the host's time. The model did
-not yet charge for waking members, and its one member did not replay. Today's code has not been
-projected, since that needs a GPU. The command now also projects `jacobian` under `jit` on 26
-qubits, `batch` under `jit`, sharded `layers` on 31 qubits, and 512 AES blocks.
+AES is timed once, with the check of its results, and only on one member and on eight.
+
+The caller's own time does not divide, so a slow host lowers the speed-up of a short call. For
+`jacobian`, each member also repeats the forward pass. A sharded gradient of `layers` makes five
+exchanges: one forward, two for the observable, and two backward. The first of the observable's
+has no pass to overlap with.
 """
 
 
@@ -116,5 +115,4 @@ def _team(record: dict[str, Any]) -> str:
 
 
 def _projection(record: dict[str, Any]) -> str:
-    caveat = [] if "hidden" in record["rows"][0] else [EARLIER_PROJECTION]
-    return "\n".join([PROJECTION, *caveat, machine(record), projection_table(record["rows"])])
+    return "\n".join([PROJECTION, machine(record), projection_table(record["rows"])])
