@@ -16,11 +16,10 @@ import psutil
 import pytest
 import torch
 
+from tests.distributed.mpich import MPIEXEC, remove_segments
 from tests.stress.sizes import STRESSES_GPUS
 
 ROOT = Path(__file__).parents[2]
-# Unlike the usual mpiexec, this one listens on no port.
-MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
 ONECCL = Path(sys.prefix, "ccl")  # where `make setup` puts it
 PREAMBLE = "import os, sys, time, torch, inspan.distributed as dist\n"
 # NCCL refuses two ranks on one GPU only if it takes them for one host. So each gets its own
@@ -63,7 +62,7 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
     if callable(launcher):
         plans = [(launcher(command, size), {})]
     elif launcher == "mpiexec":
-        plans = [([MPIEXEC, "-n", str(size), *command], {})]
+        plans = [([*MPIEXEC, "-n", str(size), *command], {})]
     elif launcher == "torchrun":  # with a file, it opens no store of its own to the network
         endpoint = Path(tempfile.gettempdir(), f"inspan-{uuid.uuid4()}")
         options = f"--nproc-per-node={size} --rdzv-backend=c10d --rdzv-conf=store_type=file"
@@ -92,6 +91,7 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
                         each.kill()
             process.wait()
             process.stdout.close()
+            remove_segments(process.pid)
 
 
 def run(arguments, size, launcher="spawn", seconds=90, **more):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from tests.distributed import jobs
+from tests.distributed import jobs, mpich
 from tests.release.building import run
 
 SITE_PACKAGES = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
@@ -41,7 +41,7 @@ class Environment:
         variables["INSPAN_CACHE_DIR"] = str(self.folder / "cache")
         launcher = []
         if ranks > 1:
-            launcher = [jobs.MPIEXEC, "-n", str(ranks)]
+            launcher = [*mpich.MPIEXEC, "-n", str(ranks)]
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
         command = [*launcher, self.python, *map(os.fspath, arguments)]
         options = {"capture_output": True, "text": True, "timeout": 600}
