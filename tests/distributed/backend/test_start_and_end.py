@@ -106,6 +106,23 @@ for step in range(5):
     assert re.search("CommunicationError: all_reduce.*may have died", output), output
 
 
+def test_a_failed_calls_thread_ends_before_the_interpreter():
+    """It would abort the process if it were still inside torch's future by then."""
+    program = f"""{TORCH}import time
+import inspan.distributed as dist
+td.init_process_group("inspan")
+td.barrier()
+if td.get_rank() == 1:
+    time.sleep(0.3)
+    os.kill(os.getpid(), 9)
+work = dist.all_reduce(torch.ones(2), async_op=True)
+work.get_future().add_done_callback(lambda _: time.sleep(0.4) or print("called back", flush=True))
+work.wait()
+"""
+    (status, output), _ = jobs.run(["-c", program], 2, seconds=60)
+    assert (status, "called back" in output) == (1, True), output
+
+
 def test_only_this_back_end_starts_without_a_rank_and_never_beside_a_size():
     program = f"""{TORCH}import pytest
 del os.environ["RANK"]

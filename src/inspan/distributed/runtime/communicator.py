@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -41,6 +42,7 @@ CHECK_VARIABLE = "INSPAN_CHECK"
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 _INTERRUPT_SECONDS = 5.0
+_FUTURE_SECONDS = 1.0  # It is short, since a thread may instead be waiting for a lost rank.
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "": None}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -253,6 +255,13 @@ class Communicator:
         finally:
             self._failure = "it was destroyed."
             self._end_receives()
+            self.await_futures()
+
+    def await_futures(self) -> None:
+        """A thread that is completing a future as the interpreter ends would abort the process."""
+        deadline = time.monotonic() + _FUTURE_SECONDS
+        for queue in self._queue, *self.send_queues.values(), *self.recv_queues.values():
+            queue.join(deadline - time.monotonic())
 
     def _end_receives(self) -> None:
         """A thread that woke inside Gloo while the interpreter ends would abort the process."""
@@ -322,6 +331,12 @@ def close(group: ProcessGroup | None) -> None:
     for each in list(_communicators)[::-1] if group is None else [group]:
         if communicator := _communicators.pop(each, None):
             communicator.close(is_last=each is torch_distributed.group.WORLD)
+
+
+def await_futures() -> None:
+    """For a program that ends without closing its communicators."""
+    for communicator in list(_communicators.values()):
+        communicator.await_futures()
 
 
 def _options_of(group: ProcessGroup) -> object:

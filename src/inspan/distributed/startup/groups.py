@@ -228,7 +228,9 @@ def shut_down_at_exit() -> None:
 
 def _shut_down() -> None:
     """Completes what is in flight. Threads of Gloo that outlive the interpreter could abort it."""
-    if torch_distributed.is_initialized() and not mpi.is_crashing():
+    if mpi.is_crashing():
+        communicator.await_futures()
+    elif torch_distributed.is_initialized():
         destroy_process_group()
 
 
