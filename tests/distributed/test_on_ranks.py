@@ -26,7 +26,7 @@ SUITES = {
     behaviour: [GLOO, THREE, MPI, CCL, NCCL, STAGED, *NCCL_RANKS],
     gradients: [THREE, NCCL, STAGED, *NCCL_RANKS],
     training: [GLOO, MPI, NCCL, *NCCL_RANKS],
-    batch_norm: [THREE, NCCL, *NCCL_RANKS],
+    batch_norm: [THREE, FOUR, NCCL, *NCCL_RANKS],
     zero: [THREE, MPI, NCCL, *NCCL_RANKS],
     checkpoints: [THREE, NCCL, *NCCL_RANKS],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED, *NCCL_RANKS],
