@@ -4,7 +4,8 @@ from math import prod
 
 from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import CHUNK_BITS
-from inspan.quantum.compiler.lowering import MIN_REFLECTED_WIRES, program_of
+from inspan.quantum.compiler.builder import MIN_REFLECTED_WIRES
+from inspan.quantum.compiler.lowering import program_of
 from inspan.quantum.compiler.mixed.channels import ChannelStep
 from inspan.quantum.compiler.mixed.rewriting import MIN_HALF_WIRES, PREPARATIONS, has_halves
 from inspan.quantum.compiler.tables import table_bytes

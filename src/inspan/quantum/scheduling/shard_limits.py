@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from inspan.quantum.compiler.builder import OWN_STEPS, moved_wires
 from inspan.quantum.compiler.exchanges import most_local_flips
-from inspan.quantum.compiler.lowering import OWN_STEPS, moved_wires
 from inspan.quantum.ir.channels import CHANNELS, pauli_errors
 from inspan.quantum.ir.circuit import MATRIX, Job
 from inspan.quantum.ir.gf2 import bits_of

@@ -14,8 +14,8 @@ import torch
 
 from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import to_host
-from inspan.quantum.compiler.lowering import Program
 from inspan.quantum.compiler.paulis import WHOLE, Share
+from inspan.quantum.compiler.program import Program
 from inspan.quantum.ir.circuit import Gradients, Inputs
 from inspan.quantum.ir.measurements import Expectation, Measurement
 from inspan.quantum.statevector import states

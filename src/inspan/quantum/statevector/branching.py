@@ -19,7 +19,8 @@ import torch
 from inspan.core.progress import counting
 from inspan.quantum.backends import MAX_PADDING_BITS
 from inspan.quantum.backends.indexing import tensor_like, to_host
-from inspan.quantum.compiler.lowering import Program, program_of
+from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.compiler.program import Program
 from inspan.quantum.compiler.steps import (
     DrawStep,
     JumpStep,

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from inspan.quantum.backends import Backend
-from inspan.quantum.compiler.lowering import Program, program_of
+from inspan.quantum.compiler.lowering import program_of
 from inspan.quantum.compiler.mixed.channels import ChannelStep
+from inspan.quantum.compiler.program import Program
 from inspan.quantum.compiler.sparse import COPY, SparseMap, map_of, value_sums
 from inspan.quantum.compiler.sweep import Sweep
 from inspan.quantum.ir.channels import strength_rows
