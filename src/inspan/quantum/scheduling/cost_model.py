@@ -42,8 +42,8 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
     circuit, bits = job.circuit, job.circuit.state_bits - shard_bits
     amplitudes = 1 << bits
     words = sum(len(m.words) for m in job.measurements if isinstance(m, Expectation))
-    observable_work = amplitudes * words // _TERMS_PER_BLOCK if job.only_expectations else 0
-    observable_work *= not circuit.mixed  # There a word reads few of the entries.
+    term_work = amplitudes * words // _TERMS_PER_BLOCK if job.only_expectations else 0
+    term_work *= not circuit.mixed  # There a word reads few of the entries.
     state_bytes = amplitude_bytes << max(bits, MAX_PADDING_BITS)
     measured = [m for m in job.measurements if not (circuit.mixed and isinstance(m, Density))]
     spare_bytes = max(
@@ -68,9 +68,9 @@ def estimate_cost(job: Job, rows: int, amplitude_bytes: int, shard_bits: int = 0
                 3 * amplitude_bytes << (len(gate.wires) << circuit.mixed) - 1 >> shard_bits
             )
     circuit_work = amplitudes * (len(circuit) + evolution_blocks(circuit) + 1)
-    observable_work += circuit_work * noisy_trajectories(job)  # Members can share out the shots.
+    shareable_work = term_work + circuit_work * noisy_trajectories(job)
     return CostEstimate(
-        state_bytes, job.inputs.batch_size, rows, circuit_work, observable_work, spare_bytes
+        state_bytes, job.inputs.batch_size, rows, circuit_work, shareable_work, spare_bytes
     )
 
 

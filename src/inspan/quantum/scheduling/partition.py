@@ -25,7 +25,7 @@ class CostEstimate:
     batch_size: int
     rows: int  # of the Jacobian; 0 without a gradient
     circuit_work: int
-    observable_work: int  # 0 if the measurements cannot be shared out
+    shareable_work: int  # what a `Share` divides: observables' terms, and noisy trajectories
     spare_bytes: int = 0  # for copies that a batch element needs for a while
 
     @property
@@ -38,7 +38,7 @@ class CostEstimate:
 
     @property
     def work(self) -> int:
-        return self.batch_size * (self.sweep_work + self.observable_work)
+        return self.batch_size * (self.sweep_work + self.shareable_work)
 
     @property
     def sweep_work(self) -> int:
@@ -65,8 +65,8 @@ class Chunk(NamedTuple):
 
     def work_for(self, cost: CostEstimate) -> float:
         rows = _length(self.rows)
-        terms = cost.observable_work * (rows / cost.rows if cost.rows else 1) / self.share.parts
-        return _length(self.elements) * (cost.circuit_work * (1 + BACKWARD_COST * rows) + terms)
+        shared = cost.shareable_work * (rows / cost.rows if cost.rows else 1) / self.share.parts
+        return _length(self.elements) * (cost.circuit_work * (1 + BACKWARD_COST * rows) + shared)
 
 
 def partition_jobs(
@@ -106,7 +106,7 @@ def partition(
     wanted = _ceil_div(wanted, len(elements)) if batch_obs else 1
     rows = even_slices(cost.rows, max(wanted, _ceil_div(cost.rows, max(held_rows, 1))))
     wanted = _ceil_div(min(wanted, members), len(rows))
-    shares = wanted if cost.observable_work > cost.sweep_work else 1
+    shares = wanted if cost.shareable_work > cost.sweep_work else 1
 
     task_lists = [
         [Chunk(some, row, Share(part, shares)) for row in rows for part in range(shares)]

@@ -106,7 +106,7 @@ def _by_measurements(whole: Subjob, members: int, job_time: int) -> list[list[Su
 
 def _by_terms(whole: Subjob, members: int) -> list[list[Subjob]]:
     """There are none unless the terms cost more than the circuit, which every member repeats."""
-    if members == 1 or whole.cost.observable_work <= whole.cost.sweep_work:
+    if members == 1 or whole.cost.shareable_work <= whole.cost.sweep_work:
         return []
     shares: list[dict[int, Measurement]] = [{} for _ in range(members)]
     for row, observable in enumerate(cast(Sequence[Expectation], whole.job.measurements)):
