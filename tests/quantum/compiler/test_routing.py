@@ -59,6 +59,8 @@ def test_an_exchange_of_slabs(shard_bits, slab_bits, flips, into_slabs):
     assert all(map(after.is_local, places[flips[:most]].tolist()))
     if into_slabs:
         assert all(map(after.is_in_slab, places[flips[: most - slab_bits]].tolist()))
+        leaving = [flip for flip in places[flips].tolist() if not after.is_local(flip)]
+        assert all(after.is_in_slab(flip % 2**after.local_bits) for flip in leaving[:1])
 
 
 @given(shards, st.permutations(range(BITS)), st.integers(0, 4), st.integers(0, 3), st.randoms())
@@ -87,11 +89,12 @@ def test_all_that_follows_the_exchange_of_large_shards_overlaps_it():
     circuit, flipped = Circuit(31, 1, tuple(layers(31, 4))), [1 << wire for wire in range(31)]
     program = lower(circuit, Shard(3, 5), flipped)
     assert list(map(type, program.steps)) == [Sweep, PipelinedStep]
-    assert len(program.steps[1].before.whole.blocks) >= 8
+    assert len(program.steps[1].before.whole.blocks) >= 24
     words = PauliWords(np.array(flipped), np.zeros(31, np.int64))
     stages = readout_plan((words,), program.frame, WHOLE).stages
     assert [type(step) for remapping, _ in stages for step in remapping.forward] == [ExchangeStep]
     assert sum(len(terms) for _, terms in stages if terms.slabs) > 20
+    assert stages[-1][1].slabs  # the terms that are measured in a copy
 
 
 @pytest.mark.parametrize("shard", [Shard(1, 0), Shard(2, 3), Shard(3, 5)])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from inspan import Pool
 from inspan.core.member import current_task
 from inspan.quantum.backends.cpu import CpuBackend
+from inspan.quantum.scheduling import dispatch
 from inspan.quantum.statevector import pipeline
 from inspan.quantum.statevector.worker import Worker
 from tests.failures import failing_member
@@ -139,7 +140,7 @@ def test_one_slab_moves_while_another_is_worked_on(lag):
             events.append((kind, slab))
 
         class Spy(Worker):
-            def exchange(self, states, bits):
+            def exchange(self, states, *others):
                 slab = int(states[0, 0])
                 meet("exchange", slab, slab - lag)
 
@@ -190,3 +191,24 @@ def test_a_few_terms_elsewhere_cost_two_exchanges(pool, backend, monkeypatch, pi
     angles = qml.numpy.array(random_angles(WIDTH))
     assert_close(qml.grad(qml.QNode(circuit, device))(angles), np.cos(angles) * range(1, WIDTH + 1))
     assert sum(amplitudes) == 2 << WIDTH
+
+
+@pytest.mark.parametrize(("measure", "probes"), [(energy, 1), (lambda: qml.probs([0]), 2)])
+def test_a_gradient_asks_for_free_memory_only_if_it_needs_more(measure, probes, monkeypatch):
+    """An energy's forward pass leaves the adjoint state too."""
+    asked, probe = [], dispatch.MemoryProbe
+    monkeypatch.setattr(dispatch, "SMALL_BYTES", 8 << WIDTH)
+    monkeypatch.setattr(dispatch, "MemoryProbe", lambda *a, **k: asked.append(1) or probe(*a, **k))
+
+    def circuit(weights):
+        qml.StronglyEntanglingLayers(weights, range(WIDTH))
+        return measure()
+
+    def gradient(**options):
+        node = qml.QNode(circuit, qml.device("inspan.qubit", **options))
+        weights = qml.numpy.array(random_angles((1, WIDTH, 3)))
+        return qml.grad(lambda weights: qml.math.sum(node(weights) ** 2))(weights)
+
+    found = gradient(devices="cpu,cpu", shard=True)
+    assert len(asked) == probes
+    assert_close(found, gradient(devices="cpu"))

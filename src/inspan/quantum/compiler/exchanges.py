@@ -88,9 +88,14 @@ def plan_shears(frame: Frame, flips: Iterable[int], into_slabs: bool = False) ->
     if into_slabs:
         kept = _kept_span(frame, candidates, staying - frame.slab_bits).basis
         for shear in shears:
-            kept = list(map(shear.flip, kept))
-        masks = [mask for mask in _global_masks(frame, Span(kept)) if mask not in ports]
-        shears += _shears_into(frame, tops, masks)
+            kept, candidates = list(map(shear.flip, kept)), list(map(shear.flip, candidates))
+        # The earliest flips that leave get no slab's bit, so they are in a slab when they return.
+        leaving = Span()
+        for flip in candidates:
+            if (direction := flip & sum(ports)) not in leaving:
+                leaving.add(direction)
+                kept.append(flip)
+        shears += _shears_into(frame, tops, _global_masks(frame, Span(kept)), sum(ports))
     return shears
 
 
@@ -128,9 +133,9 @@ def _ports(frame: Frame) -> list[int]:
     return [1 << bit for bit in range(end - frame.shard.bits, end)]
 
 
-def _shears_into(frame: Frame, targets: list[int], masks: list[int]) -> list[Shear]:
-    """Makes the `targets` read a basis of the `masks`."""
-    shears, free = [], (1 << frame.local_bits) - 1
+def _shears_into(frame: Frame, targets: list[int], masks: list[int], fixed: int = 0) -> list[Shear]:
+    """Makes the `targets` read a basis of the `masks`, and leaves the `fixed` bits alone."""
+    shears, free = [], ((1 << frame.local_bits) - 1) & ~fixed
     for target in targets:
         if not any(mask & target for mask in masks):
             bits = masks[0] & free  # A shear within a slab can join a pipelined sweep.

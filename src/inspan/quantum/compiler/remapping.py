@@ -22,11 +22,9 @@ from inspan.quantum.compiler.frame import Frame
 from inspan.quantum.compiler.fusion import Run, sweep_of
 from inspan.quantum.compiler.paulis import PauliSum, Share, sorted_terms
 from inspan.quantum.compiler.steps import UnitaryStep
+from inspan.quantum.compiler.tiling import FLIPS_IN_A_PASS
 from inspan.quantum.ir.interning import interned
 from inspan.quantum.ir.measurements import PauliWords, Wires
-
-# So many flips fit in one tile of a large state, on every back end.
-_MAX_FLIPS_IN_PLACE = 8
 
 
 class Remapping(NamedTuple):
@@ -50,7 +48,7 @@ def is_measured_in_a_copy(remapping: Remapping, terms: PauliSum) -> bool:
 
     The copy needs no memory but the image's, and ψ itself then has no way back to make.
     """
-    return bool(remapping.forward) and len(np.unique(terms.flips)) <= _MAX_FLIPS_IN_PLACE
+    return bool(remapping.forward) and len(np.unique(terms.flips)) <= FLIPS_IN_A_PASS
 
 
 @cached_plans(256)
@@ -85,9 +83,14 @@ def _by_slabs(stages: Sequence[tuple[Remapping, PauliSum]]) -> Iterator[tuple[Re
     for remapping, terms in stages:
         frame = remapping.frame
         stay = terms.flips >> frame.local_bits - frame.slab_bits == 0
+        flips = np.unique(terms.flips[stay])
         if terms is stages[-1][1] and is_measured_in_a_copy(remapping, terms):
-            yield remapping, terms
-        elif stay.all() or len(np.unique(terms.flips[stay])) >= MIN_PIPELINED_FLIPS:
+            yield remapping, terms.with_slabs(frame) if stay.all() else terms
+        elif stay.all() or len(flips) >= MIN_PIPELINED_FLIPS:
+            # The pass for the other terms has room for more, which may save the slabs a pass.
+            room = -len(np.unique(terms.flips[~stay])) % FLIPS_IN_A_PASS
+            if (moved := min(room, len(flips) - MIN_PIPELINED_FLIPS)) > 0:
+                stay &= terms.flips < flips[-moved]
             yield remapping, terms.select(~stay)
             yield Remapping(frame), terms.select(stay).with_slabs(frame)
         else:

@@ -19,6 +19,7 @@ from inspan.quantum.compiler.frame import Frame, Shard
 from inspan.quantum.compiler.fusion import Run, sweep_of
 from inspan.quantum.compiler.steps import ExchangeStep, PipelinedStep
 from inspan.quantum.compiler.sweep import Sweep
+from inspan.quantum.compiler.tiling import FLIPS_IN_A_PASS, TileShape, tile_blocks
 from inspan.quantum.ir.gf2 import ONE, Span, parity, set_bits
 
 # How many runs a segment steps over in search of more. A bound keeps planning linear in time.
@@ -27,8 +28,8 @@ _LOOKAHEAD = 1024
 MIN_BITS_FOR_SLABS = 26
 # Each bit halves the part of an exchange that no pass hides, but takes a direction from the passes.
 _SLAB_BITS = 2
-# One pass of a GPU takes any so many flips. A second before an exchange would cost what it hides.
-_FLIPS_BEFORE_EXCHANGE = 8
+# Passes are counted as on a GPU, whose tiles have so many of the lowest bits beside their flips.
+_LOWEST_BITS = 3
 
 
 class Router:
@@ -50,7 +51,8 @@ class Router:
     def stored(self, frame: Frame) -> Frame:
         flips, reads = frame.flips, frame.reads
         if self.is_sharded:
-            flips, reads = list(map(self._flip, flips)), list(map(self._mask, reads))
+            flips = list(map(self._flip, flips))
+            reads = [_stored_mask(self.layout, mask) for mask in reads]
         return replace(self.layout, flips=tuple(flips), reads=tuple(reads))
 
     def steps(
@@ -74,7 +76,7 @@ class Router:
             is_pipelined = self.layout.slab_bits > 0 and len(waiting) >= MIN_PIPELINED_FLIPS
             flips = map(self._flip, chain(_next_flips(waiting), required, preferred))
             shears = plan_shears(self.layout, flips, is_pipelined)
-            last = self._take_last(taken, shears) if is_pipelined else []
+            taken, last = self._cut(taken, shears) if is_pipelined else (taken, [])
             yield from self._sweep(self._local(taken) + self._shear(shears))
             before = slab_sweep(self.layout, self._local(last, in_slab=True))
             self.layout = layout = exchanged(self.layout)
@@ -86,22 +88,41 @@ class Router:
         if taken:
             yield from self._sweep(self._local(taken) + self._shear(self._last_shears(preferred)))
 
-    def _take_last(self, runs: list[Run], shears: Sequence[Shear]) -> list[Run]:
-        """Removes and returns the last runs, if they can follow the shears within the slabs."""
+    def _cut(self, runs: list[Run], shears: Sequence[Shear]) -> tuple[list[Run], list[Run]]:
+        """The runs before the shears, and those that follow them within the slabs.
+
+        More of the latter hide more of the exchange, but never as much as a further pass costs.
+        """
+        layouts = self.layout, sheared(self.layout, shears)
+        shape = TileShape(self.layout.local_bits, FLIPS_IN_A_PASS + _LOWEST_BITS, _LOWEST_BITS)
+
+        def passes(cut: tuple[list[Run], list[Run]]) -> int:
+            first, last = (
+                [_stored(layout, replace(run, flip=0) if run.is_phase else run) for run in own]
+                for layout, own in zip(layouts, cut, strict=True)
+            )
+            sweeps = first + [shear.run for shear in shears], last
+            return sum(1 for sweep in sweeps for _ in tile_blocks(sweep, shape))
+
+        limits = self.layout.local_bits, FLIPS_IN_A_PASS  # The first wins a tie.
+        return min((self._cut_at(limit, runs, shears) for limit in limits), key=passes)
+
+    def _cut_at(
+        self, most_flips: int, runs: list[Run], shears: Sequence[Shear]
+    ) -> tuple[list[Run], list[Run]]:
         span = Span()
 
         def stays(flip: int) -> bool:
             for shear in shears:
                 flip = shear.flip(flip)
-            fits = len(span) < _FLIPS_BEFORE_EXCHANGE or flip in span
+            fits = len(span) < most_flips or flip in span
             if is_taken := fits and self.layout.is_in_slab(flip):
                 span.add(flip)
             return is_taken
 
         backwards = deque(reversed(runs))
         last = self._take(backwards, stays)
-        runs[:] = reversed(backwards)
-        return last[::-1]
+        return list(reversed(backwards)), last[::-1]
 
     def _after_exchange(
         self, waiting: deque[Run], required: Sequence[int], preferred: Sequence[int]
@@ -123,7 +144,7 @@ class Router:
         self.layout, self._may_reorder = replace(self.layout, flips=places, reads=places), False
 
     def _local(self, runs: Iterable[Run], in_slab: bool = False) -> list[Run]:
-        return [local_run(self.layout, self._stored_run(run), in_slab) for run in runs]
+        return [local_run(self.layout, _stored(self.layout, run), in_slab) for run in runs]
 
     def _last_shears(self, preferred: Sequence[int]) -> list[Shear]:
         unmet = [self._flip(flip) for flip in preferred if not self._is_local(flip)]
@@ -158,17 +179,20 @@ class Router:
     def _sweep(self, runs: Sequence[Run]) -> list[Sweep]:
         return [sweep_of(runs, self.layout.local_bits)] if runs else []
 
-    def _stored_run(self, run: Run) -> Run:
-        return replace(run, flip=self._flip(run.flip), masks=tuple(map(self._mask, run.masks)))
-
     def _is_local(self, flip: int) -> bool:
         return self.layout.is_local(self._flip(flip))
 
     def _flip(self, flip: int) -> int:
         return self.layout.flip(set_bits(flip))
 
-    def _mask(self, mask: int) -> int:
-        return self.layout.read(set_bits(mask & ~ONE)) ^ mask & ONE
+
+def _stored(layout: Frame, run: Run) -> Run:
+    masks = tuple(_stored_mask(layout, mask) for mask in run.masks)
+    return replace(run, flip=layout.flip(set_bits(run.flip)), masks=masks)
+
+
+def _stored_mask(layout: Frame, mask: int) -> int:
+    return layout.read(set_bits(mask & ~ONE)) ^ mask & ONE
 
 
 def _next_flips(runs: Iterable[Run]) -> Iterator[int]:

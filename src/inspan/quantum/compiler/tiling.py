@@ -15,6 +15,8 @@ from inspan.quantum.compiler.fusion import commute
 from inspan.quantum.ir.gf2 import Span, parity, top_bit
 
 MAX_BLOCKS_PER_PASS = 64
+# So many flips fit in one tile of a large state, on every back end.
+FLIPS_IN_A_PASS = 8
 # How many blocks a pass steps over in search of more. A bound keeps planning linear in time.
 _LOOKAHEAD = 96
 

@@ -186,12 +186,32 @@ class Dispatcher:
     def _place(self, request: Request) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
         request = replace(request, jobs=self._rank_check.checked(request.jobs, others))
+        if cost := self._cost_in_kept_shards(request):
+            budget = 2 * cost.uncut_bytes  # A chunk takes only half of its budget.
+            return Placement(request, {}, {}, {0: cost}, budget)
         whole, sharded, probe = self._divide(request)
         budgets = self._budgets(request, whole, probe) if whole else {}
         budget = self._shard_budget(request, sharded, probe) if sharded else 0
         if probe:
             probe.check_results(self._result_bytes(request.jobs, sharded))
         return Placement(request, whole, budgets, sharded, budget)
+
+    def _cost_in_kept_shards(self, request: Request) -> CostEstimate | None:
+        """A member's cost, if the shards that a forward pass has left are about all that it needs.
+
+        That spares a pool its memory probe, which asks one GPU after the other.
+        """
+        # After a failover, each member may have kept a whole state instead.
+        shards = [states for (_, shard), states in request.reusable.items() if shard.bits]
+        if not isinstance(self._team, Pool) or len(shards) != (size := self._team.size):
+            return None
+        (job,) = request.jobs
+        if job.circuit.mixed or self._obstacle(request, job):  # Spare memory buys checkpoints.
+            return None
+        rows, itemsize = request.jacobian_rows(job), self._options.dtype.itemsize
+        cost = estimate_cost(job, rows, itemsize, bits_of(size))
+        held = min(states.nbytes for states in shards)
+        return cost if size * (cost.uncut_bytes - held) <= SMALL_BYTES else None
 
     def _costs(self, request: Request) -> Costs:
         return {

@@ -28,17 +28,26 @@ def slabs_of(state: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def exchange_between(
-    worker: Worker, states: Sequence[torch.Tensor], before: Sequence[Work], after: Sequence[Work]
+    worker: Worker,
+    states: Sequence[torch.Tensor],
+    before: Sequence[Work],
+    after: Sequence[Work],
+    source: torch.Tensor | None = None,
 ) -> None:
-    """Exchanges each slab of the states, between its two works. One list may be empty."""
+    """Exchanges each slab of the states, between its two works. One list may be empty.
+
+    With a `source`, the only state becomes the exchanged copy of that.
+    """
     count = len(before or after)
+    sources = [None] * count if source is None else slabs_of(source, count)
     with _side_thread(worker) as submit:
         follows = list(map(submit, before))
-        for slab in range(count):
+        for slab, own_source in enumerate(sources):
             if follows:
                 follows[slab]()
             for state in states:
-                worker.exchange(slabs_of(state, count)[slab], bits_of(state.shape[-1] // count))
+                bits = bits_of(state.shape[-1] // count)
+                worker.exchange(slabs_of(state, count)[slab], bits, 0, own_source)
             if after:
                 submit(after[slab])
 

@@ -284,8 +284,7 @@ class Readout:
         moving, is_first = both if adds else [state], True
         if image is not None and in_a_copy:
             self._move(steps, state)
-            self._move_a_copy(last.remapping.forward, image)
-            self._backend.observe(last.terms, weighted(last), image, image, False, value)
+            self._observe_a_copy(last, weighted(last), image, value)
             steps, moving, is_first = last.remapping.reverse, [image], False
         for table in reversed(tables):
             follows_exchange = bool(steps) and isinstance(steps[-1], ExchangeStep)
@@ -312,18 +311,20 @@ class Readout:
         image: torch.Tensor | None,
         adds: bool,
         value: torch.Tensor | None,
+        source: torch.Tensor | None = None,
     ) -> None:
         """An exchange, and the back end's `observe` on each slab while the next one moves."""
         count = len(terms.slabs)
+        slabs = slabs_of(state, count).unbind()
         images = [None] * count if image is None else slabs_of(image, count)
         parts = self._backend.reals((count, 1))
         works = [
             partial(self._backend.observe, own, coefficients, slab, its_image, adds, part)
             for own, slab, its_image, part in zip(
-                terms.slabs, slabs_of(state, count), images, parts, strict=True
+                terms.slabs, slabs, slabs if image is state else images, parts, strict=True
             )
         ]
-        exchange_between(self._worker, arriving, [], works)
+        exchange_between(self._worker, arriving, [], works, source)
         if value is not None:
             torch.sum(parts, 0, out=value)
 
@@ -335,13 +336,24 @@ class Readout:
         yield remapping.frame
         self._move(remapping.reverse, self._state, image)
 
-    def _move_a_copy(self, steps: Sequence[UnitaryStep], copy: torch.Tensor) -> None:
-        first, *others = steps
-        if isinstance(first, ExchangeStep):
+    def _observe_a_copy(
+        self,
+        table: WordTable,
+        coefficients: torch.Tensor,
+        copy: torch.Tensor,
+        value: torch.Tensor | None,
+    ) -> None:
+        """Remaps a copy of the state, and turns that into its image."""
+        first, *others = steps = table.remapping.forward
+        arguments = table.terms, coefficients, copy, copy, False, value
+        if not isinstance(first, ExchangeStep):
+            self._move(steps, copy.copy_(self._state))
+        elif table.terms.slabs and len(copy) == 1 and not others:
+            return self._observe_arriving([copy], *arguments, self._state)
+        else:
             self._worker.exchange(copy, first.local_bits, first.slab_bits, self._state)
             self._move(others, copy)
-        else:
-            self._move(steps, copy.copy_(self._state))
+        return self._backend.observe(*arguments)
 
     def _move(self, steps: Sequence[UnitaryStep], *states: torch.Tensor | None) -> None:
         for step in steps:
