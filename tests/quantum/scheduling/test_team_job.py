@@ -118,6 +118,18 @@ def test_a_loop_of_jacobians(name, pool, ranks, monkeypatch):
     assert len(ranks) == len(set(ranks)) > 1  # one call on each member, results included
 
 
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("replayed_bytes", [resident.MAX_REPLAYED_BYTES, 0])
+def test_members_with_several_subjobs(pool, replayed_bytes, ranks, monkeypatch):
+    monkeypatch.setattr(resident, "MAX_REPLAYED_BYTES", replayed_bytes)
+    circuit, shapes = STEPS["batch of cones"]
+    step = Jitted(circuit, device={"devices": pool, "batch_obs": 1})
+    for seed in range(4):
+        ranks.clear()
+        assert_same_jacobians(step, shapes, seed)
+    assert len(ranks) > len(set(ranks)) > 1
+
+
 @pytest.mark.parametrize("name", ["batch", "terms", "cones"])
 @pytest.mark.parametrize("options", [{"backend": "reference"}, {"batch_obs": 1}])
 def test_other_options_under_autograd(name, options, ranks):

@@ -35,9 +35,9 @@ class AngleGather:
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
         """The transpose of `tangents`: [angle, copy × batch] → [copy, value]."""
         angles, batch_size = self.sources.shape
-        copies = gradient.reshape(angles, gradient.shape[1] // batch_size, batch_size)
-        sums = [
-            np.bincount(self.sources.ravel(), (copy * self.scales).ravel(), self.size + 1)
-            for copy in copies.swapaxes(0, 1)
-        ]
-        return np.array(sums, float)[:, :-1]
+        by_copy = gradient.reshape(angles, gradient.shape[1] // batch_size, batch_size)
+        copies, width = by_copy.shape[1], self.size + 1
+        targets = self.sources[:, None] + width * np.arange(copies)[:, None]
+        terms = by_copy * self.scales[:, None]
+        sums = np.bincount(targets.ravel(), terms.ravel(), copies * width)
+        return sums.astype(float, copy=False).reshape(copies, width)[:, :-1]

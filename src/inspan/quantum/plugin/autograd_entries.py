@@ -20,16 +20,34 @@ def entry(vector: np.ndarray, position: int) -> Any:
 class _EntryVjp:
     def __init__(self, argnums: Any, entry: Any, arguments: Any, options: Any) -> None:
         self.vector, self.position = arguments
-        self._space = vspace(self.vector)
+        self._space: Any = None  # A stack never goes back through its entries.
 
     def __call__(self, cotangent: Any) -> tuple[Any]:
+        self._space = space = self._space or vspace(self.vector)
         if isbox(cotangent):
-            return (untake(cotangent, (0, self.position), self._space),)
-        return (SparseObject(self._space, partial(self._add, cotangent)),)
+            return (untake(cotangent, (0, self.position), space),)
+        return (SparseObject(space, partial(self._add, cotangent)),)
 
     def _add(self, cotangent: Any, total: np.ndarray) -> np.ndarray:
         total[0, self.position] += cotangent
         return total
+
+
+@primitive
+def _entries(vector: np.ndarray, positions: np.ndarray) -> Any:
+    """As `entry`, for several positions, which may repeat."""
+    return vector[0, positions]
+
+
+def _entries_vjp(argnums: Any, entries: Any, arguments: Any, options: Any) -> Any:
+    vector, positions = arguments
+
+    def pull_back(cotangent: Any) -> tuple[Any]:
+        if isbox(cotangent):
+            return (untake(cotangent, (0, positions), vspace(vector)),)
+        return (np.bincount(positions, np.real(cotangent), vector.shape[1])[None],)
+
+    return pull_back
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
@@ -44,7 +62,8 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     if len(parents := {node.parents[0] for node in nodes}) != 1:
         return anp.stack(arrays, axis)
     vector = new_box(nodes[0].vjp.vector, arrays[0]._trace, parents.pop())
-    return vector[0, [node.vjp.position for node in nodes]]
+    return _entries(vector, np.array([node.vjp.position for node in nodes]))
 
 
 defvjp_argnums(entry, _EntryVjp)
+defvjp_argnums(_entries, _entries_vjp)

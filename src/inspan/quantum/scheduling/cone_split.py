@@ -14,6 +14,7 @@ import numpy as np
 
 from inspan.core.plan_cache import cached_plans
 from inspan.quantum.compiler.frame import is_linear
+from inspan.quantum.compiler.tiling import FLIPS_IN_A_PASS
 from inspan.quantum.ir.circuit import Circuit, Gradients, Job
 from inspan.quantum.ir.light_cones import Cone, Support, cut, has_cones, light_cones, support_of
 from inspan.quantum.scheduling.merging import Results
@@ -103,11 +104,14 @@ def parts_by_member(
 ) -> list[list[_Part]]:
     """As `parts_of`, in lists that take about as long as each other, for up to so many members.
 
-    The longest cone goes first. Each joins a part or begins one, wherever it would end soonest.
+    The longest cone is placed first. Each joins a part or begins one, wherever it would end
+    soonest. A member runs its shorter parts first, while the host prepares the longest.
     """
     if members == 1 or not has_cones(job):
         return [list(parts)] if (parts := parts_of(job, derivative, job_time)) else []
-    model = _TimeModel(derivative, job.inputs.batch_size, job_time, job.circuit.mixed)
+    # A GPU's pass takes nearly as long for one block as for all that fit, which decides a balance.
+    in_a_pass = FLIPS_IN_A_PASS if job_time >= JOB_TIME_ON_GPU else 1
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time, job.circuit.mixed, in_a_pass)
     time_of = partial(model.of_part, blocks=_block_gates(job.circuit))
     lists: list[list[_Part]] = [[] for _ in range(members)]
     loads = [0] * members
@@ -120,7 +124,7 @@ def parts_by_member(
         load, member, at = min(offers)
         loads[member], own = load, lists[member]
         own[at : at + 1] = [own[at].union(part) if at < len(own) else part]
-    return [own for own in lists if own]
+    return [sorted(own, key=time_of) for own in lists if own]
 
 
 class _TimeModel(NamedTuple):
@@ -128,8 +132,10 @@ class _TimeModel(NamedTuple):
     batch_size: int
     job_time: int
     mixed: bool
+    blocks_in_a_pass: int = 1
 
     def on_device(self, wires: int, blocks: int, measurements: int) -> int:
+        blocks += -blocks % self.blocks_in_a_pass
         rows = self.derivative.rows(measurements)
         forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
         # The rows of a Jacobian share the undoing of ψ.

@@ -31,8 +31,8 @@ from inspan.quantum.statevector.device_job import DeviceJob
 
 # The memory of larger states is not held between calls.
 MAX_REPLAYED_BYTES = SMALL_BYTES
-# Beyond this, launches take under 2% of a step, and waits between them let Ctrl-C through.
-_MAX_BORROWED_BYTES = 3 << 30
+# Beyond this, launches take little of a step, and waits between them let Ctrl-C through.
+_MAX_BORROWED_BYTES = 4 << 30
 
 _Result = TypeVar("_Result")
 
@@ -181,6 +181,7 @@ class ResidentJob:
         key = Kind.JACOBIAN, (on_host := isinstance(values, np.ndarray))
         replay = self._replays.take(key)  # No other thread can use it meanwhile.
         if not (isinstance(replay, BorrowingReplay) and replay.borrow()):
+            del replay  # Freeing its buffers later would move the new one's states in turn.
             recorder = self._backend.recorder()
             assert recorder
             replay = BorrowingReplay(self._job, recorder, on_host)

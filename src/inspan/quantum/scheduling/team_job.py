@@ -3,6 +3,7 @@
 All planning is done once. A call hands each member the values, and adds up what they return.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from inspan.core import transfer
 from inspan.core.devices import HOST
 from inspan.core.faults import map_with_failover
+from inspan.core.member import checkpoint
 from inspan.core.out_of_memory import retry_in_parts
 from inspan.core.team import Team
 from inspan.quantum.backends import Backend
@@ -61,6 +64,9 @@ class TeamJob:
         )
         self._job, self._gather, self._owners, self._members = job, gather, owners, members
         self._starts = result_starts(job.measurements)
+        counts = Counter(owners.values())
+        # A member's only subjob is quicker through its replay's own buffers on the host.
+        self._alone = {subjob for subjob, rank in owners.items() if counts[rank] == 1}
         self._residents: dict[tuple[Subjob, torch.device], ResidentJob] = {}
 
     def results(self, values: np.ndarray, gradient_follows: bool) -> tuple[np.ndarray, _Tokens]:
@@ -89,14 +95,14 @@ class TeamJob:
     def results_and_gradient(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a job with a scalar result."""
         self._check("gradient", values)
-        done = self._run(partial(_with_derivatives, lambda _: values), list(self._owners))
+        done = self._run(partial(self._with_derivatives, lambda _: values), list(self._owners))
         return self._joined_results(done), self._summed_gradients(done)
 
     def jacobian(self, values: np.ndarray) -> tuple[Results, Gradients]:
         """As `Simulator.jacobians`, for the job at these values."""
         self._check("jacobian", values)
         angles, rows = self._gather.angles(values[None]), len(self._job.measurements)
-        compute = partial(_with_derivatives, lambda subjob: angles[:, subjob.elements].ravel())
+        compute = partial(self._with_derivatives, lambda subjob: angles[:, subjob.elements].ravel())
         done = self._run(compute, list(self._owners))
         jacobian = np.zeros((len(angles), rows, angles.shape[1]))
         for elements, own, _, gradient in done:
@@ -107,17 +113,41 @@ class TeamJob:
     def _run(
         self, compute: Callable[[Subjob, ResidentJob], tuple[Any, Any]], subjobs: list[Subjob]
     ) -> list[_Computed]:
-        def on_member(planned: Subjob, device: torch.device) -> list[_Computed]:
+        def on_member(rank: int, device: torch.device) -> list[_Computed]:
             def attempt(subjob: Subjob) -> tuple[Any, Any]:
-                return compute(subjob, self._resident(subjob, device, self._owners[planned]))
+                checkpoint()
+                return compute(subjob, self._resident(subjob, device, rank))
 
-            done = retry_in_parts(attempt, planned, lambda subjob: subjob.halves)
-            return [_Computed(part.elements, part.measurements, *pair) for part, pair in done]
+            done = [
+                each
+                for planned in by_rank[rank]
+                for each in retry_in_parts(attempt, planned, lambda subjob: subjob.halves)
+            ]
+            transfer.finish(device)  # Copies to the host may still be under way.
+            return [
+                _Computed(part.elements, part.measurements, *map(_as_array, pair))
+                for part, pair in done
+            ]
 
+        by_rank: dict[int, list[Subjob]] = {}
+        for subjob in subjobs:
+            by_rank.setdefault(self._owners[subjob], []).append(subjob)
         team, _, _, failover = self._members
-        owners = [self._owners[subjob] for subjob in subjobs]
-        done = map_with_failover(team, on_member, subjobs, owners, failover)
+        done = map_with_failover(team, on_member, [*by_rank], [*by_rank], failover)
         return [computed for parts in done for computed in parts]
+
+    def _with_derivatives(
+        self, values_of: Callable[[Subjob], np.ndarray], subjob: Subjob, resident: ResidentJob
+    ) -> tuple[Any, Any]:
+        values = values_of(subjob)
+        if not subjob.is_trainable:
+            return resident.results(values, gradient_follows=False)
+        if subjob in self._alone or resident.device == HOST or not resident.replays_jacobians:
+            return resident.results_and_gradient(values)
+        # A GPU goes from one subjob to the next without waiting for the host.
+        uploaded = torch.tensor(values, device=HOST).to(resident.device, non_blocking=True)
+        results, gradient = resident.results_and_gradient(uploaded)
+        return results.to(HOST, non_blocking=True), gradient.to(HOST, non_blocking=True)
 
     def _resident(self, subjob: Subjob, device: torch.device, rank: int) -> ResidentJob:
         if resident := self._residents.get((subjob, device)):
@@ -159,9 +189,5 @@ class TeamJob:
         return sum(gradients, np.zeros(self._gather.size))
 
 
-def _with_derivatives(
-    values_of: Callable[[Subjob], np.ndarray], subjob: Subjob, resident: ResidentJob
-) -> tuple[Any, Any]:
-    if subjob.is_trainable:
-        return resident.results_and_gradient(values_of(subjob))
-    return resident.results(values_of(subjob), gradient_follows=False)
+def _as_array(vector: Any) -> Any:
+    return vector.numpy() if isinstance(vector, torch.Tensor) else vector

@@ -143,6 +143,9 @@ class Point:
         angles = sum(jacobian.angles[:, 0].size for jacobian in self._jacobians)
         if count * max(count, angles, self.function.value_count) > _MAX_MATRIX_SIZE:
             return None
+        (rows, arrays), *others = self._jacobians
+        if rows.shape[2] == 1 and not (arrays or others):  # Each row is that of one result.
+            return self._pulled_back([Gradients(rows.swapaxes(1, 2), {})])
         parts = zip(self._jacobians, self._cotangents(np.eye(count)), strict=True)
         return self._pulled_back([_weighted(*part) for part in parts])
 

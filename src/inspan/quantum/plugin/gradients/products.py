@@ -73,10 +73,13 @@ class Products:
             return self._at(values).jvp(*vectors)
         if len(vectors) == 2:
             return self._at(values).hvp(*vectors)
-        are_alike = (values == values[0]).all()  # as they are for the rows of a Jacobian
+        # The rows of a Jacobian share their values.
+        are_alike = len(values) == 1 or (values == values[0]).all()
         return np.asarray(self._at(values[:1] if are_alike else values).vjp(*vectors))
 
     def _at(self, values: np.ndarray) -> Point:
-        if (latest := self._latest) and np.array_equal(values, latest.values):
+        values = np.array(values, float)
+        # Bytes compare quicker than arrays, and a NaN equals itself.
+        if (latest := self._latest) and latest.values.tobytes() == values.tobytes():
             return latest
-        return point_at(self.function, np.array(values, float))
+        return point_at(self.function, values)

@@ -1,11 +1,11 @@
 """A `CircuitFunction` under autograd, and on plain NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.extend import defvjp_argnum, defvjp_argnums, primitive
+from autograd.extend import defvjp_argnums, primitive
 from autograd.tracer import getval, isbox
 from pennylane.numpy import tensor
 
@@ -62,16 +62,21 @@ def _product(products: Products, kind: Kind, values: np.ndarray, *vectors: Any) 
     return products.results(values, products.function.is_trainable)
 
 
-def _product_vjp(argnum: int, _: Any, arguments: Any, options: Any) -> Callable[[Any], Any]:
+def _product_vjp(argnums: Sequence[int], _: Any, arguments: Any, options: Any) -> Any:
     products, kind, values, *vectors = arguments
 
-    def pull_back(cotangent: Any) -> Any:
+    def pull_back(argnum: int, cotangent: Any) -> Any:
         position = len(vectors) if argnum == 2 else argnum - 3
         new_kind, new_vectors = transposed(kind, vectors, position, cotangent)
         return _product(products, new_kind, values, *new_vectors)
 
-    return pull_back
+    def pull_back_all(cotangent: Any) -> list[Any]:
+        if not (vectors or isbox(values) or isbox(cotangent)):  # as for each row of a Jacobian
+            return [products.compute(Kind.REVERSE, values, cotangent)]
+        return [pull_back(argnum, cotangent) for argnum in argnums]
+
+    return pull_back_all
 
 
 defvjp_argnums(_values, _values_vjp)
-defvjp_argnum(_product, _product_vjp)
+defvjp_argnums(_product, _product_vjp)
