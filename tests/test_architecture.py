@@ -18,8 +18,9 @@ LAYERS = {
     "quantum": "ir compiler backends statevector scheduling simulator plugin",
     "quantum/plugin": "torch_capture autograd_entries tracing convert measure gradients compilers "
     "mcm_method options result_cache preprocess traced_tapes device jit metric selfcheck",
-    "linear": "activations precisions projection epilogue validation backends snapshots "
-    "operators autograd functional bare dataflow conversion parallel modules fusing selfcheck",
+    "linear": "activations precisions projection epilogue validation call_cache backends "
+    "snapshots operators autograd functional bare dataflow conversion parallel modules fusing "
+    "selfcheck",
     "fhe": "errors parameters scheme io backends runtime circuits arrays keys evaluator loading "
     "sharing selfcheck",
     "distributed": "errors transports runtime collectives p2p team startup backend nn training",

@@ -9,9 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from inspan.linear import MLP, gated_linear, operators
-from inspan.linear.backends import select_backend
-from inspan.linear.backends.cuda.gemm import autotune
+from inspan.linear import gated_linear, operators
 from inspan.linear.functional import run_group, run_layer
 from inspan.linear.precisions import is_weight_only
 from inspan.linear.projection import Projection
@@ -390,28 +388,6 @@ class TestWithTorch:
         x, gate, _, up, _ = Call("gated").tensors(8, 16, 24, "cpu")
         with pytest.raises(RuntimeError, match="traced without gradients"):
             operators.LINEAR(x.requires_grad_(), gate, None, "relu", "full", False, up=up)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("small_calls_go_to_torch")
-def test_a_training_step_is_left_to_torch_while_the_gpu_waits_for_the_host(monkeypatch):
-    backend = select_backend(torch.device(providers.GPU), torch.bfloat16)
-    rows = 3 * backend.host_bound_work()[0] // (1024 * 1024)
-    mlp = MLP(1024, 1024, device=providers.GPU, dtype=torch.bfloat16)
-    x = torch.randn(rows, 1024, device=providers.GPU, dtype=torch.bfloat16)
-
-    def is_fused(busy_cycles=0, run=mlp):
-        torch.cuda.synchronize()
-        if busy_cycles:
-            torch.cuda._sleep(busy_cycles)
-        (y := run(x)).sum().backward()
-        return "MlpFunction" in y.grad_fn.name()
-
-    assert is_fused()  # tests wait for tuning, which rules out the choice
-    monkeypatch.setattr(autotune, "_waits", False)
-    assert not is_fused()
-    assert is_fused(busy_cycles=10**9)
-    assert is_fused(run=lambda x: checkpoint(mlp, x, use_reentrant=False))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from torch import nn
 import inspan
 from inspan.compat.cublas_ops import CublasLinear, cublas_half_matmul
 from inspan.linear import MLP, Linear, fuse, linear, operators
+from inspan.linear.backends import select_backend
 from inspan.linear.backends.cuda.gemm import cublaslt
 from tests.linear import providers
 
@@ -91,6 +92,8 @@ def test_in_a_backward_pass(any_device, monkeypatch, build):
     loss = build(any_device).half()(rows(2, any_device)).sum()
     for name in "ACTIVATION_BACKWARD", "GEMM_ACTIVATION_BACKWARD":
         monkeypatch.setattr(operators, name, lambda x, *rest: x.new_empty(HUGE))
+    backend = type(select_backend(torch.device(any_device), torch.float16))
+    monkeypatch.setattr(backend, "gemm_activation_backward", lambda _, x, *rest: x.new_empty(HUGE))
     with running_out():
         loss.backward()
 

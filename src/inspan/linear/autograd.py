@@ -13,20 +13,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
 from inspan.linear.activations import Activation, needs_preact, preact_gradient
-from inspan.linear.backends import select_backend
+from inspan.linear.backends import Backend, select_backend
 from inspan.linear.precisions import Fp8Weight
-from inspan.linear.projection import Half, Projection
+from inspan.linear.projection import PLAIN_TYPES, Half, Projection
 
 Gradients = tuple[Tensor | None, ...]
 
 _LINEAR_INPUTS, _MLP_INPUTS, _GROUP_INPUTS = 13, 11, 8
 
 
-class LinearFunction(torch.autograd.Function):
+class _Function(torch.autograd.Function):
+    # Torch's `apply` only adds what `torch.func` needs, whose tensors never come here.
+    apply = vars(torch._C._FunctionBase)["apply"]
+
+
+class LinearFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         output = operators.linear(*inputs)
@@ -36,8 +43,8 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        sentinel, x, weight, up, preact = ctx.saved_tensors
-        _prepare_thread(sentinel)
+        _, x, weight, up, preact = ctx.saved_tensors
+        backend = _direct_backend(weight, gradients)
         grad_y, grad_preact = gradients
         needs = _padded(ctx.needs_input_grad, _LINEAR_INPUTS)
         grad_preact, grad_bias = _activation_backward(
@@ -50,11 +57,11 @@ class LinearFunction(torch.autograd.Function):
         elif ctx.is_batched:
             grads = _batch_backward(ctx, grad_preact, grad_bias, x, weight, *needs[:3])
         else:
-            grads = affine_backward(grad_preact, grad_bias, x, weight, *needs[:3])
+            grads = affine_backward(grad_preact, grad_bias, x, weight, *needs[:3], backend=backend)
         return *grads, *(None,) * 6, grad_y if needs[9] else None, *grads_up, None
 
 
-class MlpFunction(torch.autograd.Function):
+class MlpFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         output = operators.mlp(*inputs)
@@ -64,19 +71,19 @@ class MlpFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        sentinel, x, weight1, up, weight2, hidden, preact = ctx.saved_tensors
-        _prepare_thread(sentinel)
+        _, x, weight1, up, weight2, hidden, preact = ctx.saved_tensors
+        backend = _direct_backend(weight1, gradients)
         grad_y, grad_hidden, grad_preact = gradients
         needs = _padded(ctx.needs_input_grad, _MLP_INPUTS)
         needs1, needs2, needs_up = needs[:3], needs[3:5], needs[8:10]
         grad_preact, grad_bias1 = grad_preact if ctx.saves_preact else None, None
-        _, *grads2 = affine_backward(grad_y, None, hidden, weight2, False, *needs2)
+        _, *grads2 = affine_backward(grad_y, None, hidden, weight2, False, *needs2, backend=backend)
         if not any(needs1) and not any(needs_up):
             grad_preact = None
         elif grad_y is not None and grad_hidden is None and grad_preact is None and _may_fuse():
-            grad_preact, grad_bias1 = operators.GEMM_ACTIVATION_BACKWARD(
-                grad_y, weight2, preact, ctx.activation
-            )
+            operator = operators.GEMM_ACTIVATION_BACKWARD
+            run = backend.gemm_activation_backward if backend else operator
+            grad_preact, grad_bias1 = run(grad_y, weight2, preact, ctx.activation)
         else:
             grad_hidden = _add(None if grad_y is None else grad_y @ weight2, grad_hidden)
             grad_preact, grad_bias1 = _activation_backward(
@@ -90,7 +97,7 @@ class MlpFunction(torch.autograd.Function):
         return *grads1[:3], *grads2, None, None, grad_residual, *grads1[3:], None
 
 
-class GroupFunction(torch.autograd.Function):
+class GroupFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         output = operators.group(*inputs)
@@ -100,19 +107,23 @@ class GroupFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        sentinel, x, *weights = ctx.saved_tensors
-        _prepare_thread(sentinel)
+        _, x, *weights = ctx.saved_tensors
+        backend = _direct_backend(weights[0], gradients)
         needs_x, _, *needs = _padded(ctx.needs_input_grad, _GROUP_INPUTS)
+        grads_y: Any = gradients[: len(weights)]
+        grad_biases: Sequence[Tensor | None] = None, None, None
+        if backend and all(g is not None and n for g, n in zip(grads_y, needs[1::2], strict=False)):
+            grad_biases = backend.column_sums(grads_y)
         grad_x, others = None, list[Tensor | None]()
-        for place, (grad_y, weight) in enumerate(zip(gradients, weights, strict=False)):
+        for place, (grad_y, weight) in enumerate(zip(grads_y, weights, strict=True)):
             own_needs = needs[2 * place : 2 * place + 2]
-            others += affine_backward(grad_y, None, x, weight, False, *own_needs)[1:]
+            others += affine_backward(grad_y, grad_biases[place], x, weight, False, *own_needs)[1:]
             if needs_x and grad_y is not None:
                 grad_x = _accumulate(grad_x, grad_y, weight)
         return grad_x, None, *others
 
 
-class Fp8WeightFunction(torch.autograd.Function):
+class Fp8WeightFunction(_Function):
     """A layer with an `Fp8Weight`, which is dequantised for the input's gradient alone."""
 
     @staticmethod
@@ -124,8 +135,8 @@ class Fp8WeightFunction(torch.autograd.Function):
     @staticmethod
     @reports_out_of_memory
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        sentinel, values, scales = ctx.saved_tensors
-        _prepare_thread(sentinel)
+        _, values, scales = ctx.saved_tensors
+        _prepared_backend(values, grad_y.dtype)
         needs_x, needs_bias = ctx.needs_input_grad[:2]
         layer = Projection(Fp8Weight(values, scales, grad_y.shape[1], ctx.inner))
         grad_x = grad_y @ layer.dense_weight(grad_y.dtype) if needs_x else None
@@ -194,20 +205,37 @@ def _input_of(x: Tensor, *weights: Tensor | None) -> Tensor | None:
     return x if any(weight is not None and weight.requires_grad for weight in weights) else None
 
 
-def _sentinel(x: Tensor, layers: int) -> Tensor:
-    """An empty tensor whose shape tells which function saved it.
+def _sentinel(x: Tensor, layers: int) -> Tensor | None:
+    """An empty tensor whose shape tells which function saved it, if anything hooks saved tensors.
 
     Activation checkpointing compares saved tensors by their shapes alone. If a hook is added or
     removed before the recomputation, the layers fuse differently and save other tensors. With this
     one among them, checkpointing notices that even when all matrices are square.
     """
-    return x.new_empty((0, layers))
+    return None if _top_saved_tensors_default_hooks(True) is None else x.new_empty((0, layers))
 
 
-def _prepare_thread(like: Tensor) -> None:
+def _prepared_backend(saved: Tensor, dtype: torch.dtype) -> Backend | None:
     """Autograd has its own thread for each GPU, which may have no CUDA context yet."""
-    if type(like) is Tensor and not torch.compiler.is_compiling():
-        select_backend(like.device, like.dtype).prepare_thread()
+    if type(saved) not in PLAIN_TYPES or torch.compiler.is_compiling():
+        return None
+    backend = select_backend(saved.device, dtype)
+    backend.prepare_thread()
+    return backend
+
+
+def _direct_backend(weight: Tensor, gradients: Gradients) -> Backend | None:
+    """The prepared back end, if these gradients may go to it without torch's dispatcher."""
+    backend = _prepared_backend(weight, weight.dtype)
+    is_direct = backend and _may_fuse() and operators.is_eager()
+    return backend if is_direct and all(map(_is_in_memory, gradients)) else None
+
+
+def _is_in_memory(gradient: Tensor | None) -> bool:
+    """The gradients of `is_grads_batched` have no address, and nor do torch's lazy zeros."""
+    if gradient is None:
+        return True
+    return type(gradient) is Tensor and _has_storage(gradient) and gradient.data_ptr() != 0
 
 
 def _may_fuse() -> bool:
@@ -239,6 +267,8 @@ def affine_backward(
     needs_x: bool,
     needs_weight: bool,
     needs_bias: bool,
+    *,
+    backend: Backend | None = None,
 ) -> Gradients:
     """The gradients of x, the weight and the bias. Pass `grad_bias` if it is known already."""
     if grad_preact is None:
@@ -251,7 +281,8 @@ def affine_backward(
         grad_weight = multiply(left.transpose(-1, -2), right)
         grad_weight = grad_weight.transpose(-1, -2) if is_transposed else grad_weight
     if needs_bias and grad_bias is None:
-        grad_bias = _rows(grad_preact).sum(0)
+        rows = _rows(grad_preact)
+        grad_bias = backend.column_sums([rows])[0] if backend else rows.sum(0)
     grad_x = multiply(grad_preact, weight) if needs_x else None
     return grad_x, grad_weight, grad_bias if needs_bias else None
 

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from inspan.core.out_of_memory import reports_out_of_memory
@@ -21,6 +24,17 @@ from inspan.linear.precisions import Fp8Weight, Precision, Quantized
 from inspan.linear.projection import Half, Projection, gate_and_up
 
 _library = torch.library.Library("inspan", "FRAGMENT")
+
+
+def is_eager() -> bool:
+    """Whether nothing traces or intercepts a call, so that it may skip torch's dispatcher."""
+    return not (
+        is_dynamo_compiling()  # other compilers and exporters trace under a dispatch mode
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or _len_torch_dispatch_stack()
+    )
 
 
 def linear(

@@ -10,6 +10,7 @@ from inspan.core.devices import HOST
 from inspan.linear.precisions import Fp8Weight, Precision, fp8_size
 
 PLAIN_TYPES = Tensor, torch.nn.Parameter  # kernels take no subclass of these
+ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
 _E4M3_NUMBERS = torch.arange(256, device=HOST).byte().view(torch.float8_e4m3fn).float()
 
 

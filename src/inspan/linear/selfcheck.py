@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from inspan.core.team import Group, Team
+from inspan.linear.autograd import LinearFunction
 from inspan.linear.backends.cuda.gemm import autotune
-from inspan.linear.functional import linear
 
 _INNER, _COLUMNS = 256, 1024
 _GPU_ROWS, _CPU_ROWS = 1024, 16  # on a GPU, enough to trigger autotuning
@@ -26,7 +26,8 @@ def _error(group: Group) -> float:
     x, weight, bias = (tensor.requires_grad_() for tensor in exact)
     with torch.enable_grad():
         expected = _with_gradients((x @ weight.T + bias).relu(), exact)
-        found = _with_gradients(linear(half[0], half[1], half[2], "relu"), half)
+        # `linear` would leave a call of this size to torch.
+        found = _with_gradients(LinearFunction.apply(*half, "relu", "full", False)[0], half)
     return float((found.cpu() - expected).abs().max().nan_to_num(torch.inf))
 
 

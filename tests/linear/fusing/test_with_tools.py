@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial, wraps
+from unittest.mock import patch
 
 import accelerate
 import peft
@@ -13,7 +14,7 @@ from inspan.linear import fuse, quantize, unfuse
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.fusing.flow import Flow
 from tests.linear.fusing.models import MODELS, run
-from tests.linear.fusing.watching import fused, noise
+from tests.linear.fusing.watching import fused, noise, watch_calls
 from tests.linear.oracle import assert_as_accurate, relative_error
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 2}
@@ -89,6 +90,38 @@ def test_a_small_compiled_method_runs_as_written_inside_its_decorators(monkeypat
     monkeypatch.setattr(ReferenceBackend, "host_bound_work", lambda self: (1 << 30, 1 << 30))
     monkeypatch.setattr(Flow, "route", None)
     assert torch.equal(compile_(model)(x), expected)
+
+
+def test_so_does_one_that_trains_unless_it_is_captured(monkeypatch):
+    model, x = Block().bfloat16(), noise(4, 4).requires_grad_()
+    expected, calls = model(x), watch_calls(monkeypatch)
+    fused(model)
+    monkeypatch.setattr(ReferenceBackend, "host_bound_work", lambda self: (1 << 30, 1 << 30))
+    assert torch.equal(model(x), expected)
+    assert not calls
+    for mode in torch.no_grad(), patch.object(ReferenceBackend, "is_capturing", lambda self: True):
+        with mode:
+            model(x)
+        assert calls
+        calls.clear()
+
+
+class ChannelsFirst(nn.Sequential):
+    def forward(self, x):
+        return self[0](x.permute(0, 2, 3, 1)).relu()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_image_with_many_channels_is_not_small(monkeypatch, compile_, compiled):
+    model = fuse(ChannelsFirst(nn.Linear(64, 256)).bfloat16(), report=None)
+    x = noise(1, 64, 2, 2).requires_grad_()
+    half = x.numel() * 256 // 2
+    monkeypatch.setattr(ReferenceBackend, "host_bound_work", lambda self: (half, half))
+    with patch.object(
+        ReferenceBackend, "forward", autospec=True, side_effect=ReferenceBackend.forward
+    ) as forward:
+        (compile_(model) if compiled else model)(x)
+    assert forward.called
 
 
 class Interrupted(nn.Module):

@@ -114,10 +114,6 @@ class Context:
         stream = self.stream()
         return bool(stream and self.run(call, "cuStreamIsCapturing", stream)[0])
 
-    def is_idle(self) -> bool:
-        """Whether the current stream has finished all its work. A capture must not be asked."""
-        return not (self.is_capturing() or self.run(bindings().cuStreamQuery, self.stream())[0])
-
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Like `with self`, but loading code or a library does not break a graph's capture."""

@@ -82,6 +82,9 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """`activation_backward` of `grad_y @ weight`, which is the next layer's input gradient."""
 
+    def column_sums(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The gradients of the biases, from those of up to three pre-activations [M, N]."""
+
     def quantize(self, matrix: Tensor) -> Quantized:
         """Rounds a matrix to fp8, with one scale for each row."""
 
@@ -93,9 +96,6 @@ class Backend(Protocol):
 
     def is_capturing(self) -> bool:
         """Whether calls are being recorded in a graph, whose replay takes no host time."""
-
-    def waits_for_host(self) -> bool:
-        """Whether the device has run out of work. False where results must not depend on timing."""
 
 
 @cache

@@ -72,6 +72,9 @@ class ReferenceBackend:
     ) -> tuple[Tensor, Tensor | None]:
         return self.activation_backward(matmul(grad_y, weight), preact, activation)
 
+    def column_sums(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [matrix.sum(0, dtype=matrix.dtype) for matrix in matrices]
+
     def quantize(self, matrix: Tensor) -> Quantized:
         rows, columns = matrix.shape
         padding = 0, fp8_size(columns) - columns, 0, fp8_size(rows) - rows
@@ -86,9 +89,6 @@ class ReferenceBackend:
         return 0, 0
 
     def is_capturing(self) -> bool:
-        return False
-
-    def waits_for_host(self) -> bool:
         return False
 
 

@@ -11,6 +11,7 @@ from inspan.linear.functional.layers import (
 from inspan.linear.functional.routes import (
     are_plain,
     autocasts,
+    is_host_bound_in_training,
     is_host_bound_when_compiled,
     is_traced,
     needs_gradient,
@@ -22,6 +23,7 @@ __all__ = [
     "as_rows",
     "autocasts",
     "gated_linear",
+    "is_host_bound_in_training",
     "is_host_bound_when_compiled",
     "is_traced",
     "layer",

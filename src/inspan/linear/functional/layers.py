@@ -1,7 +1,7 @@
 """The calls: a layer with its epilogue, two layers in a row, and several layers on one input.
 
 Each takes whatever torch's own operations would, and falls back to separate steps where it cannot
-fuse. A call that has run before, and records no gradient, skips all of this with `routes.repeat`.
+fuse. A call that has run before skips these choices, with `routes.repeat` or `recorded_before`.
 """
 
 from collections.abc import Sequence
@@ -140,6 +140,11 @@ def run_layer(
             results := routes.repeat(x, layers, activation, up is not None, residual)
         ):
             return results[0]  # type: ignore[no-any-return]
+        options, given = (activation, up if type(up) is str else None), x
+        if known := routes.recorded_before(options, x, layers, residual):
+            x, prepared = known
+            up = prepared[1] if len(prepared) == 2 else up
+            return fused.layer("direct", True, x, prepared[0], activation, up, residual, original)
         plain, records = routes.scan(x, layers, residual)
         if not plain and routes.are_proxies(x, layers):
             return unfused.compose(_symbolic, x, layer, activation, up, residual)
@@ -150,6 +155,8 @@ def run_layer(
             return unfused.compose(unfused.with_torch, x, layer, activation, up, residual)
         if not (fused.takes_gate(layer, up) and fused.takes_residual(x, layer, residual)):
             return unfused.compose(run_layer, x, layer, activation, up, residual)
+        if records:
+            routes.note_recorded(route, options, given, layers, residual)
         return fused.layer(route, records, x, layer, activation, up, residual, original)
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error)
@@ -181,19 +188,24 @@ def run_mlp(
 def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
     """The results of two or three layers on one input, each dense."""
     try:
-        if routes.is_faster_in_torch(x, layers, is_affine=True):
+        if routes.is_faster_in_torch(x, layers):
             return [unfused.with_torch(x, layer, None) for layer in layers]
         if results := routes.repeat(x, layers):
             return results  # type: ignore[no-any-return]
+        if known := routes.recorded_before("group", x, layers, None):
+            return fused.group("direct", True, *known)
         plain, records = routes.scan(x, layers)
         if not plain and routes.are_proxies(x, layers):
             return [run_layer(x, layer) for layer in layers]
+        given = x, layers
         x, layers = routes.prepare(x, layers, None, plain, gated=False)
         route = routes.choose(x, layers, plain, is_affine=True)
         if route == "torch":
             return [unfused.with_torch(x, layer, None) for layer in layers]
         if not all(fused.are_alike(layers[0], layer) for layer in layers[1:]):
             return _uneven_group(x, layers)
+        if records:
+            routes.note_recorded(route, "group", *given, None)
         return fused.group(route, records, x, layers)
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error)
@@ -212,6 +224,11 @@ def _recorded_mlp(
     layers: Sequence[Projection] = (first, up) if isinstance(up, Projection) else (first,)
     if routes.is_faster_in_torch(x, layers):
         return None
+    options, given = ("mlp", activation, up if type(up) is str else None), (x, (*layers, second))
+    if known := routes.recorded_before(options, *given, residual):
+        x, (first, *gating, second) = known
+        up = gating[0] if gating else up
+        return fused.mlp("direct", x, first, activation, up, second, residual)
     plain, records = routes.scan(x, layers)
     if not (plain and records and routes.scan(x, (second,), residual)[0]):
         return None
@@ -226,6 +243,7 @@ def _recorded_mlp(
 
     second = routes.autocast_layer(second)
     check_operands(x, second, inner=second.shape[1])
+    routes.note_recorded(route, options, *given, residual)
     return fused.mlp(route, x, first, activation, up, second, residual)
 
 

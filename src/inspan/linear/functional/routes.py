@@ -1,25 +1,26 @@
 """The route that a call takes: the one with the least host time that is still correct for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _has_storage,
     _is_any_autocast_enabled,
     _is_tracing,
-    _len_torch_dispatch_stack,
 )
-from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from inspan.linear.activations import Activation
-from inspan.linear.backends import HALF_DTYPES, select_backend
+from inspan.linear.backends import HALF_DTYPES, Backend, select_backend
 from inspan.linear.backends.work import Work, is_below, work_of
+from inspan.linear.call_cache import CallCache
+from inspan.linear.operators import is_eager
 from inspan.linear.precisions import Fp8Weight
 from inspan.linear.projection import PLAIN_TYPES, Projection
 from inspan.linear.validation import check_operands, check_options, check_types
@@ -31,10 +32,11 @@ Route = Literal["torch", "direct", "operator"]
 
 _PRECISIONS_OF_TORCH = "full", "fp16"  # "fp16" allows less accuracy, and does not ask for it
 _AFFINE_MARGIN = 3
-_SLOW_HOST_MARGIN = 8  # a slow or busy host limits calls that are up to this much larger
 _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
+
+_RECORDED = CallCache[bool](records=True)
 
 
 def repeat(
@@ -45,64 +47,94 @@ def repeat(
     residual: Tensor | None = None,
 ) -> Any:
     """`Backend.repeat`, or None if the call may not go straight to the back end."""
-    if not _is_eager() or type(x) not in PLAIN_TYPES:
+    if not is_eager() or type(x) not in PLAIN_TYPES or (is_grad_enabled() and x.requires_grad):
         return None
     # A plan's operands all have x's dtype, so autocast converts none unless it converts x.
-    if (
-        _is_any_autocast_enabled()
-        and autocasts(x)
-        and x.dtype != torch.get_autocast_dtype(x.device.type)
-    ):
+    if _is_any_autocast_enabled() and _autocast_dtype(x) not in (None, x.dtype):
         return None
     return select_backend(x.device, x.dtype).repeat(x, layers, activation, gated, residual)
+
+
+def recorded_before(
+    options: Hashable, x: Any, layers: Sequence[Projection], residual: Any
+) -> tuple[Tensor, Sequence[Projection]] | None:
+    """What `prepare` would give, if `note_recorded` has had a call just like this one."""
+    if not (is_grad_enabled() and is_eager() and type(x) in PLAIN_TYPES):
+        return None
+    if not _RECORDED.find((options, _autocast_dtype(x)), x, layers, residual):
+        return None
+    return _converted(x, layers)
+
+
+def note_recorded(
+    route: Route,
+    options: Hashable,
+    x: Tensor,
+    layers: Sequence[Projection],
+    residual: Tensor | None,
+) -> None:
+    """If this valid call goes to an `autograd.Function`, later ones like it go straight there."""
+    if route == "direct":
+        _RECORDED.add((options, _autocast_dtype(x)), x, layers, residual, True)
 
 
 def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -> bool:
     """Whether the call is small, and records a gradient or has weights that autocast converts.
 
-    The host would limit the former, as it does a larger one that finds the GPU idle. For the
-    latter, torch reuses the converted weights. A call that `is_affine` has no activation to fuse,
-    and gains so little that it must be larger.
+    The host would limit the former. For the latter, torch reuses the converted weights. A call that
+    `is_affine` is one layer with no activation, and gains so little that it must be larger.
 
     Time that such a call spent on validation would be lost, so this looks only for mistakes that
     torch would let pass. It holds under dispatch modes too, as checkpointing's passes must agree.
     """
-    if not (is_grad_enabled() or _is_any_autocast_enabled()):
+    may_record, may_convert = is_grad_enabled(), _is_any_autocast_enabled()
+    if not (may_record or may_convert):
         return False
     if is_dynamo_compiling() or type(x) is not Tensor or x.is_nested:
         return False
     records, all_columns = x.requires_grad, 0
     for layer in layers:
-        weight, bias = layer.weight, layer.bias
+        weight = layer.weight
         if layer.precision not in _PRECISIONS_OF_TORCH or type(weight) not in PLAIN_TYPES:
             return False
-        if weight.dim() != 2:
+        if len(shape := weight.shape) != 2:
             return False
-        columns, inner = weight.shape
-        if bias is not None and (type(bias) not in PLAIN_TYPES or bias.shape != (columns,)):
-            return False
+        columns, inner = shape
         records, all_columns = records or weight.requires_grad, all_columns + columns
-    device, converts = x.device, autocasts(x)
-    dtype = torch.get_autocast_dtype(device.type) if converts else x.dtype
-    converts = converts and weight.dtype != dtype
-    if not (inner and (converts or (records and is_grad_enabled()))):
+    cast = _autocast_dtype(x) if may_convert else None
+    converts = cast is not None and weight.dtype != cast
+    if not (inner and (converts or (records and may_record))):
         return False
-    backend = select_backend(device, dtype)
+    backend = select_backend(x.device, cast or x.dtype)
     multiply_adds, elements = work_of(x.numel() // inner, inner, all_columns)
     elements = 0 if converts else elements  # the larger a weight, the more its conversion costs
     margin = _AFFINE_MARGIN if is_affine else 1
-    multiply_adds, elements = multiply_adds // margin, elements // margin
-    if is_below((multiply_adds, elements), limit := backend.host_bound_work()):
-        # A graph's replay takes no host time. But a deterministic program must get one result.
-        return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
-    work = multiply_adds // _SLOW_HOST_MARGIN, elements // _SLOW_HOST_MARGIN
-    # Checkpointing hooks the saved tensors, and its two passes must take the same route.
-    may_vary = records and is_grad_enabled() and _top_saved_tensors_default_hooks(True) is None
-    return may_vary and is_below(work, limit) and backend.waits_for_host()
+    if not _host_limits(backend, (multiply_adds // margin, elements // margin)):
+        return False
+    for layer in layers:
+        bias = layer.bias
+        if bias is not None and (type(bias) not in PLAIN_TYPES or bias.shape != layer.shape[:1]):
+            return False
+    return True
+
+
+def is_host_bound_in_training(x: Tensor, columns: int) -> bool:
+    """Whether a layer of so many columns on x would record a gradient, and be left to torch."""
+    if not (x.requires_grad and is_grad_enabled() and (inner := x.size(-1))):
+        return False
+    backend = select_backend(x.device, _autocast_dtype(x) or x.dtype)
+    return _host_limits(backend, work_of(x.numel() // inner, inner, columns))
+
+
+def _host_limits(backend: Backend, work: Work) -> bool:
+    """A graph's replay takes no host time. But a deterministic program must get one result."""
+    if not is_below(work, backend.host_bound_work()):
+        return False
+    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
 
 
 def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:
-    """Whether all operands are tensors of no subclass, and whether the call records a gradient."""
+    """Whether all operands have memory and no subclass, and whether the call records a gradient."""
     operands = [x] if residual is None else [x, residual]
     for layer in layers:
         weight = layer.weight
@@ -118,6 +150,8 @@ def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bo
             plain = False
             if not isinstance(operand, Tensor):
                 continue
+        elif not is_dynamo_compiling() and not _has_storage(operand):
+            plain = False  # It is sparse or batched, or has outlived a transform.
         if may_record and operand.requires_grad:
             records = True
     return plain, records
@@ -130,8 +164,7 @@ def prepare(
     if not plain:
         for place, layer in enumerate(layers):
             check_types(x, layer.weight, layer.bias, _GATED_PREFIXES[place] if gated else "")
-    if _is_any_autocast_enabled():
-        x, layers = _autocast(x), [autocast_layer(layer) for layer in layers]
+    x, layers = _converted(x, layers)
     for place, layer in enumerate(layers):
         check_options(activation, layer.precision)
         check_operands(x, layer, _GATED_PREFIXES[place] if gated else "")
@@ -156,12 +189,12 @@ def choose(x: Tensor, layers: Sequence[Projection], plain: bool, is_affine: bool
             return "torch"
     if not all(map(is_plain, layers)):
         return "torch"
-    return "direct" if _is_eager() else "torch" if is_traced() else "operator"
+    return "direct" if is_eager() else "torch" if is_traced() else "operator"
 
 
 def _choose_in_fp8(x: Tensor, layers: Sequence[Projection], plain: bool) -> Route:
     if plain and are_plain(x) and all(map(is_plain, layers)) and not is_traced():
-        return "direct" if _is_eager() else "operator"
+        return "direct" if is_eager() else "operator"
     if not any(each.precision == "fp8" and isinstance(each.weight, Tensor) for each in layers):
         return "torch"  # with dequantised weights
     if x.is_nested or _is_transformed():
@@ -205,10 +238,20 @@ def autocasts(tensor: Tensor) -> bool:
     return eligible and kind in _AUTOCAST_DEVICES and torch.is_autocast_enabled(kind)
 
 
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    return torch.get_autocast_dtype(x.device.type) if autocasts(x) else None
+
+
+def _converted(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, Sequence[Projection]]:
+    if not _is_any_autocast_enabled():
+        return x, layers
+    return _autocast(x), [autocast_layer(layer) for layer in layers]
+
+
 def autocast_layer(layer: Projection) -> Projection:
     weight: Any = layer.weight
     is_cached = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
-    is_saved = is_cached and is_grad_enabled() and _is_eager()
+    is_saved = is_cached and is_grad_enabled() and is_eager()
     if is_saved and weight.is_cuda and weight.dim() == 2 and autocasts(weight):
         # This gives a view of autocast's cached copy, so all calls of a layer save the same one.
         weight = torch.einsum("nk->nk", weight)
@@ -272,14 +315,3 @@ def is_traced() -> bool:
         return True
     # In code that torch 2.11 compiles, `is_exporting()` is always true.
     return torch.compiler._is_exporting_flag or (not is_dynamo_compiling() and _is_tracing())
-
-
-def _is_eager() -> bool:
-    """Whether nothing traces or intercepts the call, so that it may skip torch's dispatcher."""
-    return not (
-        is_dynamo_compiling()  # other compilers and exporters trace under a dispatch mode
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or _len_torch_dispatch_stack()
-    )

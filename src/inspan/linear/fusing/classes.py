@@ -7,7 +7,7 @@ from inspect import Signature
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from inspan.core.out_of_memory import raise_if_out_of_memory
@@ -15,7 +15,7 @@ from inspan.core.subclasses import stand_in
 from inspan.linear.bare import is_replaced
 from inspan.linear.dataflow.decorators import layers_of, redecorate
 from inspan.linear.dataflow.syntax import UnreadableError
-from inspan.linear.functional import is_host_bound_when_compiled
+from inspan.linear.functional import is_host_bound_in_training, is_host_bound_when_compiled
 from inspan.linear.fusing.flow import ENTRIES, Entry
 from inspan.linear.fusing.methods import inner_form, outer_form
 from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
@@ -96,10 +96,11 @@ def _new_fused(original: type, *names: str) -> Any:
 def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     def fused(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if (function := getattr(original, name)) is method:  # the class may be patched at any time
-            if is_dynamo_compiling():
-                function = as_written if _is_small(*arguments, *keywords.values()) else rewritten
-            else:  # a notebook may reload the code in place
-                function = rewritten if innermost.__code__ is code else as_written
+            is_compiled = is_dynamo_compiling()
+            is_loaded = is_compiled or innermost.__code__ is code  # a notebook may reload it
+            may_be_small = is_compiled or is_grad_enabled()
+            is_small = may_be_small and _is_small(*arguments, *keywords.values())
+            function = rewritten if is_loaded and not is_small else as_written
         try:
             return function(self, *arguments, **keywords)
         except (MemoryError, RuntimeError) as error:
@@ -127,9 +128,17 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
 
 
 def _is_small(x: Any = None, *others: Any) -> bool:
-    """Whether a compiled method gains less from fusing than the guards on its layers would cost."""
-    is_input = type(x) is Tensor and x.dim() > 0 and x.is_floating_point()
-    return is_input and is_host_bound_when_compiled(x, _USUAL_EXPANSION * x.shape[-1])
+    """Whether a method that is compiled or trains would leave its layers to torch.
+
+    Finding that out for each layer would cost host time, in guards or in Python.
+    """
+    if not (type(x) is Tensor and x.dim() > 0 and x.is_floating_point()) or x.is_nested:
+        return False
+    # An image's features may come first, as in ConvNeXt.
+    features = x.shape[-1] if x.dim() < 4 else max(x.shape[1], x.shape[-1])
+    if is_dynamo_compiling():
+        return is_host_bound_when_compiled(x, _USUAL_EXPANSION * features)
+    return is_host_bound_in_training(x, _USUAL_EXPANSION * features)
 
 
 _new_fused.__module__ = __package__

@@ -40,6 +40,7 @@ def exercise_passes(rows, inner, columns, has_fp8):
     gated = plain._replace(gated=True, mode="save_preact")
     unfused.plan(gated, lambda *arguments: arguments[3].copy_(sums))(x, *(weight, bias) * 2)
     backend.activation_backward(sums, sums.repeat(1, 2), "gelu")
+    backend.column_sums([sums, sums[:, :40].contiguous(), sums])
     if has_fp8:
         x_in_fp8, weight = backend.quantize(x), backend.quantize(weight)
         unscaled = torch.randn(rows, len(weight.values)).to(x.device, torch.bfloat16)

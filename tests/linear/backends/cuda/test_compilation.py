@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from inspan.core.cuda.nvrtc import ARCHITECTURES, compile_source
-from inspan.linear.backends.cuda import FIRST_ARCHITECTURES, activation_backward, fp8, padding
+from inspan.linear.backends.cuda import (
+    FIRST_ARCHITECTURES,
+    activation_backward,
+    column_sums,
+    fp8,
+    padding,
+)
 from inspan.linear.backends.cuda.gemm import adapters, hopper, unfused
 from tests import sanitizer
 from tests.linear.backends.cuda.problems import problem
@@ -34,11 +40,12 @@ def test_the_passes_around_a_librarys_gemm_compile(architecture):
     dtype = torch.bfloat16 if architecture % 20 == 0 else torch.float16
     sources = [
         adapters.dequantize_source(dtype),
+        column_sums.source(dtype),
         activation_backward.source(dtype, "silu", vectorized=True, gated=True),
         *unfused.sources(problem(dtype=dtype, activation="quick_gelu", columns=1001)),
         *unfused.sources(problem(dtype=dtype, gated=True), scaled=True),
     ]
-    assert [compiles(source, architecture) for source in sources] == [True] * 4
+    assert [compiles(source, architecture) for source in sources] == [True] * 5
 
 
 @pytest.mark.parametrize(

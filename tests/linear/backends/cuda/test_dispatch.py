@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from inspan.linear import backends, linear
+from inspan.core.errors import InstallationError
+from inspan.linear import backends, linear, selfcheck
 from inspan.linear.backends import cuda, select_backend
 from inspan.linear.backends.cuda.gemm import autotune, stopgap
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.functional import routes, run_layer
+from inspan.linear.projection import Projection
 from tests.linear.calls import KINDS, Call, Operators, held_in_fp8, in_fp8, widened
-from tests.linear.oracle import operands, relative_error, restrided
+from tests.linear.oracle import differentiate, operands, relative_error, restrided, stock
 
 
 @pytest.fixture(params=KINDS)
@@ -38,11 +40,13 @@ def card(monkeypatch):
     monkeypatch.setattr(backends, "is_nvidia", lambda device: device.type == "cpu")
     monkeypatch.setattr(cuda, "context_of", lambda device: card)
     monkeypatch.setattr(autotune, "choose", lambda p: card.problems.append(p) or stopgap.plan(p))
+    monkeypatch.setattr(autotune.launch, "load", lambda source, context: None)
     monkeypatch.setattr(cuda.fp8, "quantizer", quantizer)
     monkeypatch.setattr(cuda.fp8, "quantize", lambda context, matrix: reference.quantize(matrix))
     monkeypatch.setattr(
         cuda.activation_backward, "launch", lambda _, *rest: reference.activation_backward(*rest)
     )
+    monkeypatch.setattr(cuda.column_sums, "launch", lambda _, some, __: reference.column_sums(some))
     monkeypatch.setattr(cuda.CudaBackend, "is_capturing", lambda self: card.captures)
     select_backend.cache_clear()
     yield card
@@ -70,13 +74,69 @@ def test_each_layer_of_a_call_is_one_problem(card, call):
 def test_a_repeated_call_is_not_validated_again(monkeypatch, kind):
     call = Call(kind)
     tensors = call.tensors(24, 40, 32, "cpu")
-    expected = call.ours(*tensors)
+    modes = torch.enable_grad(), torch.inference_mode(), torch.autocast("cpu", torch.float16)
+    expected = [mode(call.ours)(*tensors) for mode in modes]
     monkeypatch.delattr(routes, "prepare")
-    assert torch.equal(call.ours(*tensors), expected)
-    with torch.autocast("cpu", torch.float16):
-        assert torch.equal(call.ours(*tensors), expected)
+    assert all(map(torch.equal, [mode(call.ours)(*tensors) for mode in modes], expected))
 
 
+@pytest.mark.parametrize("casts", [False, True])
+def test_nor_is_one_that_records_a_gradient(monkeypatch, call, casts):
+    tensors = call.tensors(24, 64, 32, "cpu", torch.float32 if casts else torch.float16)
+    tensors[-1] = tensors[-1].half()  # as a residual must be, to fuse
+    ours = torch.autocast("cpu", torch.float16, casts)(call.ours)
+    cotangent = torch.randn(call.theirs(*widened(tensors)).shape)
+    expected = differentiate(ours, tensors, cotangent)
+    monkeypatch.delattr(routes, "prepare")
+    assert all(map(torch.equal, differentiate(ours, tensors, cotangent), expected))
+
+
+def test_calls_that_differ_in_one_way_do_not_share_what_is_known(call):
+    """Each is compared with torch's after the others have run, in a random order."""
+    rng, tensors = random.Random(0), call.tensors(32, 32, 32, "cpu")
+    for _ in range(40):
+        trains = rng.choices([False, True], [3, 1], k=len(tensors))
+        leaves = [t.clone().requires_grad_(own) for t, own in zip(tensors, trains, strict=True)]
+        place, casts = rng.randrange(len(tensors)), rng.random() < 0.3
+        if rng.random() < 0.5:
+            leaves[place] = restrided(leaves[place], rng)
+        with torch.set_grad_enabled(rng.random() < 0.7), torch.autocast("cpu", enabled=casts):
+            found, eager = call.ours(*leaves), call.theirs(*leaves)
+        assert (found.dtype, found.requires_grad) == (eager.dtype, eager.requires_grad)
+        assert relative_error(found, call.theirs(*widened(tensors))) < 0.02
+
+
+def test_a_layer_whose_residual_is_its_input(monkeypatch):
+    x, weight, bias = operands(16, 16, 16, "cpu")
+    layer, other = Projection(weight, bias), torch.randn_like(x)
+    for _ in range(2):
+        for residual in x, other:
+            expected = stock(*widened([x, weight, bias])) + residual
+            assert relative_error(run_layer(x, layer, None, None, residual), expected) < 0.002
+        monkeypatch.delattr(routes, "prepare", raising=False)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_tensor_that_has_outlived_its_transform(trains):
+    (x, weight, bias), escaped = operands(16, 16, 16, "cpu"), []
+    expected = linear(x, weight.requires_grad_(trains), bias, "relu")
+    torch.func.grad(lambda x: escaped.append(x * 1) or x.float().sum())(x)
+    assert relative_error(linear(escaped[0], weight, bias, "relu"), expected.double()) < 0.002
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_nested_tensor_in_a_known_call_does_not_abort_the_process(place, trains):
+    call = Call("residual")
+    tensors = [each.requires_grad_(trains) for each in call.tensors(16, 16, 16, "cpu")]
+    call.ours(*tensors)
+    tensors[place] = torch.nested.nested_tensor([tensors[place].detach()], requires_grad=trains)
+    with pytest.raises(RuntimeError, match=r"(?i)nested"):
+        call.ours(*tensors)
+
+
+@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("place", range(3))
 @pytest.mark.parametrize(
     ("change", "error"),
@@ -87,8 +147,8 @@ def test_a_repeated_call_is_not_validated_again(monkeypatch, kind):
         (torch.Tensor.tolist, TypeError),
     ],
 )
-def test_a_plan_lets_no_invalid_call_through(place, change, error):
-    tensors = operands(16, 16, 16, "cpu")
+def test_a_plan_lets_no_invalid_call_through(place, change, error, trains):
+    tensors = [each.requires_grad_(trains) for each in operands(16, 16, 16, "cpu")]
     linear(*tensors)
     tensors[place] = change(tensors[place])
     with pytest.raises(error, match="xpected"):
@@ -170,13 +230,21 @@ class TestCallsThatTheHostLimits:
         call.ours(*tensors)
         assert {problem.precision for problem in card.problems} == {"fp8", "full"}
 
-    @pytest.mark.parametrize(("kind", "is_fused"), [("layer", True), ("residual", False)])
-    def test_one_with_no_activation_must_be_larger(self, monkeypatch, card, kind, is_fused):
-        half = 24 * 40 * 32 // 2
+    @pytest.mark.parametrize(
+        ("kind", "is_fused"), [("layer", True), ("pair", True), ("residual", False)]
+    )
+    def test_a_single_layer_with_no_activation_must_be_larger(
+        self, monkeypatch, card, kind, is_fused
+    ):
+        half = 24 * 40 * 32 // 2 * (3 if kind == "pair" else 1)
         monkeypatch.setattr(cuda.CudaBackend, "host_bound_work", lambda self: (half, half))
         call = Call(kind)
         call.ours(*(each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")))
         assert bool(card.problems) == is_fused
+
+    def test_nor_in_the_self_check(self, card):
+        assert selfcheck._error(SimpleNamespace(device=card.device, rank=0)) == 0
+        assert card.problems
 
     def test_nor_on_a_card_that_is_slow_enough(self, card, call):
         card.multiprocessors = 1e-4
@@ -190,3 +258,46 @@ class TestCallsThatTheHostLimits:
         found = compile_(partial(call.ours), dynamic=dynamic)(*tensors)
         assert relative_error(found, call.theirs(*widened(tensors))) < 0.002
         assert bool(card.problems) == dynamic
+
+
+@pytest.mark.parametrize("kind", ["layer", "triple", "mlp residual"])
+def test_gradients_that_have_no_memory(kind):
+    call = Call(kind)
+    tensors = [each.requires_grad_() for each in call.tensors(8, 16, 16, "cpu")]
+    y, wide = call.ours(*tensors), call.theirs(*widened(tensors))
+    cotangents = torch.randn(2, *y.shape).half()
+    found = torch.autograd.grad(y, tensors, cotangents, True, is_grads_batched=True)
+    expected = torch.autograd.grad(wide, tensors, cotangents.double(), is_grads_batched=True)
+    assert all(relative_error(a, b.double()) < 0.005 for a, b in zip(found, expected, strict=True))
+    zeros = torch._efficientzerotensor(y.shape, dtype=y.dtype)
+    assert not any(each.any() for each in torch.autograd.grad(y, tensors, zeros))
+
+
+@pytest.mark.parametrize("kind", ["layer", "residual", "gated", "triple", "mlp residual"])
+def test_a_layer_trains_without_nvrtc(monkeypatch, kind):
+    def fail(*arguments):
+        raise InstallationError("NVRTC could not be loaded.")
+
+    monkeypatch.setattr(autotune, "_broken", set())
+    monkeypatch.setattr(autotune, "_waits", False)
+    monkeypatch.setattr(autotune.launch, "load", fail)
+    monkeypatch.setattr(cuda.activation_backward, "launch", fail)
+    monkeypatch.setattr(cuda.column_sums, "launch", fail)
+    call = Call(kind)
+    with pytest.warns(UserWarning, match="NVRTC could not be loaded") as caught:
+        call.check(call.tensors(24, 40, 32, "cpu"))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_layer_in_a_custom_backward_pass_takes_batched_gradients(trains):
+    x, weight, _ = operands(8, 16, 16, "cpu")
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x @ weight)
+        backward = staticmethod(lambda ctx, gradient: linear(gradient, weight))
+
+    weight.requires_grad_()
+    y, cotangents = Custom.apply(x.requires_grad_()), torch.randn(2, 8, 16).half()
+    (found,) = torch.autograd.grad(y, x, cotangents, create_graph=trains, is_grads_batched=True)
+    assert relative_error(found, stock(*widened([cotangents, weight]))) < 0.002

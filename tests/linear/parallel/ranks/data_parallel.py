@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from inspan.linear import MLP, GatedMLP, Linear, fuse, unfuse
+from inspan.linear.backends.cuda import host_time
 from inspan.linear.conversion import to_fp8
 from tests.linear.fusing.watching import watch_calls
 from tests.linear.oracle import relative_error
@@ -116,6 +117,7 @@ def check_a_fused_model_under_ddp_and_fsdp(world):
         stock, x = copy.deepcopy(ours).double(), torch.randn(8 * world.size, 16).to(world.device)
         wrapped = wrap(ours)
         with pytest.MonkeyPatch.context() as patch, torch.autocast(x.device.type, torch.bfloat16):
+            patch.setattr(host_time, "INDIRECT_CALL_SECONDS", 0)  # so that a GPU fuses this size
             calls = watch_calls(patch)
             y = wrapped(x[world.rank :: world.size])
         assert calls.count("gated silu") == fused_calls

@@ -1,10 +1,11 @@
 """The CUDA back end: describes each GEMM as a `Problem`, and caches the plan chosen for it.
 
-`gemm/autotune.py` makes that choice. Plans hold no data and are cached by shapes and strides, so a
-repeated call takes one look-up.
+`gemm/autotune.py` makes that choice. Plans hold no data and are cached by shapes and strides. A
+call that has run before finds its plan with one look-up.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from inspan.core.cuda.driver import context_of
 from inspan.core.plan_cache import PlanCache
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda import activation_backward, fp8, host_time
+from inspan.linear.backends.cuda import activation_backward, column_sums, fp8, host_time
 from inspan.linear.backends.cuda.gemm import autotune
 from inspan.linear.backends.cuda.operands import (
     dense,
@@ -21,9 +22,10 @@ from inspan.linear.backends.cuda.operands import (
     with_input_layout,
     with_one_layout,
 )
-from inspan.linear.backends.cuda.problem import Layout, Mode, Plan, Problem
+from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Layout, Mode, Plan, Problem
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.backends.work import Work
+from inspan.linear.call_cache import CallCache
 from inspan.linear.epilogue import Epilogue
 from inspan.linear.precisions import Fp8Weight, Precision, Quantized, fp8_size, is_weight_only
 from inspan.linear.projection import Projection
@@ -43,6 +45,9 @@ class CudaBackend:
         self._dtype = dtype
         self._too_old = self._context.architecture < FIRST_ARCHITECTURES[dtype]
         self._plans = PlanCache[_Call](_MAX_PLANS)
+        self._calls = CallCache[_Call](records=False)
+        self._are_usable = cache(partial(autotune.are_usable, self._context))
+        self._sum_sources = (column_sums.source(dtype),)
 
     def repeat(
         self,
@@ -52,11 +57,7 @@ class CudaBackend:
         gated: bool,
         residual: Tensor | None,
     ) -> Any:
-        try:
-            options = activation, "forward", gated, False
-            call = self._plans.get(key_of(x, layers, residual, options, True))
-        except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
-            return None
+        call = self._calls.find((activation, "forward", gated), x, layers, residual)
         return call and call(x, layers, residual)
 
     def forward(
@@ -67,14 +68,10 @@ class CudaBackend:
         precision: Precision,
         snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        layer = Projection(weight, epilogue.bias, precision)
-        if self._needs_reference(x, [layer]):
-            return _REFERENCE.forward(x, weight, epilogue, precision, snapshot)
+        layers = [Projection(weight, epilogue.bias, precision)]
         mode: Mode = "save_preact" if epilogue.saves_preact else "forward"
-        y, preact = self._gemm(
-            x, [layer], epilogue.residual, epilogue.activation, mode, snapshot=snapshot
-        )
-        return y, preact
+        found = self._gemm(x, layers, epilogue.residual, epilogue.activation, mode, False, snapshot)
+        return found or _REFERENCE.forward(x, weight, epilogue, precision, snapshot)
 
     def gated(
         self,
@@ -84,35 +81,33 @@ class CudaBackend:
         activation: Activation,
         saves_preact: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        if self._needs_reference(x, [gate]):
-            return _REFERENCE.gated(x, gate, up, activation, saves_preact)
         mode: Mode = "save_preact" if saves_preact else "forward"
-        y, preact = self._gemm(x, [gate, up], None, activation, mode, gated=True)
-        return y, preact
+        found = self._gemm(x, [gate, up], None, activation, mode, gated=True)
+        return found or _REFERENCE.gated(x, gate, up, activation, saves_preact)
 
     def group(self, x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
-        if self._needs_reference(x, layers):
-            return _REFERENCE.group(x, layers)
-        results: Sequence[Tensor] = self._gemm(x, layers, None, None, "forward")
-        return results
+        return self._gemm(x, layers, None, None, "forward") or _REFERENCE.group(x, layers)
 
     def activation_backward(
         self, grad_y: Tensor, preact: Tensor, activation: Activation
     ) -> tuple[Tensor, Tensor | None]:
-        if self._too_old or not preact.numel():
+        vectorized, gated = grad_y.shape[1] % VECTOR_SIZE == 0, preact.shape != grad_y.shape
+        sources = activation_backward.sources(self._dtype, activation, vectorized, gated)
+        if self._too_old or not (preact.numel() and self._are_usable(sources)):
             return _REFERENCE.activation_backward(grad_y, preact, activation)
-        grad_y = grad_y.resolve_neg().contiguous()
-        return activation_backward.launch(self._context, grad_y, dense(preact), activation)
+        return activation_backward.launch(self._context, dense(grad_y), dense(preact), activation)
 
     def gemm_activation_backward(
         self, grad_y: Tensor, weight: Tensor, preact: Tensor, activation: Activation
     ) -> tuple[Tensor, Tensor | None]:
-        layers = [Projection(weight.T)]
-        if self._needs_reference(grad_y, layers):
-            return _REFERENCE.gemm_activation_backward(grad_y, weight, preact, activation)
         gated = preact.shape[1] != weight.shape[1]
-        grad_preact, grad_bias = self._gemm(grad_y, layers, preact, activation, "backward", gated)
-        return grad_preact, grad_bias
+        found = self._gemm(grad_y, [Projection(weight.T)], preact, activation, "backward", gated)
+        return found or _REFERENCE.gemm_activation_backward(grad_y, weight, preact, activation)
+
+    def column_sums(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._too_old or not self._are_usable(self._sum_sources):
+            return _REFERENCE.column_sums(matrices)
+        return column_sums.launch(self._context, matrices, self._dtype)
 
     def quantize(self, matrix: Tensor) -> Quantized:
         if not matrix.numel() or self._context.architecture < fp8.FIRST_QUANTIZING_ARCHITECTURE:
@@ -127,9 +122,6 @@ class CudaBackend:
 
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
-
-    def waits_for_host(self) -> bool:
-        return autotune.may_adapt() and self._context.is_idle()
 
     def _needs_reference(self, x: Tensor, layers: Sequence[Projection]) -> bool:
         first = layers[0]
@@ -149,28 +141,36 @@ class CudaBackend:
         gated: bool = False,
         snapshot: Quantized | None = None,
     ) -> Any:
-        """Runs the `_Call` for these operands, and returns what its plan does."""
+        """What the plan for these operands returns, or None if they need the reference."""
+        options = activation, mode, gated
+        if call := self._calls.find(options, x, layers, extra):
+            return call(x, layers, extra)
+        if self._needs_reference(x, layers):
+            return None
         # Precision "fp8" promises to round x. An `Fp8Weight` leaves that to the GEMM's size.
         rounds_x = layers[0].precision == "fp8" and isinstance(layers[0].weight, Tensor)
         if rounds_x:
             layers = [self._quantized(layer, snapshot) for layer in layers]
-        options = activation, mode, gated, rounds_x
-        if call := self._plans.get(key_of(x, layers, extra, options)):
-            return call(x, layers, extra)
-
-        # Operands that the kernels cannot read are copied, and the plan is that of the copies.
-        x, x_layout = with_input_layout(x, is_batch=len(layers[0].shape) == 3)
-        layers, weight_layout = with_one_layout(layers)
-        extra = None if extra is None else dense(extra)
-        key = key_of(x, layers, extra, options)
-        if not (call := self._plans.get(key)):
-            problem = self._describe(x, layers, (x_layout, weight_layout), extra, *options)
-            quantize = None
-            if problem.precision == "fp8" and not problem.weight_only:
-                sizes = problem.rows, problem.inner
-                quantize = fp8.quantizer(self._context, self._dtype, *sizes, x_layout)
-            call = self._plans.add(key, _bind(problem, autotune.choose(problem), quantize))
+        if not (call := self._plans.get(key_of(x, layers, extra, (*options, rounds_x)))):
+            # Operands that the kernels cannot read are copied, and the plan is that of the copies.
+            x, x_layout = with_input_layout(x, is_batch=len(layers[0].shape) == 3)
+            layers, weight_layout = with_one_layout(layers)
+            extra = None if extra is None else dense(extra)
+            key = key_of(x, layers, extra, (*options, rounds_x))
+            if not (call := self._plans.get(key)):
+                layouts = x_layout, weight_layout
+                problem = self._describe(x, layers, layouts, extra, *options, rounds_x)
+                call = self._plans.add(key, self._plan(problem, x_layout))
+        if not rounds_x:
+            self._calls.add(options, x, layers, extra, call)
         return call(x, layers, extra)
+
+    def _plan(self, problem: Problem, x_layout: Layout) -> _Call:
+        quantize = None
+        if problem.precision == "fp8" and not problem.weight_only:
+            sizes = problem.rows, problem.inner
+            quantize = fp8.quantizer(self._context, self._dtype, *sizes, x_layout)
+        return _bind(problem, autotune.choose(problem), quantize)
 
     def _quantized(self, layer: Projection, snapshot: Quantized | None) -> Projection:
         assert isinstance(layer.weight, Tensor)

@@ -11,7 +11,8 @@ from inspan.core.cuda.driver import Context
 from inspan.core.cuda.launch import Kernel
 from inspan.core.cuda.nvrtc import Source
 from inspan.linear.activations import Activation
-from inspan.linear.backends.cuda.problem import ALIGNMENT, VECTOR_SIZE, ceil_div
+from inspan.linear.backends.cuda import column_sums
+from inspan.linear.backends.cuda.problem import VECTOR_SIZE, ceil_div
 from inspan.linear.backends.cuda.sources import kernel_of, source_of
 
 _THREADS = 256  # which is also the number of columns in a block's tile
@@ -24,7 +25,7 @@ _GATED_ARGUMENTS = struct.Struct("3P2q")
 def launch(
     context: Context, grad_y: Tensor, preact: Tensor, activation: Activation
 ) -> tuple[Tensor, Any]:
-    """Returns the gradients of the pre-activation and the bias. Both inputs are contiguous.
+    """Returns the gradients of the pre-activation and the bias. Both inputs are dense.
 
     A gated layer's pre-activation is twice as wide as `grad_y`. Its bias gradient is None.
     """
@@ -39,11 +40,11 @@ def launch(
     bias_partials = preact.new_empty((tiles_m, columns), dtype=torch.float32)
     inputs = grad_y.data_ptr(), preact.data_ptr()
     outputs = grad_preact.data_ptr(), bias_partials.data_ptr()
-    vectorized = columns % VECTOR_SIZE == 0 and (inputs[0] | inputs[1]) % ALIGNMENT == 0
+    vectorized = columns % VECTOR_SIZE == 0
     record = _ARGUMENTS.pack(*inputs, *outputs, rows, columns, tile_m)
     kernel = _kernel(context, preact.dtype, activation, vectorized)
     kernel.launch(record, tiles_m * tiles_n, _THREADS)
-    return grad_preact, bias_partials.sum(0).to(preact.dtype)
+    return grad_preact, column_sums.launch(context, [bias_partials], preact.dtype)[0]
 
 
 def _launch_gated(
@@ -52,7 +53,7 @@ def _launch_gated(
     rows, columns = grad_y.shape
     grad_preact = preact.new_empty(preact.shape)
     inputs = grad_y.data_ptr(), preact.data_ptr()
-    vectorized = columns % VECTOR_SIZE == 0 and (inputs[0] | inputs[1]) % ALIGNMENT == 0
+    vectorized = columns % VECTOR_SIZE == 0
     record = _GATED_ARGUMENTS.pack(*inputs, grad_preact.data_ptr(), rows, columns)
     kernel = _kernel(context, preact.dtype, activation, vectorized, gated=True)
     kernel.launch(record, ceil_div(rows * ceil_div(columns, VECTOR_SIZE), _THREADS), _THREADS)
@@ -64,6 +65,15 @@ def source(
 ) -> Source:
     file = "gated_backward.cu" if gated else "activation_backward.cu"
     return source_of(file, dtype, activation, THREADS=_THREADS, VECTORIZED=vectorized)
+
+
+@cache
+def sources(
+    dtype: torch.dtype, activation: Activation, vectorized: bool, gated: bool
+) -> tuple[Source, ...]:
+    """All that `launch` compiles."""
+    own = source(dtype, activation, vectorized, gated)
+    return (own,) if gated else (own, column_sums.source(dtype))
 
 
 @cache

@@ -6,45 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspan.linear.backends.cuda.problem import ALIGNMENT, Layout, layout_of
+from inspan.linear.backends.cuda.problem import Layout, layout_of
 from inspan.linear.precisions import Fp8Weight, fp8_size
-from inspan.linear.projection import PLAIN_TYPES, Projection
+from inspan.linear.projection import ALIGNMENT, Projection
 
 
 def key_of(
-    x: Tensor,
-    layers: Sequence[Projection],
-    extra: Tensor | None,
-    options: tuple[Any, ...],
-    is_unchecked: bool = False,
+    x: Tensor, layers: Sequence[Projection], extra: Tensor | None, options: tuple[Any, ...]
 ) -> Hashable:
-    """All that a call's `Problem` and its validation depend on. Every call makes one.
-
-    A call that `is_unchecked` gets None if it needs more than a plan: if an operand is no ordinary
-    tensor, needs a gradient, or is a weight to be quantised.
-    """
+    """All that a call's `Problem` depends on. Unlike a `CallCache`, it ignores torch's modes."""
     key: list[Any] = [options]
-    tensors: list[Tensor | None] = []
+    tensors = [x, extra]
     for layer in layers:
-        weight: Any = layer.weight
-        if type(weight) is Fp8Weight:
-            key.append((layer.precision, weight.out_features, weight.in_features))
-            tensors += weight.values, weight.scales, layer.bias
-        elif layer.precision == "fp8":  # taking its address would void its snapshot
-            return None
-        else:
-            key.append(layer.precision)
-            tensors += weight, layer.bias
-    tensors += x, extra  # last, since a weight is likelier to end the loop
-    records = is_unchecked and torch.is_grad_enabled()
+        weight = layer.weight
+        key += layer.precision, layer.shape
+        tensors += *(weight[:2] if isinstance(weight, Fp8Weight) else [weight]), layer.bias
     for tensor in tensors:
         if tensor is None:
             key.append(None)
             continue
-        if type(tensor) not in PLAIN_TYPES and is_unchecked:
-            return None
-        if records and tensor.requires_grad:
-            return None
         key += (
             tensor.shape,
             tensor.is_contiguous() or tensor.stride(),
@@ -56,11 +36,13 @@ def key_of(
     return tuple(key)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie contiguous, at an aligned address."""
+    return tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg())
+
+
 def dense(tensor: Tensor) -> Tensor:
-    """The same values, contiguous and at an aligned address."""
-    if tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def with_input_layout(x: Tensor, is_batch: bool) -> tuple[Tensor, Layout]:

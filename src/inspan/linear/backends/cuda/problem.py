@@ -13,8 +13,8 @@ from inspan.linear.activations import Activation
 from inspan.linear.backends.cuda import host_time
 from inspan.linear.backends.work import is_below, work_of
 from inspan.linear.precisions import Precision
+from inspan.linear.projection import ALIGNMENT
 
-ALIGNMENT = 16  # bytes, which vectorised loads and TMA need
 VECTOR_SIZE = 8  # half-precision numbers in `ALIGNMENT` bytes
 
 # Below both of these, the launch takes longer than the kernel.

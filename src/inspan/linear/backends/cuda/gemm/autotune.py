@@ -23,6 +23,7 @@ import torch
 
 from inspan.core.cuda import launch
 from inspan.core.cuda.background import compiler
+from inspan.core.cuda.driver import Context
 from inspan.core.cuda.nvrtc import Source
 from inspan.core.errors import DeviceError
 from inspan.core.forks import refuse_inherited_cuda
@@ -64,6 +65,23 @@ def waiting() -> Iterator[None]:
         yield
     finally:
         _waits = previous
+
+
+def are_usable(context: Context, sources: Sequence[Source]) -> bool:
+    """Loads them. One that fails only warns, since it must not stop a model that is running."""
+    for source in sources:
+        if source in _broken:
+            return False
+        try:
+            launch.load(source, context)
+        except DeviceError as error:
+            if _waits:
+                raise
+            _broken.add(source)
+            message = f"A GEMM kernel cannot be used, so layers may be slower. {error}"
+            warnings.warn(message, stacklevel=1)
+            return False
+    return True
 
 
 class _BrokenError(Exception):
@@ -189,19 +207,8 @@ class _Choice:
         yield from usable
 
     def _load(self, wanted: Sequence[Candidate]) -> None:
-        """A kernel that arrives late must not stop a model that is already running."""
-        for source in (source for candidate in wanted for source in candidate.sources):
-            if source in _broken:
-                raise _BrokenError
-            try:
-                launch.load(source, self._context)
-            except DeviceError as error:
-                if _waits:
-                    raise
-                _broken.add(source)
-                message = f"A GEMM kernel cannot be used, so layers may be slower. {error}"
-                warnings.warn(message, stacklevel=1)
-                raise _BrokenError from error
+        if not all(are_usable(self._context, candidate.sources) for candidate in wanted):
+            raise _BrokenError
 
     def _listed(self) -> list[Candidate]:
         self._candidates = self._candidates or [*self._offered()]
@@ -223,11 +230,6 @@ class _Choice:
             torch_matmul.prepare_for_capture(self._context)
         self._use(candidate)
         self._is_settled, self._candidates = True, []
-
-
-def may_adapt() -> bool:
-    """Whether a call's result may depend on how busy the GPU is."""
-    return not _waits and _may_tune()
 
 
 def _may_tune() -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from inspan.core.cuda.driver import Context, torch_cuda_major
 from inspan.core.errors import DeviceError
 from inspan.core.out_of_memory import AllocationError
-from inspan.linear.backends.cuda.problem import ALIGNMENT
+from inspan.linear.projection import ALIGNMENT
 
 MAX_SIZE = (1 << 31) - 1
 

@@ -19,10 +19,10 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     if problem.weight_only:
         yield from adapters.dequantizing(problem, candidates)
     elif problem.mode == "backward":
-        source = activation_backward.source(
+        sources = activation_backward.sources(
             problem.dtype, problem.activation, problem.output_aligned, problem.gated
         )
-        yield Candidate("torch", "", lambda: partial(_backward, problem), (source,))
+        yield Candidate("torch", "", lambda: partial(_backward, problem), sources)
     elif problem.precision == "fp8" and problem.group:
         yield from adapters.one_by_one(problem, candidates)
     elif problem.precision == "fp8":

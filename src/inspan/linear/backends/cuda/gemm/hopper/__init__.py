@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from inspan.linear.backends.cuda import padding
+from inspan.linear.backends.cuda import column_sums, padding
 from inspan.linear.backends.cuda.gemm.hopper.configuration import (
     MAX_FP8_K,
     TILE_M,
@@ -34,6 +34,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
             pad = padding.Padding(problem, pads_output=False)
             build = partial(_padded_plan, pad, tiling)
             sources = [source(pad.problem, tiling), padding.SOURCE]
+        if problem.mode == "backward" and not problem.gated:
+            sources.append(column_sums.source(problem.dtype))
         yield Candidate("hopper", str(rank), build, tuple(sources))
 
 

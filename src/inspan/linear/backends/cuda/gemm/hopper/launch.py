@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inspan.core.cuda import driver
 from inspan.core.cuda.allocation import allocator
+from inspan.linear.backends.cuda import column_sums
 from inspan.linear.backends.cuda.gemm.hopper.configuration import (
     SUBTILE_M,
     SWIZZLE_BYTES,
@@ -53,6 +54,7 @@ class Gemm:
     """
 
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
+        self._context = problem.context
         self._in_fp8, self._saves_preact = problem.precision == "fp8", problem.mode == "save_preact"
         self._new, self._new_gated = problem.allocator(), problem.allocator(2 * problem.columns)
         self._new_in_group = [problem.allocator(width) for width in problem.group]
@@ -98,7 +100,7 @@ class Gemm:
         grad_preact, sums = self._new(), self._new_sums()
         outputs, inputs = (grad_preact.data_ptr(),), (preact.data_ptr(),)
         self._launch((grad_y, weight), (), outputs, inputs, sums.data_ptr())
-        return grad_preact, sums.sum(0).to(preact.dtype)
+        return grad_preact, column_sums.launch(self._context, [sums], preact.dtype)[0]
 
     def gated_backward(self, grad_y: Tensor, weight: Tensor, preact: Tensor) -> tuple[Tensor, None]:
         grad_preact = self._new_gated()
@@ -111,14 +113,14 @@ class Gemm:
         biases: _Addresses,
         outputs: _Addresses,
         inputs: _Addresses = (),
-        column_sums: int = 0,
+        partial_sums: int = 0,
     ) -> None:
         scales: _Addresses = ()
         if self._in_fp8:
             scales = tuple([operand.scales.data_ptr() for operand in operands])
             operands = [operand.values for operand in operands]
         matrices = tuple(map(Tensor.data_ptr, operands))
-        record = _record(self._arguments, matrices, outputs, inputs, biases, scales, column_sums)
+        record = _record(self._arguments, matrices, outputs, inputs, biases, scales, partial_sums)
         self._kernel.launch(record, self._blocks, _THREADS, self._shared_bytes)
 
 
@@ -151,7 +153,7 @@ class _Arguments:
         inputs: _Addresses,
         biases: _Addresses,
         scales: _Addresses,
-        column_sums: int,
+        partial_sums: int,
     ) -> bytes:
         aligned, unaligned = (outputs, ()) if self._aligned else ((), outputs)
         return _ARGUMENTS.pack(
@@ -160,7 +162,7 @@ class _Arguments:
             self._maps(aligned, self._outputs),
             self._maps(inputs, self._inputs),
             *[struct.pack(f"{len(array)}P", *array) for array in (biases, scales, unaligned)],
-            column_sums,
+            partial_sums,
             self._sizes,
         )
 
