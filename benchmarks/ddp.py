@@ -4,7 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as torch_distributed
@@ -16,8 +16,10 @@ import inspan.distributed as dist
 from benchmarks import report
 from inspan.core import transfer
 
-# The width, the number of layers, and a rank's sequences and their length. A GPU gets BERT's.
-SIZES = {"cpu": (256, 4, 2, 32), "gpu": (768, 12, 16, 512)}
+# The width, the number of layers, and the length of a sequence. A GPU gets BERT's.
+SIZES = {"cpu": (256, 4, 32), "gpu": (768, 12, 512)}
+# A rank's sequences. On a GPU, the host limits a step of the fewer.
+BATCHES = {"cpu": (2,), "gpu": (16, 32)}
 STEPS = 5
 
 
@@ -44,28 +46,39 @@ def seconds(steps: Callable[[], None]) -> float:
     return (time.perf_counter() - start) / STEPS
 
 
-def main(rounds: Annotated[int, typer.Option(min=1)] = 21) -> None:
-    """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
-    world = dist.init("inspan")
-    kind = "cpu" if world.device.type == "cpu" else "gpu"
-    width, depth, *rows = SIZES[kind]
+def measure(world: dist.World, peer: dist.ProcessGroup, batch: int, rounds: int) -> dict[str, Any]:
+    width, depth, length = SIZES[kind_of(world)]
     torch.manual_seed(world.rank)
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, depth).to(world.device)
-    x, twin = torch.randn(*rows, width, device=world.device), copy.deepcopy(model)
-    peer = world.backend if world.backend in ("nccl", "xccl") else "gloo"
-    calls = {"torch": steps_of(twin, torch_distributed.new_group(backend=peer), x)}
-    calls["inspan"] = steps_of(model, None, x)
+    x, twin = torch.randn(batch, length, width, device=world.device), copy.deepcopy(model)
+    calls = {"torch": steps_of(twin, peer, x), "inspan": steps_of(model, None, x)}
     for call in calls.values():
         call()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-3)
-    turns = [{name: seconds(call) for name, call in calls.items()} for _ in range(rounds)]
-    medians = {name: statistics.median(each[name] for each in turns) for name in calls}
+    orders = ([*calls][:: -1 if turn % 2 else 1] for turn in range(rounds))
+    turns = [{name: seconds(calls[name]) for name in order} for order in orders]
+    return {
+        "parameters": sum(map(Tensor.numel, model.parameters())),
+        "tokens": batch * length,
+        "seconds": {name: statistics.median(each[name] for each in turns) for name in calls},
+    }
+
+
+def kind_of(world: dist.World) -> str:
+    return "cpu" if world.device.type == "cpu" else "gpu"
+
+
+def main(rounds: Annotated[int, typer.Option(min=1)] = 21) -> None:
+    """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
+    world = dist.init("inspan")
+    peer = world.backend if world.backend in ("nccl", "xccl") else "gloo"
+    group = torch_distributed.new_group(backend=peer)
+    rows = [measure(world, group, batch, rounds) for batch in BATCHES[kind_of(world)]]
     if world.rank == 0:
-        results = {"ranks": world.size, "transport": world.backend, "peer": peer}
-        results |= {"parameters": sum(map(Tensor.numel, model.parameters())), "seconds": medians}
+        results = {"ranks": world.size, "transport": world.backend, "peer": peer, "rounds": rounds}
         name = f"ddp-{world.backend}-{world.size}"
-        print(f"Wrote {report.save(name, world.device, results | {'rounds': rounds})}.")
+        print(f"Wrote {report.save(name, world.device, results | {'rows': rows})}.")
 
 
 if __name__ == "__main__":

@@ -43,24 +43,23 @@ def section(record: dict[str, Any]) -> str:
 
 
 def ddp_section(records: list[dict[str, Any]]) -> str:
-    def row(record: dict[str, Any]) -> list[str]:
-        torchs, ours = record["seconds"]["torch"], record["seconds"]["inspan"]
+    def row(record: dict[str, Any], step: dict[str, Any]) -> list[str]:
+        torchs, ours = step["seconds"]["torch"], step["seconds"]["inspan"]
         return [
             record["ranks"],
-            f"{record['parameters'] / 1e6:.1f} M",
+            f"{step['parameters'] / 1e6:.1f} M",
+            f"{step['tokens']:,}",
             record["rounds"],
             f"{1e3 * torchs:.1f} ms over {record['peer']}",
             f"{1e3 * ours:.1f} ms over {record['transport']}",
             f"{torchs / ours:.2f}×",
         ]
 
+    header = ["Ranks", "Parameters", "Tokens a rank", "Turns", "torch", '`"inspan"`', "Speed-up"]
     parts = [DDP_METHOD]
     for text in dict.fromkeys(map(machine, records)):
-        rows = (row(record) for record in records if machine(record) == text)
-        parts += [
-            text,
-            table(["Ranks", "Parameters", "Turns", "torch", '`"inspan"`', "Speed-up"], rows),
-        ]
+        own = (record for record in records if machine(record) == text)
+        parts += text, table(header, (row(each, step) for each in own for step in each["rows"]))
     if all(record["transport"] != "nccl" for record in records):
-        parts.append("Today's code has not been measured over NCCL.\n")
+        parts.append("[The back end's page](torch-backend.md) gives the cost over NCCL.\n")
     return "\n".join(parts)
