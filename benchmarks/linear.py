@@ -86,7 +86,8 @@ def host_seconds(step: Step) -> float:
 
 
 def as_graph(function: Callable[..., object], inputs: list[Any]) -> Step:
-    function(*inputs[0])
+    for each in inputs:  # This renews any fp8 snapshot that another contender has voided.
+        function(*each)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in range(CALLS):

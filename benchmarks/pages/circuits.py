@@ -14,6 +14,9 @@ Sijacic and Smart. Times are for a whole call at the default parameters, with al
 and on the host. The first call is checked and left out. The median of three more is shown, or one
 more if it took over 5 s. *Planning* reads the file and works out its cost; the larger is ten
 AES in a chain.
+
+A batch of 4,096 has 1.7 GB of operands, whose way to the GPU takes the host 0.4 s or more. So the
+host's speed moves those rows by up to 60%.
 """
 
 
@@ -37,7 +40,6 @@ def _device(record: dict[str, Any]) -> str:
         f"{row['bootstraps']:,} bootstraps at a depth of {row['depth']:,}."
         for row in record["planning"]
     ]
-    notes = notes or ["This run has no figure for planning, or for a batch of AES."]
     title = f"### On {'a GPU' if record['host'] else 'the CPU'}\n"
     header = ["Work", "Batch", "Seconds", "Each second"]
     return "\n".join([title, machine(record), table(header, rows), *notes, ""])

@@ -54,12 +54,14 @@ taken off the first item, and is shown as *hidden*.
 
 Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
-AES is timed once, with the check of its results, and only on one member and on eight.
+AES is timed once, with the check of its results, only on one member and on eight, and in a run of
+its own.
 
-The caller's own time does not divide, so a slow host lowers the speed-up of a short call. For
-`jacobian`, each member also repeats the forward pass. A sharded gradient of `layers` makes five
-exchanges: one forward, two for the observable, and two backward. The first of the observable's
-has no pass to overlap with.
+The caller's own time does not divide, so a slow host lowers the speed-up of a short call. On a busy
+host, `jacobian` without `jit` gains nothing from more members. Each of them also repeats the
+forward pass. A sharded gradient of `layers` makes five
+exchanges: one forward, two for the observable, and two backward. The observable's have the
+least work to overlap with.
 """
 
 
