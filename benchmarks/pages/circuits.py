@@ -15,8 +15,8 @@ and on the host. The first call is checked and left out. The median of three mor
 more if it took over 5 s. *Planning* reads the file and works out its cost; the larger is ten
 AES in a chain.
 
-A batch of 4,096 has 1.7 GB of operands, whose way to the GPU takes the host 0.4 s or more. So the
-host's speed moves those rows by up to 60%.
+A batch of 4,096 has 1.7 GB of operands to copy to the GPU. So those rows depend on the host's
+speed, and have differed by up to 60% between hosts.
 """
 
 

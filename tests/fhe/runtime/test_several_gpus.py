@@ -111,6 +111,20 @@ class TestWhatMoves:
         assert moved(gpus) == 0
         assert_as_on_the_cpu(program, GPUS)
 
+    @BOTH_WAYS
+    def test_whole_operands_go_up_without_a_gather_on_the_host(self, count, monkeypatch):
+        x, take, are_views = numbers(count), lwe_list._take, []
+
+        def spy_on_take(source, indices):
+            taken = take(source, indices)
+            if source is x._lwe_list.shards[0]:
+                are_views.append(np.shares_memory(taken.numpy(), source.numpy()))
+            return taken
+
+        monkeypatch.setattr(lwe_list, "_take", spy_on_take)
+        assert_as_on_the_cpu(lambda vm: vm.run(ADDER, x, x)[0], GPUS)
+        assert set(are_views) == {True}
+
     def test_a_partitioned_level_moves_one_ciphertext_each_way_for_a_gate(self, gpus, late_gathers):
         x = numbers(1)
         levels = ADDER._plan(x.parameters).batch_sizes

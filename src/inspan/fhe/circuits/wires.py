@@ -39,9 +39,9 @@ class Wires:
         for (operand, array), wires in zip(inputs, np.split(plan.inputs, ends[:-1]), strict=True):
             read = wires > 0
             if isinstance(operand, Encrypted):
-                self._lwe_list.write(
-                    self._indices(wires[read]), operand.lwe_list, array[read].ravel()
-                )
+                # In their stored order, ciphertexts reach a GPU without a gather on the host.
+                targets = self._indices(wires[read]).reshape(-1, self._elements)
+                self._lwe_list.write(targets.T.ravel(), operand.lwe_list, array[read].T.ravel())
             else:
                 self._store_plain(wires[read], array[read])
 
