@@ -78,7 +78,7 @@ def are_usable(context: Context, sources: Sequence[Source]) -> bool:
             if _waits:
                 raise
             _broken.add(source)
-            message = f"A GEMM kernel cannot be used, so layers may be slower. {error}"
+            message = f"A kernel cannot be used, so linear layers may be slower. {error}"
             warnings.warn(message, stacklevel=1)
             return False
     return True
