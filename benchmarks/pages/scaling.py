@@ -59,9 +59,8 @@ its own.
 
 The caller's own time does not divide, so a slow host lowers the speed-up of a short call. On a busy
 host, `jacobian` without `jit` gains nothing from more members. Each of them also repeats the
-forward pass. A sharded gradient of `layers` makes five
-exchanges: one forward, two for the observable, and two backward. The observable's have the
-least work to overlap with.
+forward pass. A sharded gradient of `layers` makes five exchanges: one forward, two for the
+observable, and two backward. The observable's have the least work to overlap with.
 """
 
 
