@@ -63,16 +63,20 @@ def assert_as_accurate(found, eager, exact):
 
 
 def compare(ours, theirs, tensors, train=True):
-    """Values without gradients; then values and the gradients of every tensor that is not None."""
+    """Values without gradients; then values and the gradients of every tensor that is not None.
+
+    The latter run twice, since a call like an earlier one takes a shorter way.
+    """
     wide = [None if t is None else t.double() for t in tensors]
     with torch.no_grad():
         eager = theirs(*tensors)
         assert_as_accurate(ours(*tensors), eager, theirs(*wide))
     if train:
         cotangent = torch.randn(eager.shape).to(eager)
-        cases = (ours, tensors), (theirs, tensors), (theirs, wide)
-        for results in zip(*(differentiate(*case, cotangent) for case in cases), strict=True):
-            assert_as_accurate(*results)
+        expected = [differentiate(theirs, each, cotangent) for each in (tensors, wide)]
+        for _ in range(2):
+            for results in zip(differentiate(ours, tensors, cotangent), *expected, strict=True):
+                assert_as_accurate(*results)
 
 
 def differentiate(function, tensors, cotangent):

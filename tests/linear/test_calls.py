@@ -1,5 +1,6 @@
 """Gated layers, residuals, MLPs and groups, on every back end and provider."""
 
+import math
 import random
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from inspan.linear import gated_linear, operators
+from inspan.linear.backends import select_backend
 from inspan.linear.functional import run_group, run_layer
 from inspan.linear.precisions import is_weight_only
 from inspan.linear.projection import Projection
@@ -102,6 +104,25 @@ class TestValuesAndGradients:
                 return function(*others[:place], tensor, *others[place + 1 :])
 
             compare(partial(of_one, call.ours), partial(of_one, call.theirs), [tensors[place]])
+
+    @SIZES
+    @pytest.mark.parametrize("bias", [False, True])
+    @pytest.mark.parametrize("kind", ["pair", "triple"])
+    def test_a_group_of_short_gemms_joins_them(self, monkeypatch, any_device, kind, bias, size):
+        call = Call(kind)
+        x, *rest = call.tensors(*size, any_device, torch.bfloat16, bias)
+        limit = 2 * math.prod(size) + 1, math.inf  # just over the widest layer's
+        backend = type(select_backend(x.device, x.dtype))
+        monkeypatch.setattr(backend, "host_bound_work", lambda self: limit)
+        call.check([x[None], *rest])
+
+        leaves = [each.requires_grad_() for each in rest if each is not None]
+        for _ in range(2):
+            call.ours(x, *rest).backward(torch.ones_like(y := call.theirs(x, *rest)))
+        weights = [weight.grad for weight in rest[::2]]
+        assert len({each.untyped_storage().data_ptr() for each in weights}) == 1
+        for leaf, once in zip(leaves, torch.autograd.grad(y.sum(), leaves), strict=True):
+            assert relative_error(leaf.grad, 2 * once.double()) < 0.01
 
     def test_a_group_of_which_one_result_is_used(self, any_device):
         tensors = Call("triple").tensors(24, 40, 32, any_device)[:5]

@@ -1,13 +1,13 @@
 """The operators' backward passes.
 
 Each is both an `autograd.Function`, whose `apply` takes less host time than an operator, and the
-autograd formula of that operator.
+autograd formula of that operator. `apply` takes the operator's inputs. Where the layers have plain
+weights, it takes one more: None, or a function that gives the operator's outputs in less time.
 
 The pre-activation and the hidden layer are outputs, though users never see them. That puts them in
 the graph, so a double backward pass sends their gradients back here.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +20,15 @@ from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
 from inspan.linear.activations import Activation, needs_preact, preact_gradient
 from inspan.linear.backends import Backend, select_backend
+from inspan.linear.gradients import (
+    Gradients,
+    affine_backward,
+    gated_backward,
+    group_backward,
+    rows_of,
+)
 from inspan.linear.precisions import Fp8Weight
-from inspan.linear.projection import PLAIN_TYPES, Half, Projection
-
-Gradients = tuple[Tensor | None, ...]
+from inspan.linear.projection import PLAIN_TYPES, Projection
 
 _LINEAR_INPUTS, _MLP_INPUTS, _GROUP_INPUTS = 13, 11, 8
 
@@ -36,7 +41,8 @@ class _Function(torch.autograd.Function):
 class LinearFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = operators.linear(*inputs)
+        inputs, repeat = inputs[:-1], inputs[-1]
+        output: tuple[Tensor, Tensor] = repeat() if repeat else operators.linear(*inputs)
         _setup_linear(ctx, inputs, output)
         return output
 
@@ -58,13 +64,14 @@ class LinearFunction(_Function):
             grads = _batch_backward(ctx, grad_preact, grad_bias, x, weight, *needs[:3])
         else:
             grads = affine_backward(grad_preact, grad_bias, x, weight, *needs[:3], backend=backend)
-        return *grads, *(None,) * 6, grad_y if needs[9] else None, *grads_up, None
+        return *grads, *(None,) * 6, grad_y if needs[9] else None, *grads_up, None, None
 
 
 class MlpFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = operators.mlp(*inputs)
+        inputs, repeat = inputs[:-1], inputs[-1]
+        output: tuple[Tensor, Tensor, Tensor] = repeat() if repeat else operators.mlp(*inputs)
         _setup_mlp(ctx, inputs, output)
         return output
 
@@ -94,13 +101,14 @@ class MlpFunction(_Function):
         else:
             grads1 = *affine_backward(grad_preact, grad_bias1, x, weight1, *needs1), None, None
         grad_residual = grad_y if needs[7] else None
-        return *grads1[:3], *grads2, None, None, grad_residual, *grads1[3:], None
+        return *grads1[:3], *grads2, None, None, grad_residual, *grads1[3:], None, None
 
 
 class GroupFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = operators.group(*inputs)
+        inputs, repeat = inputs[:-1], inputs[-1]
+        output: tuple[Tensor, ...] = repeat() if repeat else operators.group(*inputs)
         _setup_group(ctx, inputs, output)
         return output
 
@@ -110,17 +118,10 @@ class GroupFunction(_Function):
         _, x, *weights = ctx.saved_tensors
         backend = _direct_backend(weights[0], gradients)
         needs_x, _, *needs = _padded(ctx.needs_input_grad, _GROUP_INPUTS)
-        grads_y: Any = gradients[: len(weights)]
-        grad_biases: Sequence[Tensor | None] = None, None, None
-        if backend and all(g is not None and n for g, n in zip(grads_y, needs[1::2], strict=False)):
-            grad_biases = backend.column_sums(grads_y)
-        grad_x, others = None, list[Tensor | None]()
-        for place, (grad_y, weight) in enumerate(zip(grads_y, weights, strict=True)):
-            own_needs = needs[2 * place : 2 * place + 2]
-            others += affine_backward(grad_y, grad_biases[place], x, weight, False, *own_needs)[1:]
-            if needs_x and grad_y is not None:
-                grad_x = _accumulate(grad_x, grad_y, weight)
-        return grad_x, None, *others
+        needs, x = needs[: 2 * len(weights)], None if x is None else rows_of(x)
+        grads_y = [None if each is None else rows_of(each) for each in gradients[: len(weights)]]
+        grad_x, *others = group_backward(grads_y, x, weights, needs_x, needs, backend)
+        return None if grad_x is None else grad_x.view(ctx.x_shape), None, *others, None
 
 
 class Fp8WeightFunction(_Function):
@@ -136,7 +137,8 @@ class Fp8WeightFunction(_Function):
     @reports_out_of_memory
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         _, values, scales = ctx.saved_tensors
-        _prepared_backend(values, grad_y.dtype)
+        if backend := _backend_of(values, grad_y.dtype):
+            backend.prepare_thread()
         needs_x, needs_bias = ctx.needs_input_grad[:2]
         layer = Projection(Fp8Weight(values, scales, grad_y.shape[1], ctx.inner))
         grad_x = grad_y @ layer.dense_weight(grad_y.dtype) if needs_x else None
@@ -185,6 +187,7 @@ def _setup_mlp(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
 
 def _setup_group(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, weights = inputs[0], [weight for weight in inputs[2::2] if weight is not None]
+    ctx.x_shape = x.shape
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(_sentinel(x, layers=3), _input_of(x, *weights), *weights)
 
@@ -202,7 +205,10 @@ def _padded(values: Sequence[Any], count: int) -> tuple[Any, ...]:
 
 def _input_of(x: Tensor, *weights: Tensor | None) -> Tensor | None:
     """x, if the gradient of one of these weights needs it."""
-    return x if any(weight is not None and weight.requires_grad for weight in weights) else None
+    for weight in weights:
+        if weight is not None and weight.requires_grad:
+            return x
+    return None
 
 
 def _sentinel(x: Tensor, layers: int) -> Tensor | None:
@@ -215,19 +221,19 @@ def _sentinel(x: Tensor, layers: int) -> Tensor | None:
     return None if _top_saved_tensors_default_hooks(True) is None else x.new_empty((0, layers))
 
 
-def _prepared_backend(saved: Tensor, dtype: torch.dtype) -> Backend | None:
-    """Autograd has its own thread for each GPU, which may have no CUDA context yet."""
+def _backend_of(saved: Tensor, dtype: torch.dtype) -> Backend | None:
+    """None while a compiler traces the backward pass."""
     if type(saved) not in PLAIN_TYPES or torch.compiler.is_compiling():
         return None
-    backend = select_backend(saved.device, dtype)
-    backend.prepare_thread()
-    return backend
+    return select_backend(saved.device, dtype)
 
 
 def _direct_backend(weight: Tensor, gradients: Gradients) -> Backend | None:
     """The prepared back end, if these gradients may go to it without torch's dispatcher."""
-    backend = _prepared_backend(weight, weight.dtype)
-    is_direct = backend and _may_fuse() and operators.is_eager()
+    if not (backend := _backend_of(weight, weight.dtype)):
+        return None
+    backend.prepare_thread()  # Autograd's own thread for a GPU may have no CUDA context yet.
+    is_direct = _may_fuse() and operators.is_eager()
     return backend if is_direct and all(map(_is_in_memory, gradients)) else None
 
 
@@ -254,64 +260,11 @@ def _activation_backward(
     if grad_y is None or not (activation or is_gated):
         return _add(grad_y, grad_preact), None
     if activation and grad_preact is None and _may_fuse():
-        result, grad_bias = operators.ACTIVATION_BACKWARD(_rows(grad_y), _rows(preact), activation)
+        result, grad_bias = operators.ACTIVATION_BACKWARD(
+            rows_of(grad_y), rows_of(preact), activation
+        )
         return result.view(preact.shape), grad_bias
     return _add(preact_gradient(grad_y, preact, activation), grad_preact), None
-
-
-def affine_backward(
-    grad_preact: Tensor | None,
-    grad_bias: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    needs_x: bool,
-    needs_weight: bool,
-    needs_bias: bool,
-    *,
-    backend: Backend | None = None,
-) -> Gradients:
-    """The gradients of x, the weight and the bias. Pass `grad_bias` if it is known already."""
-    if grad_preact is None:
-        return None, None, None
-    grad_weight, multiply = None, torch.mm if weight.dim() == 2 else torch.matmul
-    if needs_weight:  # it gets the weight's layout, or autograd would copy it
-        *_, row_stride, column_stride = weight.stride()
-        is_transposed = column_stride > row_stride
-        left, right = (x, grad_preact) if is_transposed else (grad_preact, x)
-        grad_weight = multiply(left.transpose(-1, -2), right)
-        grad_weight = grad_weight.transpose(-1, -2) if is_transposed else grad_weight
-    if needs_bias and grad_bias is None:
-        rows = _rows(grad_preact)
-        grad_bias = backend.column_sums([rows])[0] if backend else rows.sum(0)
-    grad_x = multiply(grad_preact, weight) if needs_x else None
-    return grad_x, grad_weight, grad_bias if needs_bias else None
-
-
-def gated_backward(
-    grad_preact: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    up: Tensor | None,
-    half: Half | None,
-    *needs: bool,
-) -> Gradients:
-    """The gradients of x, the weight, its bias, `up` and its bias, from that of both halves."""
-    if grad_preact is None:
-        return (None,) * 5
-    needs_x, needs_weight, needs_bias, needs_up, needs_up_bias = needs
-    columns = grad_preact.shape[1] // 2
-    if up is None:  # one GEMM serves both halves, once the gate's comes first
-        is_swapped = half == "first_half"
-        weight = weight.roll(columns, 0) if is_swapped and needs_x else weight
-        grad_x, *grads = affine_backward(grad_preact, None, x, weight, *needs[:3])
-        grads = [g.roll(columns, 0) if is_swapped and g is not None else g for g in grads]
-        return grad_x, *grads, None, None
-
-    grad_gate, grad_up = grad_preact[:, :columns], grad_preact[:, columns:]
-    grad_x = _accumulate(grad_gate @ weight, grad_up, up) if needs_x else None
-    of_gate = affine_backward(grad_gate, None, x, weight, False, needs_weight, needs_bias)
-    of_up = affine_backward(grad_up, None, x, up, False, needs_up, needs_up_bias)
-    return grad_x, *of_gate[1:], *of_up[1:]
 
 
 def _batch_backward(
@@ -331,25 +284,8 @@ def _batch_backward(
     )
     if needs_x and ctx.x_is_broadcast:  # one GEMM rounds the sum over the batch only once
         count, rows, columns = grad_preact.shape
-        grad_x = grad_preact.transpose(0, 1).reshape(rows, count * columns) @ _rows(weight)
+        grad_x = grad_preact.transpose(0, 1).reshape(rows, count * columns) @ rows_of(weight)
     return grad_x, *others
-
-
-def _accumulate(total: Tensor | None, grad_y: Tensor, weight: Tensor) -> Tensor:
-    """total + grad_y @ weight, added by the GEMM itself. It may overwrite `total`."""
-    if total is None:
-        return grad_y @ weight
-    # Autocast and the flop counter know only the form that first copies `total`.
-    if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
-        return torch.addmm(total, grad_y, weight)
-    return total.addmm_(grad_y, weight)
-
-
-def _rows(matrices: Tensor) -> Tensor:
-    """Uses `reshape`, since the tensors of `is_grads_batched` have neither `flatten` nor `mT`."""
-    if matrices.dim() == 2:
-        return matrices
-    return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])
 
 
 def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:

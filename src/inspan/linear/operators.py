@@ -99,7 +99,10 @@ def mlp(
 
 
 def group(x: Tensor, precision: Precision, *parameters: Any) -> tuple[Tensor, ...]:
-    """Takes a weight and a bias for each layer. If there are two, the third result is empty."""
+    """Takes a weight and a bias for each layer. If there are two, the third result is empty.
+
+    x and the results may have any leading dimensions, which spares autograd a view of each.
+    """
     layers = [Projection(*pair, precision) for pair in _pairs(parameters)]
     results = select_backend(x.device, x.dtype).group(x, layers)
     return (*results, x.new_empty(0)) if len(layers) == 2 else tuple(results)
@@ -199,7 +202,7 @@ def _fake_mlp(x: Tensor, weight1: Tensor, *rest: Any) -> tuple[Tensor, Tensor, T
 
 
 def _fake_group(x: Tensor, precision: Precision, *parameters: Any) -> tuple[Tensor, ...]:
-    results = [x.new_empty((x.shape[0], weight.shape[0])) for weight, _ in _pairs(parameters)]
+    results = [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight, _ in _pairs(parameters)]
     return (*results, x.new_empty(0))[:3]
 
 
@@ -232,7 +235,7 @@ def _mlp_flops(x: torch.Size, weight1: torch.Size, *rest: Any, **ignored: Any) -
 
 
 def _group_flops(x: torch.Size, precision: str, *parameters: Any, **ignored: Any) -> int:
-    return _flops(x, *parameters[::2])
+    return _flops(torch.Size((math.prod(x[:-1]), x[-1])), *parameters[::2])
 
 
 def _fp8_linear_flops(x: torch.Size, *rest: Any, **ignored: Any) -> int:

@@ -27,7 +27,7 @@ def _error(group: Group) -> float:
     with torch.enable_grad():
         expected = _with_gradients((x @ weight.T + bias).relu(), exact)
         # `linear` would leave a call of this size to torch.
-        found = _with_gradients(LinearFunction.apply(*half, "relu", "full", False)[0], half)
+        found = _with_gradients(LinearFunction.apply(*half, "relu", "full", False, None)[0], half)
     return float((found.cpu() - expected).abs().max().nan_to_num(torch.inf))
 
 

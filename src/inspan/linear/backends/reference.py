@@ -32,6 +32,11 @@ class ReferenceBackend:
     ) -> None:
         return None
 
+    def planned(
+        self, x: Tensor, layers: Sequence[Projection], epilogue: Epilogue, gated: bool
+    ) -> None:
+        return None
+
     def forward(
         self,
         x: Tensor,

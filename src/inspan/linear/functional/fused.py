@@ -13,9 +13,10 @@ from inspan.linear.autograd import Fp8WeightFunction, GroupFunction, LinearFunct
 from inspan.linear.backends import select_backend
 from inspan.linear.epilogue import Epilogue
 from inspan.linear.functional import routes, unfused
+from inspan.linear.functional.plans import Plans
 from inspan.linear.functional.shapes import as_rows, flatten_batch, from_rows
 from inspan.linear.precisions import Fp8Weight
-from inspan.linear.projection import Projection, Up, gate_and_up, has_halves
+from inspan.linear.projection import Projection, Up, gate_and_up, has_halves, layers_of
 
 
 def are_alike(first: Projection, second: Projection) -> bool:
@@ -69,21 +70,31 @@ def layer(
     up: Up | None,
     residual: Tensor | None,
     original: Tensor | None,
+    plans: Plans | None,
 ) -> Tensor:
     if isinstance(layer.weight, Fp8Weight):
         if records:
             project = partial(_recorded_fp8_weight, route)
             return unfused.compose(project, x, layer, activation, up, residual)
         if route == "operator":
-            layers = (layer,) if up is None else gate_and_up(layer, up)
+            layers = layers_of(layer, up)
             return operators.call_quantized(x, layers, activation, up is not None, residual)[0]
     elif layer.weight.dim() > 2:
         return _batch(x, layer.weight, layer, activation, route, records)
     elif records or route == "operator":
-        run = LinearFunction.apply if route == "direct" else operators.LINEAR
+        rows, residual = as_rows(x), None if residual is None else as_rows(residual)
         saves_preact = records and (needs_preact(activation) or up is not None)
         options = activation, layer.precision, saves_preact, None, None, original
-        y = run(as_rows(x), layer.weight, layer.bias, *options, *_variation(up, residual))[0]
+        inputs = rows, layer.weight, layer.bias, *options, residual, *_gating(up)
+        if route != "direct":
+            y, _ = operators.LINEAR(*inputs)
+        elif plans and plans.gemms:
+            y, _ = LinearFunction.apply(*inputs, partial(plans.linear, rows, layer, up, residual))
+        else:
+            y, _ = LinearFunction.apply(*inputs, None)
+            if plans:
+                epilogue = Epilogue(None, activation, saves_preact, residual)
+                plans.learn((rows, layers_of(layer, up), epilogue, up is not None))
         return from_rows(y, x)
 
     backend = select_backend(x.device, x.dtype)
@@ -102,28 +113,51 @@ def mlp(
     up: Up | None,
     second: Projection,
     residual: Tensor | None,
+    plans: Plans | None,
 ) -> Tensor:
     """Both layers as one node to autograd."""
     # A compiler fuses the addition with what follows it.
-    is_fused = not torch.compiler.is_compiling() and takes_residual(x, second, residual)
-    run = MlpFunction.apply if route == "direct" else operators.MLP
-    operands = as_rows(x), first.weight, first.bias, second.weight, second.bias
-    variation = _variation(up, residual if is_fused else None)
-    y = from_rows(run(*operands, activation, first.precision, *variation)[0], x)
-    return y if is_fused or residual is None else y + residual
+    if residual is not None and (
+        torch.compiler.is_compiling() or not takes_residual(x, second, residual)
+    ):
+        return mlp(route, x, first, activation, up, second, None, plans) + residual
+    rows, residual = as_rows(x), None if residual is None else as_rows(residual)
+    parameters = first.weight, first.bias, second.weight, second.bias
+    inputs = rows, *parameters, activation, first.precision, residual, *_gating(up)
+    if route != "direct":
+        y, _, _ = operators.MLP(*inputs)
+    elif plans and plans.gemms:
+        y, _, _ = MlpFunction.apply(*inputs, partial(plans.mlp, rows, first, up, second, residual))
+    else:
+        y, hidden, _ = MlpFunction.apply(*inputs, None)
+        if plans:
+            epilogue = Epilogue(None, activation, needs_preact(activation) or up is not None)
+            plans.learn(
+                (rows, layers_of(first, up), epilogue, up is not None),
+                (hidden, (second,), Epilogue(residual=residual), False),
+            )
+    return from_rows(y, x)
 
 
 def group(
-    route: routes.Route, records: bool, x: Tensor, layers: Sequence[Projection]
+    route: routes.Route, records: bool, x: Tensor, layers: Sequence[Projection], plans: Plans | None
 ) -> Sequence[Tensor]:
     first = layers[0]
     if route == "direct" and not records:
         return select_backend(x.device, x.dtype).group(x, layers)
     if not isinstance(first.weight, Fp8Weight):
-        run = GroupFunction.apply if route == "direct" else operators.GROUP
-        parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
-        results = run(as_rows(x), first.precision, *parameters)
-        return [from_rows(y, x) for y in results[: len(layers)]]
+        inputs: list[Any] = [x, first.precision]
+        for each in layers:
+            inputs += each.weight, each.bias
+        if route != "direct":
+            results: Sequence[Tensor] = operators.GROUP(*inputs)
+        elif plans and plans.gemms:
+            results = GroupFunction.apply(*inputs, partial(plans.group, x, layers))
+        else:
+            results = GroupFunction.apply(*inputs, None)
+            if plans:
+                plans.learn((x, layers, Epilogue(), False))
+        return results[: len(layers)]
     if records:
         return [_recorded_fp8_weight(route, x, layer, None) for layer in layers]
     return operators.call_quantized(x, layers, None, False, None)
@@ -138,9 +172,13 @@ def _batch(
     records: bool,
 ) -> Tensor:
     shape, *operands = flatten_batch(x, weight, layer.bias, routes.needs_gradient(x))
-    run: Any = LinearFunction.apply if records else operators.linear
-    run = run if route == "direct" else operators.LINEAR
-    y: Tensor = run(*operands, activation, layer.precision, records and needs_preact(activation))[0]
+    inputs: Any = *operands, activation, layer.precision, records and needs_preact(activation)
+    if route == "direct":
+        y: Tensor = (LinearFunction.apply(*inputs, None) if records else operators.linear(*inputs))[
+            0
+        ]
+    else:
+        y = operators.LINEAR(*inputs)[0]
     return y.view(shape)
 
 
@@ -153,8 +191,6 @@ def _recorded_fp8_weight(
     return ACTIVATIONS[activation].apply(from_rows(y, x))
 
 
-def _variation(up: Up | None, residual: Tensor | None) -> tuple[Any, ...]:
-    """The operators' last arguments: residual, up, up_bias and half."""
-    if isinstance(up, Projection):
-        return None if residual is None else as_rows(residual), up.weight, up.bias, None
-    return None if residual is None else as_rows(residual), None, None, up
+def _gating(up: Up | None) -> tuple[Any, ...]:
+    """The operators' last arguments: up, up_bias and half."""
+    return (up.weight, up.bias, None) if isinstance(up, Projection) else (None, None, up)

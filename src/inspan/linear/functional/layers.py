@@ -142,9 +142,9 @@ def run_layer(
             return results[0]  # type: ignore[no-any-return]
         options, given = (activation, up if type(up) is str else None), x
         if known := routes.recorded_before(options, x, layers, residual):
-            x, prepared = known
-            up = prepared[1] if len(prepared) == 2 else up
-            return fused.layer("direct", True, x, prepared[0], activation, up, residual, original)
+            x, prepared, plans = known
+            layer, up = prepared if len(prepared) == 2 else (prepared[0], up)
+            return fused.layer("direct", True, x, layer, activation, up, residual, original, plans)
         plain, records = routes.scan(x, layers, residual)
         if not plain and routes.are_proxies(x, layers):
             return unfused.compose(_symbolic, x, layer, activation, up, residual)
@@ -155,9 +155,8 @@ def run_layer(
             return unfused.compose(unfused.with_torch, x, layer, activation, up, residual)
         if not (fused.takes_gate(layer, up) and fused.takes_residual(x, layer, residual)):
             return unfused.compose(run_layer, x, layer, activation, up, residual)
-        if records:
-            routes.note_recorded(route, options, given, layers, residual)
-        return fused.layer(route, records, x, layer, activation, up, residual, original)
+        plans = routes.note_recorded(route, options, given, layers, residual) if records else None
+        return fused.layer(route, records, x, layer, activation, up, residual, original, plans)
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         raise
@@ -204,9 +203,8 @@ def run_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
             return [unfused.with_torch(x, layer, None) for layer in layers]
         if not all(fused.are_alike(layers[0], layer) for layer in layers[1:]):
             return _uneven_group(x, layers)
-        if records:
-            routes.note_recorded(route, "group", *given, None)
-        return fused.group(route, records, x, layers)
+        plans = routes.note_recorded(route, "group", *given, None) if records else None
+        return fused.group(route, records, x, layers, plans)
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         raise
@@ -226,9 +224,9 @@ def _recorded_mlp(
         return None
     options, given = ("mlp", activation, up if type(up) is str else None), (x, (*layers, second))
     if known := routes.recorded_before(options, *given, residual):
-        x, (first, *gating, second) = known
+        x, (first, *gating, second), plans = known
         up = gating[0] if gating else up
-        return fused.mlp("direct", x, first, activation, up, second, residual)
+        return fused.mlp("direct", x, first, activation, up, second, residual, plans)
     plain, records = routes.scan(x, layers)
     if not (plain and records and routes.scan(x, (second,), residual)[0]):
         return None
@@ -243,8 +241,8 @@ def _recorded_mlp(
 
     second = routes.autocast_layer(second)
     check_operands(x, second, inner=second.shape[1])
-    routes.note_recorded(route, options, *given, residual)
-    return fused.mlp(route, x, first, activation, up, second, residual)
+    plans = routes.note_recorded(route, options, *given, residual)
+    return fused.mlp(route, x, first, activation, up, second, residual, plans)
 
 
 def _uneven_group(x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:

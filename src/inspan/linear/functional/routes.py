@@ -20,6 +20,7 @@ from inspan.linear.activations import Activation
 from inspan.linear.backends import HALF_DTYPES, Backend, select_backend
 from inspan.linear.backends.work import Work, is_below, work_of
 from inspan.linear.call_cache import CallCache
+from inspan.linear.functional.plans import Plans
 from inspan.linear.operators import is_eager
 from inspan.linear.precisions import Fp8Weight
 from inspan.linear.projection import PLAIN_TYPES, Projection
@@ -36,7 +37,7 @@ _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
 
-_RECORDED = CallCache[bool](records=True)
+_RECORDED = CallCache[Plans](records=True)
 
 
 def repeat(
@@ -47,7 +48,7 @@ def repeat(
     residual: Tensor | None = None,
 ) -> Any:
     """`Backend.repeat`, or None if the call may not go straight to the back end."""
-    if not is_eager() or type(x) not in PLAIN_TYPES or (is_grad_enabled() and x.requires_grad):
+    if type(x) not in PLAIN_TYPES or (is_grad_enabled() and x.requires_grad) or not is_eager():
         return None
     # A plan's operands all have x's dtype, so autocast converts none unless it converts x.
     if _is_any_autocast_enabled() and _autocast_dtype(x) not in (None, x.dtype):
@@ -57,13 +58,15 @@ def repeat(
 
 def recorded_before(
     options: Hashable, x: Any, layers: Sequence[Projection], residual: Any
-) -> tuple[Tensor, Sequence[Projection]] | None:
-    """What `prepare` would give, if `note_recorded` has had a call just like this one."""
+) -> tuple[Tensor, Sequence[Projection], Plans | None] | None:
+    """What `prepare` and `note_recorded` would give, if they have had a call just like this one."""
     if not (is_grad_enabled() and is_eager() and type(x) in PLAIN_TYPES):
         return None
-    if not _RECORDED.find((options, _autocast_dtype(x)), x, layers, residual):
+    cast = _autocast_dtype(x)
+    plans = _RECORDED.find((options, cast, select_backend(x.device, x.dtype)), x, layers, residual)
+    if plans is None:
         return None
-    return _converted(x, layers)
+    return (*_converted(x, layers), None) if cast else (x, layers, plans)
 
 
 def note_recorded(
@@ -72,10 +75,16 @@ def note_recorded(
     x: Tensor,
     layers: Sequence[Projection],
     residual: Tensor | None,
-) -> None:
-    """If this valid call goes to an `autograd.Function`, later ones like it go straight there."""
-    if route == "direct":
-        _RECORDED.add((options, _autocast_dtype(x)), x, layers, residual, True)
+) -> Plans | None:
+    """If this valid call goes to an `autograd.Function`, later ones like it go straight there.
+
+    They keep their plans too, except under autocast, whose copies the cache does not see.
+    """
+    if route != "direct":
+        return None
+    cast, plans = _autocast_dtype(x), Plans()
+    _RECORDED.add((options, cast, select_backend(x.device, x.dtype)), x, layers, residual, plans)
+    return None if cast else plans
 
 
 def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -> bool:
@@ -239,7 +248,8 @@ def autocasts(tensor: Tensor) -> bool:
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    return torch.get_autocast_dtype(x.device.type) if autocasts(x) else None
+    is_converted = _is_any_autocast_enabled() and autocasts(x)
+    return torch.get_autocast_dtype(x.device.type) if is_converted else None
 
 
 def _converted(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, Sequence[Projection]]:

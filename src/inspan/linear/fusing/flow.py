@@ -154,6 +154,8 @@ class Flow:
         return gated or self._run(operator.mul, self.real(left), self.real(right))
 
     def add(self, left: Any, right: Any) -> Any:
+        if type(left) not in _LAZY and type(right) not in _LAZY:
+            return self._run(operator.add, left, right)
         # The compiler adds a residual in the kernel that follows, usually a norm's, at no cost.
         if not is_dynamo_compiling():
             layer, other = (right, left) if _is_raw(right) else (left, right)

@@ -17,8 +17,8 @@ from torch import Tensor
 from inspan.core.out_of_memory import reports_out_of_memory
 from inspan.linear import operators
 from inspan.linear.activations import Activation, needs_preact, preact_gradient
-from inspan.linear.autograd import Gradients, affine_backward, gated_backward
 from inspan.linear.backends.reference import matmul
+from inspan.linear.gradients import Gradients, affine_backward, gated_backward
 from inspan.linear.parallel.members import Members, record_streams
 from inspan.linear.precisions import Precision
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from inspan.core.errors import InstallationError
 from inspan.linear import backends, linear, selfcheck
@@ -21,6 +22,22 @@ from tests.linear.oracle import differentiate, operands, relative_error, restrid
 @pytest.fixture(params=KINDS)
 def call(request):
     return Call(request.param)
+
+
+def strict_plan(problem):
+    """The stopgap takes any layout, but a kernel would misread one that it was not planned for."""
+    plan, layouts = stopgap.plan(problem), []
+
+    def layout_of(tensor):
+        strides = tensor.is_contiguous() or tensor.stride()
+        return tensor.shape, strides, tensor.dtype, tensor.data_ptr() % 16, tensor.is_neg()
+
+    def run(*operands):
+        layouts.append([layout_of(t) for t in tree_leaves(operands) if torch.is_tensor(t)])
+        assert layouts[-1] == layouts[0]
+        return plan(*operands)
+
+    return run
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +56,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(backends, "is_nvidia", lambda device: device.type == "cpu")
     monkeypatch.setattr(cuda, "context_of", lambda device: card)
-    monkeypatch.setattr(autotune, "choose", lambda p: card.problems.append(p) or stopgap.plan(p))
+    monkeypatch.setattr(autotune, "choose", lambda p: card.problems.append(p) or strict_plan(p))
     monkeypatch.setattr(autotune.launch, "load", lambda source, context: None)
     monkeypatch.setattr(cuda.fp8, "quantizer", quantizer)
     monkeypatch.setattr(cuda.fp8, "quantize", lambda context, matrix: reference.quantize(matrix))
@@ -89,6 +106,13 @@ def test_nor_is_one_that_records_a_gradient(monkeypatch, call, casts):
     expected = differentiate(ours, tensors, cotangent)
     monkeypatch.delattr(routes, "prepare")
     assert all(map(torch.equal, differentiate(ours, tensors, cotangent), expected))
+
+
+def test_it_does_not_look_for_its_plans_again_either(monkeypatch, call):
+    tensors = [each.requires_grad_() for each in call.tensors(24, 64, 32, "cpu")]
+    expected = call.ours(*tensors)
+    monkeypatch.delattr(cuda.CudaBackend, "_gemm")
+    assert torch.equal(call.ours(*tensors), expected)
 
 
 def test_calls_that_differ_in_one_way_do_not_share_what_is_known(call):

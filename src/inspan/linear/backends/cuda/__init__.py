@@ -5,7 +5,7 @@ call that has run before finds its plan with one look-up.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from inspan.linear.backends.cuda.operands import (
     with_one_layout,
 )
 from inspan.linear.backends.cuda.problem import VECTOR_SIZE, Layout, Mode, Plan, Problem
+from inspan.linear.backends.protocol import Gemm
 from inspan.linear.backends.reference import ReferenceBackend
 from inspan.linear.backends.work import Work
 from inspan.linear.call_cache import CallCache
@@ -35,19 +36,15 @@ FIRST_ARCHITECTURES = {torch.float16: 75, torch.bfloat16: 80}
 _MAX_PLANS = 4096
 _REFERENCE = ReferenceBackend()
 
-# A plan that takes (x, layers, extra). `extra` is the residual, or the saved pre-activation.
-_Call = Callable[[Tensor, Sequence[Projection], Tensor | None], Any]
-
 
 class CudaBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._context = context_of(device)
         self._dtype = dtype
         self._too_old = self._context.architecture < FIRST_ARCHITECTURES[dtype]
-        self._plans = PlanCache[_Call](_MAX_PLANS)
-        self._calls = CallCache[_Call](records=False)
+        self._plans = PlanCache[Gemm](_MAX_PLANS)
+        self._calls = CallCache[Gemm](records=False)
         self._are_usable = cache(partial(autotune.are_usable, self._context))
-        self._sum_sources = (column_sums.source(dtype),)
 
     def repeat(
         self,
@@ -60,6 +57,12 @@ class CudaBackend:
         call = self._calls.find((activation, "forward", gated), x, layers, residual)
         return call and call(x, layers, residual)
 
+    def planned(
+        self, x: Tensor, layers: Sequence[Projection], epilogue: Epilogue, gated: bool
+    ) -> Gemm | None:
+        options = epilogue.activation, _mode_of(epilogue.saves_preact), gated, False
+        return self._plans.get(key_of(x, layers, epilogue.residual, options))
+
     def forward(
         self,
         x: Tensor,
@@ -69,7 +72,7 @@ class CudaBackend:
         snapshot: Quantized | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         layers = [Projection(weight, epilogue.bias, precision)]
-        mode: Mode = "save_preact" if epilogue.saves_preact else "forward"
+        mode = _mode_of(epilogue.saves_preact)
         found = self._gemm(x, layers, epilogue.residual, epilogue.activation, mode, False, snapshot)
         return found or _REFERENCE.forward(x, weight, epilogue, precision, snapshot)
 
@@ -81,8 +84,7 @@ class CudaBackend:
         activation: Activation,
         saves_preact: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        mode: Mode = "save_preact" if saves_preact else "forward"
-        found = self._gemm(x, [gate, up], None, activation, mode, gated=True)
+        found = self._gemm(x, [gate, up], None, activation, _mode_of(saves_preact), gated=True)
         return found or _REFERENCE.gated(x, gate, up, activation, saves_preact)
 
     def group(self, x: Tensor, layers: Sequence[Projection]) -> Sequence[Tensor]:
@@ -105,7 +107,7 @@ class CudaBackend:
         return found or _REFERENCE.gemm_activation_backward(grad_y, weight, preact, activation)
 
     def column_sums(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._too_old or not self._are_usable(self._sum_sources):
+        if not self._has_column_sums:
             return _REFERENCE.column_sums(matrices)
         return column_sums.launch(self._context, matrices, self._dtype)
 
@@ -122,6 +124,10 @@ class CudaBackend:
 
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
+
+    @cached_property
+    def _has_column_sums(self) -> bool:
+        return not self._too_old and self._are_usable((column_sums.source(self._dtype),))
 
     def _needs_reference(self, x: Tensor, layers: Sequence[Projection]) -> bool:
         first = layers[0]
@@ -165,7 +171,7 @@ class CudaBackend:
             self._calls.add(options, x, layers, extra, call)
         return call(x, layers, extra)
 
-    def _plan(self, problem: Problem, x_layout: Layout) -> _Call:
+    def _plan(self, problem: Problem, x_layout: Layout) -> Gemm:
         quantize = None
         if problem.precision == "fp8" and not problem.weight_only:
             sizes = problem.rows, problem.inner
@@ -218,7 +224,11 @@ class CudaBackend:
         )
 
 
-def _bind(problem: Problem, plan: Plan, quantize: Callable[[Tensor], Quantized] | None) -> _Call:
+def _mode_of(saves_preact: bool) -> Mode:
+    return "save_preact" if saves_preact else "forward"
+
+
+def _bind(problem: Problem, plan: Plan, quantize: Callable[[Tensor], Quantized] | None) -> Gemm:
     """Passes the operands in the order that problem.py gives."""
 
     def plain(x: Any, layers: Sequence[Projection], _: Tensor | None) -> Any:
