@@ -83,7 +83,7 @@ def write_pages() -> None:
 def render_scaling() -> str:
     """The page's text is kept as far as its figures."""
     text = SCALING_PAGE.read_text(encoding="utf-8").partition(scaling.HEADING)[0]
-    return text + scaling.section(_records("scaling-*")[::-1], _records("projection"))
+    return text + scaling.section(_records("scaling-*")[::-1], _records("projection*"))
 
 
 def render() -> str:

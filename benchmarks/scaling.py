@@ -157,15 +157,18 @@ def main(
             raise typer.BadParameter("A projection needs a GPU. To rehearse one, add --tiny.")
         workloads.pop("mlp", None)  # It moves bytes outside collectives too.
         with console.status("Simulating"):
-            rows = [
-                row
-                for each in workloads.values()
-                for row in simulate(each, each.sizes[scale], first, repeats)
-            ]
-        if tiny:
-            print(scaling.projection_table(rows))
-        else:
-            report.save("projection", first, {"rows": rows})
+            records: dict[str, list[dict[str, Any]]] = {}
+            for name, each in workloads.items():
+                # A long workload is stored apart, so that the others can be measured without it.
+                record = f"projection-{name}" if each.kind == "long" else "projection"
+                records.setdefault(record, []).extend(
+                    simulate(each, each.sizes[scale], first, repeats)
+                )
+        for record, rows in records.items():
+            if tiny:
+                print(scaling.projection_table(rows))
+            else:
+                report.save(record, first, {"rows": rows})
         return
     if team.size == 1:
         raise typer.BadParameter("There is one member. Give --devices cpu,cpu, say, or --project.")

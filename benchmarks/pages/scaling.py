@@ -54,8 +54,7 @@ taken off the first item, and is shown as *hidden*.
 
 Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
-AES is timed once, with the check of its results, only on one member and on eight, and in a run of
-its own.
+AES is timed once, with the check of its results, and only on one member and on eight.
 
 The caller's own time does not divide, so a slow host lowers the speed-up of a short call. On a busy
 host, `jacobian` without `jit` gains nothing from more members. Each of them also repeats the
@@ -65,7 +64,8 @@ observable, and two backward. The observable's have the least work to overlap wi
 
 
 def section(teams: list[dict[str, Any]], projections: list[dict[str, Any]]) -> str:
-    return "\n".join([HEADING + METHOD, *map(_team, teams), *map(_projection, projections)])
+    parts = HEADING + METHOD, *map(_team, teams), PROJECTION, *map(_projection, projections)
+    return "\n".join(parts)
 
 
 def projected_seconds(row: dict[str, Any], link_rate: float, hidden: float = 0) -> float:
@@ -116,4 +116,4 @@ def _team(record: dict[str, Any]) -> str:
 
 
 def _projection(record: dict[str, Any]) -> str:
-    return "\n".join([PROJECTION, machine(record), projection_table(record["rows"])])
+    return "\n".join([machine(record), projection_table(record["rows"])])
