@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from inspan.core.member import current_task
 from inspan.quantum.backends.cpu import CpuBackend
+from inspan.quantum.compiler.lowering import program_of
+from inspan.quantum.compiler.tiling import TileShape, tile_blocks
 from inspan.quantum.plugin.convert.tapes import ParsedTape
-from inspan.quantum.scheduling import replays, resident, team_size
+from inspan.quantum.scheduling import cone_split, replays, resident, team_size
 from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_GPU, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher
 from inspan.quantum.scheduling.resident import ResidentJob
@@ -130,6 +132,41 @@ def test_members_with_several_subjobs(pool, replayed_bytes, ranks, monkeypatch):
     assert len(ranks) > len(set(ranks)) > 1
 
 
+@pytest.mark.parametrize("pool", ["cpu,cpu,cpu", pytest.param("cuda:0,cuda:0,cuda:0", marks=gpu)])
+def test_cones_that_members_have_traded(pool, ranks, monkeypatch):
+    def ring(angles):
+        qml.StronglyEntanglingLayers(angles, range(8))
+        return [qml.expval(qml.Z(wire)) for wire in range(8)]
+
+    def spy(*arguments):
+        trades.append(best_trade(*arguments))
+        return trades[-1]
+
+    trades, best_trade = [], cone_split._Balance._best_trade
+    monkeypatch.setattr(cone_split._Balance, "_best_trade", spy)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.JOB_TIME_ON_CPU", 0)
+    monkeypatch.setattr("inspan.quantum.scheduling.roster.JOB_TIME_ON_GPU", 0)
+    step = Jitted(ring, device={"devices": pool})
+    for seed in range(3):
+        assert_same_jacobians(step, [(2, 8, 3)], seed)
+    assert any(trades)
+
+
+@pytest.mark.parametrize("pool", ["cpu", *POOLS])
+@pytest.mark.parametrize("name", ["cones", "batch of cones"])
+def test_a_gradient_where_a_jacobian_was_expected(name, pool, ranks):
+    circuit, shapes = STEPS[name]
+    step = Jitted(circuit, device={"devices": pool})
+    for seed in range(3):
+        assert_same_jacobians(step, shapes, seed)
+    arguments = [qml.numpy.array(random_angles(shape, 3)) for shape in shapes]
+    found, expected = (
+        qml.grad(lambda *a, f=f: (qml.math.stack(f(*a)) ** 3).sum(), len(shapes) - 1)(*arguments)
+        for f in (step.ours, step.oracle)
+    )
+    assert_close(found, expected)
+
+
 @pytest.mark.parametrize("name", ["batch", "terms", "cones"])
 @pytest.mark.parametrize("options", [{"backend": "reference"}, {"batch_obs": 1}])
 def test_other_options_under_autograd(name, options, ranks):
@@ -178,6 +215,14 @@ def test_members_do_not_evict_each_others_replays(ranks, forward_passes, monkeyp
     monkeypatch.setattr(replays, "MAX_CACHED_REPLAYS", 1)
     Jitted(batch, device={"devices": "cpu,cpu,cpu"}).assert_right(STEPS["batch"][1], "torch")
     assert len(forward_passes) == 3
+
+
+def test_the_replays_of_every_member_are_freed(ranks, forward_passes):
+    step = Jitted(batch, device={"devices": "cpu,cpu,cpu"})
+    step.assert_right(STEPS["batch"][1], "torch", seeds=[0])
+    assert resident.free_memory()
+    step.assert_right(STEPS["batch"][1], "torch", seeds=[1])
+    assert len(forward_passes) == 2 * 3
 
 
 def test_a_nan_spoils_all_results_as_on_one_device(ranks):
@@ -232,13 +277,22 @@ class TestPlans:
         tape = qml.tape.QuantumScript(gates + template.decomposition(), measurements)
         return Subjob.whole(ParsedTape(tape, None, set()).job, derivative, 16)
 
+    @staticmethod
+    def moved_amplitudes(subjob):
+        """What a GPU reads and writes for a Jacobian, from the passes that it would really make."""
+        (sweep,), rows = program_of(subjob.job).steps, len(subjob.measurements)
+        passes = len(list(tile_blocks(sweep.blocks, TileShape(sweep.bits, 11, 3))))
+        return 1 + 3 * rows + 2 * passes * (2 + rows) << sweep.bits
+
     def test_the_rows_of_a_large_jacobian_are_balanced(self):
         whole = self.whole(26, 2, 1, 26, Derivative.JACOBIAN)
-        lists, alone = (divide(whole, gpus, GPU, JOB_TIME_ON_GPU) for gpus in (8, 1))
+        lists = divide(whole, 8, GPU, JOB_TIME_ON_GPU)
         rows = [row for own in lists for subjob in own for row in subjob.measurements]
         assert sorted(rows) == list(range(26))
-        loads = [sum(subjob.cost.work for subjob in own) for own in (*alone, *lists)]
-        assert loads[0] > 5 * max(loads[1:])
+        # Fifteen cones have all wires, and eight take two passes. So some member gets two rows
+        # with two passes, but none needs more.
+        two_rows = 1 + 3 * 2 + 2 * 2 * (2 + 2) << 26
+        assert max(sum(map(self.moved_amplitudes, own)) for own in lists) == two_rows
 
     def test_a_batch_of_small_states_takes_one_gpu(self):
         for width, gpus in (14, 1), (22, 8):

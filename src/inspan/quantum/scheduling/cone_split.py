@@ -5,9 +5,9 @@ Time is counted in the unit of one block on one amplitude, going forward.
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial, reduce
 from heapq import heappop, heappush
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from inspan.quantum.scheduling.partition import BACKWARD_COST
 JOB_TIME_ON_CPU = 1 << 22
 JOB_TIME_ON_GPU = 1 << 29
 _MAX_SHARE = 0.75  # of the whole job's time, since the estimates are rough
+_MAX_TRADED_SHARE = 0.97  # of the slowest member's time, for the same reason
 _GATES_PER_JOB_TIME = 1 << 9  # So many gates double the host's time for a job.
 _TRIP_COST = 4  # of a trip through memory: to write a state, measure it or contract it
 # More measurements than this are bundled with their neighbours, since all pairs are compared.
@@ -104,27 +105,73 @@ def parts_by_member(
 ) -> list[list[_Part]]:
     """As `parts_of`, in lists that take about as long as each other, for up to so many members.
 
-    The longest cone is placed first. Each joins a part or begins one, wherever it would end
-    soonest. A member runs its shorter parts first, while the host prepares the longest.
+    A member runs its shorter parts first, while the host prepares the longest.
     """
     if members == 1 or not has_cones(job):
         return [list(parts)] if (parts := parts_of(job, derivative, job_time)) else []
-    # A GPU's pass takes nearly as long for one block as for all that fit, which decides a balance.
-    in_a_pass = FLIPS_IN_A_PASS if job_time >= JOB_TIME_ON_GPU else 1
-    model = _TimeModel(derivative, job.inputs.batch_size, job_time, job.circuit.mixed, in_a_pass)
-    time_of = partial(model.of_part, blocks=_block_gates(job.circuit))
-    lists: list[list[_Part]] = [[] for _ in range(members)]
-    loads = [0] * members
+    model = _team_model(job, derivative, job_time)
+    time_of = cache(partial(model.of_part, blocks=_block_gates(job.circuit)))
     single = _single_parts(job.circuit, _supports(job), len(job.measurements))
-    for part in sorted(single, key=time_of, reverse=True):
-        offers = []
-        for member, own in enumerate(lists):
-            added = [time_of(other.union(part)) - time_of(other) for other in own] + [time_of(part)]
-            offers += [(loads[member] + time, member, at) for at, time in enumerate(added)]
-        load, member, at = min(offers)
-        loads[member], own = load, lists[member]
-        own[at : at + 1] = [own[at].union(part) if at < len(own) else part]
+    lists = _Balance(single, time_of).lists(members)
     return [sorted(own, key=time_of) for own in lists if own]
+
+
+def sweep_time(job: Job, derivative: Derivative, job_time: int) -> int:
+    """A member's time for the job's circuit and derivatives, as `parts_by_member` counts it."""
+    blocks, rows = _block_gates(job.circuit).bit_count(), derivative.rows(len(job.measurements))
+    return _team_model(job, derivative, job_time).on_device(job.circuit.wire_count, blocks, rows)
+
+
+class _Balance(NamedTuple):
+    """Divides the parts of single cones among members, so that the slowest ends soon."""
+
+    single: Sequence[_Part]
+    time_of: Callable[[_Part], int]
+
+    def lists(self, members: int) -> list[list[_Part]]:
+        """The longest cone is placed first, and each goes wherever it would end soonest."""
+        lists: list[list[_Part]] = [[] for _ in range(members)]
+        for part in sorted(self.single, key=self.time_of, reverse=True):
+            offers = [self._with(own, [part]) for own in lists]
+            member = offers.index(min(offers, key=self._load))
+            lists[member] = offers[member]
+        # That spreads the long cones out, though they would share the most work with each other.
+        while trade := self._best_trade(lists):
+            lists = [trade.get(member, own) for member, own in enumerate(lists)]
+        return lists
+
+    def _best_trade(self, lists: Sequence[list[_Part]]) -> dict[int, list[_Part]]:
+        """New lists for the slowest member and another, if both then end clearly sooner than it."""
+        slowest = lists.index(max(lists, key=self._load))
+        best, limit = {}, _MAX_TRADED_SHARE * self._load(lists[slowest])
+        own_ways = list(self._ways_to_give(lists[slowest]))
+        for member, other in enumerate(lists):
+            ways = [(other, []), *self._ways_to_give(other)] if member != slowest else []
+            for (kept, given), (other_kept, taken) in product(own_ways, ways):
+                if self._load(relieved := self._with(kept, taken)) < limit:
+                    trade = {slowest: relieved, member: self._with(other_kept, given)}
+                    if (load := max(map(self._load, trade.values()))) < limit:
+                        best, limit = trade, load
+        return best
+
+    def _ways_to_give(self, own: list[_Part]) -> Iterator[tuple[list[_Part], list[_Part]]]:
+        """What is kept and what is given, which is a whole part or a single cone of one."""
+        for at, part in enumerate(own):
+            others = own[:at] + own[at + 1 :]
+            yield others, [part]
+            cones = [each for each in self.single if each.measurements[0] in part.measurements]
+            for cone in cones if len(cones) > 1 else ():
+                yield [*others, reduce(_Part.union, (c for c in cones if c is not cone))], [cone]
+
+    def _with(self, own: list[_Part], parts: Sequence[_Part]) -> list[_Part]:
+        """Each new part joins another or stays apart, whichever takes less time."""
+        for part in parts:
+            joined = ([*own[:at], o.union(part), *own[at + 1 :]] for at, o in enumerate(own))
+            own = min([*joined, [*own, part]], key=self._load)
+        return own
+
+    def _load(self, own: Sequence[_Part]) -> int:
+        return sum(map(self.time_of, own))
 
 
 class _TimeModel(NamedTuple):
@@ -133,11 +180,12 @@ class _TimeModel(NamedTuple):
     job_time: int
     mixed: bool
     blocks_in_a_pass: int = 1
+    seed_trips: int = 0  # for each row, to read ψ and to write λ
 
     def on_device(self, wires: int, blocks: int, measurements: int) -> int:
         blocks += -blocks % self.blocks_in_a_pass
         rows = self.derivative.rows(measurements)
-        forward = blocks + _TRIP_COST * (1 + (0 if rows else measurements))
+        forward = blocks + _TRIP_COST * (1 + (rows * self.seed_trips if rows else measurements))
         # The rows of a Jacobian share the undoing of ψ.
         backward = (blocks + _TRIP_COST) * (bool(rows) + (BACKWARD_COST - 1) * rows)
         return self.batch_size * (forward + backward) << (wires << self.mixed)
@@ -148,6 +196,16 @@ class _TimeModel(NamedTuple):
         on_host = self.job_time + self.job_time * gates.bit_count() // _GATES_PER_JOB_TIME
         sizes = wires.bit_count(), (gates & blocks).bit_count(), len(part.measurements)
         return on_host + self.on_device(*sizes)
+
+
+def _team_model(job: Job, derivative: Derivative, job_time: int) -> _TimeModel:
+    """A balance needs finer times than a choice of cones does. On a GPU, memory decides them.
+
+    There a pass takes nearly as long for one block as for all that fit, and so does seeding a row.
+    """
+    model = _TimeModel(derivative, job.inputs.batch_size, job_time, job.circuit.mixed)
+    is_gpu = job_time >= JOB_TIME_ON_GPU
+    return model._replace(blocks_in_a_pass=FLIPS_IN_A_PASS, seed_trips=2) if is_gpu else model
 
 
 class _Plan(NamedTuple):

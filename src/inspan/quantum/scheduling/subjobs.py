@@ -7,6 +7,7 @@ results and gradients add up to the job's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.light_cones import cut
 from inspan.quantum.ir.measurements import Expectation, Measurement, PauliWords
 from inspan.quantum.scheduling import team_size
-from inspan.quantum.scheduling.cone_split import Derivative, parts_by_member
+from inspan.quantum.scheduling.cone_split import Derivative, parts_by_member, sweep_time
 from inspan.quantum.scheduling.cost_model import estimate_cost
 from inspan.quantum.scheduling.partition import Chunk, CostEstimate, even_slices, partition
 from inspan.quantum.scheduling.team_size import Timing
@@ -78,9 +79,17 @@ def divide(
     whole: Subjob, most_members: int, timing: Timing, job_time: int, batch_obs: bool | int = True
 ) -> list[list[Subjob]]:
     """A list for each member that helps. `job_time` is that of one member."""
+    # Work counts every gate, though many of a cone's are free. So the whole job's is shared out by
+    # the times that the cones are balanced by, or else a better balance could look worse.
+    time_of = partial(sweep_time, derivative=whole.derivative, job_time=job_time)
+    scale = whole.cost.batch_size * whole.cost.sweep_work / time_of(whole.job)
+
+    @cache
+    def work(subjob: Subjob) -> float:
+        return scale * time_of(subjob.job) + subjob.cost.batch_size * subjob.cost.shareable_work
 
     def seconds(lists: list[list[Subjob]]) -> float:
-        return timing.seconds([[each.cost.work for each in own] for own in lists], len(lists))
+        return timing.seconds([list(map(work, own)) for own in lists], len(lists))
 
     def on(members: int) -> list[list[Subjob]]:
         slices = even_slices(whole.cost.batch_size, members)
