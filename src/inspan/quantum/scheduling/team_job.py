@@ -5,7 +5,7 @@ All planning is done once. A call hands each member the values, and adds up what
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,14 +101,12 @@ class TeamJob:
     def jacobian(self, values: np.ndarray) -> tuple[Results, Gradients]:
         """As `Simulator.jacobians`, for the job at these values."""
         self._check("jacobian", values)
-        angles, rows = self._gather.angles(values[None]), len(self._job.measurements)
+        angles = self._gather.angles(values[None])
         compute = partial(self._with_derivatives, lambda subjob: angles[:, subjob.elements].ravel())
         done = self._run(compute, list(self._owners))
-        jacobian = np.zeros((len(angles), rows, angles.shape[1]))
-        for elements, own, _, gradient in done:
-            if gradient is not None:
-                jacobian[:, own, elements] += gradient.reshape(len(angles), len(own), -1)
-        return list(self._joined_results(done).reshape(rows, -1)), Gradients(jacobian, {})
+        results = self._summed_rows([(each, each.results) for each in done], 1)[0]
+        jacobian = self._summed_rows([(each, each.gradient) for each in done], len(angles))
+        return list(results), Gradients(jacobian, {})
 
     def _run(
         self, compute: Callable[[Subjob, ResidentJob], tuple[Any, Any]], subjobs: list[Subjob]
@@ -184,9 +182,33 @@ class TeamJob:
         assert joined is not None
         return joined
 
+    def _summed_rows(
+        self, parts: Sequence[tuple[_Computed, np.ndarray | None]], height: int
+    ) -> np.ndarray:
+        """Adds up flat arrays [height, own row, own element], to one [height, row, batch].
+
+        Every member waits for the caller, so this takes few calls however many subjobs there are.
+        """
+        rows, batch_size = len(self._job.measurements), self._job.inputs.batch_size
+        places, blocks = [np.zeros(0, int)], [np.zeros((height, 0))]
+        for (elements, measurements, _, _), array in parts:
+            if array is not None:
+                places.append(_places(measurements, elements.start, elements.stop, batch_size))
+                blocks.append(array.reshape(height, len(places[-1])))
+        targets = np.arange(height)[:, None] * (rows * batch_size) + np.concatenate(places)
+        terms = np.concatenate(blocks, axis=1)
+        sums = np.bincount(targets.ravel(), terms.ravel(), height * rows * batch_size)
+        return sums.astype(float, copy=False).reshape(height, rows, batch_size)
+
     def _summed_gradients(self, done: list[_Computed]) -> np.ndarray:
         gradients = (each.gradient for each in done if each.gradient is not None)
         return sum(gradients, np.zeros(self._gather.size))
+
+
+@lru_cache(maxsize=256)
+def _places(rows: tuple[int, ...], first: int, end: int, batch_size: int) -> np.ndarray:
+    """Where some rows of the elements from `first` to `end` lie in a flat table [row, batch]."""
+    return np.ravel(np.array(rows)[:, None] * batch_size + np.arange(first, end))
 
 
 def _as_array(vector: Any) -> Any:

@@ -44,6 +44,8 @@ class Point:
         self.function, self.values = function, values
         self._single_rows = 0
         self._jacobians: list[Gradients] | None = None
+        self._expected = Sequel.NOTHING
+        self._asked_matrix: np.ndarray | None = None  # once the caller is building the Jacobian
 
     def __del__(self) -> None:
         for job in vars(self).get("_jobs", ()):
@@ -53,6 +55,7 @@ class Point:
         expected = self.function.habit.begin() if gradient_follows else Sequel.NOTHING
         if expected is Sequel.JACOBIAN and (len(self.values) > 1 or not self._is_on_host):
             expected = Sequel.GRADIENT
+        self._expected = expected
         return self._results(gradient_follows, expected)
 
     @reports_out_of_memory
@@ -65,7 +68,7 @@ class Point:
             results = self._compute_jacobians()
         else:
             results = function.simulator.evaluate(self._jobs, gradient_follows)
-        executions = sum(job.inputs.batch_size for job in self._jobs)
+        executions = len(self.values) * sum(w.job.inputs.batch_size for w in function.wirings)
         function.track(batches=1, simulations=self._count, executions=executions)
         return self._flat(results)
 
@@ -79,13 +82,21 @@ class Point:
         """Several copies of `cotangents` may share one copy of the values."""
         function = self.function
         function.track(vjp_batches=1, vjps=len(cotangents) * len(function.wirings))
-        if self._wants_jacobians(cotangents):
+        if self._asked_matrix is None:
+            return self._vjp(cotangents)
+        return cotangents @ self._asked_matrix
+
+    def _vjp(self, cotangents: Any) -> Any:
+        function = self.function
+        if is_asked := self._wants_jacobians(cotangents):
             function.habit.note(Sequel.JACOBIAN)
             if not self._jacobians:
                 self._compute_jacobians()
-            if (matrix := self._matrix) is not None:
-                return cotangents @ matrix
+            self._asked_matrix = self._matrix
         if self._jacobians:
+            # If more rows are likely to follow, the first one takes the matrix too.
+            if (is_asked or self._expected is Sequel.JACOBIAN) and self._matrix is not None:
+                return cotangents @ self._matrix
             parts = zip(self._jacobians, self._cotangents(cotangents), strict=True)
             return self._pulled_back([_weighted(*part) for part in parts])
         if len(cotangents) != len(self.values):
@@ -202,12 +213,9 @@ class _ResidentPoint(Point):
         self.function.track(**ONE_GRADIENT)
         return result[None], gradient[None]
 
-    def vjp(self, cotangents: Any) -> Any:
+    def _vjp(self, cotangents: Any) -> Any:
         self.function.habit.note(Sequel.GRADIENT)
-        if self._gradient is None:
-            return super().vjp(cotangents)
-        self.function.track(vjp_batches=1, vjps=len(cotangents))
-        return cotangents * self._gradient
+        return super()._vjp(cotangents) if self._gradient is None else cotangents * self._gradient
 
     def _adjoint_pass(self, cotangents: Any) -> Any:
         (weights,) = cotangents
