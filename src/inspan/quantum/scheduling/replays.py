@@ -1,7 +1,7 @@
 """Recorded launches with their buffers, and the one bounded cache that all of them live in."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from itertools import count
@@ -168,9 +168,10 @@ class Shelf(dict[Hashable, Replay]):
 
     def add(self, key: Hashable, replay: Replay) -> Replay:
         with _lock():
-            _shelves[id(self)] = ref(self)
+            shelves = _shelves[self.rank]
+            shelves[id(self)] = ref(self)
             replay = self.setdefault(key, replay)
-            _evicted = _evict(MAX_CACHED_REPLAYS, MAX_CACHED_BYTES)  # freed outside the lock
+            _evicted = _evict(shelves, MAX_CACHED_REPLAYS, MAX_CACHED_BYTES)  # freed after the lock
         return replay
 
     def take(self, key: Hashable) -> Replay | None:
@@ -180,30 +181,28 @@ class Shelf(dict[Hashable, Replay]):
 
 _clock = count()
 _lock = ProcessLock()
-_shelves: dict[int, ref[Shelf]] = {}
+_shelves: defaultdict[int, dict[int, ref[Shelf]]] = defaultdict(dict)  # by rank, and then by id
 
 
 def drop_replays() -> bool:
     """Frees the memory of all replays, and returns whether there were any."""
     with _lock():
-        evicted = _evict(0, 0)
+        evicted = [replay for shelves in _shelves.values() for replay in _evict(shelves, 0, 0)]
     return bool(evicted)
 
 
-def _evict(most: int, most_bytes: int) -> list[Replay]:
-    """Keeps the most recently used replays within both limits, and returns the others."""
+def _evict(shelves: dict[int, ref[Shelf]], most: int, most_bytes: int) -> list[Replay]:
+    """Keeps a rank's most recently used replays within both limits, and returns the others."""
     entries = []
-    for identity, reference in list(_shelves.items()):
+    for identity, reference in list(shelves.items()):
         if shelf := reference():
             entries += [(replay.last_use, shelf, key) for key, replay in shelf.items()]
         else:
-            del _shelves[identity]
-    evicted, counts, totals = [], Counter[int](), Counter[int]()
+            del shelves[identity]
+    evicted, total = [], 0
     entries.sort(key=lambda entry: -entry[0])
-    for _, shelf, key in entries:
-        counts[shelf.rank] += 1
-        totals[shelf.rank] += shelf[key].nbytes
-        newer = counts[shelf.rank] - 1
-        if newer >= most or (newer and totals[shelf.rank] > most_bytes):
+    for newer, (_, shelf, key) in enumerate(entries):
+        total += shelf[key].nbytes
+        if newer >= most or (newer and total > most_bytes):
             evicted.append(shelf.pop(key))
     return evicted
