@@ -4,7 +4,8 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from operator import itemgetter
+from typing import IO, Any
 
 from inspan.core.progress import counting
 from inspan.core.text import encoding_of
@@ -45,9 +46,7 @@ class BristolNetlist:
 Listing = BristolNetlist  # its name in pickles of release 0.1.0
 
 
-class _Line(NamedTuple):
-    number: int
-    words: list[str]
+_Line = tuple[int, list[str]]  # its number, and its words
 
 
 def read(file: IO[Any], name: str) -> BristolNetlist:
@@ -70,9 +69,7 @@ def check_size(size: int, name: str) -> None:
 
 def _lines(content: bytes) -> Iterator[_Line]:
     text = io.TextIOWrapper(io.BytesIO(content), encoding_of(content), "replace")
-    for number, line in enumerate(text, 1):
-        if words := line.split():
-            yield _Line(number, words)
+    return filter(itemgetter(1), enumerate(map(str.split, text), 1))
 
 
 class _Parser:
@@ -94,7 +91,8 @@ class _Parser:
             for found, line in enumerate(self._lines, 1):
                 if found > gate_count:
                     raise self._error(line, f"the header announces only {gate_count:,} gates")
-                self._read_gate(line)
+                if not self._read_usual_gate(line[1]):
+                    self._read_gate(line)
                 if not found % _PROGRESS_GATES:
                     advance(_PROGRESS_GATES)
         if found < gate_count:
@@ -108,7 +106,7 @@ class _Parser:
         first = self._next_line(header, "the widths of the inputs")
         second = next(self._lines, None)
         # In the old format, the third line is already a gate.
-        if second is None or (second.words[-1].isalpha() and second.words[3:]):
+        if second is None or (second[1][-1].isalpha() and second[1][3:]):
             self._lines = chain([second] if second else [], self._lines)
             *inputs, output = self._numbers(first, "two input widths and an output width", 3)
             present = [width for width in inputs if width]
@@ -132,8 +130,27 @@ class _Parser:
             raise self._error(line, f"inputs have at most {MAX_IO_BITS:,} bits, as do outputs")
         return tuple(widths)
 
+    def _read_usual_gate(self, words: list[str]) -> bool:
+        """Takes a valid AND or XOR, as most lines are, and leaves all others to `_read_gate`."""
+        if len(words) != 6:
+            return False
+        reads, writes, left, right, result, name = words
+        digits = left + right + result
+        is_usual = reads == "2" and writes == "1" and name in ("XOR", "AND")
+        if not (is_usual and digits.isascii() and digits.isdecimal()) or len(digits) > _MAX_DIGITS:
+            return False
+        a, b, wire = int(left), int(right), int(result)
+        inputs, written = self._input_bits, self._written
+        a = 2 + a if a < inputs else written.get(a, FALSE)
+        b = 2 + b if b < inputs else written.get(b, FALSE)
+        if not (a and b and inputs <= wire < self._wires) or wire in written:
+            return False
+        written[wire] = 2 + inputs + len(self._gates)
+        self._gates.append((name == "AND", a, b))
+        return True
+
     def _read_gate(self, line: _Line) -> None:
-        *words, last = line.words
+        *words, last = line[1]
         if (arity := _ARITIES.get(name := last.upper())) is None:
             known = ", ".join(_ARITIES)
             raise self._error(line, f"expected a gate ({known}), but got {_shown([last])}")
@@ -141,7 +158,7 @@ class _Parser:
         count = max(numbers[1], 1) if name == "MAND" and numbers[1:] else 1
         if len(numbers) != 2 + (arity + 1) * count or numbers[:2] != [arity * count, count]:
             form = f"{arity * count} {count}, then {(arity + 1) * count} wires"
-            raise self._error(line, f"{name} takes {form}, but got {_shown(line.words)}")
+            raise self._error(line, f"{name} takes {form}, but got {_shown(line[1])}")
         written, gates, sources = self._written, self._gates, numbers[2:-count]
         if name != "EQ":
             sources = self._signals(line, sources, "is read before it is")
@@ -172,14 +189,14 @@ class _Parser:
 
     def _next_line(self, previous: _Line | None, what: str) -> _Line:
         if (line := next(self._lines, None)) is None:
-            end = _Line(previous.number + 1 if previous else 1, [])
+            end: _Line = (previous[0] + 1 if previous else 1, [])
             raise self._error(end, f"expected {what}, but the file ends")
         return line
 
     def _numbers(
         self, line: _Line, what: str, count: int | None = None, words: list[str] | None = None
     ) -> list[int]:
-        words = line.words if words is None else words
+        words = line[1] if words is None else words
         digits = "".join(words)
         is_valid = digits.isascii() and digits.isdecimal() and count in (None, len(words))
         if not is_valid or (len(digits) > _MAX_DIGITS and max(map(len, words)) > _MAX_DIGITS):
@@ -187,7 +204,8 @@ class _Parser:
         return list(map(int, words))
 
     def _error(self, line: _Line, problem: str) -> FileFormatError:
-        return FileFormatError(f"{self._name}, line {line.number}: {problem}.")
+        number, _ = line
+        return FileFormatError(f"{self._name}, line {number}: {problem}.")
 
 
 def _shown(words: list[str]) -> str:

@@ -5,10 +5,11 @@ gate with a tag adds that tag's ciphertext of zero to its sum, which parts it fr
 another tag or with none. docs/fhe-circuits.md has the whole argument.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
-from inspan.fhe.circuits.combinations import Bootstrap, Gates
+from inspan.fhe.circuits.combinations import Combination, Gates
 from inspan.fhe.parameters import Parameters
 from inspan.fhe.scheme import noise
 
@@ -23,9 +24,9 @@ class Budget:
     def __init__(self, parameters: Parameters, private: set[int]) -> None:
         self.private, self._is_safe = private, _judge(parameters)
 
-    def allows(self, gate: Bootstrap) -> bool:
-        shared, odd = gate.sources - self.private, gate.sum.odd
-        shared_ones = len(shared & odd)
+    def allows(self, gate: Combination) -> bool:
+        shared, odd = gate.sources - self.private, gate.odd
+        shared_ones = len(shared & odd) if shared and odd else 0
         ones = len(odd) - shared_ones
         twos = len(gate.sources) - len(shared) - ones
         return self._is_safe(2 * len(shared) - shared_ones, ones, twos, gate.margin)
@@ -35,16 +36,16 @@ class Budget:
 
         A sum that is safe even if its errors are all equal asks for no tags.
         """
-        readers: dict[int, list[int]] = {node: [] for node in gates if node in self.private}
+        readers: dict[int, list[int]] = defaultdict(list)
         for number, gate in enumerate(gates.values()):
-            if isinstance(gate, Bootstrap):
+            if isinstance(gate, Combination):
                 sources = gate.sources
-                if not self._is_safe(2 * len(sources) - len(gate.sum.odd), 0, 0, gate.margin):
-                    for source in sources & self.private:
+                if not self._is_safe(2 * len(sources) - len(gate.odd), 0, 0, gate.margin):
+                    for source in sources:
                         readers[source].append(number)
         tags, taken = {}, [0] * len(gates)  # for each sum, a bit for each of its tags
-        for node, own in readers.items():
-            if own:
+        for node in filter(self.private.__contains__, gates):
+            if own := readers.get(node):
                 used = 0
                 for reader in own:
                     used |= taken[reader]

@@ -13,15 +13,16 @@ NO_NODES: Nodes = frozenset()
 
 
 class Combination:
-    """It is never changed once it is made."""
+    """A sum, and the gate that bootstraps it to take its sign. It is never changed once made."""
 
-    __slots__ = "base", "high", "nodes", "odd"
+    __slots__ = "base", "high", "margin", "odd", "sources"
 
     def __init__(self, odd: Nodes, high: Nodes, base: int) -> None:
         self.odd = odd  # the nodes of weight 1 or −1
         self.high = high  # those of weight 2 or −1
         self.base = base % 8  # the sum in eighths if all its nodes are false
-        self.nodes = odd | high if odd and high else odd or high
+        self.sources = odd | high if odd and high else odd or high
+        self.margin = 1 / 8 if base & 1 else 1 / 4  # An XOR's sum is ±1/4, and others are odd.
 
     @classmethod
     def of(cls, terms: Iterable[tuple[int, int]], eighths: int = 0) -> "Combination":
@@ -38,8 +39,11 @@ class Combination:
 
     @property
     def weights(self) -> list[int]:
-        """In the order of `nodes`."""
-        return list(map(self.weight, self.nodes)) if self.odd else [2] * len(self.nodes)
+        """In the order of `sources`."""
+        odd, high = self.odd, self.high
+        if not (odd and high):
+            return [1] * len(odd) or [2] * len(high)
+        return [2 if node not in odd else -1 if node in high else 1 for node in self.sources]
 
     def weight(self, node: int) -> int:
         """The weight of one of its nodes."""
@@ -52,22 +56,16 @@ class Combination:
             odd, high = NO_NODES, odd
         elif factor == -1:
             high ^= odd
-        term = {node}
-        high = (self.high - term) ^ high
-        if own := self.odd:
+        term, own, weight = frozenset((node,)), self.odd, self.weight(node)
+        # `^` copies its right operand and walks its left, so the wider set goes on the right.
+        if weight != 1:
+            high = term ^ high
+        if weight != 2:
             own -= term
-            odd, high = odd ^ own, high ^ (odd & own)
-        return Combination(odd, high, self.base + self.weight(node) + factor * other.base)
-
-
-class Bootstrap:
-    """A gate that takes the sign of a sum."""
-
-    __slots__ = "margin", "sources", "sum"
-
-    def __init__(self, total: Combination, margin: float) -> None:
-        self.sum, self.sources = total, total.nodes
-        self.margin = margin  # the sum is ±1/4 if this is 1/4, and odd in eighths if it is 1/8
+        if odd and own:
+            high = (odd & own) ^ high
+        odd = odd ^ own if odd else own
+        return Combination(odd, high ^ self.high, self.base + weight + factor * other.base)
 
 
 class Selection(NamedTuple):
@@ -80,4 +78,13 @@ class Selection(NamedTuple):
         return frozenset(literal >> 1 for literal in self.literals)
 
 
-Gates = dict[int, Bootstrap | Selection]  # by node, in topological order
+Gates = dict[int, Combination | Selection]  # by node, in topological order
+
+
+def latest(times: list[int], nodes: Nodes) -> int:
+    """The highest time of the nodes, or 0. For so few, a loop is much faster than `max`."""
+    found = 0
+    for node in nodes:
+        if times[node] > found:
+            found = times[node]
+    return found

@@ -71,6 +71,7 @@ def _compile(
     ]
     inputs = [literal for word in operands for literal in word if literal >> 1]
     fused = fuse(netlist, generator.build(netlist, operands, shallow), parameters)
+    del netlist  # The later steps reuse its memory, which is faster than touching more.
     return schedule(elide(fused, parameters), inputs)
 
 

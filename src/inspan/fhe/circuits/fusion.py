@@ -6,7 +6,9 @@ feeds other XORs may need no bootstrap of its own.
 """
 
 import operator
+from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import compress
 from typing import NamedTuple, Protocol, TypeVar
 
 from inspan.fhe.circuits.combinations import NO_NODES, Nodes
@@ -17,7 +19,8 @@ from inspan.fhe.scheme import noise
 _MAX_ADDENDS = 12  # wider sums save next to nothing
 
 
-class Gate(NamedTuple):
+@dataclass(slots=True)
+class Gate:
     kind: int  # a `Kind`
     sources: Nodes  # an XOR's result is their parity, or its negation
     operands: tuple[int, ...] = ()  # three literals, or the bits of a `Netlist.one_of`
@@ -50,14 +53,13 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
     def resolved(literal: int) -> int:
         return aliases[literal >> 1] ^ literal & 1
 
-    def as_sum(literal: int) -> tuple[Nodes, int]:
-        node = literal >> 1
-        if not materialized[node] and (found := sums.get(node)):
-            return found[0], found[1] ^ literal & 1
-        return frozenset((node,)) if node else NO_NODES, literal & 1
+    def as_sum(node: int) -> tuple[Nodes, int]:
+        if not materialized[node] and node in sums:
+            return sums[node]
+        return frozenset((node,)) if node else NO_NODES, 0
 
-    for node, (kind, a, b, c) in enumerate(nodes):
-        if not live[node] or kind == Kind.INPUT:
+    for node, (kind, a, b, c) in compress(enumerate(nodes), live):
+        if kind == Kind.INPUT:
             continue
         if node in netlist.alternatives:
             bits, flip = netlist.alternatives[node]
@@ -68,22 +70,21 @@ def fuse(netlist: Netlist, outputs: Word, parameters: Parameters) -> Fused:
             gates[node] = Gate(kind, sources, terms, flip, are_distinct)
             continue
         if kind != Kind.XOR:
-            operands = resolved(a), resolved(b), resolved(c)
+            a, b, c = resolved(a), resolved(b), resolved(c)
             # If XORs cancel, two operands may be equal or opposite. Such a majority must be folded,
             # since its noise margin would be wrong.
-            if kind == Kind.MAJORITY and (winner := decided_majority(*operands)) is not None:
+            if kind == Kind.MAJORITY and (winner := decided_majority(a, b, c)) is not None:
                 aliases[node] = winner
                 materialized[winner >> 1] |= materialized[node]
                 continue
-            sources = frozenset([literal >> 1 for literal in operands if literal >> 1])
-            for source in sources:
-                materialized[source] = True
-            gates[node] = Gate(kind, sources, operands)
+            materialized[a >> 1] = materialized[b >> 1] = materialized[c >> 1] = True
+            sources = frozenset(filter(None, (a >> 1, b >> 1, c >> 1)))
+            gates[node] = Gate(kind, sources, (a, b, c))
             continue
         a, b = aliases[a >> 1], aliases[b >> 1]  # an XOR's operands are never negated
         while True:
-            (left, left_flip), (right, right_flip) = as_sum(a), as_sum(b)
-            addends, flip = left ^ right, left_flip ^ right_flip
+            (left, left_flip), (right, right_flip) = as_sum(a >> 1), as_sum(b >> 1)
+            addends, flip = left ^ right, left_flip ^ right_flip ^ (a ^ b) & 1
             if len(addends) <= limit:
                 break
             materialized[(a if len(left) > len(right) else b) >> 1] = True
@@ -138,4 +139,6 @@ def needed(gates: dict[int, _AnyGate], outputs: Word) -> dict[int, _AnyGate]:
     for node in reversed(gates):
         if node in live:
             live |= gates[node].sources
+    if live.issuperset(gates):
+        return gates
     return {node: gate for node, gate in gates.items() if node in live}

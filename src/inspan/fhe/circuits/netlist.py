@@ -27,9 +27,12 @@ Node = tuple[int, int, int, int]  # a kind, and three literals
 
 def decided_majority(a: int, b: int, c: int) -> int | None:
     """Returns the majority if two of the literals are equal or opposite, and otherwise None."""
-    for x, y, other in (a, b, c), (a, c, b), (b, c, a):
-        if x >> 1 == y >> 1:
-            return x if x == y else other
+    if a ^ b < 2:
+        return a if a == b else c
+    if a ^ c < 2:
+        return a if a == c else b
+    if b ^ c < 2:
+        return b if b == c else a
     return None
 
 
@@ -95,9 +98,9 @@ class Netlist:
             return winner
         a, b, c = sorted((a, b, c))
         public = self._public
-        for x, y, z in (a, b, c), (a, c, b), (b, c, a):
-            if public[x >> 1] and public[y >> 1]:
-                return self._select(y, self._select(x, TRUE, z), self._select(x, z, FALSE))
+        if public[a >> 1] + public[b >> 1] + public[c >> 1] > 1:
+            x, y, z = sorted((a, b, c), key=self.is_public, reverse=True)
+            return self._select(y, self._select(x, TRUE, z), self._select(x, z, FALSE))
         flip = a & 1
         return self._node((Kind.MAJORITY, a ^ flip, b ^ flip, c ^ flip)) ^ flip
 

@@ -1,12 +1,13 @@
 """Scheduling gates by depth, and allocating wires, which are reused once they are dead."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
+from typing import cast
 
 import numpy as np
 
-from inspan.fhe.circuits.combinations import Bootstrap, Gates, Selection
+from inspan.fhe.circuits.combinations import Combination, Gates, Selection, latest
 from inspan.fhe.circuits.elision import Elided
 from inspan.fhe.circuits.plan import Action, Plan, Step
 
@@ -16,7 +17,7 @@ _DEPTH = 1 << 32  # the time of a bootstrap, where a selection takes 1
 def schedule(circuit: Elided, inputs: Sequence[int]) -> Plan:
     """Turns gates into a plan. `inputs` are the literals of the netlist's inputs."""
     # Until wires are allocated, the steps name nodes.
-    steps = [_step(gates, circuit.tags) for gates in _rounds(circuit.gates)]
+    steps = _steps(_rounds(circuit.gates), circuit.tags)
     copies = [[literal] for literal in circuit.outputs]
     outputs = _of_literals(Action.COPY, copies, range(len(copies)))
     nodes = np.array(inputs, np.int64) >> 1
@@ -24,7 +25,10 @@ def schedule(circuit: Elided, inputs: Sequence[int]) -> Plan:
     return Plan(
         int(wires.max()) + 1,
         wires[nodes],
-        tuple(s._replace(sources=wires[s.sources], targets=wires[s.targets]) for s in steps),
+        tuple(
+            Step(s.action, wires[s.sources], s.weights, s.eighths, s.tags, wires[s.targets])
+            for s in steps
+        ),
         outputs._replace(sources=wires[outputs.sources]),
         zeros=max(circuit.tags.values(), default=0),
     )
@@ -35,27 +39,53 @@ def _rounds(gates: Gates) -> list[Gates]:
     times = [0] * (max(gates, default=0) + 1)
     rounds: dict[int, Gates] = defaultdict(dict)
     for node, gate in gates.items():
-        ready = max([times[source] for source in gate.sources] or [0])
+        ready = latest(times, gate.sources)
         times[node] = ready + 1 if isinstance(gate, Selection) else ready - ready % _DEPTH + _DEPTH
         rounds[times[node]][node] = gate
     return [rounds[time] for time in sorted(rounds)]
 
 
-def _step(gates: Gates, tags: dict[int, int]) -> Step:
+def _steps(rounds: Sequence[Gates], tags: dict[int, int]) -> list[Step]:
     """The gates of a round are all selections, or all bootstraps."""
-    if selections := [gate.literals for gate in gates.values() if isinstance(gate, Selection)]:
-        return _of_literals(Action.SELECT, selections, gates)
-    targets = sorted(gates, key=lambda node: -len(gates[node].sources))
-    sums = [gate.sum for gate in map(gates.get, targets) if isinstance(gate, Bootstrap)]
-    counts = np.array([len(each.nodes) for each in sums])
-    is_used = np.arange(max(counts[0], 1)) < counts[:, None]
-    sources, weights = np.zeros(is_used.shape, np.int64), np.zeros(is_used.shape, np.int32)
-    sources[is_used] = [*chain.from_iterable([each.nodes for each in sums])]
-    weights[is_used] = [*chain.from_iterable([each.weights for each in sums])]
-    eighths = weights.sum(1, np.int32) + np.array([each.base for each in sums], np.int32)
-    own_tags = np.array([tags.get(node, 0) for node in targets], np.int64)
-    nodes = np.array(targets, np.int64)
-    return Step(Action.BOOTSTRAP, sources, weights, (eighths + 4) % 8 - 4, own_tags, nodes)
+    selects = [isinstance(next(iter(gates.values())), Selection) for gates in rounds]
+    sums = [gates for gates, is_select in zip(rounds, selects, strict=True) if not is_select]
+    bootstraps = _bootstraps(cast(list[dict[int, Combination]], sums), tags)
+    return [
+        _selections(cast(dict[int, Selection], gates)) if is_select else next(bootstraps)
+        for gates, is_select in zip(rounds, selects, strict=True)
+    ]
+
+
+def _selections(gates: dict[int, Selection]) -> Step:
+    return _of_literals(Action.SELECT, [gate.literals for gate in gates.values()], gates)
+
+
+def _bootstraps(rounds: list[dict[int, Combination]], tags: dict[int, int]) -> Iterator[Step]:
+    """Builds all rounds in the same arrays, since a deep circuit has thousands of small ones."""
+    gates = [gate for each in rounds for gate in each.values()]
+    sizes = np.array([len(each) for each in rounds])
+    counts = np.array([len(gate.sources) for gate in gates])
+    order = np.lexsort((-counts, np.arange(len(rounds)).repeat(sizes)))
+    targets = np.fromiter(chain.from_iterable(rounds), np.int64)[order]
+    gates, counts = [gates[place] for place in order.tolist()], counts[order]
+
+    # A round is a matrix with a row for each gate, and the matrices lie end to end.
+    firsts = sizes.cumsum() - sizes
+    widths = np.maximum(counts[firsts], 1)
+    lengths = widths.repeat(sizes)
+    rows = lengths.cumsum() - lengths
+    places = np.arange(counts.sum()) + (rows - counts.cumsum() + counts).repeat(counts)
+    sources, weights = np.zeros(lengths.sum(), np.int32), np.zeros(lengths.sum(), np.int32)
+    sources[places] = np.fromiter(chain.from_iterable([gate.sources for gate in gates]), np.int32)
+    weights[places] = np.fromiter(chain.from_iterable([gate.weights for gate in gates]), np.int32)
+
+    eighths = np.add.reduceat(weights, rows, dtype=np.int32) + [gate.base for gate in gates]
+    eighths = ((eighths + 4) % 8 - 4).astype(np.int32)
+    own_tags = np.array([tags.get(node, 0) for node in targets.tolist()], np.int64)
+    for first, start, size, width in np.stack([firsts, rows[firsts], sizes, widths], 1).tolist():
+        own, terms = slice(first, first + size), slice(start, start + size * width)
+        matrices = sources[terms].reshape(size, width), weights[terms].reshape(size, width)
+        yield Step(Action.BOOTSTRAP, *matrices, eighths[own], own_tags[own], targets[own])
 
 
 def _of_literals(action: Action, rows: Sequence[Sequence[int]], targets: Iterable[int]) -> Step:
