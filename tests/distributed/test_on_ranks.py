@@ -12,6 +12,7 @@ from tests.distributed.ranks import (
     frameworks,
     gradients,
     matrix,
+    reducer,
     torch_calls,
     training,
     zero,
@@ -31,6 +32,7 @@ SUITES = {
     checkpoints: [THREE, NCCL, *NCCL_RANKS],
     engines: [GLOO, FOUR, MPI, STAGED, FOUR_STAGED, *NCCL_RANKS],
     torch_calls: [GLOO, THREE, MPI, CCL, STAGED, *NCCL_RANKS],
+    reducer: [GLOO, NCCL, ("nccl", 2, "cuda:0"), ("nccl", 2, "cuda")],
     frameworks: [GLOO, MPI, ("nccl", 2, "cuda:0")],
 }
 QUICK = {(matrix, GLOO), (training, GLOO), (torch_calls, GLOO)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as torch_distributed
 from torch.distributed import ProcessGroup, Store, distributed_c10d
 
-from inspan.distributed.backend import functional
+from inspan.distributed.backend import functional, reducer
 from inspan.distributed.backend.launch import launch_of, named_transport, restore_rendezvous
 from inspan.distributed.backend.process_group import InspanGroup
 from inspan.distributed.errors import BackendError
@@ -39,6 +39,7 @@ def create_group(name: str | None, options: Any, torchs_options: Any) -> InspanG
         torch_distributed.destroy_process_group(carrier)
         raise
     functional.reroute()
+    reducer.install()
     groups.shut_down_at_exit()
     return group
 

@@ -193,8 +193,8 @@ class InspanGroup(ProcessGroup):
     def _sum_in_torch(self, tensor: Any, opts: Any) -> Work | None:
         """Leaves a plain sum on a GPU to torch, after the check. It is None for any other call.
 
-        DDP makes one for each bucket, where a work and a future in Python would cost the host more
-        than a small model's step has to spare.
+        DDP makes one for each bucket if calls are compared, as do torch's communication hooks. A
+        work and a future in Python would cost the host more than a small model's step has to spare.
         """
         if type(tensor) is not Tensor or type(opts) is not AllreduceOptions:
             return None
@@ -212,6 +212,7 @@ class InspanGroup(ProcessGroup):
             return None
         start = partial(self._carrier.allreduce, [tensor], opts)
         work = group.start_in_torch(calls.all_reduce_signature(tensor, "sum"), gpu, start)
+        gpu.has_summed = True
         return BackendWork([], [tensor]) if work is None else work  # A blocking call has none.
 
     def _submit(self, build_call: Callable[..., Call], opts: Any, *arguments: Any) -> BackendWork:

@@ -85,9 +85,11 @@ class GpuTransport:
     def __init__(self, group: ProcessGroup, name: str, kind: str) -> None:
         self.name, self.rank, self.size = name, group.rank(), group.size()
         self._group, self._kind = weakref.ref(group), kind
+        self.has_summed = False  # Torch connects the ranks only at their first call.
 
     def sum(self, tensor: Tensor) -> None:
         torch_distributed.all_reduce(tensor, group=self._group())
+        self.has_summed = True
 
     def sum_scatter(self, output: Tensor, input: Tensor) -> None:
         _renamed("reduce_scatter_single", "reduce_scatter_tensor")(
