@@ -31,6 +31,7 @@ from tests.distributed.ranks.frameworks import (
 )
 
 STARTS_THROUGH_TORCH = True
+DESTROYED = []
 
 
 @contextmanager
@@ -98,6 +99,7 @@ def check_buckets_on_the_host_enter_python(world):
 
 def check_buckets_that_the_carrier_cannot_sum_enter_python(world):
     with on_gpus(world), mock.patch.object(GpuTransport, "summable", {torch.float32}):
+        td.all_reduce(torch.ones(1, device=world.device))  # The carrier connects.
         model = wrapped(world)
         assert calls_in_python(model, share(world))
     assert_as_one_process(model.module.state_dict())
@@ -148,7 +150,13 @@ def check_other_groups_and_a_change_of_group(world):
         assert_as_one_process(model.module.state_dict())
         assert bool(calls_in_python(model, share(world), other)) == (world.size > 1)
     settle(world)
-    td.destroy_process_group(plain), td.destroy_process_group(other)
+    destroy(plain), destroy(other)
+
+
+def destroy(group):
+    """It is kept, or torch's reducer would free it under the GIL, which Gloo may be awaiting."""
+    td.destroy_process_group(group)
+    DESTROYED.append(group)
 
 
 def settle(world):
@@ -168,7 +176,7 @@ def bypassed_group(world):
 
 def check_a_step_on_a_destroyed_group_raises(world):
     with bypassed_group(world) as (group, model):
-        td.destroy_process_group(group)
+        destroy(group)
         with pytest.raises((RuntimeError, ValueError), match="destroyed"):
             train(model, share(world))
 
