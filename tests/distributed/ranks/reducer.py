@@ -82,12 +82,11 @@ def check_copied_composed_and_compiled_models(world):
         assert_as_one_process(getattr(model, "module", model).state_dict())
 
 
-def check_buckets_are_compared_whenever_there_is_a_check_and_another_rank(world):
+def check_buckets_are_compared_whenever_there_is_a_check(world):
     with on_gpus(world) as communicator:
         model = wrapped(world)
         for communicator.check in False, True, False:
-            is_compared = communicator.check and world.size > 1
-            assert bool(calls_in_python(model, share(world))) == is_compared
+            assert bool(calls_in_python(model, share(world))) == communicator.check
 
 
 def check_buckets_on_the_host_enter_python(world):
@@ -148,7 +147,7 @@ def check_other_groups_and_a_change_of_group(world):
             train(model, [step], optimizer)
         assert communicator._begun
         assert_as_one_process(model.module.state_dict())
-        assert bool(calls_in_python(model, share(world), other)) == (world.size > 1)
+        assert calls_in_python(model, share(world), other)
     settle(world)
     destroy(plain), destroy(other)
 

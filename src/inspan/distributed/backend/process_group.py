@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -17,16 +17,17 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.distributed import AllreduceOptions, Backend, ProcessGroup, ReduceOp, Store, Work
 
-from inspan.core.views import is_plain
 from inspan.distributed import p2p
 from inspan.distributed.backend import calls as torch_calls
 from inspan.distributed.backend.work import BackendWork, DeferredWork
 from inspan.distributed.runtime import calls, communicator
+from inspan.distributed.runtime.call_check import CallSignature
 from inspan.distributed.runtime.communicator import Call, Communicator, communicator_of
 from inspan.distributed.runtime.dispatch import submit
 
 _TORCHS_BATCH = torch_distributed.batch_isend_irecv.__code__
 _KEPT_COUNTS = 1024
+_SUM = ReduceOp(ReduceOp.SUM)
 _BLOCKING = AllreduceOptions()
 _BLOCKING.asyncOp = False
 
@@ -198,20 +199,19 @@ class InspanGroup(ProcessGroup):
         """
         if type(tensor) is not Tensor or type(opts) is not AllreduceOptions:
             return None
-        group, device = self._communicator, tensor.device
+        group = self._communicator
         if not (
-            (gpu := group.gpu_transports.get(device.type))
-            and tensor.dtype in gpu.summable
+            (gpu := group.gpu_transports.get(tensor.device.type))
+            and (dtype := tensor.dtype) in gpu.summable
             and tensor.layout is torch.strided
-            and not (tensor.is_nested or tensor.requires_grad)
-            and tensor.numel()
-            and is_plain(tensor, device)
-            and _op(opts) == ReduceOp.SUM
+            and not (tensor.is_nested or tensor.requires_grad or tensor.is_neg())
+            and tensor.is_contiguous()
+            and (signature := _sum_signature(tensor.shape, dtype, gpu.name))
+            and opts.reduceOp == _SUM
             and self._coalesced is None
         ):
             return None
-        start = partial(self._carrier.allreduce, [tensor], opts)
-        work = group.start_in_torch(calls.all_reduce_signature(tensor, "sum"), gpu, start)
+        work = group.start_in_torch(signature, self._carrier.allreduce, [tensor], opts)
         gpu.has_summed = True
         return BackendWork([], [tensor]) if work is None else work  # A blocking call has none.
 
@@ -252,6 +252,13 @@ class InspanGroup(ProcessGroup):
             return first
         with torch.inference_mode(tensor.is_inference()):
             return BackendWork([start(tensor, None, self, tag, peer)], [tensor])
+
+
+@lru_cache(maxsize=1024)
+def _sum_signature(shape: torch.Size, dtype: torch.dtype, transport: str) -> CallSignature | None:
+    """None for an empty tensor, whose sum moves nothing."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    return calls.all_reduce_signature(like, "sum").over(transport) if like.numel() else None
 
 
 def _torchs_batch() -> dict[str, Any] | None:

@@ -60,7 +60,7 @@ class Reducer(TorchsReducer, metaclass=_StandIn):
         That holds only once it has connected. Until then, it would wait for the other ranks.
         """
         group = self._communicator
-        if group is None or group.has_failed or (group.checks_all and group.size > 1):
+        if group is None or group.has_failed or group.checks_all:
             return False
         return all(
             (gpu := group.gpu_transports.get(kind)) and gpu.has_summed and dtype in gpu.summable

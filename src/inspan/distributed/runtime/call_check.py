@@ -32,6 +32,9 @@ class CallSignature(NamedTuple):
     detail: str = ""  # only appears in the error message
     checksum: int = 0  # must add up to 0 over the ranks, modulo 2⁶⁴
 
+    def over(self, transport: str) -> "CallSignature":
+        return self._replace(common=f"{self.common} over {transport}")
+
 
 class CheckingTransport:
     """A `Transport` that runs a check just before its first transfer.

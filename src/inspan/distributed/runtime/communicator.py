@@ -163,22 +163,17 @@ class Communicator:
         return handle
 
     def start_in_torch(
-        self, signature: CallSignature, gpu: GpuTransport, start: Callable[[], Result]
+        self, signature: CallSignature, start: Callable[..., Result], *arguments: Any
     ) -> Result:
         """As `run`, for a call that is one transfer, which torch's own group makes as it is.
 
-        Another rank may `run` the same call, as it does if its tensor is a view.
+        The signature names the transport. Another rank may `run` the same call, as it does if its
+        tensor is a view.
         """
-
-        def attempt() -> Result:
-            if self.checks_all:
-                self._queue.drain()
-                with self._on_host:
-                    compare_signatures(self.host(), _with_transport(signature, gpu), self.timeout)
-            return start()
-
         self._begun += 1
-        return self.guarded(signature.common, attempt)
+        if self.checks_all:
+            self.guarded(signature.common, self._compare, signature)
+        return self.guarded(signature.common, start, *arguments)
 
     def refuse(self, name: str, error: Exception, arguments: Sequence[Any]) -> None:
         """Keeps the other ranks from pairing their call with this rank's next one.
@@ -279,6 +274,11 @@ class Communicator:
         kinds = {item.device.type for each in lists for item in each if isinstance(item, Tensor)}
         return bool(self.gpu_transports) and kinds != {"cpu"}
 
+    def _compare(self, signature: CallSignature) -> None:
+        self._queue.drain()
+        with self._on_host:
+            compare_signatures(self.host(), signature, self.timeout)
+
     def _perform(self, call: Call, gpu: GpuTransport | None, is_checked: bool) -> None:
         with self._on_host if is_checked or gpu is None else nullcontext():
             refused = self.guarded(call.signature.common, self._attempt, call, gpu, is_checked)
@@ -292,7 +292,7 @@ class Communicator:
         if not is_checked:
             call.perform(transport)
             return None
-        signature = _with_transport(call.signature, gpu) if gpu else call.signature
+        signature = call.signature.over(gpu.name) if gpu else call.signature
         check = partial(compare_signatures, self.host(), signature, call.timeout or self.timeout)
         checking = CheckingTransport(transport, check)
         try:
@@ -351,10 +351,6 @@ def check_setting(check: bool | None) -> bool | None:
     if text.strip().lower() not in _SWITCH:
         raise ValueError(f"Expected ${CHECK_VARIABLE} to be 1 or 0, but it is {text!r}.")
     return _SWITCH[text.strip().lower()]
-
-
-def _with_transport(signature: CallSignature, transport: Transport) -> CallSignature:
-    return signature._replace(common=f"{signature.common} over {transport.name}")
 
 
 def _nothing(transport: Transport) -> None:

@@ -155,7 +155,8 @@ class WorkQueue:
 
     def drain(self, seconds: float = math.inf) -> None:
         """Waits for the queued jobs, and warns of failures that no caller has seen."""
-        self.join(seconds)
+        if self._thread:
+            self.join(seconds)
         while self._failed:
             if not (handle := self._failed.pop())._is_watched:
                 warnings.warn(
