@@ -19,8 +19,8 @@ LAYERS = {
     "quantum/plugin": "torch_capture autograd_entries tracing convert measure gradients compilers "
     "mcm_method options result_cache preprocess traced_tapes device jit metric selfcheck",
     "linear": "activations precisions projection epilogue validation call_cache backends "
-    "snapshots operators gradients autograd functional bare dataflow conversion parallel modules "
-    "fusing selfcheck",
+    "snapshots kept_plans operators gradients autograd functional bare dataflow conversion "
+    "parallel modules fusing selfcheck",
     "fhe": "errors parameters scheme io backends runtime circuits arrays keys evaluator loading "
     "sharing selfcheck",
     "distributed": "errors transports runtime collectives p2p team startup backend nn training",

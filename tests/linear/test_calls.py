@@ -140,6 +140,25 @@ class TestValuesAndGradients:
         tensors = call.tensors(24, 40, 32, any_device)
         compare(lambda *t: call.ours(*t).mul_(2), lambda *t: call.theirs(*t) * 2, tensors)
 
+    @pytest.mark.parametrize("kind", ["layer", "residual", "gated mlp residual", "triple"])
+    def test_nor_are_they_views_if_x_has_leading_dimensions(self, device, kind):
+        """Autograd would refuse to change those of a group, and FSDP2 would lose its hooks."""
+        call = Call(kind)
+        x, *rest = (each.requires_grad_() for each in call.tensors(24, 40, 32, device))
+        x, rest[-1] = x[None], rest[-1][None] if call.has_residual else rest[-1]
+        layers = [Projection(*pair) for pair in zip(rest[::2], rest[1::2], strict=False)]
+        for y in run_group(x, layers) if kind == "triple" else [call.ours(x, *rest)]:
+            assert y.mul_(2)._base is None
+
+    def test_a_group_does_not_save_an_input_that_torch_would_copy(self, any_device):
+        def step(function, x, *rest):
+            x = (x * 1).unflatten(0, (4, 6)).transpose(0, 1)
+            return x.add_(function(x, *rest)[..., :40])
+
+        call = Call("pair")
+        tensors = call.tensors(24, 40, 32, any_device)
+        compare(partial(step, call.ours), partial(step, call.theirs), tensors)
+
     def test_the_public_function(self, any_device):
         call = Call("gated")
         x, gate, gate_bias, up, up_bias = call.tensors(24, 40, 32, any_device)

@@ -2,7 +2,7 @@
 
 Each is both an `autograd.Function`, whose `apply` takes less host time than an operator, and the
 autograd formula of that operator. `apply` takes the operator's inputs. Where the layers have plain
-weights, it takes one more: None, or a function that gives the operator's outputs in less time.
+weights, it takes one more: the call's `KeptPlans`, or None.
 
 The pre-activation and the hidden layer are outputs, though users never see them. That puts them in
 the graph, so a double backward pass sends their gradients back here.
@@ -41,8 +41,8 @@ class _Function(torch.autograd.Function):
 class LinearFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        inputs, repeat = inputs[:-1], inputs[-1]
-        output: tuple[Tensor, Tensor] = repeat() if repeat else operators.linear(*inputs)
+        inputs, plans = inputs[:-1], inputs[-1]
+        output = operators.linear(*inputs, plans=plans)
         _setup_linear(ctx, inputs, output)
         return output
 
@@ -70,8 +70,8 @@ class LinearFunction(_Function):
 class MlpFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        inputs, repeat = inputs[:-1], inputs[-1]
-        output: tuple[Tensor, Tensor, Tensor] = repeat() if repeat else operators.mlp(*inputs)
+        inputs, plans = inputs[:-1], inputs[-1]
+        output = operators.mlp(*inputs, plans=plans)
         _setup_mlp(ctx, inputs, output)
         return output
 
@@ -107,8 +107,8 @@ class MlpFunction(_Function):
 class GroupFunction(_Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        inputs, repeat = inputs[:-1], inputs[-1]
-        output: tuple[Tensor, ...] = repeat() if repeat else operators.group(*inputs)
+        inputs, plans = inputs[:-1], inputs[-1]
+        output = operators.group(*inputs, plans=plans)
         _setup_group(ctx, inputs, output)
         return output
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspan.linear.backends import Backend
-from inspan.linear.backends.work import is_below, work_of
+from inspan.linear.backends import Backend, host_limits
+from inspan.linear.backends.work import work_of
 from inspan.linear.projection import Half
 
 Gradients = tuple[Tensor | None, ...]
@@ -84,7 +84,7 @@ def group_backward(
     given = [each for each in grads_y if each is not None]
     grad_biases: Sequence[Tensor | None] = None, None, None
     if backend and len(given) == len(weights):
-        if all(needs[::2]) and _is_host_bound(backend, x, weights):
+        if all(needs[::2]) and _gains_by_joining(backend, x.shape[0], weights):
             return _joined_backward(given, x, weights, needs_x, any(needs[1::2]), backend)
         if all(needs[1::2]):
             grad_biases = backend.column_sums(given)
@@ -97,10 +97,13 @@ def group_backward(
     return grad_x, *others
 
 
-def _is_host_bound(backend: Backend, x: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether the host would limit each layer's own GEMMs. Only then does joining them pay."""
+def _gains_by_joining(backend: Backend, rows: int, weights: Sequence[Tensor]) -> bool:
+    """Whether the host would limit each layer's own GEMMs, and the copy of its operands too."""
+    if torch._C._is_any_autocast_enabled():  # Its `cat` refuses the other half precision.
+        return False
     columns, inner = max(weight.shape for weight in weights)
-    return is_below(work_of(x.shape[0], inner, columns), backend.host_bound_work())
+    multiply_adds, elements = work_of(rows, inner, columns)
+    return host_limits(backend, (multiply_adds, max(elements, 2 * (rows + inner) * columns)))
 
 
 def _joined_backward(

@@ -20,6 +20,7 @@ from inspan.linear import snapshots
 from inspan.linear.activations import Activation, needs_preact
 from inspan.linear.backends import select_backend
 from inspan.linear.epilogue import Epilogue
+from inspan.linear.kept_plans import KeptPlans
 from inspan.linear.precisions import Fp8Weight, Precision, Quantized
 from inspan.linear.projection import Half, Projection, gate_and_up
 
@@ -51,6 +52,8 @@ def linear(
     up: Tensor | None = None,
     up_bias: Tensor | None = None,
     half: Half | None = None,
+    *,
+    plans: KeptPlans | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns y and the pre-activation, which is empty unless `saves_preact`.
 
@@ -60,7 +63,7 @@ def linear(
 
     The layer is gated if it has an `up` weight, or if `half` of its own weight is that.
     """
-    backend = select_backend(x.device, x.dtype)
+    backend = plans or select_backend(x.device, x.dtype)
     if other := (half if up is None else Projection(up, up_bias, precision)):
         layers = gate_and_up(Projection(weight, bias, precision), other)
         y, preact = backend.gated(x, *layers, activation, saves_preact)
@@ -87,24 +90,29 @@ def mlp(
     up: Tensor | None = None,
     up_bias: Tensor | None = None,
     half: Half | None = None,
+    *,
+    plans: KeptPlans | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, the hidden layer, and its pre-activation if the backward pass needs that."""
     saves_preact = needs_preact(activation) or up is not None or half is not None
-    hidden, preact = linear(
-        x, weight1, bias1, activation, precision, saves_preact, up=up, up_bias=up_bias, half=half
-    )
-    epilogue = Epilogue(bias2, None, False, residual)
-    y, _ = select_backend(x.device, x.dtype).forward(hidden, weight2, epilogue, precision)
+    first = x, weight1, bias1, activation, precision, saves_preact
+    hidden, preact = linear(*first, up=up, up_bias=up_bias, half=half, plans=plans)
+    backend = plans or select_backend(x.device, x.dtype)
+    y, _ = backend.forward(hidden, weight2, Epilogue(bias2, None, False, residual), precision)
     return y, hidden, preact
 
 
-def group(x: Tensor, precision: Precision, *parameters: Any) -> tuple[Tensor, ...]:
+def group(
+    x: Tensor, precision: Precision, *parameters: Any, plans: KeptPlans | None = None
+) -> tuple[Tensor, ...]:
     """Takes a weight and a bias for each layer. If there are two, the third result is empty.
 
     x and the results may have any leading dimensions, which spares autograd a view of each.
     """
     layers = [Projection(*pair, precision) for pair in _pairs(parameters)]
-    results = select_backend(x.device, x.dtype).group(x, layers)
+    results = (plans or select_backend(x.device, x.dtype)).group(x, layers)
+    # Torch's `linear` may give a view, which autograd would not let a model change in place.
+    results = [y.detach() if y._is_view() else y for y in results]
     return (*results, x.new_empty(0)) if len(layers) == 2 else tuple(results)
 
 

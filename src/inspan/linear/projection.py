@@ -57,11 +57,6 @@ def has_halves(layer: Projection) -> bool:
     return columns == 2 * (fp8_size(half) if isinstance(layer.weight, Fp8Weight) else half)
 
 
-def layers_of(layer: Projection, up: Up | None) -> tuple[Projection, ...]:
-    """The one projection of a layer, or the two of a gated one."""
-    return (layer,) if up is None else gate_and_up(layer, up)
-
-
 def gate_and_up(layer: Projection, up: Up) -> tuple[Projection, Projection]:
     """The two projections of a gated layer. Halves are views of the layer's tensors."""
     if isinstance(up, Projection):

@@ -13,10 +13,10 @@ from inspan.linear.autograd import Fp8WeightFunction, GroupFunction, LinearFunct
 from inspan.linear.backends import select_backend
 from inspan.linear.epilogue import Epilogue
 from inspan.linear.functional import routes, unfused
-from inspan.linear.functional.plans import Plans
-from inspan.linear.functional.shapes import as_rows, flatten_batch, from_rows
+from inspan.linear.functional.shapes import as_rows, flatten_batch, fresh_from_rows, from_rows
+from inspan.linear.kept_plans import KeptPlans
 from inspan.linear.precisions import Fp8Weight
-from inspan.linear.projection import Projection, Up, gate_and_up, has_halves, layers_of
+from inspan.linear.projection import Projection, Up, gate_and_up, has_halves
 
 
 def are_alike(first: Projection, second: Projection) -> bool:
@@ -70,32 +70,26 @@ def layer(
     up: Up | None,
     residual: Tensor | None,
     original: Tensor | None,
-    plans: Plans | None,
+    plans: KeptPlans | None,
 ) -> Tensor:
     if isinstance(layer.weight, Fp8Weight):
         if records:
             project = partial(_recorded_fp8_weight, route)
             return unfused.compose(project, x, layer, activation, up, residual)
         if route == "operator":
-            layers = layers_of(layer, up)
+            layers = (layer,) if up is None else gate_and_up(layer, up)
             return operators.call_quantized(x, layers, activation, up is not None, residual)[0]
     elif layer.weight.dim() > 2:
         return _batch(x, layer.weight, layer, activation, route, records)
     elif records or route == "operator":
-        rows, residual = as_rows(x), None if residual is None else as_rows(residual)
         saves_preact = records and (needs_preact(activation) or up is not None)
         options = activation, layer.precision, saves_preact, None, None, original
-        inputs = rows, layer.weight, layer.bias, *options, residual, *_gating(up)
+        inputs = as_rows(x), layer.weight, layer.bias, *options, *_variation(up, residual)
         if route != "direct":
-            y, _ = operators.LINEAR(*inputs)
-        elif plans and plans.gemms:
-            y, _ = LinearFunction.apply(*inputs, partial(plans.linear, rows, layer, up, residual))
-        else:
-            y, _ = LinearFunction.apply(*inputs, None)
-            if plans:
-                epilogue = Epilogue(None, activation, saves_preact, residual)
-                plans.learn((rows, layers_of(layer, up), epilogue, up is not None))
-        return from_rows(y, x)
+            return from_rows(operators.LINEAR(*inputs)[0], x)
+        y = LinearFunction.apply(*inputs, plans)[0]
+        is_saved = activation is not None and not saves_preact
+        return from_rows(y, x) if is_saved else fresh_from_rows(y, x)
 
     backend = select_backend(x.device, x.dtype)
     if up is not None:
@@ -113,51 +107,39 @@ def mlp(
     up: Up | None,
     second: Projection,
     residual: Tensor | None,
-    plans: Plans | None,
+    plans: KeptPlans | None,
 ) -> Tensor:
     """Both layers as one node to autograd."""
     # A compiler fuses the addition with what follows it.
-    if residual is not None and (
-        torch.compiler.is_compiling() or not takes_residual(x, second, residual)
-    ):
-        return mlp(route, x, first, activation, up, second, None, plans) + residual
-    rows, residual = as_rows(x), None if residual is None else as_rows(residual)
-    parameters = first.weight, first.bias, second.weight, second.bias
-    inputs = rows, *parameters, activation, first.precision, residual, *_gating(up)
-    if route != "direct":
-        y, _, _ = operators.MLP(*inputs)
-    elif plans and plans.gemms:
-        y, _, _ = MlpFunction.apply(*inputs, partial(plans.mlp, rows, first, up, second, residual))
+    is_compiled = route != "direct" and torch.compiler.is_compiling()
+    is_fused = not is_compiled and takes_residual(x, second, residual)
+    operands = as_rows(x), first.weight, first.bias, second.weight, second.bias
+    inputs = *operands, activation, first.precision, *_variation(up, residual if is_fused else None)
+    if route == "direct":
+        y = fresh_from_rows(MlpFunction.apply(*inputs, plans)[0], x)
     else:
-        y, hidden, _ = MlpFunction.apply(*inputs, None)
-        if plans:
-            epilogue = Epilogue(None, activation, needs_preact(activation) or up is not None)
-            plans.learn(
-                (rows, layers_of(first, up), epilogue, up is not None),
-                (hidden, (second,), Epilogue(residual=residual), False),
-            )
-    return from_rows(y, x)
+        y = from_rows(operators.MLP(*inputs)[0], x)
+    return y if is_fused or residual is None else y + residual
 
 
 def group(
-    route: routes.Route, records: bool, x: Tensor, layers: Sequence[Projection], plans: Plans | None
+    route: routes.Route,
+    records: bool,
+    x: Tensor,
+    layers: Sequence[Projection],
+    plans: KeptPlans | None,
 ) -> Sequence[Tensor]:
     first = layers[0]
     if route == "direct" and not records:
         return select_backend(x.device, x.dtype).group(x, layers)
     if not isinstance(first.weight, Fp8Weight):
-        inputs: list[Any] = [x, first.precision]
+        # As in torch, x is saved only if its rows are a view of it. Otherwise it may be changed.
+        inputs: list[Any] = [x if x.is_contiguous() else from_rows(as_rows(x), x), first.precision]
         for each in layers:
             inputs += each.weight, each.bias
-        if route != "direct":
-            results: Sequence[Tensor] = operators.GROUP(*inputs)
-        elif plans and plans.gemms:
-            results = GroupFunction.apply(*inputs, partial(plans.group, x, layers))
-        else:
-            results = GroupFunction.apply(*inputs, None)
-            if plans:
-                plans.learn((x, layers, Epilogue(), False))
-        return results[: len(layers)]
+        is_direct = route == "direct"
+        results = GroupFunction.apply(*inputs, plans) if is_direct else operators.GROUP(*inputs)
+        return results[: len(layers)]  # type: ignore[no-any-return]
     if records:
         return [_recorded_fp8_weight(route, x, layer, None) for layer in layers]
     return operators.call_quantized(x, layers, None, False, None)
@@ -173,12 +155,10 @@ def _batch(
 ) -> Tensor:
     shape, *operands = flatten_batch(x, weight, layer.bias, routes.needs_gradient(x))
     inputs: Any = *operands, activation, layer.precision, records and needs_preact(activation)
-    if route == "direct":
-        y: Tensor = (LinearFunction.apply(*inputs, None) if records else operators.linear(*inputs))[
-            0
-        ]
+    if route == "direct" and records:
+        y: Tensor = LinearFunction.apply(*inputs, None)[0]
     else:
-        y = operators.LINEAR(*inputs)[0]
+        y = (operators.linear if route == "direct" else operators.LINEAR)(*inputs)[0]
     return y.view(shape)
 
 
@@ -191,6 +171,8 @@ def _recorded_fp8_weight(
     return ACTIVATIONS[activation].apply(from_rows(y, x))
 
 
-def _gating(up: Up | None) -> tuple[Any, ...]:
-    """The operators' last arguments: up, up_bias and half."""
-    return (up.weight, up.bias, None) if isinstance(up, Projection) else (None, None, up)
+def _variation(up: Up | None, residual: Tensor | None) -> tuple[Any, ...]:
+    """The operators' last arguments: residual, up, up_bias and half."""
+    if isinstance(up, Projection):
+        return None if residual is None else as_rows(residual), up.weight, up.bias, None
+    return None if residual is None else as_rows(residual), None, None, up

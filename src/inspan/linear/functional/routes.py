@@ -17,10 +17,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from inspan.linear.activations import Activation
-from inspan.linear.backends import HALF_DTYPES, Backend, select_backend
-from inspan.linear.backends.work import Work, is_below, work_of
+from inspan.linear.backends import HALF_DTYPES, host_limits, select_backend
+from inspan.linear.backends.work import Work, work_of
 from inspan.linear.call_cache import CallCache
-from inspan.linear.functional.plans import Plans
+from inspan.linear.kept_plans import KeptPlans
 from inspan.linear.operators import is_eager
 from inspan.linear.precisions import Fp8Weight
 from inspan.linear.projection import PLAIN_TYPES, Projection
@@ -37,7 +37,7 @@ _GATED_PREFIXES = "gate_", "up_"  # of the operands' names in errors
 # Torch 2.11 cannot compile its own query for which devices have autocast.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
 
-_RECORDED = CallCache[Plans](records=True)
+_RECORDED = CallCache[KeptPlans](records=True)
 
 
 def repeat(
@@ -58,7 +58,7 @@ def repeat(
 
 def recorded_before(
     options: Hashable, x: Any, layers: Sequence[Projection], residual: Any
-) -> tuple[Tensor, Sequence[Projection], Plans | None] | None:
+) -> tuple[Tensor, Sequence[Projection], KeptPlans | None] | None:
     """What `prepare` and `note_recorded` would give, if they have had a call just like this one."""
     if not (is_grad_enabled() and is_eager() and type(x) in PLAIN_TYPES):
         return None
@@ -75,15 +75,15 @@ def note_recorded(
     x: Tensor,
     layers: Sequence[Projection],
     residual: Tensor | None,
-) -> Plans | None:
+) -> KeptPlans | None:
     """If this valid call goes to an `autograd.Function`, later ones like it go straight there.
 
     They keep their plans too, except under autocast, whose copies the cache does not see.
     """
     if route != "direct":
         return None
-    cast, plans = _autocast_dtype(x), Plans()
-    _RECORDED.add((options, cast, select_backend(x.device, x.dtype)), x, layers, residual, plans)
+    cast, backend = _autocast_dtype(x), select_backend(x.device, x.dtype)
+    _RECORDED.add((options, cast, backend), x, layers, residual, plans := KeptPlans(backend))
     return None if cast else plans
 
 
@@ -118,7 +118,7 @@ def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -
     multiply_adds, elements = work_of(x.numel() // inner, inner, all_columns)
     elements = 0 if converts else elements  # the larger a weight, the more its conversion costs
     margin = _AFFINE_MARGIN if is_affine else 1
-    if not _host_limits(backend, (multiply_adds // margin, elements // margin)):
+    if not host_limits(backend, (multiply_adds // margin, elements // margin)):
         return False
     for layer in layers:
         bias = layer.bias
@@ -132,14 +132,7 @@ def is_host_bound_in_training(x: Tensor, columns: int) -> bool:
     if not (x.requires_grad and is_grad_enabled() and (inner := x.size(-1))):
         return False
     backend = select_backend(x.device, _autocast_dtype(x) or x.dtype)
-    return _host_limits(backend, work_of(x.numel() // inner, inner, columns))
-
-
-def _host_limits(backend: Backend, work: Work) -> bool:
-    """A graph's replay takes no host time. But a deterministic program must get one result."""
-    if not is_below(work, backend.host_bound_work()):
-        return False
-    return not backend.is_capturing() or torch.are_deterministic_algorithms_enabled()
+    return host_limits(backend, work_of(x.numel() // inner, inner, columns))
 
 
 def scan(x: Any, layers: Sequence[Projection], residual: Any = None) -> tuple[bool, bool]:

@@ -2,9 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from inspan.linear.validation import batch_shape
+
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -14,6 +17,14 @@ def as_rows(x: Tensor) -> Tensor:
 def from_rows(y: Tensor, x: Tensor) -> Tensor:
     """Gives a matrix the leading dimensions that `as_rows` took from x."""
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def fresh_from_rows(y: Tensor, x: Tensor) -> Tensor:
+    """`from_rows` for a y that nothing else holds, so that the result need not be a view.
+
+    FSDP2's hooks on a module's output are lost if that is a view and is changed in place.
+    """
+    return y if x.dim() == 2 else _UNSAFE_VIEW(y, (*x.shape[:-1], y.shape[1]))
 
 
 def flatten_batch(

@@ -115,6 +115,15 @@ def test_it_does_not_look_for_its_plans_again_either(monkeypatch, call):
     assert torch.equal(call.ours(*tensors), expected)
 
 
+def test_a_compiler_in_another_thread_does_not_change_what_is_planned(monkeypatch):
+    call = Call("mlp residual")
+    tensors = [each.requires_grad_() for each in call.tensors(24, 64, 32, "cpu")]
+    exact = call.theirs(*widened(tensors))
+    for is_compiling in True, False, True:
+        monkeypatch.setattr(torch.compiler, "is_compiling", partial(bool, is_compiling))
+        assert relative_error(call.ours(*tensors), exact) < 0.002
+
+
 def test_calls_that_differ_in_one_way_do_not_share_what_is_known(call):
     """Each is compared with torch's after the others have run, in a random order."""
     rng, tensors = random.Random(0), call.tensors(32, 32, 32, "cpu")
@@ -265,6 +274,22 @@ class TestCallsThatTheHostLimits:
         call = Call(kind)
         call.ours(*(each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")))
         assert bool(card.problems) == is_fused
+
+    @pytest.mark.parametrize("setting", ["graph", "autocast"])
+    def test_a_group_joins_its_gradients_only_if_that_pays(self, monkeypatch, card, setting):
+        monkeypatch.setattr(cuda.CudaBackend, "host_bound_work", lambda self: (70_000, 70_000))
+        call = Call("triple")
+        tensors = [each.requires_grad_() for each in call.tensors(24, 40, 32, "cpu")]
+
+        def storages():
+            gradients = torch.autograd.grad(total, tensors[1::2], retain_graph=True)
+            return len({each.untyped_storage().data_ptr() for each in gradients})
+
+        total = call.ours(*tensors).sum()
+        assert storages() == 1
+        card.captures = setting == "graph"
+        with torch.autocast("cpu", torch.bfloat16, setting == "autocast"):
+            assert storages() == 3
 
     def test_nor_in_the_self_check(self, card):
         assert selfcheck._error(SimpleNamespace(device=card.device, rank=0)) == 0
