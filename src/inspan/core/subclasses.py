@@ -1,8 +1,9 @@
 """Subclassing users' classes at run time, without running their hooks or metaclasses."""
 
+import sys
 from abc import ABCMeta
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from typing import Any
 
 _ABSENT = object()
@@ -20,6 +21,18 @@ def watches_subclasses(kind: type) -> bool:
     bases = kind.__mro__[:-1]
     has_hook = any("__init_subclass__" in vars(base) for base in bases)
     return _Quiet not in bases and (has_hook or type(kind) not in (type, ABCMeta))
+
+
+def is_sharded(kind: type) -> bool:
+    """Whether FSDP2 made the class. No program has one before it imports FSDP2."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and issubclass(kind, getattr(fsdp, "FSDPModule", ()))
+
+
+def once_for_each_class(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """As `functools.cache`, which would take a stand-in for its original."""
+    by_identity = cache(lambda kind, _: make(kind))
+    return wraps(make)(lambda kind: by_identity(kind, id(kind)))
 
 
 def quiet_subclass(kind: type, members: Mapping[str, Any], *mixins: type) -> Any:
@@ -40,6 +53,9 @@ def stand_in(kind: type, members: Mapping[str, Any]) -> Any:
 
     It equals `kind` as a dictionary's key, has the same instances, and passes on writes to the
     class's attributes. Libraries look up a model's blocks in those ways.
+
+    FSDP2 keeps its subclasses in such a dictionary, and gives them to other modules. So the one
+    that it makes of a stand-in has `kind` for its base.
     """
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     bases = (_Quiet, kind) if watches_subclasses(kind) else (kind,)
@@ -55,6 +71,11 @@ def _stand_in_metaclass(metaclass: Any) -> Any:
         return vars(kind).get("_stands_for", kind)
 
     class StandIn(metaclass):  # type: ignore[misc]
+        def __new__(cls, name: str, bases: tuple[type, ...], members: Any, **options: Any) -> Any:
+            if is_sharded(bases[0]) and meant(bases[-1]) is not bases[-1]:
+                return type(name, tuple(map(meant, bases)), members)
+            return super().__new__(cls, name, bases, members, **options)
+
         def __eq__(cls, other: object) -> bool:
             return isinstance(other, type) and meant(cls) is meant(other)
 

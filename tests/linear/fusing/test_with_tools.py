@@ -61,6 +61,23 @@ def test_a_model_in_fp8_compiles_to_one_graph(change):
 
 
 @pytest.mark.slow
+def test_a_compiled_method_may_set_an_attribute(any_device, compile_):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.calls, self.last = nn.Linear(16, 16), 0, None
+
+        def forward(self, x):
+            self.calls += 1
+            y = torch.relu(self.layer(x))
+            self.last = y
+            return y
+
+    model = fuse(Counting().to(any_device, torch.bfloat16), report=None)
+    y = compile_(model)(noise(4, 16).to(any_device))
+    assert (type(model) is Counting, model.calls, torch.equal(model.last, y)) == (False, 1, True)
+
+
 def test_a_compiled_model_trains(any_device, compile_):
     original, x = MODELS["llama"]()
     original.to(any_device, torch.bfloat16)

@@ -11,7 +11,7 @@ import torch.distributed as torch_distributed
 from torch import nn
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.core.subclasses import quiet_subclass, watches_subclasses
+from inspan.core.subclasses import once_for_each_class, quiet_subclass, watches_subclasses
 from inspan.distributed.training.rollback import rollback_on_failure
 
 if TYPE_CHECKING:
@@ -140,6 +140,6 @@ def _placing_originals(
     return placement
 
 
-@cache
+@once_for_each_class
 def _unwatched(kind: type) -> Any:
     return quiet_subclass(kind, {})

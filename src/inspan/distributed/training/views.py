@@ -1,7 +1,6 @@
 """Parameters in a `StoredForm`, which look as they did before while they are unsharded."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from inspan.core.out_of_memory import reports_out_of_memory
-from inspan.core.subclasses import quiet_subclass
+from inspan.core.subclasses import once_for_each_class, quiet_subclass
 from inspan.distributed.training.stored_form import StoredForm
 
 _VIEWS = "_inspan_views"  # a module's `Views`, by parameter name
@@ -151,7 +150,7 @@ def register_views(owner: nn.Module, name: str, views: Views) -> None:
     owner.register_load_state_dict_pre_hook(_StateDictHook(name, is_loading=True))
 
 
-@cache
+@once_for_each_class
 def with_views(kind: Any) -> Any:
     """A subclass of the module class `kind`, whose attributes give the views."""
 

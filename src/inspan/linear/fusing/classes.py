@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from inspan.core.out_of_memory import raise_if_out_of_memory
-from inspan.core.subclasses import stand_in
+from inspan.core.subclasses import is_sharded, stand_in
 from inspan.linear.bare import is_replaced
 from inspan.linear.dataflow.decorators import layers_of, redecorate
 from inspan.linear.dataflow.syntax import UnreadableError
@@ -56,7 +56,7 @@ def original_class(kind: Any) -> Any:
 
 @cache
 def _without_fused_base(kind: Any) -> Any:
-    """Makes anew the subclass that FSDP or a parametrization made of a fused class."""
+    """Makes anew the subclass that a wrapper or a parametrization made of a fused class."""
     members = {k: v for k, v in vars(kind).items() if k not in ("__dict__", "__weakref__")}
     return type(kind)(kind.__name__, tuple(map(original_class, kind.__bases__)), members)
 
@@ -82,8 +82,19 @@ def _fused_class(original: Any, *methods: tuple[str, FunctionType, FunctionType]
         original.__setstate__(self, state)
         Rehearsal().learn_activations(self, names)
 
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        """FSDP2 gives a module a subclass of its original class, which is then fused in turn."""
+        loses_fusion = name == "__class__" and not hasattr(value, "_unfused_class")
+        if loses_fusion and is_sharded(value) and not is_sharded(original):
+            value = fused_class(value, *names)
+        original.__setattr__(self, name, value)
+
     members = {name: _fused_method(original, name, method) for name, method, _ in methods}
-    members |= {"__reduce_ex__": reduce, "__setstate__": set_state}
+    members |= {"__reduce_ex__": reduce, "__setstate__": set_state, "__setattr__": set_attribute}
+    if is_sharded(
+        original
+    ):  # FSDP2 finds the class of a container's slice by its place in the MRO.
+        members["__new__"] = lambda _, *given, **options: original(*given, **options)
     return stand_in(original, members | {"_unfused_class": original, "_fused_methods": names})
 
 

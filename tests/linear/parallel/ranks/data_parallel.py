@@ -111,6 +111,9 @@ def check_a_fused_model_under_ddp_and_fsdp(world):
         (lambda model: shard(fuse(model, report=None)), 2),
         (lambda model: fuse(shard(model), report=None), 2),
         (lambda model: unfuse(shard(fuse(model, report=None))), 0),
+        # FSDP2 keeps one subclass for a class, whether or not the module that it met was fused.
+        (shard, 0),
+        (lambda model: shard(fuse(model, report=None)), 2),
     ):
         torch.manual_seed(0)
         ours = nn.Sequential(Block(), Block()).to(world.device)
@@ -127,6 +130,12 @@ def check_a_fused_model_under_ddp_and_fsdp(world):
             found = parameter.grad
             whole = found.full_tensor() if hasattr(found, "full_tensor") else found
             assert relative_error(whole, stock.get_parameter(name).grad) < 0.02, name
+
+
+def check_a_slice_of_a_fused_and_sharded_sequence(world):
+    layers = nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16)
+    model = sharded(world)(fuse(nn.Sequential(*layers).to(world.device), report=None))
+    assert (type(model[:2]), len(model[:2])) == (nn.Sequential, 2)
 
 
 def check_fsdp_refuses_a_split_mlp(world):
