@@ -12,7 +12,7 @@ from inspan.quantum.backends.cpu import CpuBackend
 from inspan.quantum.compiler.lowering import program_of
 from inspan.quantum.compiler.tiling import TileShape, tile_blocks
 from inspan.quantum.plugin.convert.tapes import ParsedTape
-from inspan.quantum.scheduling import cone_split, replays, resident, team_size
+from inspan.quantum.scheduling import cone_split, replays, resident, subjobs, team_size
 from inspan.quantum.scheduling.cone_split import JOB_TIME_ON_GPU, Derivative
 from inspan.quantum.scheduling.dispatch import Dispatcher
 from inspan.quantum.scheduling.resident import ResidentJob
@@ -293,6 +293,21 @@ class TestPlans:
         # with two passes, but none needs more.
         two_rows = 1 + 3 * 2 + 2 * 2 * (2 + 2) << 26
         assert max(sum(map(self.moved_amplitudes, own)) for own in lists) == two_rows
+        (alone,) = divide(whole, 1, GPU, JOB_TIME_ON_GPU)
+        assert sum(subjob.cost.work for subjob in alone) > 5 * max(
+            sum(subjob.cost.work for subjob in own) for own in lists
+        )
+
+    def test_equal_slices_of_a_batch_are_balanced_once(self, monkeypatch):
+        calls, balance = [], subjobs.parts_by_member
+
+        def spy(job, derivative, job_time, members):
+            calls.append((job.inputs.batch_size, members))
+            return balance(job, derivative, job_time, members)
+
+        monkeypatch.setattr(subjobs, "parts_by_member", spy)
+        divide(self.whole(12, 1, 4, 12, Derivative.JACOBIAN), 16, GPU, JOB_TIME_ON_GPU)
+        assert len(calls) == len(set(calls)) > 4
 
     def test_a_batch_of_small_states_takes_one_gpu(self):
         for width, gpus in (14, 1), (22, 8):

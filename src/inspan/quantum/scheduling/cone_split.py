@@ -40,13 +40,13 @@ class Derivative(Enum):
         return measurements if self is Derivative.JACOBIAN else int(self is Derivative.VJP)
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     cone: Cone
     measurements: tuple[int, ...]
 
-    def union(self, other: "_Part") -> "_Part":
+    def union(self, other: "Part") -> "Part":
         measurements = tuple(sorted(self.measurements + other.measurements))
-        return _Part(self.cone.union(other.cone), measurements)
+        return Part(self.cone.union(other.cone), measurements)
 
 
 class ConeSplit:
@@ -90,7 +90,7 @@ class ConeSplit:
         ]
 
 
-def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[_Part, ...]:
+def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[Part, ...]:
     """Groups of the job's measurements, each with its cone. There are none if it is best whole."""
     circuit, measurements = job.circuit, job.measurements
     model = _TimeModel(derivative, job.inputs.batch_size, job_time, circuit.mixed)
@@ -102,7 +102,7 @@ def parts_of(job: Job, derivative: Derivative, job_time: int) -> tuple[_Part, ..
 
 def parts_by_member(
     job: Job, derivative: Derivative, job_time: int, members: int
-) -> list[list[_Part]]:
+) -> list[list[Part]]:
     """As `parts_of`, in lists that take about as long as each other, for up to so many members.
 
     A member runs its shorter parts first, while the host prepares the longest.
@@ -116,21 +116,28 @@ def parts_by_member(
     return [sorted(own, key=time_of) for own in lists if own]
 
 
-def sweep_time(job: Job, derivative: Derivative, job_time: int) -> int:
-    """A member's time for the job's circuit and derivatives, as `parts_by_member` counts it."""
-    blocks, rows = _block_gates(job.circuit).bit_count(), derivative.rows(len(job.measurements))
-    return _team_model(job, derivative, job_time).on_device(job.circuit.wire_count, blocks, rows)
+def sweep_times(derivative: Derivative, job_time: int) -> Callable[[Job], int]:
+    """Gives the time of a job's circuit and derivatives, as `parts_by_member` counts it."""
+    blocks_of = cache(lambda circuit: _block_gates(circuit).bit_count())
+
+    def time_of(job: Job) -> int:
+        # Measurements count only where they are rows. Their own time is the caller's to add.
+        measurements, circuit = derivative.rows(len(job.measurements)), job.circuit
+        model = _team_model(job, derivative, job_time)
+        return model.on_device(circuit.wire_count, blocks_of(circuit), measurements)
+
+    return time_of
 
 
 class _Balance(NamedTuple):
     """Divides the parts of single cones among members, so that the slowest ends soon."""
 
-    single: Sequence[_Part]
-    time_of: Callable[[_Part], int]
+    single: Sequence[Part]
+    time_of: Callable[[Part], int]
 
-    def lists(self, members: int) -> list[list[_Part]]:
+    def lists(self, members: int) -> list[list[Part]]:
         """The longest cone is placed first, and each goes wherever it would end soonest."""
-        lists: list[list[_Part]] = [[] for _ in range(members)]
+        lists: list[list[Part]] = [[] for _ in range(members)]
         for part in sorted(self.single, key=self.time_of, reverse=True):
             offers = [self._with(own, [part]) for own in lists]
             member = offers.index(min(offers, key=self._load))
@@ -140,7 +147,7 @@ class _Balance(NamedTuple):
             lists = [trade.get(member, own) for member, own in enumerate(lists)]
         return lists
 
-    def _best_trade(self, lists: Sequence[list[_Part]]) -> dict[int, list[_Part]]:
+    def _best_trade(self, lists: Sequence[list[Part]]) -> dict[int, list[Part]]:
         """New lists for the slowest member and another, if both then end clearly sooner than it."""
         slowest = lists.index(max(lists, key=self._load))
         best, limit = {}, _MAX_TRADED_SHARE * self._load(lists[slowest])
@@ -154,23 +161,23 @@ class _Balance(NamedTuple):
                         best, limit = trade, load
         return best
 
-    def _ways_to_give(self, own: list[_Part]) -> Iterator[tuple[list[_Part], list[_Part]]]:
+    def _ways_to_give(self, own: list[Part]) -> Iterator[tuple[list[Part], list[Part]]]:
         """What is kept and what is given, which is a whole part or a single cone of one."""
         for at, part in enumerate(own):
             others = own[:at] + own[at + 1 :]
             yield others, [part]
             cones = [each for each in self.single if each.measurements[0] in part.measurements]
             for cone in cones if len(cones) > 1 else ():
-                yield [*others, reduce(_Part.union, (c for c in cones if c is not cone))], [cone]
+                yield [*others, reduce(Part.union, (c for c in cones if c is not cone))], [cone]
 
-    def _with(self, own: list[_Part], parts: Sequence[_Part]) -> list[_Part]:
+    def _with(self, own: list[Part], parts: Sequence[Part]) -> list[Part]:
         """Each new part joins another or stays apart, whichever takes less time."""
         for part in parts:
             joined = ([*own[:at], o.union(part), *own[at + 1 :]] for at, o in enumerate(own))
             own = min([*joined, [*own, part]], key=self._load)
         return own
 
-    def _load(self, own: Sequence[_Part]) -> int:
+    def _load(self, own: Sequence[Part]) -> int:
         return sum(map(self.time_of, own))
 
 
@@ -190,7 +197,7 @@ class _TimeModel(NamedTuple):
         backward = (blocks + _TRIP_COST) * (bool(rows) + (BACKWARD_COST - 1) * rows)
         return self.batch_size * (forward + backward) << (wires << self.mixed)
 
-    def of_part(self, part: _Part, blocks: int) -> int:
+    def of_part(self, part: Part, blocks: int) -> int:
         """`blocks` is the bit set of the gates that take time on the device."""
         gates, wires = part.cone
         on_host = self.job_time + self.job_time * gates.bit_count() // _GATES_PER_JOB_TIME
@@ -209,7 +216,7 @@ def _team_model(job: Job, derivative: Derivative, job_time: int) -> _TimeModel:
 
 
 class _Plan(NamedTuple):
-    parts: tuple[_Part, ...]
+    parts: tuple[Part, ...]
     weight: int  # Its key keeps the circuit alive.
 
 
@@ -219,12 +226,12 @@ def _plan(
 ) -> _Plan:
     blocks = _block_gates(circuit)
 
-    def time_of(part: _Part) -> int:
+    def time_of(part: Part) -> int:
         return model.of_part(part, blocks)
 
     parts = _merged(_single_parts(circuit, supports, measurements), time_of)
     everything = Cone((1 << len(circuit)) - 1, (1 << circuit.wire_count) - 1)
-    whole = _Part(everything, tuple(range(measurements)))
+    whole = Part(everything, tuple(range(measurements)))
     pays = sum(map(time_of, parts)) <= _MAX_SHARE * time_of(whole)
     return _Plan(tuple(parts) if pays else (), len(circuit) + 256)
 
@@ -233,18 +240,18 @@ def _supports(job: Job) -> tuple[Support, ...]:
     return tuple(support_of(job.measurements[a:b]) for a, b in _bundles(len(job.measurements)))
 
 
-def _single_parts(circuit: Circuit, supports: Sequence[Support], measurements: int) -> list[_Part]:
+def _single_parts(circuit: Circuit, supports: Sequence[Support], measurements: int) -> list[Part]:
     owners = (tuple(range(*ends)) for ends in _bundles(measurements))
-    return list(map(_Part, light_cones(circuit, supports), owners))
+    return list(map(Part, light_cones(circuit, supports), owners))
 
 
-def _merged(parts: Sequence[_Part], time_of: Callable[[_Part], int]) -> list[_Part]:
+def _merged(parts: Sequence[Part], time_of: Callable[[Part], int]) -> list[Part]:
     """Agglomerative clustering: merges the pair that saves most, while any pair saves time."""
-    alive: dict[int, tuple[_Part, int]] = {}
+    alive: dict[int, tuple[Part, int]] = {}
     offers: list[tuple[int, int, int]] = []
     numbers = count()
 
-    def add(part: _Part) -> None:
+    def add(part: Part) -> None:
         number, time = next(numbers), time_of(part)
         for other_number, (other, other_time) in alive.items():
             if (change := time_of(part.union(other)) - time - other_time) < 0:
@@ -278,7 +285,7 @@ def _bundles(measurements: int) -> Iterator[tuple[int, int]]:
 
 
 def _joined(
-    job: Job, parts: Sequence[_Part], gradients: Iterator[Gradients], by_rows: bool
+    job: Job, parts: Sequence[Part], gradients: Iterator[Gradients], by_rows: bool
 ) -> Gradients:
     shape = len(job.measurements) if by_rows else 1, job.inputs.batch_size
     joined = Gradients(np.zeros((job.circuit.angle_count, *shape)), {})

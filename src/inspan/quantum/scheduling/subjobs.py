@@ -7,7 +7,6 @@ results and gradients add up to the job's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -18,7 +17,7 @@ from inspan.quantum.ir.circuit import Job
 from inspan.quantum.ir.light_cones import cut
 from inspan.quantum.ir.measurements import Expectation, Measurement, PauliWords
 from inspan.quantum.scheduling import team_size
-from inspan.quantum.scheduling.cone_split import Derivative, parts_by_member, sweep_time
+from inspan.quantum.scheduling.cone_split import Derivative, Part, parts_by_member, sweep_times
 from inspan.quantum.scheduling.cost_model import estimate_cost
 from inspan.quantum.scheduling.partition import Chunk, CostEstimate, even_slices, partition
 from inspan.quantum.scheduling.team_size import Timing
@@ -79,14 +78,20 @@ def divide(
     whole: Subjob, most_members: int, timing: Timing, job_time: int, batch_obs: bool | int = True
 ) -> list[list[Subjob]]:
     """A list for each member that helps. `job_time` is that of one member."""
-    # Work counts every gate, though many of a cone's are free. So the whole job's is shared out by
-    # the times that the cones are balanced by, or else a better balance could look worse.
-    time_of = partial(sweep_time, derivative=whole.derivative, job_time=job_time)
-    scale = whole.cost.batch_size * whole.cost.sweep_work / time_of(whole.job)
+    circuit_time = sweep_times(whole.derivative, job_time)
+    # `timing` takes work, which counts the free gates of a cone too. Cones are balanced by a finer
+    # time, so that is converted to work, at the rate of the whole job.
+    work_in_time = whole.cost.batch_size * whole.cost.sweep_work / circuit_time(whole.job)
+    balances: dict[tuple[int, int], list[list[Part]]] = {}
 
-    @cache
     def work(subjob: Subjob) -> float:
-        return scale * time_of(subjob.job) + subjob.cost.batch_size * subjob.cost.shareable_work
+        shareable = subjob.cost.batch_size * subjob.cost.shareable_work
+        return work_in_time * circuit_time(subjob.job) + shareable
+
+    def by_measurements(part: Subjob, members: int) -> list[list[Subjob]]:
+        if (key := (part.cost.batch_size, members)) not in balances:
+            balances[key] = parts_by_member(part.job, part.derivative, job_time, members)
+        return _of_parts(part, balances[key])
 
     def seconds(lists: list[list[Subjob]]) -> float:
         return timing.seconds([list(map(work, own)) for own in lists], len(lists))
@@ -96,7 +101,7 @@ def divide(
         sharers = members // len(slices) if batch_obs else 1
         lists = []
         for part in map(whole.of_elements, slices):
-            ways = _by_measurements(part, sharers, job_time), _by_terms(part, sharers)
+            ways = by_measurements(part, sharers), _by_terms(part, sharers)
             lists += min((way for way in ways if way), key=seconds)
         return lists
 
@@ -104,12 +109,12 @@ def divide(
     return plans[team_size.fewest_members(list(map(seconds, plans))) - 1]
 
 
-def _by_measurements(whole: Subjob, members: int, job_time: int) -> list[list[Subjob]]:
+def _of_parts(whole: Subjob, lists: list[list[Part]]) -> list[list[Subjob]]:
     job = whole.job
     of_job = job.measurements.__getitem__
     return [
         [whole.measuring(own, cut(job, cone, map(of_job, own))) for cone, own in parts]
-        for parts in parts_by_member(job, whole.derivative, job_time, members)
+        for parts in lists
     ] or [[whole]]
 
 

@@ -5,7 +5,7 @@ All planning is done once. A call hands each member the values, and adds up what
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,8 +104,15 @@ class TeamJob:
         angles = self._gather.angles(values[None])
         compute = partial(self._with_derivatives, lambda subjob: angles[:, subjob.elements].ravel())
         done = self._run(compute, list(self._owners))
-        results = self._summed_rows([(each, each.results) for each in done], 1)[0]
-        jacobian = self._summed_rows([(each, each.gradient) for each in done], len(angles))
+        results = np.zeros((len(self._job.measurements), angles.shape[1]))
+        jacobian = np.zeros((len(angles), *results.shape))
+        for elements, own, found, gradient in done:
+            # A single row is a slice, which NumPy adds to much sooner than to a list of rows.
+            rows = slice(own[0], own[0] + 1) if len(own) == 1 else list(own)
+            assert found is not None
+            results[rows, elements] += found.reshape(len(own), -1)
+            if gradient is not None:
+                jacobian[:, rows, elements] += gradient.reshape(len(angles), len(own), -1)
         return list(results), Gradients(jacobian, {})
 
     def _run(
@@ -182,33 +189,9 @@ class TeamJob:
         assert joined is not None
         return joined
 
-    def _summed_rows(
-        self, parts: Sequence[tuple[_Computed, np.ndarray | None]], height: int
-    ) -> np.ndarray:
-        """Adds up flat arrays [height, own row, own element], to one [height, row, batch].
-
-        Every member waits for the caller, so this takes few calls however many subjobs there are.
-        """
-        rows, batch_size = len(self._job.measurements), self._job.inputs.batch_size
-        places, blocks = [np.zeros(0, int)], [np.zeros((height, 0))]
-        for (elements, measurements, _, _), array in parts:
-            if array is not None:
-                places.append(_places(measurements, elements.start, elements.stop, batch_size))
-                blocks.append(array.reshape(height, len(places[-1])))
-        targets = np.arange(height)[:, None] * (rows * batch_size) + np.concatenate(places)
-        terms = np.concatenate(blocks, axis=1)
-        sums = np.bincount(targets.ravel(), terms.ravel(), height * rows * batch_size)
-        return sums.astype(float, copy=False).reshape(height, rows, batch_size)
-
     def _summed_gradients(self, done: list[_Computed]) -> np.ndarray:
         gradients = (each.gradient for each in done if each.gradient is not None)
         return sum(gradients, np.zeros(self._gather.size))
-
-
-@lru_cache(maxsize=256)
-def _places(rows: tuple[int, ...], first: int, end: int, batch_size: int) -> np.ndarray:
-    """Where some rows of the elements from `first` to `end` lie in a flat table [row, batch]."""
-    return np.ravel(np.array(rows)[:, None] * batch_size + np.arange(first, end))
 
 
 def _as_array(vector: Any) -> Any:
