@@ -125,6 +125,19 @@ def check_hooks_keep_their_group(world):
         assert_as_one_process(model.module.state_dict())
 
 
+def check_accumulated_gradients(world):
+    with on_gpus(world):
+        model = wrapped(world)
+        optimizer = adam(model)
+        for step in share(world):
+            optimizer.zero_grad()
+            with model.no_sync():
+                (model(step) / 2).backward()
+            (model(step) / 2).backward()
+            optimizer.step()
+    assert_as_one_process(model.module.state_dict())
+
+
 def check_uneven_inputs(world):
     """A joined rank sums the map of used parameters on the group, and the others on its carrier."""
     steps = [*share(world)[:-1], *batches(world.device)[-1:][: world.rank == 0]]
@@ -140,6 +153,9 @@ def check_other_groups_and_a_change_of_group(world):
     plain, other = td.new_group(backend=world.backend), td.new_group()
     reducer = wrapped(world, plain).reducer
     assert (type(reducer), isinstance(reducer, td.Reducer)) == (TorchsReducer, True)
+    with mock.patch.object(td, "Reducer", subclass := type("Mine", (td.Reducer,), {})):
+        assert type(wrapped(world, plain).reducer) is subclass
+    assert (issubclass(TorchsReducer, td.Reducer), isinstance(reducer, subclass)) == (True, False)
     with on_gpus(world), on_gpus(world, other, check=True) as communicator:
         optimizer = adam(model := wrapped(world))
         for group, step in zip((td.group.WORLD, plain, other), share(world), strict=True):

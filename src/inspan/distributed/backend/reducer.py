@@ -23,8 +23,11 @@ def install() -> None:
 
 class _StandIn(type(TorchsReducer)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
         """Torch's own reducers stay instances of `torch.distributed.Reducer`."""
-        return isinstance(instance, TorchsReducer)
+        return type.__subclasscheck__(TorchsReducer if cls is Reducer else cls, kind)
 
 
 @untraced
@@ -32,7 +35,8 @@ class Reducer(TorchsReducer, metaclass=_StandIn):
     """Chooses between the group and its carrier before each step. Other groups get torch's own."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        if isinstance(_params_and_group(*arguments, **options)[1], InspanGroup):
+        group = _params_and_group(*arguments, **options)[1]
+        if cls is not Reducer or isinstance(group, InspanGroup):
             return super().__new__(cls)
         return TorchsReducer(*arguments, **options)
 
