@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan import fhe
+from inspan.fhe.circuits import bristol
 
 # From a and b, of 2 bits each: the bits a0 & b0, a1 & b1, not (a0 ^ b1) and 1; and a0 alone.
 CLEAN = """\
@@ -156,3 +157,26 @@ def test_a_damaged_file_is_refused_or_runs(edits, splice):
         return
     assert ", line " in refusal
     assert refusal.isprintable()
+
+
+WORDS = st.sampled_from([*"0123456789", "007", "-1", "+1", "1_0", "٣", "²", "9" * 30, "and", "AND"])
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 5), WORDS), max_size=2))
+@settings(max_examples=300)
+def test_the_short_way_for_usual_gates_agrees_with_the_long_one(changes):
+    gates = [line.split() for line in ("2 1 0 3 4 XOR", "2 1 4 1 5 AND")]
+    for line, place, word in changes:
+        gates[line][place] = word
+    content = "\n".join(["2 6", "2 2 2", "1 1", *map(" ".join, gates)]).encode()
+
+    def outcome():
+        try:
+            return bristol.read(io.BytesIO(content), "file").gates
+        except fhe.FileFormatError as error:
+            return str(error)
+
+    found = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bristol._Parser, "_read_usual_gate", lambda self, words: False)
+        assert found == outcome()

@@ -106,7 +106,8 @@ class _Parser:
         first = self._next_line(header, "the widths of the inputs")
         second = next(self._lines, None)
         # In the old format, the third line is already a gate.
-        if second is None or (second[1][-1].isalpha() and second[1][3:]):
+        _, words = second or (0, [])
+        if second is None or (words[-1].isalpha() and words[3:]):
             self._lines = chain([second] if second else [], self._lines)
             *inputs, output = self._numbers(first, "two input widths and an output width", 3)
             present = [width for width in inputs if width]

@@ -13,7 +13,11 @@ NO_NODES: Nodes = frozenset()
 
 
 class Combination:
-    """A sum, and the gate that bootstraps it to take its sign. It is never changed once made."""
+    """A sum, and the gate that bootstraps it to take its sign. It is never changed once made.
+
+    Every node moves the sum by an even number of eighths, so the parity of `base` is the sum's, and
+    gives its noise margin: an even sum is an XOR's, at ±1/4, and an odd one may be at ±1/8.
+    """
 
     __slots__ = "base", "high", "margin", "odd", "sources"
 
@@ -22,7 +26,7 @@ class Combination:
         self.high = high  # those of weight 2 or −1
         self.base = base % 8  # the sum in eighths if all its nodes are false
         self.sources = odd | high if odd and high else odd or high
-        self.margin = 1 / 8 if base & 1 else 1 / 4  # An XOR's sum is ±1/4, and others are odd.
+        self.margin = 1 / 8 if base & 1 else 1 / 4
 
     @classmethod
     def of(cls, terms: Iterable[tuple[int, int]], eighths: int = 0) -> "Combination":
