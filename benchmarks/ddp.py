@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import inspan.distributed as dist
 from benchmarks import report
 from inspan.core import transfer
+from inspan.distributed.runtime.communicator import communicator_of
 
 # The width, the number of layers, and the length of a sequence. A GPU gets BERT's.
 SIZES = {"cpu": (256, 4, 32), "gpu": (768, 12, 512)}
@@ -46,16 +47,19 @@ def seconds(steps: Callable[[], None]) -> float:
     return (time.perf_counter() - start) / STEPS
 
 
-def measure(world: dist.World, peer: dist.ProcessGroup, batch: int, rounds: int) -> dict[str, Any]:
+def measure(world: dist.World, groups: dict[str, Any], batch: int, rounds: int) -> dict[str, Any]:
     width, depth, length = SIZES[kind_of(world)]
     torch.manual_seed(world.rank)
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, depth).to(world.device)
-    x, twin = torch.randn(batch, length, width, device=world.device), copy.deepcopy(model)
-    calls = {"torch": steps_of(twin, peer, x), "inspan": steps_of(model, None, x)}
+    x = torch.randn(batch, length, width, device=world.device)
+    models = {name: copy.deepcopy(model) for name in groups}
+    calls = {name: steps_of(models[name], group, x) for name, group in groups.items()}
     for call in calls.values():
         call()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-3)
+    for each in models.values():
+        expected = models["torch"].state_dict()
+        torch.testing.assert_close(each.state_dict(), expected, atol=1e-4, rtol=1e-3)
     orders = ([*calls][:: -1 if turn % 2 else 1] for turn in range(rounds))
     turns = [{name: seconds(calls[name]) for name in order} for order in orders]
     return {
@@ -73,8 +77,10 @@ def main(rounds: Annotated[int, typer.Option(min=1)] = 21) -> None:
     """Measure, then rewrite benchmarks/results/ and docs/benchmarks.md."""
     world = dist.init("inspan")
     peer = world.backend if world.backend in ("nccl", "xccl") else "gloo"
-    group = torch_distributed.new_group(backend=peer)
-    rows = [measure(world, group, batch, rounds) for batch in BATCHES[kind_of(world)]]
+    groups = {"torch": torch_distributed.new_group(backend=peer), "inspan": None}
+    groups["unchecked"] = torch_distributed.new_group()
+    communicator_of(groups["unchecked"]).check = False  # as in a job with INSPAN_CHECK=0
+    rows = [measure(world, groups, batch, rounds) for batch in BATCHES[kind_of(world)]]
     if world.rank == 0:
         results = {"ranks": world.size, "transport": world.backend, "peer": peer, "rounds": rounds}
         name = f"ddp-{world.backend}-{world.size}"

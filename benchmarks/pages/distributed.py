@@ -26,8 +26,11 @@ DDP_METHOD = """\
 .venv/bin/torchrun --standalone --nproc-per-node 2 -m benchmarks.ddp    # or under mpiexec
 ```
 
-Two copies of a transformer encoder train under torch's DDP, one on torch's own back end and one on
-`"inspan"`. Their weights are compared, and they then take turns of five steps. Times are medians.
+Three copies of a transformer encoder train under torch's DDP: on torch's own back end, on
+`"inspan"`, and on that with [its check off](torch-backend.md#ddp-on-gpus). Their weights are
+compared, and they then take turns of five steps. Times are medians, with the speed-up over torch.
+One rank shows only the host's cost of each bucket. Several would also wait for each other in the
+check, which has not been timed on GPUs.
 """
 
 
@@ -44,22 +47,21 @@ def section(record: dict[str, Any]) -> str:
 
 def ddp_section(records: list[dict[str, Any]]) -> str:
     def row(record: dict[str, Any], step: dict[str, Any]) -> list[str]:
-        torchs, ours = step["seconds"]["torch"], step["seconds"]["inspan"]
+        torchs, *ours = (step["seconds"][name] for name in ("torch", "inspan", "unchecked"))
         return [
             record["ranks"],
             f"{step['parameters'] / 1e6:.1f} M",
             f"{step['tokens']:,}",
             record["rounds"],
             f"{1e3 * torchs:.1f} ms over {record['peer']}",
-            f"{1e3 * ours:.1f} ms over {record['transport']}",
-            f"{torchs / ours:.2f}×",
+            record["transport"],
+            *(f"{1e3 * each:.1f} ms ({torchs / each:.3f}×)" for each in ours),
         ]
 
-    header = ["Ranks", "Parameters", "Tokens a rank", "Turns", "torch", '`"inspan"`', "Speed-up"]
+    header = ["Ranks", "Parameters", "Tokens a rank", "Turns", "torch", "Inspan's transport"]
+    header += '`"inspan"`', "With the check off"
     parts = [DDP_METHOD]
     for text in dict.fromkeys(map(machine, records)):
         own = (record for record in records if machine(record) == text)
         parts += text, table(header, (row(each, step) for each in own for step in each["rows"]))
-    if all(record["transport"] != "nccl" for record in records):
-        parts.append("[The back end's page](torch-backend.md) gives the cost over NCCL.\n")
     return "\n".join(parts)
