@@ -62,7 +62,7 @@ class Simulator:
         split = self._split(jobs, Derivative.VJP if keep else Derivative.NONE)
         self._kept.clear()
         if split.is_cut:
-            self._dispatcher.place(Evaluation(jobs, keeps=keep))
+            self._dispatcher.check_fits(Evaluation(jobs, keeps=keep))
         request = Evaluation(split.jobs, keeps=keep and len(split.jobs) == 1)
         done = self._dispatcher.run(request)
         if request.kept:
@@ -94,7 +94,7 @@ class Simulator:
     def check_room(self, job: Job, gradient: bool = False) -> None:
         """Raises the error that running `job` would, if the team cannot hold it."""
         self._kept.clear()
-        self._dispatcher.place(Vjp([job], []) if gradient else Evaluation([job]))
+        self._dispatcher.check_fits(Vjp([job], []) if gradient else Evaluation([job]))
 
     def forget(self, job: Job) -> None:
         """Frees the states of `job`, since no gradient of it will follow."""
@@ -106,7 +106,7 @@ class Simulator:
         split = self._split(jobs, Derivative.JACOBIAN)
         kept = self._take_kept(jobs, split)
         if split.is_cut:
-            self._dispatcher.place(Jacobian(jobs, reusable=kept))
+            self._dispatcher.check_fits(Jacobian(jobs, reusable=kept))
         done = self._dispatcher.run(Jacobian(split.jobs, reusable=kept))
         pairs = list(zip(split.jobs, done, strict=True))
         results = [join_results(job, chunks, by_rows=True) for job, chunks in pairs]
@@ -118,7 +118,7 @@ class Simulator:
         split = self._split(jobs, Derivative.VJP)
         kept = self._take_kept(jobs, split)
         if split.is_cut:
-            self._dispatcher.place(Vjp(jobs, cotangents, reusable=kept))
+            self._dispatcher.check_fits(Vjp(jobs, cotangents, reusable=kept))
         done = self._dispatcher.run(Vjp(split.jobs, split.cotangents(cotangents), reusable=kept))
         sums = [join_gradients(job, 1, each) for job, each in zip(split.jobs, done, strict=True)]
         return split.gradients(sums, by_rows=False)
@@ -158,7 +158,7 @@ class Simulator:
         return metric_of(self._dispatcher, job, tangents)
 
     def _split(self, jobs: Sequence[Job], derivative: Derivative) -> ConeSplit:
-        """Callers still place the whole jobs, so that refusals do not depend on the cones."""
+        """Callers still check the whole jobs, so that refusals do not depend on the cones."""
         return ConeSplit(jobs, derivative, self._dispatcher.job_time(request_for(jobs, derivative)))
 
     def _take_kept(self, jobs: Sequence[Job], split: ConeSplit) -> KeptStates:

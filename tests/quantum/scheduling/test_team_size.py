@@ -1,5 +1,7 @@
 """A team takes only the members that help."""
 
+import math
+
 import pennylane as qml
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from inspan.core.member import current_task
 from inspan.quantum.plugin.convert.tapes import ParsedTape
 from inspan.quantum.scheduling import team_size
 from inspan.quantum.scheduling.cost_model import estimate_cost
+from inspan.quantum.scheduling.memory import MemoryProbe
 from inspan.quantum.scheduling.partition import CostEstimate
 from inspan.quantum.scheduling.team_size import Timing, fewest_members, members_that_help
 from inspan.quantum.statevector.adjoint import FinalStates
@@ -119,3 +122,17 @@ def test_tapes_that_one_member_takes_replay_as_on_one_device(runners):
         tapes = [tape_of(4, layers, seed=seed) for layers in (1, 2)]
         assert_close(qml.execute(tapes, device), qml.execute(tapes, oracle))
     assert not runners
+
+
+def test_a_job_that_runs_in_cones_is_checked_against_one_members_memory(monkeypatch):
+    def spy(probe, *arguments, **options):
+        start(probe, *arguments, **options)
+        asked.append(len(probe._members))
+
+    asked, start = [], MemoryProbe.__init__
+    monkeypatch.setattr(MemoryProbe, "__init__", spy)
+    gates = [qml.RX(0.1 * wire, wire) for wire in range(24)]
+    gates += [qml.IsingXX(0.3, (wire, wire + 1)) for wire in range(0, 24, 2)]
+    tape = qml.tape.QuantumScript(gates, [qml.expval(qml.Z(1))])
+    (found,) = qml.execute([tape], qml.device("inspan.qubit", devices="cpu,cpu,cpu"))
+    assert (found, asked) == (pytest.approx(math.cos(0.1) * math.cos(0.3)), [1])

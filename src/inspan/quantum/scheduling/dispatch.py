@@ -1,5 +1,6 @@
 """Deciding where each job runs: in chunks on single members, or sharded over all."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -85,15 +86,19 @@ class Dispatcher:
             by_job[position] += parts
         return by_job
 
-    def place(self, request: Request) -> Placement:
+    def check_fits(self, request: Request) -> None:
+        """Refuses what `place` would. One member with room settles that, so no more are probed."""
+        self.place(request, asks_all=bool(self._options.shard))
+
+    def place(self, request: Request, asks_all: bool = True) -> Placement:
         """Refuses what does not fit. It does no work, so all refusals come before any."""
         try:
-            return self._place(request)
+            return self._place(request, asks_all)
         except OutOfMemoryError:
             # Ranks may not all have memory to free, but must all make the same calls.
             if not (free_memory() or self._rank_check.has_processes):
                 raise
-        return self._place(request)
+        return self._place(request, asks_all)
 
     def resident(self, request: Request, gather: AngleGather | None) -> ResidentJob | None:
         """The request's only job, if it would run in one chunk, and needs nothing of the host."""
@@ -183,13 +188,13 @@ class Dispatcher:
         task_lists = self._roster.task_lists(costs, budgets, request.keeps_states)
         return len(set(self._roster.owners(task_lists, budgets))) > 1
 
-    def _place(self, request: Request) -> Placement:
+    def _place(self, request: Request, asks_all: bool) -> Placement:
         others = list(map(request.jacobian_rows, request.jobs)), request.vectors, self._options
         request = replace(request, jobs=self._rank_check.checked(request.jobs, others))
         if cost := self._cost_in_kept_shards(request):
             budget = 2 * cost.uncut_bytes  # A chunk takes only half of its budget.
             return Placement(request, {}, {}, {0: cost}, budget)
-        whole, sharded, probe = self._divide(request)
+        whole, sharded, probe = self._divide(request, asks_all)
         budgets = self._budgets(request, whole, probe) if whole else {}
         budget = self._shard_budget(request, sharded, probe) if sharded else 0
         if probe:
@@ -219,13 +224,14 @@ class Dispatcher:
             for at, job in enumerate(request.jobs)
         }
 
-    def _divide(self, request: Request) -> tuple[Costs, Costs, MemoryProbe | None]:
+    def _divide(self, request: Request, asks_all: bool) -> tuple[Costs, Costs, MemoryProbe | None]:
         """The jobs whose states stay whole, and those whose states are sharded."""
         jobs, size, itemsize = request.jobs, self._team.size, self._options.dtype.itemsize
         whole, probe = self._costs(request), None
         results = self._result_bytes(jobs, range(len(jobs)))
         if results > SMALL_BYTES or not all(map(_is_small, jobs, whole.values())):
-            probe = self._probe(request, max(each.min_bytes for each in whole.values()), results)
+            needed = max(each.min_bytes for each in whole.values())
+            probe = self._probe(request, needed, results, asks_all)
         sharded = {}
         for at, job in enumerate(jobs if size > 1 else ()):
             fits = not probe or probe.has_room(whole[at].min_bytes)
@@ -233,11 +239,14 @@ class Dispatcher:
                 sharded[at] = estimate_cost(job, whole.pop(at).rows, itemsize, bits_of(size))
         return whole, sharded, probe
 
-    def _probe(self, request: Request, needed: int, result_bytes: int) -> MemoryProbe:
+    def _probe(
+        self, request: Request, needed: int, result_bytes: int, asks_all: bool
+    ) -> MemoryProbe:
         held: Counter[torch.device] = Counter()
         for (device, _), states in request.reusable.items():
             held[device] += states.nbytes
-        ask = partial(MemoryProbe, self._team, self._backend_for, held, result_bytes)
+        enough = math.inf if asks_all else needed
+        ask = partial(MemoryProbe, self._team, self._backend_for, held, result_bytes, enough=enough)
         # Probing the host's memory takes a millisecond, so it is skipped if a GPU has room.
         has_both = len(set(self._roster.speeds)) > 1 and not self._options.shard
         if has_both and (probe := ask(asks_cpus=False)).has_room(needed):

@@ -1,5 +1,6 @@
 """The members' memory budgets, and the refusal of jobs that exceed them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -48,18 +49,26 @@ class MemoryProbe:
         reusable: Counter[torch.device],
         result_bytes: int,
         asks_cpus: bool,
+        enough: float = math.inf,
     ) -> None:
-        """`reusable` is memory that is in use, but will serve the job or be freed for it."""
+        """`reusable` is memory that is in use, but will serve the job or be freed for it.
+
+        A pool asks its members in turn, and stops at the first that has `enough` bytes for states.
+        """
+        found: list[MemberMemory] = []
 
         def probe(device: torch.device) -> MemberMemory | None:
-            if device == HOST and not asks_cpus:
+            if (device == HOST and not asks_cpus) or (found and found[-1].state_bytes >= enough):
                 return None
             free, footprint = (
                 memory_of(device).free + reusable[device],
                 backend_for(device).footprint,
             )
             on_host = memory_of(HOST).free if result_bytes > SMALL_BYTES else None
-            return MemberMemory(str(device), memory_name(device), free, footprint, on_host)
+            found.append(
+                own := MemberMemory(str(device), memory_name(device), free, footprint, on_host)
+            )
+            return own
 
         answers = inspect_each(team, probe)
         self._members = {
