@@ -123,6 +123,15 @@ def test_so_does_one_that_trains_unless_it_is_captured(monkeypatch):
         calls.clear()
 
 
+@pytest.mark.parametrize(("columns", "is_rewritten"), [(16, False), (64, True)])
+def test_in_training_the_size_of_its_own_layers_counts(monkeypatch, columns, is_rewritten):
+    model = fuse(nn.Sequential(nn.Linear(16, columns), nn.ReLU()).bfloat16(), report=None)
+    monkeypatch.setattr(ReferenceBackend, "host_bound_work", lambda self: (4 * 16 * 32, 1 << 30))
+    calls = watch_calls(monkeypatch)
+    model(noise(4, 16).requires_grad_())
+    assert bool(calls) == is_rewritten
+
+
 class ChannelsFirst(nn.Sequential):
     def forward(self, x):
         return self[0](x.permute(0, 2, 3, 1)).relu()

@@ -110,7 +110,7 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
             is_compiled = is_dynamo_compiling()
             is_loaded = is_compiled or innermost.__code__ is code  # a notebook may reload it
             may_be_small = is_compiled or is_grad_enabled()
-            is_small = may_be_small and _is_small(*arguments, *keywords.values())
+            is_small = may_be_small and _is_small(self, *arguments, *keywords.values())
             function = rewritten if is_loaded and not is_small else as_written
         try:
             return function(self, *arguments, **keywords)
@@ -138,7 +138,7 @@ def _fused_method(original: type, name: str, method: FunctionType) -> Any:
     return result
 
 
-def _is_small(x: Any = None, *others: Any) -> bool:
+def _is_small(module: nn.Module, x: Any = None, *others: Any) -> bool:
     """Whether a method that is compiled or trains would leave its layers to torch.
 
     Finding that out for each layer would cost host time, in guards or in Python.
@@ -149,7 +149,17 @@ def _is_small(x: Any = None, *others: Any) -> bool:
     features = x.shape[-1] if x.dim() < 4 else max(x.shape[1], x.shape[-1])
     if is_dynamo_compiling():
         return is_host_bound_when_compiled(x, _USUAL_EXPANSION * features)
-    return is_host_bound_in_training(x, _USUAL_EXPANSION * features)
+    return is_host_bound_in_training(x, _columns_of(module, _USUAL_EXPANSION * features))
+
+
+def _columns_of(module: nn.Module, most: int) -> int:
+    """The outputs of all its layers together, if those are its own children and have fewer."""
+    columns = 0
+    for child in module._modules.values():
+        if child is None or child._modules:
+            return most
+        columns += child.__dict__.get("out_features", 0)
+    return columns if 0 < columns < most else most
 
 
 _new_fused.__module__ = __package__
