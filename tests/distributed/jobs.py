@@ -52,13 +52,21 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def reserved_port():
+    """A socket that keeps other jobs from its port. It does not listen, so rank 0 can bind too."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
 @contextmanager
 def started(arguments, size, launcher="spawn", absent=(), **more):
     """The processes of `python arguments`. None outlives the block.
 
     A `launcher` that is a function gives the command line that starts the whole job.
     """
-    command = [sys.executable, *map(str, arguments)]
+    command, holder = [sys.executable, *map(str, arguments)], reserved_port()
     if callable(launcher):
         plans = [(launcher(command, size), {})]
     elif launcher == "mpiexec":
@@ -70,7 +78,8 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
         torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
         plans = [([*torchrun, *command], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})]
     else:
-        job = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        _, port = holder.getsockname()
+        job = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         ranks = [job | {"RANK": rank} for rank in range(size)]
         if size > 1 and more.get("INSPAN_DEVICES") == "cuda:0":
             for rank, own in enumerate(ranks):
@@ -84,6 +93,7 @@ def started(arguments, size, launcher="spawn", absent=(), **more):
     try:
         yield processes
     finally:
+        holder.close()
         for process in processes:
             if process.poll() is None:
                 for each in *psutil.Process(process.pid).children(recursive=True), process:
