@@ -51,17 +51,19 @@ class CallCache(Generic[_Known]):
         layers: Sequence[Projection],
         extra: Tensor | None,
         known: _Known,
-    ) -> None:
-        """The call must be valid. It is not kept if an operand is unaligned or a subclass."""
+    ) -> bool:
+        """Returns whether this valid call is kept, as one with an unaligned operand is not."""
         key, tensors = _flattened(options, x, layers, extra)
         if key is None or any(
             type(t) not in PLAIN_TYPES or _address(t) % ALIGNMENT for t in tensors
         ):
-            return
-        if self._records == (is_grad_enabled() and any(t.requires_grad for t in tensors)):
-            guard = _Guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            variants = self._variants.add(key, [])
-            variants[:] = (guard.check, known), *variants[: _MAX_VARIANTS - 1]
+            return False
+        if self._records != (is_grad_enabled() and any(t.requires_grad for t in tensors)):
+            return False
+        guard = _Guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        variants = self._variants.add(key, [])
+        variants[:] = (guard.check, known), *variants[: _MAX_VARIANTS - 1]
+        return True
 
 
 def _flattened(

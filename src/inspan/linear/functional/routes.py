@@ -83,8 +83,9 @@ def note_recorded(
     if route != "direct":
         return None
     cast, backend = _autocast_dtype(x), select_backend(x.device, x.dtype)
-    _RECORDED.add((options, cast, backend), x, layers, residual, plans := KeptPlans(backend))
-    return None if cast else plans
+    plans = KeptPlans(backend)
+    is_kept = _RECORDED.add((options, cast, backend), x, layers, residual, plans)
+    return plans if is_kept and not cast else None
 
 
 def is_faster_in_torch(x: Any, layers: Sequence[Any], is_affine: bool = False) -> bool:

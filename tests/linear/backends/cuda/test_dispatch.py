@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from inspan.core.errors import InstallationError
-from inspan.linear import backends, linear, selfcheck
+from inspan.linear import Linear, backends, linear, selfcheck
 from inspan.linear.backends import cuda, select_backend
 from inspan.linear.backends.cuda.gemm import autotune, stopgap
 from inspan.linear.backends.reference import ReferenceBackend
@@ -113,6 +113,12 @@ def test_it_does_not_look_for_its_plans_again_either(monkeypatch, call):
     expected = call.ours(*tensors)
     monkeypatch.delattr(cuda.CudaBackend, "_gemm")
     assert torch.equal(call.ours(*tensors), expected)
+
+
+def test_training_through_a_layer_does_not_void_its_snapshot():
+    layer, x = Linear(64, 32, dtype=torch.float16).quantize(), torch.randn(8, 64).half()
+    assert layer(x.requires_grad_()).requires_grad
+    assert torch._C._is_cow_tensor(layer.weight)
 
 
 def test_a_compiler_in_another_thread_does_not_change_what_is_planned(monkeypatch):
