@@ -56,10 +56,11 @@ Those rates are assumed. The model leaves out what threads lose to each other in
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
 AES is timed once, with the check of its results, and only on one member and on eight.
 
-The caller's own time does not divide, so a slow host lowers the speed-up of a short call. It is most
-of `jacobian` without `jit`, which gains next to nothing from more members. Under `jit`, a row is
-never divided, and some member must take two of the longest, which bounds that speed-up near 6×. A sharded gradient of `layers` makes five exchanges: one forward, two for the
-observable, and two backward. The observable's have the least work to overlap with.
+The caller's own time does not divide, so a slow host lowers the speed-up of a short call. It is
+most of `jacobian` without `jit`, which gains next to nothing from more members. Under `jit`, a row
+is never divided, and some member must take two of the longest, which bounds that speed-up near 6×.
+A sharded gradient of `layers` makes five exchanges: one forward, two for the observable, and two
+backward. The observable's have the least work to overlap with.
 """
 
 
