@@ -23,6 +23,9 @@ settings.load_profile("seeded")
 # Tests compare calls bit for bit, so no linear layer may change its kernel between two of them.
 os.environ.setdefault("INSPAN_AUTOTUNE", "wait")
 
+# On its first use of a GPU, JAX would take three quarters of its memory from all other tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 # A shell's background jobs start with SIGINT ignored, and would pass that on to subprocesses.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -26,7 +26,7 @@ MEASUREMENTS = [
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 @pytest.mark.parametrize("x64", ["1", "0"])
 def test_compiled_programs_hand_over_their_buffers(x64):
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_X64": x64}
+    environment = os.environ | {"JAX_ENABLE_X64": x64}
     command = [sys.executable, "-m", "tests.quantum.plugin.gradients.test_jax_gpu"]
     root = Path(__file__).parents[4]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
