@@ -54,7 +54,8 @@ taken off the first item, and is shown as *hidden*.
 
 Those rates are assumed. The model leaves out what threads lose to each other in a pool, and what
 ranks spend on sharing their results: 3.2 kB for each encrypted bit. Speed-ups are over one member.
-AES is timed once, with the check of its results, and only on one member and on eight.
+AES is timed once, with the check of its results, and only on one member and on eight. The
+rows of `jacobian` without `jit` are from a run of their own.
 
 The caller's own time does not divide, so a slow host lowers the speed-up of a short call. It is
 most of `jacobian` without `jit`, which gains next to nothing from more members. Under `jit`, a row
