@@ -37,6 +37,9 @@ def test_the_report(capsys):
     block = "[b].model.layers.0"
     attention, mlp = f"{block}.self_attn", f"{block}.mlp"
     assert capsys.readouterr().out.splitlines() == [
+        f"Fused {block}.input_layernorm as an RMS norm",
+        f"Fused {block}.post_attention_layernorm as an RMS norm",
+        "Fused [b].model.norm as an RMS norm",
         f"Fused {attention}.q_proj, {attention}.k_proj and {attention}.v_proj into one launch",
         f"Fused {mlp}.gate_proj and {mlp}.up_proj as a gated layer with silu",
         f"Fused {mlp}.down_proj with the residual",

@@ -16,9 +16,10 @@ from inspan.linear.backends import HALF_DTYPES
 from inspan.linear.bare import is_replaced
 from inspan.linear.functional import linear
 from inspan.linear.fusing.callees import SKIPPED
+from inspan.linear.fusing.classes import AS_NORM, fused_methods, original_class, set_fused_methods
 from inspan.linear.fusing.classes import _new_fused as _new_fused
-from inspan.linear.fusing.classes import fused_methods, original_class, set_fused_methods
 from inspan.linear.fusing.methods import may_rewrite, methods_of
+from inspan.linear.fusing.norms import learn_norm
 from inspan.linear.fusing.rehearsal import Rehearsal
 from inspan.linear.fusing.report import fusion_lines, precision_lines
 from inspan.linear.fusing.selection import reasons_to_keep_precision, skipped_modules
@@ -37,7 +38,8 @@ def fuse(
 
     A layer fuses with its activation, with a second layer that gates it, with a residual that is
     added to it, or with the layers that share its input. These are found in the data flow of the
-    modules' methods. Parameters and `state_dict` keys stay as they are, and the model still trains.
+    modules' methods. On a GPU, an RMS norm that is written as separate steps becomes one kernel.
+    Parameters and `state_dict` keys stay as they are, and the model still trains.
 
     Args:
         model: The module to change, with all its submodules.
@@ -148,6 +150,9 @@ def _change(
     _mark_skipped(model, skipped)
     try:
         rehearsal = _rehearse(model)
+        # A model in which no layer gains is left as it is.
+        gains = rehearsal.fusions or (precision != "full" and len(kept) < len(layers))
+        norms = _norms_in(model) if gains else {}
         convert([layer for layer in layers if layer not in kept], list(kept))
     except BaseException:
         _mark_skipped(model, before)
@@ -155,10 +160,13 @@ def _change(
     for module in model.modules():
         if module in skipped:
             set_fused_methods(module, ())
+        elif module in norms:
+            set_fused_methods(module, AS_NORM)
         elif module in rehearsal.methods:
             set_fused_methods(module, rehearsal.methods[module].union(fused_methods(module)))
     if report:
         lines, total = fusion_lines(model, layers, rehearsal, skipped)
+        lines = [*(f"Fused {name} as an RMS norm" for name in norms.values()), *lines]
         lines += [] if precision == "full" else precision_lines(layers, kept, precision)
         for line in *lines, total:
             report(line)
@@ -190,6 +198,16 @@ def _rehearse(model: nn.Module) -> Rehearsal:
                 if not is_replaced(module, name):
                     rehearsal.follow(module, name, method)
     return rehearsal
+
+
+def _norms_in(model: nn.Module) -> dict[nn.Module, str]:
+    return {
+        module: name
+        for name, module in model.named_modules()
+        if may_rewrite(module)
+        and not is_replaced(module, "forward")
+        and learn_norm(module, original_class(type(module)).forward)
+    }
 
 
 def _set_precision(chosen: list[Any], others: list[Any], precision: Precision) -> None:

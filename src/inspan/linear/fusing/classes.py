@@ -18,7 +18,12 @@ from inspan.linear.dataflow.syntax import UnreadableError
 from inspan.linear.functional import is_host_bound_in_training, is_host_bound_when_compiled
 from inspan.linear.fusing.flow import ENTRIES, Entry
 from inspan.linear.fusing.methods import inner_form, outer_form
+from inspan.linear.fusing.norm_calls import norm_method
+from inspan.linear.fusing.norms import learn_norm
 from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
+
+# In place of the names of fused methods, this says that `forward` is a norm. Pickles hold it.
+AS_NORM = ("forward as a norm",)
 
 _USUAL_EXPANSION = 4  # of a hidden layer's width over its input's
 
@@ -38,6 +43,7 @@ def set_fused_methods(module: nn.Module, names: Iterable[str]) -> None:
     after = fused_class(original, *names)
     if after is not before:
         for name in {*names, *fused_methods(module)}:
+            name = "forward" if name in AS_NORM else name
             if not is_replaced(module, name):
                 # A removed wrapper leaves the old method on the instance, where it hides the new.
                 vars(module).pop(name, None)
@@ -61,7 +67,9 @@ def _without_fused_base(kind: Any) -> Any:
     return type(kind)(kind.__name__, tuple(map(original_class, kind.__bases__)), members)
 
 
-def fused_class(original: type, *names: str) -> Any:
+def fused_class(original: Any, *names: str) -> Any:
+    if names == AS_NORM and isinstance(forward := original.forward, FunctionType):
+        return _fused_class(original, (*AS_NORM, forward, forward))
     methods = []
     for name in sorted(names):
         # A pickle may name a method that has changed since, or is gone.
@@ -80,7 +88,10 @@ def _fused_class(original: Any, *methods: tuple[str, FunctionType, FunctionType]
 
     def set_state(self: nn.Module, state: Any) -> None:
         original.__setstate__(self, state)
-        Rehearsal().learn_activations(self, names)
+        if names == AS_NORM:
+            learn_norm(self, original.forward)
+        else:
+            Rehearsal().learn_activations(self, names)
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         """FSDP2 gives a module a subclass of its original class, which is then fused in turn."""
@@ -89,11 +100,13 @@ def _fused_class(original: Any, *methods: tuple[str, FunctionType, FunctionType]
             value = fused_class(value, *names)
         original.__setattr__(self, name, value)
 
-    members = {name: _fused_method(original, name, method) for name, method, _ in methods}
+    if names == AS_NORM:
+        members = {"forward": norm_method(original, methods[0][1])}
+    else:
+        members = {name: _fused_method(original, name, method) for name, method, _ in methods}
     members |= {"__reduce_ex__": reduce, "__setstate__": set_state, "__setattr__": set_attribute}
-    if is_sharded(
-        original
-    ):  # FSDP2 finds the class of a container's slice by its place in the MRO.
+    # FSDP2 finds the class of a container's slice by its place in the MRO.
+    if is_sharded(original):
         members["__new__"] = lambda _, *given, **options: original(*given, **options)
     return stand_in(original, members | {"_unfused_class": original, "_fused_methods": names})
 

@@ -12,16 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from inspan.linear.activations import ACTIVATIONS
-from inspan.linear.dataflow.syntax import UnreadableError
-from inspan.linear.fusing.interpreter import Interpreter, OpaqueError
-from inspan.linear.fusing.samples import agree, is_like, pairs, samples
+from inspan.linear.fusing.interpreter import FAILURES, Interpreter
+from inspan.linear.fusing.samples import agree, is_like, outside_users_modes, pairs, samples
 from inspan.linear.fusing.verdicts import Gate, Kind, remember
 
 _Call = Callable[..., Any]
-_FAILURES = OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError
 
 
 def learn(function: Any, owner: Any, owner_is_last: bool = False, arguments: int = 1) -> Kind:
@@ -36,13 +33,12 @@ def learn(function: Any, owner: Any, owner_is_last: bool = False, arguments: int
 
 
 def _classify(call: _Call, arguments: int) -> Kind:
-    # The user's modes, such as a default device or a tracer, are not meant for these samples.
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
+    with outside_users_modes():
         if arguments == 1:
-            with suppress(*_FAILURES):
+            with suppress(*FAILURES):
                 if kind := _activation_of(call):
                     return kind
-        with suppress(*_FAILURES):
+        with suppress(*FAILURES):
             return next(_gates_of(call, arguments), None)
     return None
 

@@ -184,7 +184,7 @@ class Flow:
         elif kind == "square":
             kind, before = "relu_squared", "relu"
         else:
-            return self._gated_halves(x, kind)
+            return self._gated_halves(x, kind) if type(kind) is Gate else None
         if x.activation != before:
             return None
         if type(x) is Chunk:

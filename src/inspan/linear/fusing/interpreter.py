@@ -23,7 +23,7 @@ from torch.nn import functional
 from inspan.linear.dataflow.effects import is_harmless
 from inspan.linear.dataflow.operators import OPERATORS
 from inspan.linear.dataflow.splits import split_of
-from inspan.linear.dataflow.syntax import cells_of, definition_of, parameters_of
+from inspan.linear.dataflow.syntax import UnreadableError, cells_of, definition_of, parameters_of
 from inspan.linear.fusing.callees import call_partial, function_of
 from inspan.linear.fusing.samples import agree, is_like, samples
 from inspan.linear.fusing.verdicts import Guard
@@ -31,12 +31,6 @@ from inspan.linear.fusing.verdicts import Guard
 _Path = tuple[str, ...]
 
 _NAMES = "add", "sub", "mul", "div", "neg", "pow", "square", "exp", "tanh", "erf", "sigmoid", "relu"
-_METHODS = {*_NAMES, *(f"{name}_" for name in _NAMES), "float", "to", "type_as"}
-_PRIMITIVES = {
-    *(getattr(torch, name) for name in (*_NAMES, "relu_")),
-    *(getattr(functional, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")),
-    *(torch.special.erf, torch.special.ndtr, torch.special.expit, math.sqrt, math.pow),
-}
 _DROPOUTS = functional.dropout, functional.dropout1d, functional.dropout2d
 _CONSTANTS = bool, int, float, str, type(None), torch.dtype
 _FIXED = ModuleType, FunctionType, FunctionMeta
@@ -48,8 +42,11 @@ class OpaqueError(Exception):
     """The code does something whose effect is not known."""
 
 
+FAILURES = OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError
+
+
 @dataclass
-class _Owned:
+class Owned:
     """A module or a callable that is reached from the owner."""
 
     value: Any
@@ -77,6 +74,15 @@ class _Context:
 
 
 class Interpreter:
+    _METHODS = frozenset({*_NAMES, *(f"{name}_" for name in _NAMES), "float", "to", "type_as"})
+    _PRIMITIVES = frozenset(
+        {
+            *(getattr(torch, name) for name in (*_NAMES, "relu_")),
+            *(getattr(functional, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")),
+            *(torch.special.erf, torch.special.ndtr, torch.special.expit, math.sqrt, math.pow),
+        }
+    )
+
     def __init__(self, training: bool) -> None:
         self.guards: dict[tuple[int, _Path], Guard] = {}
         self._training = training
@@ -84,17 +90,17 @@ class Interpreter:
 
     def start(self, function: Any, owner: Any, owner_is_last: bool, *given: Tensor) -> Any:
         if owner_is_last:
-            return self._apply(function, [*given, _Owned(owner, ())], {})
-        return self._apply_bound(function, _Owned(owner, ()), [*given], {})
+            return self._apply(function, [*given, Owned(owner, ())], {})
+        return self._apply_bound(function, Owned(owner, ()), [*given], {})
 
-    def _apply_bound(self, function: Any, owner: _Owned, given: list[Any], named: Any) -> Any:
+    def _apply_bound(self, function: Any, owner: Owned, given: list[Any], named: Any) -> Any:
         if function is call_partial:
             fixed, keywords = owner.value.args, owner.value.keywords
             if not all(isinstance(each, _CONSTANTS) for each in (*fixed, *keywords.values())):
                 raise OpaqueError
             self._guard((*owner.path, "args"), fixed)
             self._guard((*owner.path, "keywords"), dict(keywords))
-            wrapped = _Owned(owner.value.func, (*owner.path, "func"))
+            wrapped = Owned(owner.value.func, (*owner.path, "func"))
             return self._call_owned(wrapped, [*fixed, *given], keywords | named)
         return self._apply(function, given if owner.value is None else [owner, *given], named)
 
@@ -114,8 +120,8 @@ class Interpreter:
         return self._apply(kind.forward, [_Context(), *given], {})
 
     def _apply(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-        if function in _PRIMITIVES:
-            return _compute(function, given, named)
+        if function in self._PRIMITIVES:
+            return self._compute(function, given, named)
         if not isinstance(function, FunctionType) or self._depth == _MAX_DEPTH:
             raise OpaqueError
         bound = inspect.signature(function, follow_wrapped=False).bind(*given, **named)
@@ -131,11 +137,11 @@ class Interpreter:
         self._depth += 1
         try:
             variables = {name: values.get(name) for name in parameters_of(definition)}
-            return self._run(definition.body, _Scope(function, variables))
+            return self._run(definition.body, Scope(function, variables))
         finally:
             self._depth -= 1
 
-    def _run(self, body: Sequence[ast.stmt], scope: "_Scope") -> Any:
+    def _run(self, body: Sequence[ast.stmt], scope: "Scope") -> Any:
         for index, statement in enumerate(body):
             match statement:
                 case ast.Expr(ast.Constant()) | ast.Pass():
@@ -163,7 +169,7 @@ class Interpreter:
                     break
         raise OpaqueError
 
-    def _choose(self, test: ast.expr, scope: "_Scope", *branches: Callable[["_Scope"], Any]) -> Any:
+    def _choose(self, test: ast.expr, scope: "Scope", *branches: Callable[["Scope"], Any]) -> Any:
         """The value of the branch that is taken. If that is not known, both must agree."""
         if not is_harmless(test):
             raise OpaqueError
@@ -185,7 +191,7 @@ class Interpreter:
             return first.clone()
         return branches[not is_true](scope)
 
-    def _evaluate(self, node: ast.expr, scope: "_Scope") -> Any:
+    def _evaluate(self, node: ast.expr, scope: "Scope") -> Any:
         evaluate = partial(self._evaluate, scope=scope)
         match node:
             case ast.Constant(value):
@@ -212,9 +218,9 @@ class Interpreter:
             case ast.UnaryOp(ast.Not(), operand):
                 return not _constant(evaluate(operand))
             case ast.UnaryOp(ast.USub(), operand):
-                return _compute(operator.neg, [evaluate(operand)], {})
+                return self._compute(operator.neg, [evaluate(operand)], {})
             case ast.BinOp(left, kind, right) if type(kind) in OPERATORS:
-                return _compute(OPERATORS[type(kind)], [evaluate(left), evaluate(right)], {})
+                return self._compute(OPERATORS[type(kind)], [evaluate(left), evaluate(right)], {})
             case ast.Compare(left, [kind], [right]) if type(kind) in OPERATORS:
                 return OPERATORS[type(kind)](*(_constant(evaluate(each)) for each in (left, right)))
             case ast.BoolOp(kind, operands):
@@ -229,23 +235,23 @@ class Interpreter:
             case ast.Call(callee, arguments, keywords) if all(each.arg for each in keywords):
                 function, given = evaluate(callee), [*map(evaluate, arguments)]
                 named = {str(each.arg): evaluate(each.value) for each in keywords}
-                if isinstance(function, _Owned):
+                if isinstance(function, Owned):
                     return self._call_owned(function, given, named)
                 if isinstance(getattr(function, "__self__", None), Tensor):
-                    return _compute(function, given, named)
+                    return self._compute(function, given, named)
                 if getattr(function, "__func__", None) is _AUTOGRAD_APPLY:
                     return self._apply_custom(function.__self__, given, named)
                 return self._apply(function, given, named)
         raise OpaqueError
 
-    def _call_owned(self, callee: _Owned, given: list[Any], named: dict[str, Any]) -> Any:
+    def _call_owned(self, callee: Owned, given: list[Any], named: dict[str, Any]) -> Any:
         function, owner = function_of(callee.value)
         self._guard(callee.path, function, is_callee=True)
         path = (*callee.path, "__self__") if isinstance(callee.value, MethodType) else callee.path
-        return self._apply_bound(function, _Owned(owner, path), given, named)
+        return self._apply_bound(function, Owned(owner, path), given, named)
 
     def _attribute(self, value: Any, name: str) -> Any:
-        if isinstance(value, Tensor) and (name == "dtype" or name in _METHODS):
+        if isinstance(value, Tensor) and (name == "dtype" or name in self._METHODS):
             return _DtypeOf(value) if name == "dtype" else getattr(value, name)
         if isinstance(value, ModuleType):
             return self._global(vars(value), name)
@@ -253,7 +259,7 @@ class Interpreter:
             return value.saved_tensors
         if isinstance(value, FunctionMeta) and name == "apply":
             return getattr(value, name)
-        if not isinstance(value, _Owned) or not isinstance(value.value, nn.Module):
+        if not isinstance(value, Owned) or not isinstance(value.value, nn.Module):
             raise OpaqueError
         module, path = value.value, (*value.path, name)
         if isinstance(getattr(type(module), name, None), property) or not hasattr(module, name):
@@ -262,7 +268,20 @@ class Interpreter:
         if isinstance(found, _CONSTANTS):
             self._guard(path, found)
             return found
-        return _Owned(found, path)
+        return Owned(found, path)
+
+    def _compute(self, function: Callable[..., Any], given: list[Any], named: Any) -> Any:
+        def plain(value: Any) -> Any:
+            if isinstance(value, _DtypeOf):
+                return value.tensor.dtype
+            return value if isinstance(value, Tensor) else _constant(value)
+
+        # A string for `to` names a device.
+        if function.__name__ == "to" and any(
+            isinstance(v, str | int) for v in (*given, *named.values())
+        ):
+            raise OpaqueError
+        return function(*map(plain, given), **{name: plain(value) for name, value in named.items()})
 
     def _guard(self, path: _Path, expected: Any, is_callee: bool = False, root: Any = None) -> None:
         self.guards[id(root), path] = Guard(root, path, is_callee, expected)
@@ -275,11 +294,11 @@ class Interpreter:
                 if root is not vars(math) and root is not vars(torch):
                     self._guard((name,), value, root=root)
                 return value
-            if isinstance(value, _FIXED) or any(value is p for p in _PRIMITIVES):
+            if isinstance(value, _FIXED) or any(value is p for p in self._PRIMITIVES):
                 return value
         raise OpaqueError
 
-    def _look_up(self, name: str, scope: "_Scope") -> Any:
+    def _look_up(self, name: str, scope: "Scope") -> Any:
         if name in scope.variables:
             return scope.variables[name]
         if name in scope.function.__code__.co_varnames:
@@ -290,12 +309,12 @@ class Interpreter:
 
 
 @dataclass
-class _Scope:
+class Scope:
     function: FunctionType
     variables: dict[str, Any]
 
-    def copy(self) -> "_Scope":
-        return _Scope(self.function, dict(self.variables))
+    def copy(self) -> "Scope":
+        return Scope(self.function, dict(self.variables))
 
 
 def _constant(value: Any) -> Any:
@@ -319,17 +338,3 @@ def _halves(whole: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(whole, Tensor) or whole.shape[1:] != (2,):
         raise OpaqueError
     return whole[:, :1], whole[:, 1:]
-
-
-def _compute(function: Callable[..., Any], given: list[Any], named: dict[str, Any]) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, _DtypeOf):
-            return value.tensor.dtype
-        return value if isinstance(value, Tensor) else _constant(value)
-
-    # A string for `to` names a device.
-    if function.__name__ == "to" and any(
-        isinstance(v, str | int) for v in (*given, *named.values())
-    ):
-        raise OpaqueError
-    return function(*map(plain, given), **{name: plain(value) for name, value in named.items()})

@@ -1,12 +1,23 @@
 """The values on which a function is tried, and when two of its results count as the same."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 _TOLERANCE = 1e-6  # of the input's size; the two GELUs differ by 200 times as much
 _PAIRINGS = 7
+_ROW_WIDTH = 24
+
+
+@contextmanager
+def outside_users_modes() -> Iterator[None]:
+    """The user's modes, such as a default device or a tracer, are not meant for the samples."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
+        yield
 
 
 def samples() -> Tensor:
@@ -20,6 +31,17 @@ def pairs() -> tuple[Tensor, Tensor]:
     z = samples()
     others = [z.roll(1 + turn * len(z) // _PAIRINGS) for turn in range(_PAIRINGS)]
     return z.repeat(_PAIRINGS)[:, None], torch.cat(others)[:, None]
+
+
+def rows() -> tuple[Tensor, Tensor]:
+    """A matrix with rows from zero to huge, some with an outlier, and a weight for each column."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.cat([torch.zeros(1), torch.logspace(-12, 9, 64)]).double()[:, None]
+    x = torch.randn(len(sizes), _ROW_WIDTH, generator=generator, dtype=torch.float64) * sizes
+    x[::2, 0] *= 100
+    weight = torch.logspace(-4, 4, _ROW_WIDTH, dtype=torch.float64)
+    weight[::2] *= -1
+    return x, weight
 
 
 def is_like(y: Any, z: Tensor) -> bool:

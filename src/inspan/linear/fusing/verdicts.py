@@ -22,7 +22,15 @@ class Gate(NamedTuple):
     arguments: int  # with only one, its halves are the operands
 
 
-Kind = Activation | Literal["identity", "square"] | Gate
+class Norm(NamedTuple):
+    """x / sqrt(mean(x²) + epsilon) over the last axis, times a weight or one more than it."""
+
+    weight: str | None  # the attribute that holds it
+    adds_one: bool
+    epsilon: float
+
+
+Kind = Activation | Literal["identity", "square"] | Gate | Norm
 
 
 class Guard(NamedTuple):
@@ -31,6 +39,8 @@ class Guard(NamedTuple):
     is_callee: bool
     expected: Any
 
+
+NORM_CLASSES: dict[Any, Any] = {}  # For a fused norm's `forward`, the class that it stands for.
 
 _verdicts: dict[Any, list[tuple[tuple[Guard, ...], Kind]]] = {}
 _pure: dict[Any, bool] = {}
@@ -69,7 +79,7 @@ def recognise(function: Any, owner: Any) -> Kind:
 
 
 def learn_purity(callee: Any) -> None:
-    function = function_of(callee)[0]
+    function = _code_of(callee)
     if isinstance(function, FunctionType):
         steps = list(dis.get_instructions(function))
         _pure[function] = not (
@@ -82,4 +92,9 @@ def learn_purity(callee: Any) -> None:
 def is_pure(callee: Any) -> bool:
     """Whether it is a module such as a norm, which holds no layer and writes to nothing."""
     is_leaf = isinstance(callee, nn.Module) and not callee._modules
-    return is_leaf and _pure.get(function_of(callee)[0], False)
+    return is_leaf and _pure.get(_code_of(callee), False)
+
+
+def _code_of(callee: Any) -> Any:
+    function = function_of(callee)[0]
+    return NORM_CLASSES[function].forward if function in NORM_CLASSES else function
