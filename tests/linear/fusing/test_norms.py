@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 import pickle
 import random
 import subprocess
@@ -11,9 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from inspan.linear import fuse, quantize, unfuse
+from inspan.linear import fuse, unfuse
 from inspan.linear.fusing import norm_calls
 from tests.linear.fusing.models import MODELS, run
 from tests.linear.fusing.watching import fused, noise
@@ -22,13 +24,31 @@ from tests.linear.oracle import assert_as_accurate
 WIDTH = 40
 
 
+def kernel(x, shape, weight, eps):
+    factor = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x * factor * (1 if weight is None else weight)).to(x.dtype), factor
+
+
+def backward_kernel(grad_y, x, shape, factor, weight, wanted):
+    unit, grad_unit = x * factor, grad_y.float() * (1 if weight is None else weight)
+    grad_x = factor * (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True))
+    grad_weight = None if weight is None else (grad_y * unit).sum_to_size(shape).to(weight.dtype)
+    return grad_x.to(x.dtype), grad_weight
+
+
 @pytest.fixture(autouse=True)
 def kernel_calls(monkeypatch):
-    """Lists the inputs that reach torch's kernel. The CPU has none, and gets its composite here."""
+    """Lists the inputs that reach torch's kernel.
+
+    The CPU gets one here, so that autograd saves what it saves on a GPU.
+    """
     seen, rms_norm = [], torch.rms_norm
     monkeypatch.setattr(norm_calls, "_has_kernel", lambda x: True)
     monkeypatch.setattr(torch, "rms_norm", lambda x, *rest: seen.append(x) or rms_norm(x, *rest))
-    return seen
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_fused_rms_norm", kernel, "CPU")
+        library.impl("_fused_rms_norm_backward", backward_kernel, "CPU")
+        yield seen
 
 
 class Norm(nn.Module):
@@ -61,12 +81,36 @@ class Optional(Norm):
         return y
 
 
-class Centred(Norm):
+class WeightInHelper(Norm):
+    def forward(self, x):
+        return self.weighted(self.unit(x.float()).to(x.dtype))
+
+    def weighted(self, y):
+        return y * self.weight
+
+
+class Clipped(Norm):
+    def forward(self, x):
+        y = self.unit(x.float())
+        return self.weight * (y - torch.relu(y - 8)).to(x.dtype)
+
+
+class Doubled(Norm):
+    def forward(self, x):
+        return self.weight * self.unit(x.to(torch.float64)).to(x.dtype)
+
+
+class Failing(Norm):
+    def forward(self, x):
+        return x / math.sqrt(self.weight)
+
+
+class Overwriting(Norm):
     def unit(self, x):
-        return super().unit(x - x.mean(-1, keepdim=True))
+        return torch.mul(x, torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps), out=x)
 
 
-class CentredInline(Norm):
+class Centred(Norm):
     def forward(self, x):
         wide = x.float()
         return self.weight * self.unit(wide - wide.mean(-1, keepdim=True)).to(x.dtype)
@@ -136,15 +180,24 @@ def of_transformers(model, name):
 
 
 NORMS = {
-    **{kind.__name__: kind for kind in (Norm, Divided, OneMore, Optional)},
+    **{kind.__name__: kind for kind in (Norm, Divided, OneMore, Optional, WeightInHelper)},
     "llama": lambda: of_transformers("llama", "LlamaRMSNorm"),
     "gemma": lambda: of_transformers("gemma2", "Gemma2RMSNorm"),
     "olmo": lambda: of_transformers("olmo2", "Olmo2RMSNorm"),
     "t5": lambda: of_transformers("t5", "T5LayerNorm"),
 }
 OTHERS = [
-    *(Centred, CentredInline, EpsilonOutside, SecondAxis, Scaled, Widened, Narrow, Detached),
-    *(InPlace, Biased, OtherInTraining, Recording, lambda: Norm(eps=0.0)),
+    *(Centred, Clipped, EpsilonOutside, SecondAxis, Scaled, Widened, Narrow, Detached),
+    *(
+        InPlace,
+        Overwriting,
+        Doubled,
+        Failing,
+        Biased,
+        OtherInTraining,
+        Recording,
+        lambda: Norm(eps=0.0),
+    ),
 ]
 
 
@@ -198,19 +251,32 @@ def test_what_only_resembles_one_is_left(make):
 def test_the_report_and_skip_and_unfuse(kernel_calls):
     model, x = model_with(Norm(), Norm()).bfloat16(), noise(3, WIDTH)
     expected = model(x)
-    assert fused(model)[:2] == ["Fused 0 as an RMS norm", "Fused 1 as an RMS norm"]
-    assert fused(model, skip="0")[:2] == ["Fused 1 as an RMS norm", "Fused 2 with relu"]
+    assert fused(model)[1:-1] == ["Fused 0 as an RMS norm", "Fused 1 as an RMS norm"]
+    assert fused(model, skip="0")[1:-1] == ["Fused 1 as an RMS norm"]
     model(x)
     assert len(kernel_calls) == 1
     assert torch.equal(unfuse(model)(x), expected)
     assert type(model[1]) is Norm
 
 
-def test_a_model_in_which_no_layer_gains_is_left():
-    model = nn.Sequential(Norm(), nn.Linear(WIDTH, 2))
-    assert type(quantize(fuse(model, report=None), report=None)[0]) is Norm
-    model = nn.Sequential(Norm(128), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 2))
-    assert type(quantize(model, report=None)[0]) is not Norm
+def test_a_norm_needs_no_layer_and_those_that_are_left_are_named():
+    assert fused(Norm())[0] == "Fused the model as an RMS norm"
+    gated, skipped, patched = (type("RMSNorm", (kind,), {})() for kind in (Biased, Norm, Norm))
+    patched.forward = torch.neg
+    assert fused(nn.Sequential(gated, skipped, patched, nn.RMSNorm(4)), skip="1")[:-1] == [
+        "Left 0 unfused: it does more than a plain RMS norm, or its code could not be followed",
+        "Left 1 unfused: skip names it",
+        "Left 2 unfused: it has a patched forward",
+    ]
+
+
+def test_the_default_dtype_does_not_matter():
+    torch.set_default_dtype(torch.float16)
+    try:
+        lines = fused(nn.Sequential(Norm(eps=0.007), nn.Linear(WIDTH, 8), nn.GELU()))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert lines[:2] == ["Fused 1 with gelu", "Fused 0 as an RMS norm"]
 
 
 def test_instances_of_one_class_may_differ(any_device, kernel_calls):
@@ -269,7 +335,7 @@ def test_the_cpu_runs_its_own_code(monkeypatch):
 def test_transposed_heads_keep_their_strides(any_device, kernel_calls):
     x = noise(2, 5, 3, WIDTH).to(any_device).transpose(1, 2)
     ours, theirs = check_against_float64(OneMore().to(x), x)
-    assert ours.stride() == theirs.stride()
+    assert (ours.stride(), ours._is_view()) == (theirs.stride(), False)
     assert len(kernel_calls) == 1
 
 
@@ -307,9 +373,51 @@ def test_checkpointing(any_device, is_reentrant):
     assert torch.equal(again.grad, x.grad)
 
 
-def test_the_compiler_gets_its_own_code(compile_, kernel_calls):
+@pytest.mark.parametrize("kind", [Norm, OneMore])
+@pytest.mark.parametrize("held", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_its_input_may_be_overwritten(any_device, kernel_calls, kind, held, is_checkpointed):
+    """Checkpointing hides such a write from autograd's own check."""
+    norm, x = kind().to(any_device, held), torch.randn(64, WIDTH).to(any_device, held)
+
+    def gradient(norm):
+        def block(x):
+            h = x * 2
+            h += norm(h)
+            return h.square()
+
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = checkpoint(block, x, use_reentrant=False) if is_checkpointed else block(x)
+        return torch.autograd.grad(y.sum(), norm.weight)[0]
+
+    torch.testing.assert_close(gradient(fused_copy(norm)), gradient(norm), rtol=0.02, atol=1)
+    assert kernel_calls
+
+
+def test_it_trains_on_features_from_inference_mode(any_device):
+    norm = Norm().to(any_device).bfloat16()
+    with torch.inference_mode():
+        x = noise(64, WIDTH).to(any_device)
+    found, expected = (
+        torch.autograd.grad(each(x).sum(), each.weight) for each in (fused_copy(norm), norm)
+    )
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.1)
+
+
+def test_a_parametrization_runs_once():
+    norm, x, results = Norm().bfloat16(), noise(3, WIDTH), []
+    for each in fused_copy(norm), norm:
+        parametrize.register_parametrization(each, "weight", nn.Dropout())
+        torch.manual_seed(1)
+        results.append(each(x))
+    assert torch.equal(*results)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_compilers_and_tracers_get_its_own_code(compile_, kernel_calls):
     norm, x = Norm().bfloat16(), noise(3, WIDTH)
     assert torch.equal(compile_(fused_copy(norm))(x), norm(x))
+    assert torch.equal(torch.jit.trace(fused_copy(norm), x, check_trace=False)(x), norm(x))
     assert torch.equal(torch.export.export(fused_copy(norm), (x,)).module()(x), norm(x))
     assert kernel_calls == []
 
@@ -346,6 +454,7 @@ def test_layers_around_one_share_a_launch_while_it_writes_nothing(monkeypatch, c
 
 def test_a_pickle_is_fused_in_a_new_process():
     code = """
+import math
 import pickle, sys, torch
 from inspan.linear.fusing import norm_calls
 norm_calls._has_kernel = lambda x: True

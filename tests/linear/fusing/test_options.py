@@ -37,14 +37,14 @@ def test_the_report(capsys):
     block = "[b].model.layers.0"
     attention, mlp = f"{block}.self_attn", f"{block}.mlp"
     assert capsys.readouterr().out.splitlines() == [
-        f"Fused {block}.input_layernorm as an RMS norm",
-        f"Fused {block}.post_attention_layernorm as an RMS norm",
-        "Fused [b].model.norm as an RMS norm",
         f"Fused {attention}.q_proj, {attention}.k_proj and {attention}.v_proj into one launch",
         f"Fused {mlp}.gate_proj and {mlp}.up_proj as a gated layer with silu",
         f"Fused {mlp}.down_proj with the residual",
         f"Left {attention}.o_proj unfused: skip names it",
         "Left [b].lm_head unfused: its output has more than one reader",
+        f"Fused {block}.input_layernorm as an RMS norm",
+        f"Fused {block}.post_attention_layernorm as an RMS norm",
+        "Fused [b].model.norm as an RMS norm",
         f"Left {attention}.o_proj in its precision: skip names it",
         "Left [b].lm_head in its precision: it is the output head",
         "Converted 6 linear layers to fp16.",

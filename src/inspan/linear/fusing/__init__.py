@@ -16,12 +16,17 @@ from inspan.linear.backends import HALF_DTYPES
 from inspan.linear.bare import is_replaced
 from inspan.linear.functional import linear
 from inspan.linear.fusing.callees import SKIPPED
-from inspan.linear.fusing.classes import AS_NORM, fused_methods, original_class, set_fused_methods
 from inspan.linear.fusing.classes import _new_fused as _new_fused
+from inspan.linear.fusing.classes import (
+    fused_methods,
+    original_class,
+    set_fused_methods,
+    set_fused_norm,
+)
 from inspan.linear.fusing.methods import may_rewrite, methods_of
 from inspan.linear.fusing.norms import learn_norm
 from inspan.linear.fusing.rehearsal import Rehearsal
-from inspan.linear.fusing.report import fusion_lines, precision_lines
+from inspan.linear.fusing.report import fusion_lines, norm_lines, precision_lines
 from inspan.linear.fusing.selection import reasons_to_keep_precision, skipped_modules
 from inspan.linear.precisions import Precision
 from inspan.linear.validation import check_options
@@ -38,7 +43,7 @@ def fuse(
 
     A layer fuses with its activation, with a second layer that gates it, with a residual that is
     added to it, or with the layers that share its input. These are found in the data flow of the
-    modules' methods. On a GPU, an RMS norm that is written as separate steps becomes one kernel.
+    modules' methods. On a GPU, RMS norms that are written as separate steps use torch's kernel.
     Parameters and `state_dict` keys stay as they are, and the model still trains.
 
     Args:
@@ -149,10 +154,7 @@ def _change(
     before = {module for module in model.modules() if SKIPPED in vars(module)}
     _mark_skipped(model, skipped)
     try:
-        rehearsal = _rehearse(model)
-        # A model in which no layer gains is left as it is.
-        gains = rehearsal.fusions or (precision != "full" and len(kept) < len(layers))
-        norms = _norms_in(model) if gains else {}
+        rehearsal, norms = _rehearse(model), set(filter(_is_norm, model.modules()))
         convert([layer for layer in layers if layer not in kept], list(kept))
     except BaseException:
         _mark_skipped(model, before)
@@ -161,12 +163,12 @@ def _change(
         if module in skipped:
             set_fused_methods(module, ())
         elif module in norms:
-            set_fused_methods(module, AS_NORM)
+            set_fused_norm(module)
         elif module in rehearsal.methods:
             set_fused_methods(module, rehearsal.methods[module].union(fused_methods(module)))
     if report:
         lines, total = fusion_lines(model, layers, rehearsal, skipped)
-        lines = [*(f"Fused {name} as an RMS norm" for name in norms.values()), *lines]
+        lines += norm_lines(model, norms, skipped)
         lines += [] if precision == "full" else precision_lines(layers, kept, precision)
         for line in *lines, total:
             report(line)
@@ -200,14 +202,9 @@ def _rehearse(model: nn.Module) -> Rehearsal:
     return rehearsal
 
 
-def _norms_in(model: nn.Module) -> dict[nn.Module, str]:
-    return {
-        module: name
-        for name, module in model.named_modules()
-        if may_rewrite(module)
-        and not is_replaced(module, "forward")
-        and learn_norm(module, original_class(type(module)).forward)
-    }
+def _is_norm(module: nn.Module) -> bool:
+    may_change = may_rewrite(module) and not is_replaced(module, "forward")
+    return may_change and learn_norm(module, original_class(type(module)).forward)
 
 
 def _set_precision(chosen: list[Any], others: list[Any], precision: Precision) -> None:

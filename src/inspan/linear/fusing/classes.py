@@ -1,6 +1,6 @@
-"""The subclasses that hold a module's rewritten methods."""
+"""The subclasses that hold a module's rewritten methods, or a norm's fused `forward`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, update_wrapper
 from inspect import Signature
@@ -22,9 +22,6 @@ from inspan.linear.fusing.norm_calls import norm_method
 from inspan.linear.fusing.norms import learn_norm
 from inspan.linear.fusing.rehearsal import ORIGINAL_METHODS, Rehearsal
 
-# In place of the names of fused methods, this says that `forward` is a norm. Pickles hold it.
-AS_NORM = ("forward as a norm",)
-
 _USUAL_EXPANSION = 4  # of a hidden layer's width over its input's
 
 
@@ -38,12 +35,16 @@ class _PlainSignature(Signature):
 
 def set_fused_methods(module: nn.Module, names: Iterable[str]) -> None:
     """Gives the module the class in which just these methods are rewritten."""
-    before = type(module)
-    original = original_class(before)
-    after = fused_class(original, *names)
-    if after is not before:
-        for name in {*names, *fused_methods(module)}:
-            name = "forward" if name in AS_NORM else name
+    _set_class(module, fused_class(original_class(type(module)), *names))
+
+
+def set_fused_norm(module: nn.Module) -> None:
+    _set_class(module, _norm_class(original_class(type(module))))
+
+
+def _set_class(module: nn.Module, after: Any) -> None:
+    if after is not type(module):
+        for name in {*getattr(after, "_fused_methods", ()), *fused_methods(module)}:
             if not is_replaced(module, name):
                 # A removed wrapper leaves the old method on the instance, where it hides the new.
                 vars(module).pop(name, None)
@@ -67,9 +68,7 @@ def _without_fused_base(kind: Any) -> Any:
     return type(kind)(kind.__name__, tuple(map(original_class, kind.__bases__)), members)
 
 
-def fused_class(original: Any, *names: str) -> Any:
-    if names == AS_NORM and isinstance(forward := original.forward, FunctionType):
-        return _fused_class(original, (*AS_NORM, forward, forward))
+def fused_class(original: type, *names: str) -> Any:
     methods = []
     for name in sorted(names):
         # A pickle may name a method that has changed since, or is gone.
@@ -82,39 +81,66 @@ def fused_class(original: Any, *names: str) -> Any:
 @cache
 def _fused_class(original: Any, *methods: tuple[str, FunctionType, FunctionType]) -> Any:
     names = tuple(name for name, *_ in methods)
+    return _subclass(
+        original,
+        {name: _fused_method(original, name, method) for name, method, _ in methods},
+        of_other=lambda other: fused_class(other, *names),
+        reduced=(_new_fused, (original, *names)),
+        learn=lambda module: Rehearsal().learn_activations(module, names),
+    )
+
+
+@cache
+def _norm_class(original: Any) -> Any:
+    return _subclass(
+        original,
+        {"forward": norm_method(original)},
+        of_other=_norm_class,
+        reduced=(_new_norm, (original,)),
+        learn=lambda module: learn_norm(module, original.forward),
+    )
+
+
+def _subclass(
+    original: Any,
+    methods: dict[str, Any],
+    of_other: Callable[[type], type],
+    reduced: tuple[Any, ...],
+    learn: Callable[[nn.Module], object],
+) -> Any:
+    """`of_other` fuses another class alike. Unpickling calls `reduced`, and at its end `learn`."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_fused, (original, *names), self.__getstate__()
+        return *reduced, self.__getstate__()
 
     def set_state(self: nn.Module, state: Any) -> None:
         original.__setstate__(self, state)
-        if names == AS_NORM:
-            learn_norm(self, original.forward)
-        else:
-            Rehearsal().learn_activations(self, names)
+        learn(self)
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         """FSDP2 gives a module a subclass of its original class, which is then fused in turn."""
         loses_fusion = name == "__class__" and not hasattr(value, "_unfused_class")
         if loses_fusion and is_sharded(value) and not is_sharded(original):
-            value = fused_class(value, *names)
+            value = of_other(value)
         original.__setattr__(self, name, value)
 
-    if names == AS_NORM:
-        members = {"forward": norm_method(original, methods[0][1])}
-    else:
-        members = {name: _fused_method(original, name, method) for name, method, _ in methods}
+    members = methods | {"_unfused_class": original, "_fused_methods": tuple(methods)}
     members |= {"__reduce_ex__": reduce, "__setstate__": set_state, "__setattr__": set_attribute}
     # FSDP2 finds the class of a container's slice by its place in the MRO.
     if is_sharded(original):
         members["__new__"] = lambda _, *given, **options: original(*given, **options)
-    return stand_in(original, members | {"_unfused_class": original, "_fused_methods": names})
+    return stand_in(original, members)
 
 
 def _new_fused(original: type, *names: str) -> Any:
     """Pickles call this by name, since a fused class cannot be imported. Do not rename it."""
     kind = fused_class(original, *names)
     return object.__new__(kind)
+
+
+def _new_norm(original: type) -> Any:
+    """Pickles call this by name too."""
+    return object.__new__(_norm_class(original))
 
 
 def _fused_method(original: type, name: str, method: FunctionType) -> Any:

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from inspan.linear.activations import ACTIVATIONS
-from inspan.linear.fusing.interpreter import FAILURES, Interpreter
+from inspan.linear.dataflow.syntax import UnreadableError
+from inspan.linear.fusing.interpreter import Interpreter, OpaqueError
 from inspan.linear.fusing.samples import agree, is_like, outside_users_modes, pairs, samples
 from inspan.linear.fusing.verdicts import Gate, Kind, remember
 
 _Call = Callable[..., Any]
+_FAILURES = OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError
 
 
 def learn(function: Any, owner: Any, owner_is_last: bool = False, arguments: int = 1) -> Kind:
@@ -35,10 +37,10 @@ def learn(function: Any, owner: Any, owner_is_last: bool = False, arguments: int
 def _classify(call: _Call, arguments: int) -> Kind:
     with outside_users_modes():
         if arguments == 1:
-            with suppress(*FAILURES):
+            with suppress(*_FAILURES):
                 if kind := _activation_of(call):
                     return kind
-        with suppress(*FAILURES):
+        with suppress(*_FAILURES):
             return next(_gates_of(call, arguments), None)
     return None
 

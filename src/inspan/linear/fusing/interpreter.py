@@ -23,7 +23,7 @@ from torch.nn import functional
 from inspan.linear.dataflow.effects import is_harmless
 from inspan.linear.dataflow.operators import OPERATORS
 from inspan.linear.dataflow.splits import split_of
-from inspan.linear.dataflow.syntax import UnreadableError, cells_of, definition_of, parameters_of
+from inspan.linear.dataflow.syntax import cells_of, definition_of, parameters_of
 from inspan.linear.fusing.callees import call_partial, function_of
 from inspan.linear.fusing.samples import agree, is_like, samples
 from inspan.linear.fusing.verdicts import Guard
@@ -40,9 +40,6 @@ _MAX_DEPTH = 8
 
 class OpaqueError(Exception):
     """The code does something whose effect is not known."""
-
-
-FAILURES = OpaqueError, UnreadableError, TypeError, RuntimeError, ArithmeticError
 
 
 @dataclass

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from inspan.linear.backends import HALF_DTYPES
-from inspan.linear.fusing.interpreter import FAILURES, Interpreter, OpaqueError, Owned, Scope
+from inspan.linear.fusing.interpreter import Interpreter, OpaqueError, Owned, Scope
 from inspan.linear.fusing.samples import agree, is_like, outside_users_modes, rows
 from inspan.linear.fusing.verdicts import Guard, Norm, recognise, remember
 
 _DTYPES = *HALF_DTYPES, torch.float32
 _TINY = 2.0**-60  # Its square is nothing beside an epsilon, and is still a normal float32.
-_EXACT_UNDER_AUTOCAST = "add", "mul", "float", "to", "type_as"
+_ARITHMETIC = "add", "mul", "div", "pow", "square", "sqrt", "rsqrt", "mean"
+_CASTS = "float", "to", "type_as"
 
 
 def learn_norm(module: nn.Module, forward: Any) -> bool:
@@ -25,7 +26,8 @@ def learn_norm(module: nn.Module, forward: Any) -> bool:
     if module._modules:
         return False
     if type(recognise(forward, module)) is not Norm:
-        with outside_users_modes(), suppress(*FAILURES):
+        # Every module comes here, and its code may fail in any way on a sample for its tensor.
+        with outside_users_modes(), suppress(Exception):
             trials = _Trials(module, forward)
             norm = trials.measure()
             trials.check(norm)
@@ -70,7 +72,8 @@ class _Trials:
         self, x: Tensor, weight: Tensor, dtype: torch.dtype, training: bool = False
     ) -> Tensor:
         x, weight = x.clone(), weight.clone()
-        self._interpreters.append(interpreter := _NormInterpreter(training, x, weight, dtype))
+        interpreter = _NormInterpreter(self._module, training, x, weight, dtype)
+        self._interpreters.append(interpreter)
         y: Tensor = interpreter.start(self._forward, self._module, False, x)
         if not is_like(y, x) or x._version or weight._version:
             raise OpaqueError
@@ -78,18 +81,21 @@ class _Trials:
 
 
 class _NormInterpreter(Interpreter):
-    """Also allows a mean over the last axis, and one vector of the module's as the weight.
+    """Allows arithmetic, a mean over the last axis, and one vector of the module's as the weight.
 
+    It allows no function that could bend beyond the samples, as a wider row's values reach further.
     Samples in float64 stand for tensors of `dtype`.
     """
 
-    _METHODS = Interpreter._METHODS | {"mean", "rsqrt", "sqrt"}
-    _PRIMITIVES = Interpreter._PRIMITIVES | {torch.mean, torch.rsqrt, torch.sqrt}
+    _METHODS = frozenset({*_ARITHMETIC, *_CASTS})
+    _PRIMITIVES = frozenset(getattr(torch, name) for name in _ARITHMETIC)
 
-    def __init__(self, training: bool, x: Tensor, weight: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, module: nn.Module, training: bool, x: Tensor, weight: Tensor, dtype: torch.dtype
+    ) -> None:
         super().__init__(training)
         self.weight_name: str | None = None
-        self._x, self._weight, self._dtype = x, weight, dtype
+        self._module, self._x, self._weight, self._dtype = module, x, weight, dtype
 
     def _apply_custom(self, kind: Any, given: list[Any], named: dict[str, Any]) -> Any:
         raise OpaqueError  # Its backward pass would be tried on one row only.
@@ -115,7 +121,8 @@ class _NormInterpreter(Interpreter):
     def _attribute(self, value: Any, name: str) -> Any:
         found = super()._attribute(value, name)
         if isinstance(found, Owned) and isinstance(found.value, Tensor):
-            if found.path != (self.weight_name or name,) or found.value.dim() != 1:
+            is_own = value.value is self._module and self.weight_name in (None, name)
+            if not is_own or found.value.dim() != 1:
                 raise OpaqueError
             self._guard((name, "ndim"), 1)  # Another instance may have no weight.
             self.weight_name = name
@@ -130,10 +137,10 @@ class _NormInterpreter(Interpreter):
             if options != {"dim": -1, "keepdim": True}:
                 raise OpaqueError
         # In 16 bits a square overflows where the kernel's does not, and autocast widens a power.
-        is_narrow = any(
-            isinstance(each, Tensor) and each.dtype in HALF_DTYPES
-            for each in (*operands, *named.values())
-        )
-        if is_narrow and function.__name__ not in _EXACT_UNDER_AUTOCAST:
+        values = *operands, *named.values()
+        is_narrow = any(isinstance(each, Tensor) and each.dtype in HALF_DTYPES for each in values)
+        if is_narrow and function.__name__ not in ("add", "mul", *_CASTS):
+            raise OpaqueError
+        if any(each is torch.float64 for each in values):  # The kernel has less range.
             raise OpaqueError
         return super()._compute(function, given, named)

@@ -32,6 +32,19 @@ def fusion_lines(
     return fused + left, f"Fused {_layers(count)} in all."
 
 
+def norm_lines(model: nn.Module, norms: set[nn.Module], skipped: set[nn.Module]) -> Iterator[str]:
+    """Only its name tells that a module which was not recognised is meant as a norm."""
+    for name, module in model.named_modules():
+        name, kind = name or "the model", type(module)
+        if module in norms:
+            yield f"Fused {name} as an RMS norm"
+        elif "rmsnorm" in kind.__name__.lower() and not isinstance(module, nn.RMSNorm):
+            reason = "it does more than a plain RMS norm, or its code could not be followed"
+            if is_replaced(module, "forward"):
+                reason = "it has a patched forward"
+            yield f"Left {name} unfused: {SKIP_REASON if module in skipped else reason}"
+
+
 def precision_lines(layers: dict[nn.Module, str], kept: dict[nn.Module, str], to: str) -> list[str]:
     lines = [f"Left {layers[layer]} in its precision: {why}" for layer, why in kept.items()]
     return [*lines, f"Converted {_layers(len(layers) - len(kept))} to {to}."]

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 _TOLERANCE = 1e-6  # of the input's size; the two GELUs differ by 200 times as much
 _PAIRINGS = 7
 _ROW_WIDTH = 24
+_WIDE: dict[str, Any] = {"dtype": torch.float64}  # The default dtype may be one that overflows.
 
 
 @contextmanager
@@ -22,7 +23,7 @@ def outside_users_modes() -> Iterator[None]:
 
 def samples() -> Tensor:
     """They are dense where activations bend, and reach from tiny to huge."""
-    sizes = torch.cat([torch.linspace(0, 8, 257), torch.logspace(-6, 9, 91)]).double()
+    sizes = torch.cat([torch.linspace(0, 8, 257, **_WIDE), torch.logspace(-6, 9, 91, **_WIDE)])
     return torch.cat([-sizes, sizes])
 
 
@@ -36,10 +37,10 @@ def pairs() -> tuple[Tensor, Tensor]:
 def rows() -> tuple[Tensor, Tensor]:
     """A matrix with rows from zero to huge, some with an outlier, and a weight for each column."""
     generator = torch.Generator().manual_seed(0)
-    sizes = torch.cat([torch.zeros(1), torch.logspace(-12, 9, 64)]).double()[:, None]
-    x = torch.randn(len(sizes), _ROW_WIDTH, generator=generator, dtype=torch.float64) * sizes
+    sizes = torch.cat([torch.zeros(1, **_WIDE), torch.logspace(-12, 9, 64, **_WIDE)])[:, None]
+    x = torch.randn(len(sizes), _ROW_WIDTH, generator=generator, **_WIDE) * sizes
     x[::2, 0] *= 100
-    weight = torch.logspace(-4, 4, _ROW_WIDTH, dtype=torch.float64)
+    weight = torch.logspace(-4, 4, _ROW_WIDTH, **_WIDE)
     weight[::2] *= -1
     return x, weight
 
