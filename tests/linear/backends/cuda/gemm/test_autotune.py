@@ -104,6 +104,16 @@ def test_calls_run_the_best_that_is_ready_and_never_wait(world):
     assert (len(world.timed), world.waited_for) == (1, [])
 
 
+def test_a_poll_does_not_load_the_kernel_that_is_in_use(world, monkeypatch):
+    plan, loaded = autotune.choose(problem()), []
+    monkeypatch.setattr(world, "load", lambda source, context: loaded.append(source))
+    plan()
+    for _ in range(3):
+        world.compile("hopper0")
+        assert plan() == "hopper0"
+    assert loaded == ["hopper0"]
+
+
 def test_a_bucket_is_timed_once_for_all_processes(world):
     assert tuned(problem(4000)) == "hopper1"
     winners._names.clear()

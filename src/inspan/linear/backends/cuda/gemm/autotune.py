@@ -190,6 +190,8 @@ class _Choice:
 
     def _use_best_ready(self) -> None:
         for candidate in self._listed():
+            if candidate is self._current:  # Loading it again would slow every poll.
+                return
             is_last = candidate.provider.startswith(_LIBRARIES)
             if is_last:
                 self._request([candidate], urgent=True)
