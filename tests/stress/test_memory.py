@@ -29,7 +29,8 @@ def assert_flat(call, device, min_warm_up=0, calls=10_000):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_repeated_calls(name, pool, device):
-    assert_flat(WORKLOADS[name](pool), device)
+    # The heap of a split MLP's threads grows by some kilobytes over its first hundreds of calls.
+    assert_flat(WORKLOADS[name](pool), device, min_warm_up=300 if name == "split_mlp" else 0)
 
 
 def test_a_new_pool_for_each_call(device):
